@@ -1,0 +1,48 @@
+"""Flags that several commands share, and the project that they describe."""
+
+from typing import Annotated
+
+from typer import Option
+
+from workbench.config import project
+from workbench.config.project import Override, Project
+from workbench.errors import WorkbenchError
+
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting for this call only. Repeatable."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Csv = Annotated[bool, Option("--csv", help="Print CSV.")]
+Model = Annotated[
+    str | None, Option("--model", metavar="MODEL", help="A Hugging Face name, a folder, run:NAME, or tiny.")
+]
+Data = Annotated[str | None, Option("--data", metavar="FILE", help="The training data.")]
+Dtype = Annotated[str | None, Option("--dtype", metavar="D", help="fp32, bf16, fp16 or auto.")]
+Zero = Annotated[int | None, Option("--zero", metavar="N", help="The ZeRO stage, 0 to 3.")]
+
+_FLAG_KEYS = {
+    "model": "model",
+    "data": "data.train",
+    "dtype": "dtype",
+    "zero": "deepspeed.zero_stage",
+    "nproc": "launch.nproc",
+    "steps": "train.steps",
+}
+
+
+def overrides(assignments: list[str] | None = None, **flags: object) -> list[Override]:
+    found = []
+    for assignment in assignments or []:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise WorkbenchError("has no `=`", where=f"--set {assignment}", fix="Write --set KEY=VALUE.")
+        found.append(Override.parse(key, text, "--set"))
+    for flag, value in flags.items():
+        if value is not None:
+            found.append(Override(tuple(_FLAG_KEYS[flag].split(".")), value, f"--{flag}"))
+    return found
+
+
+def load_project(assignments: list[str] | None = None, *, required: bool = True, **flags: object) -> Project:
+    return project.load(overrides(assignments, **flags), required=required)

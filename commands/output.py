@@ -1,0 +1,46 @@
+"""Where commands print: results on stdout, everything else on stderr."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.views.text import literal
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def print_json(document: Any, indent: int | None = None) -> None:
+    print(json.dumps(_finite(document), indent=indent, allow_nan=False))
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        place = literal(f"{finding.where}: " if finding.where else "", "bold")
+        err.print(
+            Text.assemble((f"{finding.level}: ", _STYLES[finding.level]), place, literal(finding.message))
+        )
+
+
+def print_error(error: WorkbenchError) -> None:
+    print_findings([Finding("error", error.where, error.message)])
+    if error.fix:
+        err.print(Text.assemble(("fix: ", "bold green"), literal(error.fix)))

@@ -1,0 +1,1 @@
+"""The DeepSpeed templates, and what `wb init` scaffolds."""

@@ -1,0 +1,37 @@
+"""Calling `wb` as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+COMMAND = [sys.executable, "-m", "workbench"]
+
+
+def wb(*arguments, cwd, expect=0, env=None, **options):
+    result = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=900,
+        **options,
+    )
+    assert result.returncode == expect, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def wb_json(*arguments, **options):
+    return json.loads(wb(*arguments, "--json", **options).stdout, parse_constant=pytest.fail)
+
+
+def shared_data(name):
+    if not os.environ.get("WB_TEST_DATA"):
+        pytest.skip("WB_TEST_DATA is not set")
+    return Path(os.environ["WB_TEST_DATA"]).resolve() / name

@@ -1,0 +1,1 @@
+"""A terminal workbench for training language models on DeepSpeed."""

@@ -1,0 +1,3 @@
+from workbench.commands.app import main
+
+main()

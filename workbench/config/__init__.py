@@ -1,0 +1,1 @@
+"""`wb.yaml`: its schema, loading with overrides, and edits that keep comments."""

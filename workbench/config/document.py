@@ -1,0 +1,110 @@
+"""YAML as a person wrote it: values, line numbers, and edits that keep the comments."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import YAMLError, YAMLWarning
+from ruamel.yaml.scalarbool import ScalarBoolean
+
+from workbench.errors import WorkbenchError
+
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+Key = tuple[str | int, ...]
+
+
+def _yaml() -> YAML:
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    yaml.width = 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.representer.add_representer(
+        type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    return yaml
+
+
+def dump(value: Any) -> str:
+    text = io.StringIO()
+    _yaml().dump(value, text)
+    return text.getvalue()
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+class Document:
+    def __init__(self, text: str, name: str) -> None:
+        self.name = name
+        self._newline = "\r\n" if "\r\n" in text else "\n"
+        self.lines: dict[Key, int] = {}
+        try:
+            self._refuse_deep_nesting(text)
+            with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+                self._tree = _yaml().load(text.replace("\r\n", "\n"))
+        except (YAMLError, ValueError, TypeError, KeyError) as error:
+            mark = getattr(error, "problem_mark", None)
+            problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+            raise WorkbenchError(
+                f"not valid YAML: {problem}",
+                where=f"{name}:{mark.line + 1}" if mark else name,
+                fix="Write each key once, as `key: value`; indent with spaces; quote text with symbols.",
+            ) from None
+        self.values = self._plain(self._tree, (), iter(range(MAX_VALUES)))
+
+    def _refuse_deep_nesting(self, text: str) -> None:
+        depth = 0
+        for event in _yaml().parse(text):
+            depth += isinstance(event, events.CollectionStartEvent)
+            depth -= isinstance(event, events.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise self._too_large()
+
+    def _too_large(self) -> WorkbenchError:
+        return WorkbenchError(
+            f"past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values",
+            where=self.name,
+            fix="Flatten it, and look for an alias that repeats itself.",
+        )
+
+    def _plain(self, node: Any, key: Key, budget: Iterator[int]) -> Any:
+        # Aliases can expand a short file without bound, so the limits are checked again here.
+        if len(key) > MAX_DEPTH or next(budget, None) is None:
+            raise self._too_large()
+        if isinstance(node, CommentedMap | CommentedSeq):
+            for part, place in (node.lc.data or {}).items():
+                self.lines[*key, part if isinstance(node, list) else str(part)] = place[0] + 1
+        if isinstance(node, dict):
+            return {str(k): self._plain(v, (*key, str(k)), budget) for k, v in node.items()}
+        if isinstance(node, list):
+            return [self._plain(v, (*key, i), budget) for i, v in enumerate(node)]
+        if isinstance(node, bool | ScalarBoolean):
+            return bool(node)
+        return next((kind(node) for kind in (int, float, str) if isinstance(node, kind)), node)
+
+    def with_value(self, key: Key, value: Any) -> str:
+        """The file's text with one key changed."""
+        tree = self._tree if isinstance(self._tree, dict) else CommentedMap()
+        put(tree, key, value)
+        return dump(tree).replace("\n", self._newline)
+
+
+def put(tree: Any, key: Key, value: Any) -> None:
+    """Set a nested key, making the mappings on the way. A number indexes a list."""
+    head, *rest = key
+    if isinstance(tree, list):
+        if not str(head).isdecimal() or int(head) >= len(tree):
+            raise WorkbenchError(f"the list has no item {head!r}", fix=f"Count from 0 to {len(tree) - 1}.")
+        head = int(head)
+    elif rest and not isinstance(tree.get(head), dict | list):
+        tree[head] = {}
+    if rest:
+        put(tree[head], tuple(rest), value)
+    else:
+        tree[head] = value

@@ -1,0 +1,134 @@
+"""Every key of wb.yaml, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+from workbench.config.values import (
+    EMPTY_IS_MAPPING,
+    LOWER_CASE,
+    NOT_BOOLEAN,
+    Count,
+    DtypeName,
+    Name,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    fraction_or_steps,
+)
+
+# Keys whose values can be paths: relative to the project in wb.yaml, to the current folder in a command.
+PATH_KEYS = {"model", "data.train", "data.eval", "deepspeed.template"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _heading_alone_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class Source(Section):
+    path: Name
+    """A file, folder, glob or Hugging Face data set."""
+    weight: Positive = 1.0
+    """Its share of the mix, relative to the other sources."""
+
+
+def _bare_paths_as_sources(value: Any) -> Any:
+    if isinstance(value, list):
+        return [{"path": item} if isinstance(item, str) else item for item in value]
+    return value
+
+
+Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_bare_paths_as_sources)]
+Column = Literal["text", "prompt", "response", "messages", "chosen", "rejected"]
+
+
+class Data(Section):
+    train: Name | Sources = "data/train.jsonl"
+    """A file, folder, glob or Hugging Face data set; or a list of {path, weight}."""
+    eval: Name | None = None
+    """Evaluation data. null: hold out eval_fraction of train."""
+    eval_fraction: Annotated[NonNegative, Field(lt=1)] = 0.05
+    """The share of train to hold out. 0: no evaluation."""
+    columns: Annotated[dict[Column, str], EMPTY_IS_MAPPING] = {}
+    """The file's own names for these fields. Detected when empty."""
+    block_size: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens in an example. null: the tokenizer's limit, capped at 1024."""
+    global_sample_mapping: bool = False
+    """false: shuffle within each epoch. true: shuffle all epochs together."""
+
+
+class Train(Section):
+    epochs: PositiveCount = 1
+    """Passes over the data."""
+    steps: PositiveCount | None = None
+    """Optimizer steps. When set, it overrides epochs."""
+    batch_size: PositiveCount = 8
+    """Examples per optimizer step, over all ranks."""
+    micro_batch_size: Annotated[PositiveCount | Literal["auto"], LOWER_CASE] = "auto"
+    """Examples per forward pass. It changes memory and speed, and the result only by rounding."""
+    lr: NonNegative = 2e-5
+    """The peak learning rate."""
+    schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], LOWER_CASE] = "cosine"
+    """How the rate falls after the warm-up. wsd holds it, then falls over the last fifth."""
+    warmup: Annotated[NonNegative, AfterValidator(fraction_or_steps)] = 0.03
+    """Below 1, a fraction of the run. From 1 up, whole steps."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's decay. Biases and norms have none."""
+    max_grad_norm: NonNegative = 1.0
+    """Gradients are clipped to this norm. 0: off."""
+    dropout: Annotated[NonNegative, Field(lt=1)] | None = 0.0
+    """Replaces every dropout rate of the model. null: the model's own."""
+    eval_every: Count = 100
+    """Steps between evaluations. The last step is always evaluated. 0: only the last."""
+    save_every: Count = 500
+    """Steps between checkpoints. The last step is always saved. 0: only the last."""
+    stats_every: Count = 10
+    """Steps between parameter statistics. 0: off."""
+    max_skipped_steps: PositiveCount = 20
+    """The run fails after this many non-finite steps in a row."""
+
+
+class Lora(Section):
+    rank: Count = 0
+    """0: train all weights. This version trains no adapters."""
+
+
+class DeepSpeed(Section):
+    zero_stage: Annotated[Count, Field(le=3)] = 2
+    """What is sharded over the ranks: 0 nothing, 1 the optimizer, 2 also gradients, 3 also weights."""
+    offload: Annotated[Literal["none", "optimizer", "all"], LOWER_CASE] = "none"
+    """What is kept in host memory. optimizer needs stage 1 or above, all needs stage 3."""
+    template: Name | None = None
+    """The project's own Jinja template or plain DeepSpeed JSON."""
+    overrides: Annotated[dict[str, JsonValue], EMPTY_IS_MAPPING] = {}
+    """Merged into the rendered JSON."""
+
+
+class Launch(Section):
+    nproc: Annotated[Annotated[PositiveCount, Field(le=1024)] | Literal["auto"], LOWER_CASE] = "auto"
+    """Training processes. auto: one per GPU, or 1 on a CPU."""
+
+
+class Settings(Section):
+    version: Annotated[Literal[1], NOT_BOOLEAN] = 1
+    """The format of this file."""
+    objective: Annotated[Literal["pretrain", "sft", "reward", "dpo", "ppo", "grpo"], LOWER_CASE] = "sft"
+    """What is learnt. This version trains sft and pretrain."""
+    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face name, a folder, run:NAME, or tiny."""
+    dtype: DtypeName = "auto"
+    """fp32, bf16, fp16 or auto: bf16 where it is native, else fp16 on a GPU and fp32 on a CPU."""
+    seed: Annotated[Count, Field(lt=2**32)] = 0
+    """Decides the data order, the held-out rows, dropout and tiny's weights."""
+    data: Data = Data()
+    train: Train = Train()
+    lora: Lora = Lora()
+    deepspeed: DeepSpeed = DeepSpeed()
+    launch: Launch = Launch()
+    stages: Annotated[dict[str, dict[str, JsonValue]], EMPTY_IS_MAPPING] = {}
+    """Name -> overrides of the keys above. This version runs no stages."""

@@ -1,0 +1,47 @@
+"""Whole-file reads and atomic writes."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+
+MAX_SETTINGS_BYTES = 1 << 20
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a temporary path, for a file or a folder, that becomes `target` if the block succeeds."""
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        temporary.replace(target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    path = path.resolve()
+    with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        if path.exists():
+            shutil.copymode(path, temporary)
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_settings_text(path: Path) -> str:
+    """A small file that a person wrote: settings or a template. Line endings are kept."""
+    with path.open("rb") as file:
+        content = file.read(MAX_SETTINGS_BYTES + 1)
+    if len(content) > MAX_SETTINGS_BYTES:
+        raise WorkbenchError("larger than the limit of 1 MiB", where=path, fix="Is it the right file?")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise WorkbenchError("not UTF-8", where=f"{path}:{line}", fix="Save the file as UTF-8.") from None

@@ -1,0 +1,136 @@
+"""Where things are in a run's folder, and how a run is found by name."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError, nearest
+
+FORMAT_VERSION = 1
+
+
+def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
+    found = {path.name.removeprefix(prefix): path for path in folder.glob(f"{prefix}*")}
+    return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One launch of a run. Each of its files has one writer."""
+
+    path: Path
+
+    @property
+    def run(self) -> "Run":
+        return Run(self.path.parent.parent)
+
+    @property
+    def job(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.path / "heartbeat.json"
+
+    @property
+    def outcome(self) -> Path:
+        return self.path / "outcome.json"
+
+    @property
+    def records(self) -> Path:
+        return self.path / "records.jsonl"
+
+    @property
+    def parameters(self) -> Path:
+        return self.path / "parameters.jsonl"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / "stop"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def failure(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.error.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def marker(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def deepspeed_json(self) -> Path:
+        return self.path / "deepspeed.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Whole checkpoints by step, oldest first."""
+        return _numbered(self.path / "checkpoints", "step-")
+
+    def attempts(self) -> list[Attempt]:
+        folders = _numbered(self.path / "attempts", "").values()
+        return [attempt for attempt in map(Attempt, folders) if attempt.job.is_file()]
+
+    def describe(self) -> dict[str, Any]:
+        try:
+            content = json.loads(self.marker.read_bytes())
+            version, _ = int(content["format"]), float(content["created"])
+        except (ValueError, KeyError, TypeError):
+            raise WorkbenchError("damaged", where=self.marker, fix="Restore it from a copy.") from None
+        if version > FORMAT_VERSION:
+            raise WorkbenchError(
+                f"format {version} is newer than this wb", where=self.marker, fix="Upgrade wb."
+            )
+        return content
+
+
+def list_runs(folder: Path) -> list[Run]:
+    """Oldest first. A run that cannot be read comes before the others."""
+
+    def created(run: Run) -> float:
+        try:
+            return float(run.describe()["created"])
+        except WorkbenchError:
+            return 0.0
+
+    runs = [Run(marker.parent) for marker in folder.glob("[!.]*/run.json")]
+    return sorted(runs, key=lambda run: (created(run), run.name))
+
+
+def lookup_run(reference: str, folder: Path) -> Run | None:
+    """The run that `reference` means: a name in `folder`, the path of a run, or `latest`."""
+    if reference == "latest":
+        return next(reversed(list_runs(folder)), None)
+    candidates = (
+        [Path(reference)] if "/" in reference or reference in ".." else [folder / reference, Path(reference)]
+    )
+    return next((Run(path.resolve()) for path in candidates if os.path.isfile(Run(path).marker)), None)
+
+
+def find_run(reference: str, folder: Path) -> Run:
+    if run := lookup_run(reference, folder):
+        return run
+    names = [run.name for run in list_runs(folder)]
+    if not names:
+        fix = "Start one with `wb train`, or give the path of a run's folder."
+    else:
+        match = nearest(reference, names)
+        fix = f"Did you mean {match}?" if match else "`wb runs list` shows the runs."
+    raise WorkbenchError(f"no run {reference!r}", where=folder, fix=fix)

@@ -1,0 +1,1 @@
+"""Checkpoint readers and tensor statistics, without torch."""

@@ -1,0 +1,47 @@
+"""Users' text as text, and numbers as people read them."""
+
+import math
+import re
+
+from rich.text import Text
+
+# C0 and C1 controls but tab and newline, bidirectional overrides, and surrogates, which cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with whatever a terminal would act on spelt out, as in `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def literal(text: object, style: str = "") -> Text:
+    """A renderable in which neither markup nor escape codes take effect."""
+    return Text(printable(str(text)), style=style)
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "-"
+    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", f"{value:.{digits}g}")
+
+
+def compact(count: float) -> str:
+    """1234567 as 1.23M."""
+    if not math.isfinite(count):
+        return str(count)
+    for suffix in ("", "k", "M", "B"):
+        if abs(count) < 999.5:
+            return f"{count:.3g}{suffix}"
+        count /= 1000
+    return f"{count:.3g}T"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
