@@ -1,1 +1,22 @@
 """A terminal workbench for training language models on DeepSpeed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench.views.overview import parameter_overview
+
+__all__ = ["parameter_overview"]
+
+# Imported on first use: every command pays for what this file imports.
+_HOMES = {"parameter_overview": "workbench.views.overview"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

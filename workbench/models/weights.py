@@ -1,0 +1,93 @@
+"""Where the weights of a PATH, RUN or MODEL are on disk."""
+
+import os
+import re
+from pathlib import Path
+
+from workbench.errors import WorkbenchError, nearest
+from workbench.runs.layout import Run, find_run, list_runs, lookup_run
+
+_WHAT_TO_GIVE = "Give a checkpoint's file or folder, a run, a Hugging Face name, or tiny."
+_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json")
+
+
+def _of_run(run: Run, step: int | None, needs_optimizer: bool) -> Path:
+    if step is None and not needs_optimizer and run.model.is_dir():
+        return run.model
+    checkpoints = run.checkpoints()
+    if not checkpoints:
+        fix = "Wait for it to save one; train.save_every says how often it does."
+        raise WorkbenchError(f"run {run.name} has no checkpoint", where=run.path, fix=fix)
+    if step is not None and step not in checkpoints:
+        fix = f"It has steps {', '.join(map(str, list(checkpoints)[-20:]))}."
+        raise WorkbenchError(f"run {run.name} has no checkpoint of step {step}", where=run.path, fix=fix)
+    return checkpoints[max(checkpoints) if step is None else step]
+
+
+def _download(name: str, fix: str) -> Path:
+    """Only the files that `from_pretrained` would read the weights from."""
+    from huggingface_hub import errors, hf_hub_download
+
+    from workbench.tensors.shards import WEIGHT_FILES, weight_map
+
+    try:
+        for file_name in WEIGHT_FILES:
+            try:
+                path = Path(hf_hub_download(name, file_name))
+            except errors.EntryNotFoundError as error:
+                absent = error
+                continue
+            for shard in sorted(set(weight_map(path).values())) if path.suffix == ".json" else ():
+                hf_hub_download(name, shard, revision=path.parent.name)
+            return path
+        is_offline = isinstance(absent, errors.LocalEntryNotFoundError)
+        cause = (
+            "Hugging Face cannot be reached" if is_offline else "its repository has no weights that wb reads"
+        )
+    except errors.GatedRepoError:
+        cause, fix = "the model is gated", "Accept its licence on Hugging Face, then run `hf auth login`."
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "Hugging Face has no such model"
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+        cause = f"the download failed: {str(error).strip().splitlines()[0]}"
+    raise WorkbenchError(f"not a file, folder or run, and {cause}", where=name, fix=fix)
+
+
+def _by_name(name: str) -> Run | Path:
+    # Not at the top: a path needs no project, and the settings' schema is slow to import.
+    from workbench.config import project
+
+    runs = (project.find_root() or Path.cwd()) / "runs"
+    if name == "tiny":
+        from workbench.models.locate import locate_model
+
+        return Path(locate_model(project.load([project.Override(("model",), name, name)], required=False)))
+    if name == "latest" or name.startswith("run:"):
+        return find_run(name.removeprefix("run:"), runs)
+    if name and (run := lookup_run(name, runs)):
+        return run
+    match = nearest(name, [run.name for run in list_runs(runs)])
+    fix = f"Did you mean the run {match}?" if match else _WHAT_TO_GIVE
+    if (
+        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+        or name.endswith(_FILE_SUFFIXES)
+        or name[:5] == "runs/"
+    ):
+        raise WorkbenchError("no such file, folder or run", where=name or "''", fix=fix)
+    return _download(name, fix)
+
+
+def locate_weights(reference: str, *, step: int | None = None, needs_optimizer: bool = False) -> Path:
+    """A path that exists wins over a run of that name, and a run over a model on Hugging Face."""
+    found: Run | Path = Path(os.path.expanduser(reference))
+    if not reference or not os.path.lexists(str(found)):
+        found = _by_name(reference)
+    if isinstance(found, Path) and os.path.isfile(Run(found).marker):
+        found = Run(found)
+    if isinstance(found, Run):
+        return _of_run(found, step, needs_optimizer)
+    if step is not None:
+        raise WorkbenchError(
+            "not a run", where=reference, fix="Leave out --step, and give that step's folder."
+        )
+    return found

@@ -1,0 +1,67 @@
+"""The lines under the table: totals, and what is wrong."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from workbench.tensors.rows import distinct
+from workbench.tensors.survey import Survey
+from workbench.views.tensor_names import one_line
+
+MAX_LINES, MAX_EXAMPLES = 20, 3
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def totals(survey: Survey) -> Text:
+    total = survey.total()
+    parts = [counted(total["tensors"], "tensor"), counted(total["parameters"], "parameter")]
+    text = Text.assemble((" · ".join([*parts, size_text(total["bytes"])]), "bold"))
+    if tied := len(survey.rows) - total["tensors"]:
+        text.append(f" · {tied:,} tied, counted once", "dim")
+    return text
+
+
+def headline(survey: Survey) -> Text:
+    if faults := sum(finding.level == "error" for finding in survey.findings):
+        return Text.assemble((f"✗ {counted(faults, 'fault')}", "bold red"))
+    return Text.assemble(("✓ No faults", "bold green"), (": every value read is finite", "dim"))
+
+
+def verdict(survey: Survey) -> Iterator[Text]:
+    """Findings that say the same share a line."""
+    rows = distinct(survey.rows)
+    if survey.cast:
+        over, under = sum(row.measures.overflow for row in rows), sum(row.measures.underflow for row in rows)
+        yield Text(
+            f"In {survey.cast.element.short}, {counted(over, 'value')} would overflow and {under:,} vanish."
+        )
+    if survey.other:
+        changes = [row.measures.change for row in rows if row.measures.change]
+        moved = sum(change.moved for change in changes)
+        yield Text(f"{moved:,} of {counted(len(changes), 'compared tensor')} moved.")
+    places: dict[tuple[str, str], list[str]] = {}
+    for finding in sorted(survey.findings, key=lambda finding: list(_STYLES).index(finding.level)):
+        places.setdefault((finding.level, finding.message), []).append(finding.where)
+    for (level, message), names in list(places.items())[:MAX_LINES]:
+        line = Text.assemble((f"{level}: ", _STYLES[level]), one_line(message))
+        if names[0]:
+            line.append(f" ({len(names):,}): " if names[1:] else ": ")
+            line.append(
+                ", ".join(map(one_line, names[:MAX_EXAMPLES])) + ", …" * (len(names) > MAX_EXAMPLES), "dim"
+            )
+        yield line
+    if len(places) > MAX_LINES:
+        yield Text(f"… and {len(places) - MAX_LINES:,} more; --json lists them all.", "dim")
+    yield headline(survey)
