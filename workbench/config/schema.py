@@ -18,7 +18,7 @@ from workbench.config.values import (
 )
 
 # Keys whose values can be paths: relative to the project in wb.yaml, to the current folder in a command.
-PATH_KEYS = {"model", "data.train", "data.eval", "deepspeed.template"}
+PATH_KEYS = {"model", "data.train", "data.eval", "data.chat_template", "deepspeed.template"}
 
 
 class Section(BaseModel):
@@ -30,11 +30,28 @@ class Section(BaseModel):
         return {} if value is None else value
 
 
+Column = Literal[
+    "text", "prompt", "input", "response", "system", "history", "messages", "tools", "chosen", "rejected",
+    "reference",
+]  # fmt: skip
+Columns = Annotated[dict[Column, str | PositiveCount | None], EMPTY_IS_MAPPING]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("should be a text encoding, such as utf-8, cp1252, utf-16 or gbk") from None
+    return name
+
+
 class Source(Section):
     path: Name
     """A file, folder, glob or Hugging Face data set."""
-    weight: Positive = 1.0
-    """Its share of the mix, relative to the other sources."""
+    weight: Positive | None = None
+    """Its share of the mix, relative to the other sources. null: 1, or its size if no source has a weight."""
+    columns: Columns = {}
+    """Replaces data.columns for this source."""
 
 
 def _bare_paths_as_sources(value: Any) -> Any:
@@ -44,7 +61,6 @@ def _bare_paths_as_sources(value: Any) -> Any:
 
 
 Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_bare_paths_as_sources)]
-Column = Literal["text", "prompt", "response", "messages", "chosen", "rejected"]
 
 
 class Data(Section):
@@ -54,8 +70,18 @@ class Data(Section):
     """Evaluation data. null: hold out eval_fraction of train."""
     eval_fraction: Annotated[NonNegative, Field(lt=1)] = 0.05
     """The share of train to hold out. 0: no evaluation."""
-    columns: Annotated[dict[Column, str], EMPTY_IS_MAPPING] = {}
-    """The file's own names for these fields. Detected when empty."""
+    columns: Columns = {}
+    """The file's own names for these fields, or numbers from 1 if it has no header. The rest are detected."""
+    encoding: Annotated[Name, AfterValidator(_known_encoding)] = "utf-8"
+    """How the data files are encoded."""
+    skip_bad_rows: bool = False
+    """false: a bad row stops the command. true: it is left out, and counted."""
+    chat_template: Name | None = None
+    """A Jinja file, or plain for the built-in one. null: the model's own, or plain if it has none."""
+    train_on_prompt: bool = False
+    """false: the loss falls on answers only. true: on whole conversations."""
+    too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE] = "truncate"
+    """What happens to an example longer than block_size. truncate keeps its start."""
     block_size: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens in an example. null: the tokenizer's limit, capped at 1024."""
     global_sample_mapping: bool = False
@@ -83,8 +109,10 @@ class Train(Section):
     """Gradients are clipped to this norm. 0: off."""
     dropout: Annotated[NonNegative, Field(lt=1)] | None = 0.0
     """Replaces every dropout rate of the model. null: the model's own."""
-    eval_every: Count = 100
-    """Steps between evaluations. The last step is always evaluated. 0: only the last."""
+    attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE] = "auto"
+    """transformers' attention implementation. auto: sdpa where the model has it."""
+    eval_every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
+    """Steps between evaluations; the last step is always evaluated. auto: five times in the run."""
     save_every: Count = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
     stats_every: Count = 10

@@ -1,0 +1,111 @@
+"""`wb data`: what the model will see."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from typer import Option
+
+from workbench.commands.app import command_app
+from workbench.commands.options import Data, Json, Model, Set, load_project
+from workbench.commands.output import err, out, print_findings, print_json
+from workbench.config.project import Project
+from workbench.data.dataset import Dataset, Example
+from workbench.data.encoding import Progress
+from workbench.data.prepare import check_order, examine
+from workbench.data.stats import statistics
+from workbench.errors import WorkbenchError
+from workbench.models.locate import locate_model
+from workbench.views import data as views
+from workbench.views import data_preview
+from workbench.views.text import literal
+
+MOST_DRAWS_LISTED = 10_000_000
+
+app = command_app(
+    name="data",
+    no_args_is_help=True,
+    help="Show what the model will see.\n\nExample: wb data preview --data chats.jsonl --model tiny",
+)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """A spinner on a terminal's stderr while data is prepared."""
+    with err.status("Preparing the data") as status:
+        yield lambda name, rows: status.update(literal(f"Tokenizing {name}: {rows:,} rows"))
+
+
+def _examine(project: Project, most: int | None = None) -> Dataset:
+    with showing_progress() as progress:
+        dataset = examine(project, locate_model(project), progress, most)
+    print_findings(dataset.findings)
+    return dataset
+
+
+def _project(assignments: list[str] | None, data: str | None, model: str | None) -> Project:
+    return load_project(assignments, required=data is None, data=data, model=model)
+
+
+def _as_json(example: Example) -> dict[str, Any]:
+    def arrays(side: Example) -> dict[str, Any]:
+        return {"input_ids": side.input_ids.tolist(), "labels": side.labels.tolist(), "cut": side.cut}
+
+    place = {"row": example.row, "file": example.file, "line": example.line}
+    if example.rejected:
+        return place | {"chosen": arrays(example), "rejected": arrays(example.rejected)}
+    return place | arrays(example) | ({} if example.reference is None else {"reference": example.reference})
+
+
+@app.command()
+def preview(
+    rows: Annotated[int, Option("--rows", min=1, metavar="N", help="How many examples to show.")] = 3,
+    data: Data = None,
+    model: Model = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Show the first examples, with the tokens that are trained marked.
+
+    Example: wb data preview --rows 5 --data chats.jsonl
+    """
+    dataset = _examine(_project(assignments, data, model), most=rows)
+    examples = dataset.examples[:rows]
+    if as_json:
+        print_json({"examples": [_as_json(example) for example in examples]})
+        return
+    for text in data_preview.preview(examples, dataset.tokenizer_file):
+        out.print(text, soft_wrap=True)
+
+
+@app.command()
+def stats(data: Data = None, model: Model = None, assignments: Set = None, as_json: Json = False) -> None:
+    """Count rows, tokens and steps, and chart lengths against the block size.
+
+    Example: wb data stats --set data.block_size=512
+    """
+    dataset = _examine(_project(assignments, data, model))
+    if as_json:
+        print_json(statistics(dataset))
+    else:
+        out.print(views.statistics(dataset))
+
+
+@app.command()
+def order(data: Data = None, model: Model = None, assignments: Set = None, as_json: Json = False) -> None:
+    """List the training examples in the order that the run draws them.
+
+    Example: wb data order --set data.global_sample_mapping=true --json
+    """
+    project = _project(assignments, data, model)
+    dataset = _examine(project)
+    check_order(project, dataset)
+    if not as_json:
+        out.print(views.order(dataset))
+    elif dataset.draws > MOST_DRAWS_LISTED:
+        raise WorkbenchError(
+            f"the run draws {dataset.draws:,} examples, past the limit of {MOST_DRAWS_LISTED:,} to list",
+            fix="List a shorter run, as with --set train.steps=1000.",
+        )
+    else:
+        print_json({"order": [dataset.order[position] for position in range(dataset.draws)]})

@@ -1,0 +1,93 @@
+"""Finds each source's store by what it was made from, and makes the missing ones, once."""
+
+import hashlib
+import json
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from workbench.config.project import Project
+from workbench.data.encoding import Encoder, Progress, open_reader
+from workbench.data.sources import Source
+from workbench.data.store import Store, is_whole
+from workbench.data.tokenizer import chosen_template, model_folder, tokenizer_files
+from workbench.errors import WorkbenchError
+from workbench.files import atomic
+
+_SETTINGS = {"block_size", "encoding", "skip_bad_rows", "chat_template", "train_on_prompt", "too_long"}
+# A smaller source is read whole even for a preview, so that training finds it done.
+_LARGE_BYTES = 16 << 20
+
+
+def stores_folder(cache: Path) -> Path:
+    return cache / "tokens"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest_source(source: Source) -> str:
+    files = [(file.name, _digest_file(file.path)) for file in source.files]
+    return digest([source.name, files, source.ignored, source.columns])
+
+
+def _digest_tokenizer(folder: Path) -> str:
+    return digest([(path.name, _digest_file(path)) for path in tokenizer_files(folder)])
+
+
+def _recipe(project: Project) -> list[Any]:
+    """All that decides the tokens besides the data and the tokenizer, this package's own code included."""
+    code = [_digest_file(path) for path in sorted(Path(__file__).parent.glob("*.*")) if path.is_file()]
+    settings = project.settings.data.model_dump(include=_SETTINGS)
+    libraries = [version("transformers"), version("tokenizers")]
+    return [code, libraries, settings, project.settings.objective, chosen_template(project)]
+
+
+def load_stores(
+    project: Project, model: str, sources: list[Source], progress: Progress | None, most: int | None
+) -> tuple[list[Store], Path]:
+    """The sources' stores, and a tokenizer file that decodes them without transformers."""
+    root, recipe, model_files = stores_folder(project.cache), _recipe(project), model_folder(project, model)
+    contents = [_digest_source(source) for source in sources]
+    is_large = [sum(file.path.stat().st_size for file in source.files) > _LARGE_BYTES for source in sources]
+    limits = [most if large else None for large in is_large]
+
+    def locate() -> tuple[list[Path], Path]:
+        tokenizer = _digest_tokenizer(model_files)
+        folders = [root / digest([recipe, tokenizer, *key]) for key in zip(contents, limits, strict=True)]
+        return folders, root / f"{tokenizer}.json"
+
+    folders, decoder = locate()
+    if not (decoder.is_file() and all(map(is_whole, folders))):
+        for (
+            source
+        ) in sources:  # most faults show in the first rows, before the seconds that transformers takes
+            next(open_reader(project, source)[0].batches())
+        encoder = Encoder(project, model)
+        folders, decoder = locate()  # loading may have downloaded the tokenizer
+        root.mkdir(parents=True, exist_ok=True)
+        if not decoder.is_file():
+            with atomic(decoder) as temporary:
+                temporary.write_text(encoder.backend.to_str(), "utf-8")
+        for source, folder, content, limit in zip(sources, folders, contents, limits, strict=True):
+            with FileLock(folder.with_suffix(".lock")):
+                if is_whole(folder):
+                    continue
+                for remains in (folder, *root.glob(f".{folder.name}.*")):
+                    shutil.rmtree(remains, ignore_errors=True)
+                with atomic(folder) as temporary:
+                    temporary.mkdir()
+                    encoder.encode(source, temporary, progress, limit)
+                    if _digest_source(source) != content:
+                        fix = "Run the command again once it is written."
+                        raise WorkbenchError("changed while it was being read", where=source.name, fix=fix)
+    return [Store(source.name, folder) for source, folder in zip(sources, folders, strict=True)], decoder

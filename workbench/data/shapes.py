@@ -1,0 +1,145 @@
+"""A row's fields as a document, or as conversations with the turns to learn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.data import turns
+from workbench.data.columns import Layout
+from workbench.data.rows import BadRow, Passage
+from workbench.data.turns import Message, as_text
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    answers: list[int]
+    """The indices of the turns to learn."""
+
+
+@dataclass(slots=True)
+class Chat:
+    sides: list[Conversation]
+    """One conversation, or the chosen and the rejected one."""
+    tools: list[Message] | None
+    reference: str | None = None
+
+
+def shape(fields: dict[str, Any], layout: Layout) -> Passage | Chat:
+    values = layout.values(fields)
+    if layout.kind == "text":
+        return Passage(as_text(values["text"], "the text"))
+    prompt = values.get("prompt")
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's preference form
+        values |= {"prompt": prompt["messages"], "tools": prompt.get("tools", values.get("tools"))}
+    tools = turns.tools(values["tools"]) if "tools" in values else None
+    if layout.kind == "pairs":
+        return Chat(_pair(values), tools)
+    messages = _context(values)
+    if layout.kind == "prompts":
+        return _prompt(_with_system(messages, values), tools, values.get("reference"))
+    if "response" in values and not ("messages" in values and messages[-1]["role"] == "assistant"):
+        messages = _answered(messages, values["response"], "the response")
+    return Chat([_conversation(_with_system(messages, values), 0)], tools)
+
+
+def _context(values: dict[str, Any]) -> list[Message]:
+    if "messages" in values:
+        value = values["messages"]
+        return turns.transcript(value) if turns.is_transcript(value) else turns.messages(value)
+    if "prompt" not in values:
+        return []
+    prompt = values["prompt"]
+    extra = as_text(values["input"], "the input") if "input" in values else ""
+    if isinstance(prompt, list):
+        if extra:
+            raise BadRow(
+                "has an input beside a prompt that is a list of turns", "Set data.columns.input: null."
+            )
+        return turns.messages(prompt)
+    text = "\n\n".join(part for part in (as_text(prompt, "the prompt"), extra) if part.strip())
+    if not text:
+        raise BadRow("the prompt is empty")
+    return [*_history(values.get("history")), {"role": "user", "content": text}]
+
+
+def _history(value: Any) -> list[Message]:
+    history = turns.parsed(value, "the history") if value else []
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 for pair in history
+    ):
+        return turns.messages(history)
+    return [
+        {"role": role, "content": as_text(text, "a turn of the history")}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _with_system(messages: list[Message], values: dict[str, Any]) -> list[Message]:
+    system = as_text(values["system"], "the system prompt") if "system" in values else ""
+    if not system or (messages[0]["role"], messages[0]["content"]) == ("system", system):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _answered(context: list[Message], reply: Any, what: str) -> list[Message]:
+    if not isinstance(reply, list | dict):
+        return [*context, {"role": "assistant", "content": as_text(reply, what)}]
+    if isinstance(reply, dict):
+        return [*context, turns.message(reply, what)]
+    ending = turns.messages(reply)
+    if ending[0]["role"] in ("assistant", "tool"):
+        return context + ending
+    # The reply is a whole conversation, which repeats the prompt.
+    said = [turn["content"] for turn in ending]
+    missing = [turn for turn in context if turn["role"] != "assistant" and turn["content"] not in said]
+    if missing and context[-1]["role"] == "assistant":
+        return context + ending
+    return [turn for turn in missing if turn["role"] == "system"] + ending
+
+
+def _pair(values: dict[str, Any]) -> list[Conversation]:
+    sides = []
+    prompt = values.get("prompt")
+    for role in ("chosen", "rejected"):
+        reply = values[role]
+        if turns.is_transcript(reply):
+            messages = turns.transcript(reply)
+        elif (
+            turns.is_transcript(prompt)
+            and isinstance(reply, str)
+            and str(prompt).rstrip().endswith("Assistant:")
+        ):
+            messages = turns.transcript(str(prompt))
+            messages[-1]["content"] = reply.removeprefix(" ")
+        else:
+            messages = _answered(_context(values), reply, f"the {role} answer")
+        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+            raise BadRow(f"the {role} side is not a prompt followed by an answer")
+        sides.append(_with_system(messages, values))
+    shared = 0
+    while shared < min(map(len, sides)) - 1 and sides[0][shared] == sides[1][shared]:
+        shared += 1
+    return [_conversation(messages, shared) for messages in sides]
+
+
+def _conversation(messages: list[Message], start: int) -> Conversation:
+    answers = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
+    if not answers:
+        raise BadRow("has no assistant turn to learn")
+    for index in answers:
+        if not messages[index]["content"].strip() and "tool_calls" not in messages[index]:
+            raise BadRow(
+                "the answer is empty" if len(answers) == 1 else f"the answer in turn {index + 1} is empty"
+            )
+    return Conversation(messages, [index for index in answers if messages[index].get("weight", 1)])
+
+
+def _prompt(messages: list[Message], tools: list[Message] | None, reference: Any) -> Chat:
+    if isinstance(reference, dict):  # verl keeps it under reward_model
+        reference = reference.get("ground_truth")
+    if messages[-1]["role"] == "assistant" and len(messages) > 1 and reference is None:
+        *messages, answer = messages
+        reference = answer["content"]
+    reference = None if reference is None else as_text(reference, "the reference answer")
+    return Chat([Conversation(messages, [])], tools, reference)

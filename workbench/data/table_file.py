@@ -1,0 +1,120 @@
+"""CSV and TSV as spreadsheets save them. Cells stay text."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from workbench.data.columns import count_known, normal
+from workbench.data.report import Report
+from workbench.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, too_large
+from workbench.data.sources import DataFile
+from workbench.data.text_file import bounded_lines, open_text
+from workbench.errors import WorkbenchError
+
+HEADER_WITHIN_ROWS = 20
+
+Record = tuple[int, list[str]]
+
+
+def read_table(file: DataFile, columns: dict[Any, Any], report: Report) -> Iterator[Row]:
+    delimiter, above, (header_line, header) = _find_header(file, columns)
+    records = _records(file, delimiter, quoted=delimiter != "\t" or _tabs_are_quoted(file, report))
+    names = [name.strip() for name in header]
+    if any(isinstance(column, int) for column in columns.values()):
+        report.note(file.name, "data.columns gives numbers, so the first row is data, not a header")
+        header_line, names = 0, [str(number) for number in range(1, len(header) + 1)]
+    elif above:
+        report.note(file.name, f"the header is on line {header_line}; what is above it is not read")
+    for name in names:
+        if count_known([name], columns) and [normal(other) for other in names].count(normal(name)) > 1:
+            where = f"{file.name}:{header_line}"
+            raise WorkbenchError(f"two columns are named {name!r}", where=where, fix="Rename one of them.")
+    for line, cells in records:
+        if line <= header_line:
+            continue
+        size = sum(map(len, cells))
+        content: Any = {
+            name or str(n): cell for n, (name, cell) in enumerate(zip(names, cells, strict=False), 1)
+        }
+        if size > MAX_ROW_CHARACTERS:
+            content = too_large()
+        elif (len(cells) < len(names) and any(names[len(cells) :])) or any(
+            map(str.strip, cells[len(names) :])
+        ):
+            fix = "Put quotes around a cell that holds the separator or a line break."
+            content = BadRow(f"has {len(cells)} cells where the first row has {len(names)}", fix)
+        elif header_line and cells == header and len(cells) > 1:
+            content = BadRow("repeats the header", "Delete the line.")
+        yield Row(file.name, line, content, size)
+
+
+def _records(file: DataFile, delimiter: str, quoted: bool, strict: bool = True) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    line = 1
+    with open_text(file, newline="") as stream:
+        # In place of an overlong line the reader gets None, which it refuses.
+        lines: Any = bounded_lines(stream)
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            fault = BadRow(
+                f"a quoted cell is not closed properly ({error})",
+                'End the cell with a quote, and write a quote inside it as "".',
+            )
+            fault = too_large() if re.search("field limit|NoneType", str(error)) else fault
+            raise _Unreadable(fault.message, where=f"{file.name}:{line}", fix=fault.fix) from None
+
+
+class _Unreadable(WorkbenchError):
+    pass
+
+
+def _find_header(file: DataFile, columns: dict[Any, Any]) -> tuple[str, int, Record]:
+    """The separator, the number of rows above the header, and the header: the row with most known names."""
+    candidates = []
+    for delimiter in "\t,;" if file.suffix == ".tsv" else ",;\t":
+        top: list[Record] = []
+        with suppress(_Unreadable):
+            top.extend(islice(_records(file, delimiter, quoted=True, strict=False), HEADER_WITHIN_ROWS))
+        widths = [sum(1 for cell in cells if cell.strip()) for _, cells in top]
+        is_regular = len({len(cells) for _, cells in top}) == 1 and len(top[0][1]) > 1
+        for above, (_, cells) in enumerate(top):
+            known = count_known(cells, columns)
+            # One known name in a row of data, such as a cell that says "answer", does not make a header.
+            if above == 0 or known > 1 or (known and max(widths[:above]) < max(widths[above], 2)):
+                is_plausible = known > 1 or (known and widths[above] * 2 > max(widths)) or above == 0
+                score = (known * is_plausible, is_regular, widths[above] * bool(known))
+                candidates.append((score, delimiter, above, top[above]))
+    if not candidates:
+        return ",", 0, (0, [])
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
+
+
+def _tabs_are_quoted(file: DataFile, report: Report) -> bool:
+    """Spreadsheets quote a cell that needs it, and most scripts never do. Only the whole file tells which."""
+    widths, has_open_cell, has_reason, has_quotes = set(), False, False, False
+    for index, (_, cells) in enumerate(_records(file, "\t", quoted=False)):
+        widths.add(len(cells))
+        for cell in cells:
+            if cell.startswith('"'):
+                has_quotes = True
+                is_closed = len(cell) > 1 and cell.endswith('"')
+                has_open_cell |= not is_closed
+                has_reason |= is_closed and (index == 0 or bool(re.search('[,"]', cell[1:-1])))
+    quoted = len(widths) > 1 if has_open_cell else has_reason
+    try:
+        quoted = quoted and all(_records(file, "\t", quoted=True))
+    except _Unreadable:
+        quoted = False
+    if has_quotes:
+        meaning = "a spreadsheet's quoting, and removed" if quoted else "part of the text"
+        report.note(file.name, f"quotes at the start and end of a cell are read as {meaning}")
+    return quoted

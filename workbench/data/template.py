@@ -1,0 +1,124 @@
+"""What a chat template writes around an answer, found by rendering small conversations with it."""
+
+import re
+from contextlib import suppress
+from functools import cache
+from os.path import commonprefix
+from typing import Any
+
+from workbench.data.rows import BadRow
+from workbench.data.turns import Message
+from workbench.errors import WorkbenchError
+
+OTHER_TEMPLATE = "Set data.chat_template to plain or to a Jinja file of your own, or choose another model."
+
+_SAID, _ANSWER, _NEXT = "ProbeSaid", "ProbeAnswer", "ProbeNext"
+_TOOL, _CALL_ID, _ARGUMENT, _OFFERED = "probe_tool", "probe0001", "ProbeArgument", "ProbeOffered"
+_USER = {"role": "user", "content": _SAID}
+_REPLY = {"role": "assistant", "content": _ANSWER}
+_MORE = [{"role": "user", "content": _NEXT}, {"role": "assistant", "content": _NEXT}]
+_FUNCTION = {"name": _TOOL, "arguments": {"x": _ARGUMENT}}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _FUNCTION}],
+}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"x": {"type": "string", "description": "x"}},
+    "required": ["x"],
+}
+_TOOLS = [
+    {"type": "function", "function": {"name": _TOOL, "description": _OFFERED, "parameters": _PARAMETERS}}
+]
+_ENDING_IN: dict[str | None, list[Any]] = {
+    None: [],
+    "system": [{"role": "system", "content": _SAID}],
+    "user": [_USER],
+    "assistant": [_USER, {"role": "assistant", "content": _SAID}],
+    "tool": [_USER, _CALL, {"role": "tool", "content": _SAID, "name": _TOOL, "tool_call_id": _CALL_ID}],
+}
+
+
+class Template:
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        self._tokenizer = tokenizer
+        self.name = name
+        added = tokenizer.added_tokens_decoder
+        self.token_ids = {token.content: index for index, token in added.items() if token.content.strip()}
+        self._any_token = pattern_of(list(self.token_ids))
+        self.special = pattern_of([token.content for token in added.values() if token.special])
+        self.headers = cache(self._headers)
+        self.call_ending = cache(self._call_ending)
+        self.shows_tools = cache(lambda: _OFFERED in self.render([_USER], _TOOLS, prompting=True))
+        try:
+            self.ending = self._ending()
+        except BadRow as fault:
+            raise WorkbenchError(fault.message, where="data.chat_template", fix=OTHER_TEMPLATE) from None
+
+    def fault(self, problem: str) -> BadRow:
+        return BadRow(f"{self.name} {problem}", OTHER_TEMPLATE)
+
+    def render(self, messages: list[Any], tools: list[Message] | None = None, prompting: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompting, tokenize=False
+            )
+        except Exception as error:  # a template can raise anything
+            line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise self.fault(f"fails{line}: {str(error)[:200]}") from None
+
+    def _ending(self) -> re.Pattern[str]:
+        """The tokens that end an answer."""
+        _, found, after_last = self.render([_USER, _REPLY]).partition(_ANSWER)
+        if not found:
+            raise self.fault("leaves the answer out")
+        last = self.special.search(after_last) or self._any_token.search(after_last)
+        # Some tokenizers add their end of turn as an ordinary token, and only EOS as a special one.
+        last = self._any_token.match(after_last) or last
+        if last is None:
+            raise self.fault(
+                f"ends an answer with {after_last[:40]!r}, which holds none of the tokenizer's special "
+                "tokens, so the model would never learn to stop"
+            )
+        self.stops = [last[0]]
+        try:
+            between = self.render([_USER, _REPLY, *_MORE]).partition(_ANSWER)[2].partition(_NEXT)[0]
+        except BadRow:
+            between = ""
+        # An earlier answer may end differently; a lone token there would be the next turn's header.
+        earlier = self._any_token.match(between)
+        is_own = earlier and self._any_token.search(between, earlier.end())
+        return pattern_of([last[0], earlier[0]] if earlier and is_own else [last[0]])
+
+    def _call_ending(self) -> re.Pattern[str]:
+        """The token that ends a turn of tool calls."""
+        _, found, after = self.render([_USER, _CALL], _TOOLS).rpartition(_ARGUMENT)
+        if not found:
+            raise self.fault("would drop the tool calls")
+        if self.ending.search(after) or not self.special.search(after):
+            return self.ending
+        self.stops.append(self.special.findall(after)[-1])
+        return pattern_of(self.stops)
+
+    def _headers(self, previous_role: str | None) -> list[str]:
+        """What stands between a turn and the answer to it, and so is given, not learnt. Longest first."""
+        before, tools = _ENDING_IN[previous_role], _TOOLS if previous_role == "tool" else None
+
+        def gap(messages: list[Any], prompting: bool = False) -> str:
+            text = self.render(messages, tools, prompting).partition(_ANSWER)[0]
+            return re.split(f"{_SAID}|{_CALL_ID}|{_TOOL}", text)[-1]
+
+        gaps = [gap([*before, _REPLY])]
+        with suppress(BadRow):  # a template for single turns
+            gaps.append(gap([*before, _REPLY, *_MORE]))
+        if before:
+            prompt = gap(before, prompting=True)
+            # A template that ignores add_generation_prompt still has a header, which is not to be learnt.
+            if prompt != gap(before) or not gaps[0].removeprefix(prompt).strip():
+                gaps = [commonprefix([prompt, text]) for text in gaps]  # noqa: RUF071 (not paths)
+        return sorted({text.lstrip() for text in gaps}, key=len, reverse=True)
+
+
+def pattern_of(tokens: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
