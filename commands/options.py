@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from workbench.config import project
 from workbench.config.project import Override, Project
@@ -20,8 +20,10 @@ Model = Annotated[
 Data = Annotated[str | None, Option("--data", metavar="FILE", help="The training data.")]
 Dtype = Annotated[str | None, Option("--dtype", metavar="D", help="fp32, bf16, fp16 or auto.")]
 Zero = Annotated[int | None, Option("--zero", metavar="N", help="The ZeRO stage, 0 to 3.")]
+Run = Annotated[str, Argument(metavar="RUN", help="A run's name, the path of its folder, or latest.")]
 
 _FLAG_KEYS = {
+    "recipe": "objective",
     "model": "model",
     "data": "data.train",
     "dtype": "dtype",

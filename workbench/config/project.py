@@ -12,7 +12,7 @@ from platformdirs import user_cache_path
 from pydantic import ValidationError
 
 from workbench.config.document import Document, Key, dotted, put
-from workbench.config.explain import explain
+from workbench.config.explain import explain, suggest_key
 from workbench.config.schema import PATH_KEYS, Settings
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
@@ -38,6 +38,12 @@ class Override:
         return _rebase(self.value, root) if dotted(self.key) in PATH_KEYS else self.value
 
 
+def exists_from_here(name: str) -> bool:
+    """Whether a path or glob finds something from the current folder."""
+    path = os.path.expanduser(name)
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
+
+
 def _rebase(value: Any, root: Path) -> Any:
     if isinstance(value, list):
         return [_rebase(item, root) for item in value]
@@ -45,9 +51,9 @@ def _rebase(value: Any, root: Path) -> Any:
         return {key: _rebase(item, root) if key == "path" else item for key, item in value.items()}
     if not isinstance(value, str) or value == "tiny":
         return value
-    path = os.path.expanduser(value)
-    if not os.path.exists(path) and not any(glob.iglob(path, recursive=True)):
+    if not exists_from_here(value):
         return value
+    path = os.path.expanduser(value)
     absolute = Path(os.path.abspath(path))
     if absolute.is_relative_to(root):
         return str(absolute.relative_to(root))
@@ -63,6 +69,18 @@ class Project:
     def where(self, key: str) -> str:
         """Where a setting got its value, for messages: `wb.yaml:12: train.lr` or `--set: train.lr`."""
         return _where(self.origins, tuple(key.split(".")))
+
+    def value(self, key: str) -> Any:
+        """A setting by its dotted key, as plain data."""
+        value: Any = self.settings.model_dump()
+        parts = tuple(key.split("."))
+        for depth, part in enumerate(parts, 1):
+            if isinstance(value, list):
+                value = {str(index): item for index, item in enumerate(value)}
+            if not isinstance(value, dict) or part not in value:
+                raise WorkbenchError("unknown key", where=key, fix=suggest_key(parts[:depth]))
+            value = value[part]
+        return value
 
     def path(self, name: str) -> Path:
         return self.root / os.path.expanduser(name)
@@ -91,6 +109,11 @@ def find_root() -> Path | None:
     return next((folder for folder in (here, *here.parents) if (folder / FILE_NAME).is_file()), None)
 
 
+def runs_folder() -> Path:
+    """Found without reading wb.yaml, so that a typo there never hides a run."""
+    return Project(find_root() or Path.cwd()).runs
+
+
 def require_root() -> Path:
     root = find_root()
     if root is None:
@@ -115,9 +138,8 @@ def build(root: Path, document: Document, overrides: Sequence[Override] = ()) ->
         put(values, override.key, override.value_from(root))
         origins = {key: at for key, at in origins.items() if key[: len(override.key)] != override.key}
         origins[override.key] = override.flag
-        for length in range(1, len(override.key)):
-            if override.key[0] not in Settings.model_fields:
-                origins.setdefault(override.key[:length], override.flag)
+        if override.key[0] not in Settings.model_fields:
+            origins.setdefault(override.key[:1], override.flag)
     try:
         return Project(root, Settings.model_validate(values), origins)
     except ValidationError as error:

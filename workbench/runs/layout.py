@@ -2,13 +2,23 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from workbench.errors import WorkbenchError, nearest
 
 FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+def read_json(path: Path, convert: Callable[[Any], T]) -> T:
+    try:
+        return convert(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise WorkbenchError("damaged", where=path, fix="Restore it from a copy.") from None
 
 
 def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
@@ -46,9 +56,9 @@ class Attempt:
     def parameters(self) -> Path:
         return self.path / "parameters.jsonl"
 
-    @property
-    def stop_request(self) -> Path:
-        return self.path / "stop"
+    def request(self, what: Literal["stop", "kill"]) -> Path:
+        """An empty file. `stop` saves and ends after this step; `kill` ends at once."""
+        return self.path / f"{what}.request"
 
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"
@@ -88,17 +98,14 @@ class Run:
         folders = _numbered(self.path / "attempts", "").values()
         return [attempt for attempt in map(Attempt, folders) if attempt.job.is_file()]
 
-    def describe(self) -> dict[str, Any]:
-        try:
-            content = json.loads(self.marker.read_bytes())
-            version, _ = int(content["format"]), float(content["created"])
-        except (ValueError, KeyError, TypeError):
-            raise WorkbenchError("damaged", where=self.marker, fix="Restore it from a copy.") from None
+    def created(self) -> float:
+        """When, in seconds since the epoch. Refuses a folder that this version cannot read."""
+        version, created = read_json(self.marker, lambda run: (int(run["format"]), float(run["created"])))
         if version > FORMAT_VERSION:
             raise WorkbenchError(
                 f"format {version} is newer than this wb", where=self.marker, fix="Upgrade wb."
             )
-        return content
+        return created
 
 
 def list_runs(folder: Path) -> list[Run]:
@@ -106,7 +113,7 @@ def list_runs(folder: Path) -> list[Run]:
 
     def created(run: Run) -> float:
         try:
-            return float(run.describe()["created"])
+            return run.created()
         except WorkbenchError:
             return 0.0
 

@@ -1,0 +1,86 @@
+import json
+from typing import Annotated, Literal
+
+import typer
+
+from workbench.commands import options
+from workbench.commands.app import command_app
+from workbench.commands.output import out, print_findings, print_json
+from workbench.config.document import dump
+from workbench.config.edit import set_value
+from workbench.config.project import Override, Project, require_root
+from workbench.ds.hardware import detect
+from workbench.ds.plan import make_plan
+from workbench.ds.render import render as render_json
+from workbench.findings import Finding
+from workbench.views.text import literal
+
+app = command_app(
+    name="config", no_args_is_help=True, help="Read and edit wb.yaml, and render DeepSpeed's JSON."
+)
+
+Key = Annotated[str, typer.Argument(metavar="KEY", help="A dotted key, such as train.lr.")]
+
+
+@app.command()
+def show(assignments: options.Set = None, as_json: options.Json = False) -> None:
+    """Print every setting, defaults included.
+
+    Example: wb config show --json
+    """
+    settings = options.load_project(assignments).settings.model_dump()
+    if as_json:
+        print_json(settings, indent=2)
+    else:
+        out.print(literal(dump(settings)), end="", soft_wrap=True)
+
+
+@app.command()
+def get(key: Key, assignments: options.Set = None, as_json: options.Json = False) -> None:
+    """Print one setting: text as it is, anything else as JSON.
+
+    Example: wb config get train.lr
+    """
+    value = options.load_project(assignments).value(key)
+    if isinstance(value, str) and not as_json:
+        out.print(literal(value), soft_wrap=True)
+    else:
+        print_json(value)
+
+
+def _check(project: Project) -> None:
+    render_json(project, make_plan(project, detect())[0])
+
+
+@app.command("set", context_settings={"ignore_unknown_options": True})  # so that -1 is a value
+def set_(
+    key: Key, value: Annotated[str, typer.Argument(metavar="VALUE", help="Written as in YAML.")]
+) -> None:
+    """Change one setting. Comments are kept, and a wrong value is not written.
+
+    Example: wb config set train.lr 1e-4
+    """
+    root, change = require_root(), Override.parse(key, value, "config set")
+    remaining = set_value(root, change, _check)
+    out.print(literal(f"{key} = {json.dumps(change.value_from(root), default=str)}"), soft_wrap=True)
+    if remaining:
+        print_findings([Finding("warning", "still wrong", f"{remaining} {remaining.fix}")])
+
+
+@app.command()
+def render(
+    dtype: options.Dtype = None,
+    zero: options.Zero = None,
+    role: Annotated[Literal["train", "eval"], typer.Option(help="eval is for a frozen model.")] = "train",
+    assignments: options.Set = None,
+    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+) -> None:
+    """Print the DeepSpeed JSON that training would use on this machine.
+
+    Example: wb config render --dtype bf16 --zero 3
+    """
+    project = options.load_project(assignments, dtype=dtype, zero=zero)
+    plan, choices = make_plan(project, detect())
+    config, findings = render_json(project, plan, role)
+    print_findings([*choices, *findings] if role == "train" else [])
+    print_json(config, indent=2)

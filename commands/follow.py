@@ -1,0 +1,51 @@
+"""Showing a run while it lasts: the dashboard in a terminal, plain lines elsewhere."""
+
+import os
+import sys
+import time
+
+from rich.console import Console
+
+from workbench.commands.output import print_error
+from workbench.errors import WorkbenchError
+from workbench.runs.reader import RunReader
+from workbench.views import runs
+from workbench.views.text import literal
+
+POLL_SECONDS = 0.2
+LINES_PER_RUN = 25
+QUIET_SECONDS = 10
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def print_lines(reader: RunReader, console: Console) -> None:
+    """Until the run ends: evenly spaced steps, every skip and evaluation, and no long silence."""
+    every = max(reader.job.steps // LINES_PER_RUN, 1)
+    shown, evaluated, last_line = 0, 0, time.monotonic()
+    while True:
+        # The last entry is looked at again, since its evaluation arrives after it.
+        for entry in reader.metrics[max(shown - 1, 0) :]:
+            step, lines = entry["step"], []
+            is_due = step % every == 0 or step in (1, reader.job.steps) or entry["skipped"]
+            if step > shown and (is_due or time.monotonic() - last_line > QUIET_SECONDS):
+                lines.append(runs.step_line(reader, entry))
+            if "eval_loss" in entry and step > evaluated:
+                evaluated = step
+                lines.append(f"step {step}: evaluation loss {entry['eval_loss']:.4f}")
+            for line in lines:
+                console.print(literal(line), soft_wrap=True)
+                last_line = time.monotonic()
+        shown = reader.step
+        if not reader.is_live:
+            return
+        time.sleep(POLL_SECONDS)
+        reader.poll()
+
+
+def print_report(reader: RunReader, console: Console) -> None:
+    console.print(runs.report(reader))
+    if reader.outcome.error:
+        print_error(WorkbenchError(reader.outcome.error, fix=reader.outcome.fix or ""))

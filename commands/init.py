@@ -1,0 +1,79 @@
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from workbench.commands import options
+from workbench.commands.app import command_app
+from workbench.commands.output import out, print_error
+from workbench.config.document import Document
+from workbench.config.project import FILE_NAME, Project, build, exists_from_here
+from workbench.config.scaffold import RECIPES, refuse_existing, scaffold
+from workbench.config.schema import Settings
+from workbench.errors import WorkbenchError, nearest
+from workbench.views.text import literal
+
+app = command_app()
+
+_QUESTIONS = {
+    "recipe": ("Recipe: sft learns answers, pretrain learns plain text", "sft"),
+    "model": ("Model: a Hugging Face name, a folder, or tiny", Settings().model),
+    "dtype": ("Dtype: auto, fp32, bf16 or fp16", "auto"),
+    "data": ("Your data file, or Enter for starter data", ""),
+}
+
+
+def _check(root: Path, flags: dict[str, str]) -> Project:
+    data = flags.get("data", "")
+    recipe = flags.get("recipe", "pretrain" if data.lower().endswith(".txt") else "sft").strip().lower()
+    if recipe not in RECIPES:
+        match = nearest(recipe, RECIPES)
+        fix = f"Did you mean {match}?" if match else f"Use {' or '.join(RECIPES)}."
+        raise WorkbenchError(f"this version has no recipe {recipe!r}", where="--recipe", fix=fix)
+    is_hub_name = data.count("/") == 1 and not Path(data).suffix and not Path(data).parent.exists()
+    if data and not exists_from_here(data) and not is_hub_name:
+        raise WorkbenchError(f"no file {data}", where="--data", fix="Give its path from the current folder.")
+    return build(root, Document("", FILE_NAME), options.overrides(None, **(flags | {"recipe": recipe})))
+
+
+def _ask(root: Path) -> dict[str, str]:
+    answers: dict[str, str] = {}
+    for flag, (question, default) in _QUESTIONS.items():
+        while answer := typer.prompt(question, default=default, show_default=bool(default)).strip():
+            try:
+                _check(root, answers | {flag: answer})
+            except WorkbenchError as error:
+                print_error(WorkbenchError(error.message, fix=error.fix))
+            else:
+                answers[flag] = answer
+                break
+    return answers
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Made if it does not exist.")] = Path(),
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="sft (the default) or pretrain.")] = None,
+    model: options.Model = None,
+    dtype: options.Dtype = None,
+    data: options.Data = None,
+) -> None:
+    """Scaffold a project that trains as it stands. In a terminal and with no flags, it asks.
+
+    Example: wb init my-project --data chats.jsonl
+    """
+    root = Path(os.path.abspath(folder))
+    refuse_existing(root)
+    given = {"recipe": recipe, "model": model, "dtype": dtype, "data": data}
+    flags = {flag: value for flag, value in given.items() if value is not None}
+    if not flags and sys.stdin.isatty() and sys.stdout.isatty():
+        flags = _ask(root)
+    for name, written in scaffold(root, _check(root, flags).settings, own_data="data" in flags).items():
+        advice = "; add runs/ and .wb/ to it" if name == ".gitignore" else "; training will use it"
+        line = f"wrote {folder / name}" if written else f"kept {folder / name} as it is{advice}"
+        out.print(literal(line), soft_wrap=True)
+    change_folder = "" if root == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
+    out.print(literal("\nNext: ") + literal(f"{change_folder}wb train", "bold"), soft_wrap=True)

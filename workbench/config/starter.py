@@ -1,0 +1,44 @@
+"""Starter data: made-up, generated from a few patterns, and easy enough for `tiny` to learn from."""
+
+import json
+import random
+
+_DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+_UNITS = [
+    ("metres", "centimetres", 100),
+    ("hours", "minutes", 60),
+    ("weeks", "days", 7),
+    ("feet", "inches", 12),
+]
+_BOATS = ["ferry", "trawler", "barge", "schooner", "tug", "pilot boat", "dredger", "yacht"]
+_CARGO = ["timber", "salt", "apples", "wool", "slate", "barley", "rope", "lamp oil"]
+_WEATHER = ["calm", "foggy", "bright and cold", "wet", "windy", "warm and still"]
+_DIRECTIONS = ["north", "east", "south", "west"]
+
+
+def conversations() -> str:
+    pairs = []
+    for amount in range(2, 52):
+        for large, small, factor in _UNITS:
+            pairs.append(
+                (
+                    f"How many {small} are in {amount} {large}?",
+                    f"{amount} {large} are {amount * factor} {small}.",
+                )
+            )
+    for index, day in enumerate(_DAYS):
+        for gap in range(2, 8):
+            pairs.append((f"Which day is {gap} days after {day}?", f"It is {_DAYS[(index + gap) % 7]}."))
+    random.Random(0).shuffle(pairs)
+    rows = ([{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs)
+    return "".join(json.dumps({"messages": messages}) + "\n" for messages in rows)
+
+
+def harbour_log() -> str:
+    choose = random.Random(0).choice
+    return "".join(
+        f"{_DAYS[day % 7]}, day {day + 1}. The morning was {choose(_WEATHER)}. "
+        f"A {choose(_BOATS)} came in from the {choose(_DIRECTIONS)} with {choose(_CARGO)}, "
+        f"and the {choose(_BOATS)} left at {choose(range(1, 13))} o'clock.\n"
+        for day in range(1000)
+    )

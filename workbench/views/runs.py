@@ -1,0 +1,93 @@
+"""Runs as lines and tables."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from workbench.runs.reader import RunReader
+from workbench.views.text import compact, duration, literal, number
+
+STATUS_STYLES = {"finished": "green", "running": "cyan", "starting": "cyan", "failed": "red", "lost": "red"}
+
+
+def status(name: str) -> Text:
+    return literal(name, f"bold {STATUS_STYLES.get(name, 'yellow')}")
+
+
+def setup(plan: dict[str, Any]) -> str:
+    dtype = plan["dtype"] + (" (emulated)" if plan["emulated"] else "")
+    ranks = f"{plan['world_size']} {'GPU' if plan['device'] == 'cuda' else 'CPU rank'}"
+    return f"{dtype} · ZeRO-{plan['zero_stage']} · {ranks}{'s' if plan['world_size'] > 1 else ''}"
+
+
+def step_line(reader: RunReader, entry: dict[str, Any]) -> str:
+    parts = [
+        f"step {entry['step']:>{len(str(reader.job.steps))}}/{reader.job.steps}",
+        f"loss {entry['loss']:.4f}",
+        f"lr {entry['lr']:.2e}",
+        f"grad {number(entry['grad_norm'], 3):<5}",
+        f"{compact(entry['tokens'] / entry['seconds'])} tok/s",
+    ]
+    if "loss_scale" in entry:
+        parts.append(f"scale {entry['loss_scale']:g}")
+    if entry["skipped"]:
+        parts.append("skipped")
+    elif left := reader.seconds_left:
+        parts.append(f"{duration(left)} left")
+    return "  ".join(parts)
+
+
+def _trend(reader: RunReader, name: str) -> str | None:
+    entries = [entry for entry in reader.metrics if name in entry]
+    ends = entries[:1] + entries[1:][-1:]
+    return " → ".join(f"{number(entry[name])} at step {entry['step']}" for entry in ends) or None
+
+
+def report(reader: RunReader) -> RenderableType:
+    metrics, job = reader.metrics, reader.job
+    tokens, seconds = (sum(entry[name] for entry in metrics) for name in ("tokens", "seconds"))
+    rows = {
+        "model": f"{job.settings['model']} ({job.settings['objective']})",
+        "setup": setup(job.plan),
+        "steps": f"{reader.step} of {job.steps}" + (f", {reader.skipped} skipped" if reader.skipped else ""),
+        "loss": _trend(reader, "loss"),
+        "eval loss": _trend(reader, "eval_loss"),
+        "speed": seconds
+        and f"{compact(tokens / seconds)} tokens/s; {compact(tokens)} tokens in {duration(seconds)}",
+        "checkpoints": ", ".join(path.name for path in reader.run.checkpoints().values()),
+        "result" if reader.run.model.is_dir() else "folder": (
+            reader.run.model if reader.run.model.is_dir() else reader.run.path
+        ),
+    }
+    table = Table.grid(padding=(0, 2), pad_edge=True)
+    table.add_column(style="dim")
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        if value:
+            table.add_row(name, literal(value))
+    return Group(Text.assemble(literal(reader.run.name, "bold"), " ", status(reader.status)), table)
+
+
+def listing(readers: Sequence[RunReader], width: int) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("name", overflow="fold")
+    table.add_column("status", no_wrap=True)
+    for heading in ("step", "loss", "eval", "dtype", "started"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    if show_model := width >= 110:
+        table.add_column("model", overflow="fold")
+    for reader in readers:
+        cells = [
+            f"{reader.step}/{reader.job.steps}",
+            number(reader.last("loss")),
+            number(reader.last("eval_loss")),
+            reader.job.plan["dtype"],
+            time.strftime("%b %d %H:%M", time.localtime(reader.created)),
+            *([reader.job.settings["model"]] if show_model else []),
+        ]
+        table.add_row(literal(reader.run.name, "bold"), status(reader.status), *map(literal, cells))
+    return table
