@@ -7,8 +7,9 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.error import YAMLError, YAMLWarning
+from ruamel.yaml.error import CommentMark, YAMLError, YAMLWarning
 from ruamel.yaml.scalarbool import ScalarBoolean
+from ruamel.yaml.tokens import CommentToken
 
 from workbench.errors import WorkbenchError
 
@@ -91,8 +92,38 @@ class Document:
     def with_value(self, key: Key, value: Any) -> str:
         """The file's text with one key changed."""
         tree = self._tree if isinstance(self._tree, dict) else CommentedMap()
+        section: Any = tree
+        for part in key[:-1]:
+            if not isinstance(section.get(part), CommentedMap):
+                break
+            section = section[part]
+        # ruamel hangs the lines below a section on its last key. They must stay below a new one.
+        below = "" if isinstance(value, dict | list) else _take_lines_below(section)
         put(tree, key, value)
+        if below:
+            holder, last = _last_key(section)
+            comments = holder.ca.items.setdefault(last, [None] * 4)
+            comments[2] = comments[2] or CommentToken("\n", CommentMark(0))
+            comments[2].value += below
         return dump(tree).replace("\n", self._newline)
+
+
+def _last_key(section: CommentedMap) -> tuple[CommentedMap, Any]:
+    last = next(reversed(section), None)
+    value = section.get(last)
+    if isinstance(value, CommentedMap) and value and not value.fa.flow_style():
+        return _last_key(value)
+    return section, last
+
+
+def _take_lines_below(section: CommentedMap) -> str:
+    holder, last = _last_key(section)
+    comment = holder.ca.items.get(last, [None] * 4)[2]
+    if not comment or not comment.value.startswith(("#", "\n")):
+        return ""
+    own_line, _, below = comment.value.partition("\n")
+    comment.value = own_line + "\n"
+    return below
 
 
 def put(tree: Any, key: Key, value: Any) -> None:
@@ -103,7 +134,7 @@ def put(tree: Any, key: Key, value: Any) -> None:
             raise WorkbenchError(f"the list has no item {head!r}", fix=f"Count from 0 to {len(tree) - 1}.")
         head = int(head)
     elif rest and not isinstance(tree.get(head), dict | list):
-        tree[head] = {}
+        tree[head] = CommentedMap()
     if rest:
         put(tree[head], tuple(rest), value)
     else:

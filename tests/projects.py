@@ -1,0 +1,30 @@
+"""Small projects for tests."""
+
+import json
+import random
+
+from workbench.config.document import Document, dump
+from workbench.config.project import Override, build
+
+SETTINGS = {"model": "tiny", "dtype": "fp32", "train": {"lr": 3e-3, "batch_size": 4, "steps": 10}}
+
+
+def ragged_rows(count=24):
+    """Answers of very different lengths, on which a mean of means is far from the mean."""
+    rng = random.Random(0)
+    for index in range(count):
+        answer = "".join(rng.choices("ab c", k=[1, 2, 30, 60][index % 4])).strip() or "a"
+        yield {"prompt": f"q{index}", "completion": answer}
+
+
+def write_project(root, rows=None):
+    (root / "data").mkdir(parents=True, exist_ok=True)
+    (root / "data/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows or ragged_rows()))
+    (root / "wb.yaml").write_text(dump(SETTINGS))
+    return root
+
+
+def project_at(root, changes=None):
+    path = root / "wb.yaml"
+    overrides = [Override(tuple(key.split(".")), value, "--set") for key, value in (changes or {}).items()]
+    return build(root, Document(path.read_text() if path.exists() else "", "wb.yaml"), overrides)

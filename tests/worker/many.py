@@ -1,0 +1,96 @@
+"""Trains many runs in one set of real DeepSpeed workers, since a worker takes ten seconds to start."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+from workbench.errors import WorkbenchError
+from workbench.launch.ranks import environment
+from workbench.runs.job import Job
+from workbench.runs.layout import Attempt
+from workbench.runs.outcome import Outcome
+from workbench.runs.reader import RunReader
+
+# Without these a tiny model's parameters stay gathered, and ZeRO-3's faults stay hidden.
+REALLY_PARTITIONED = {
+    "zero_optimization": {
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_live_parameters": 0,
+        "stage3_max_reuse_distance": 0,
+    }
+}
+
+
+def train_all(attempts, folder):
+    plan = Job.read(attempts[0]).plan
+    logs = [folder / f"many-{rank}.log" for rank in range(plan["world_size"])]
+    store = folder / "store"
+    store.unlink(missing_ok=True)
+    workers = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as output:
+                command = [sys.executable, "-m", __name__, *(str(attempt.path) for attempt in attempts)]
+                env = environment(rank, len(logs), plan["device"], store) | {"OMP_NUM_THREADS": "1"}
+                root = Path(__file__).parents[2]
+                workers.append(subprocess.Popen(command, env=env, cwd=root, stdout=output, stderr=output))
+        for worker in workers:
+            assert worker.wait(900) == 0, "\n".join(log.read_text()[-4000:] for log in logs)
+    finally:
+        for worker in workers:
+            worker.kill()
+    return {attempt.run.name: RunReader(attempt.run) for attempt in attempts}
+
+
+def _with_faults(name):
+    """A run's name says which fault to plant, on the last rank only."""
+    import torch
+
+    from workbench.worker import objective
+
+    real = objective.loss_sum
+
+    def loss_sum(engine, batch):
+        loss = real(engine, batch)
+        last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
+        if loss.requires_grad and last_rank:
+            if "always-inf-gradient" in name or ("one-inf-gradient" in name and step[0] == 3):
+                loss.register_hook(lambda gradient: gradient * torch.inf)
+            if "one-nan-loss" in name and step[0] == 3:
+                return loss + torch.nan
+        return loss
+
+    from workbench.worker import loop
+
+    step, real_rate = [0], loop.learning_rate
+
+    def learning_rate(train, number, steps):
+        step[0] = number
+        return real_rate(train, number, steps)
+
+    return patch.object(objective, "loss_sum", loss_sum), patch.object(loop, "learning_rate", learning_rate)
+
+
+def main(paths):
+    from workbench.worker import engine, loop
+
+    engine.join_ranks()
+    for attempt in (Attempt(Path(path)) for path in paths):
+        print("RUN", attempt.run.name)
+        planted_loss, step_counter = _with_faults(attempt.run.name)
+        try:
+            with planted_loss, step_counter:
+                loop.train(attempt)
+            outcome = Outcome("finished" if attempt.run.model.is_dir() else "stopped")
+        except WorkbenchError as error:
+            outcome = Outcome("failed", str(error), error.fix)
+        if os.environ["RANK"] == "0":
+            outcome.write(attempt.outcome)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)

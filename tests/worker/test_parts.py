@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import BertConfig, GPTNeoXConfig, T5Config
+
+from workbench.data.dataset import Example
+from workbench.ds.plan import Plan
+from workbench.errors import WorkbenchError
+from workbench.worker import probes
+from workbench.worker.batches import split
+from workbench.worker.emulation import matrix_products
+from workbench.worker.failure import describe
+from workbench.worker.model import _refuse_unless_causal
+
+
+@given(
+    lengths=st.lists(st.integers(2, 300), min_size=1, max_size=40),
+    ranks=st.integers(1, 5),
+    micro=st.integers(1, 8),
+    tokens=st.none() | st.integers(1, 1000),
+)
+def test_ranks_share_each_example_once_in_equally_many_passes(lengths, ranks, micro, tokens):
+    examples = [Example(np.ones(n), np.ones(n), "rows", line) for line, n in enumerate(lengths)]
+    shares = [
+        split(examples, Plan("cpu", "fp32", False, ranks, 2, micro, 1, tokens), r) for r in range(ranks)
+    ]
+    groups = [group for share in shares for group in share]
+    assert len({len(share) for share in shares}) == 1
+    assert sorted(example.line for group in groups for example in group) == list(range(len(lengths)))
+    for group in groups:
+        assert len(group) <= micro
+        assert not tokens or len(group) < 2 or len(group) * max(len(e.input_ids) for e in group) <= tokens
+
+
+@given(
+    seed=st.integers(0, 999),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    centre=st.sampled_from([0, 1, 1000]),
+    cuts=st.lists(st.integers(0, 500), max_size=5),
+)
+def test_merged_moments_equal_float64_over_the_finite_values(seed, dtype, centre, cuts):
+    values = torch.tensor(np.random.default_rng(seed).normal(centre, 0.001, 500)).to(dtype)
+    values[[3, 77, 499]] = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
+    parts = torch.stack([probes._moments(part) for part in values.tensor_split(sorted(cuts))])
+    count, mean, squares, low, high = probes._merge(parts).tolist()
+    finite = values[values.isfinite()].double().numpy()
+    assert (count, low, high) == (497, finite.min(), finite.max())
+    assert (mean, (squares / count) ** 0.5) == pytest.approx(
+        (finite.mean(), finite.std()), rel=1e-9, abs=1e-15
+    )
+
+
+def test_emulated_fp16_products_round_and_overflow_as_fp16():
+    a = torch.tensor([[300.0, 300.0], [1.0, 2**-12]], dtype=torch.float16)
+    with matrix_products(Plan("cpu", "fp16", True, 1, 2, 1, 1, None)):
+        product = a @ a.T
+    assert product.dtype == torch.float16
+    assert product.tolist() == [[torch.inf, 300.0], [300.0, 1.0]]
+
+
+def test_models_that_see_ahead_are_refused():
+    for config in (BertConfig(), T5Config()):
+        with pytest.raises(WorkbenchError, match="not a causal"):
+            _refuse_unless_causal(config, "model")
+    _refuse_unless_causal(GPTNeoXConfig(), "model")
+
+
+def test_running_out_of_memory_names_the_setting(tmp_path):
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert "train.micro_batch_size" in describe(caught.value, 0, tmp_path).fix
