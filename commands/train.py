@@ -2,12 +2,12 @@ import signal
 from typing import Annotated
 
 import typer
-from workbench.data.prepare import prepare
 
 from workbench.commands import follow, options
 from workbench.commands.app import command_app
 from workbench.commands.output import err, out, print_findings, print_json
 from workbench.config.project import Project
+from workbench.data.prepare import prepare
 from workbench.ds.hardware import detect
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render

@@ -35,3 +35,14 @@ def shared_data(name):
     if not os.environ.get("WB_TEST_DATA"):
         pytest.skip("WB_TEST_DATA is not set")
     return Path(os.environ["WB_TEST_DATA"]).resolve() / name
+
+
+def call(monkeypatch, capsys, folder, *arguments):
+    """The same in this process, which is quicker. Returns the exit status, stdout and stderr."""
+    from workbench.commands.app import main
+
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", ["wb", *map(str, arguments)])
+    with pytest.raises(SystemExit) as exit_:
+        main()
+    return exit_.value.code, *capsys.readouterr()

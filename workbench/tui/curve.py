@@ -13,7 +13,7 @@ from textual_plot import HiResMode, NumericAxisFormatter, PlotWidget
 
 from workbench.tui.palette import BAD
 from workbench.tui.thinning import thin
-from workbench.views.text import compact, number
+from workbench.views.text import number
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,21 @@ class _Ticks(NumericAxisFormatter):
         return [tick for tick in ticks if not self.whole or tick == int(tick)]
 
     def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
-        return [
-            compact(tick) if 1e3 <= abs(tick) < 1e12 else number(round(tick, 15) + 0.0, 3) for tick in ticks
-        ]
+        if 1e4 <= max(map(abs, ticks), default=0) < 1e9:
+            return [f"{tick / 1000:g}k" if tick else "0" for tick in ticks]
+        return [number(round(tick, 18) + 0.0, 5) for tick in ticks]
 
 
 class _Plot(PlotWidget, can_focus=False):
     def on_mount(self) -> None:
-        self.margin_top, self.margin_bottom, self.margin_left = 0, 1, 7
+        self.margin_top, self.margin_bottom, self.margin_left = 1, 1, 7
 
 
 class Curve(Vertical):
     DEFAULT_CSS = """
-    Curve > Static { height: 1; padding-left: 7; text-wrap: nowrap; text-overflow: ellipsis; }
+    Curve { layers: plot title; }
+    Curve > _Plot { layer: plot; }
+    Curve > Static { layer: title; height: 1; padding-left: 7; text-wrap: nowrap; text-overflow: ellipsis; }
     Curve _Plot > .plot--axis { color: $panel-lighten-2; }
     Curve _Plot > .plot--tick { color: $foreground-darken-3; text-style: none; }
     """
@@ -58,8 +60,8 @@ class Curve(Vertical):
         self.series: Sequence[Series] = ()
 
     def compose(self) -> ComposeResult:
-        yield Static()
         yield _Plot(allow_pan_and_zoom=False)
+        yield Static()  # the legend, over the top margin that the library insists on
 
     def show(self, *series: Series) -> None:
         self.series = series
@@ -81,20 +83,30 @@ class Curve(Vertical):
         finite = np.concatenate([y[np.isfinite(y)] for _, _, y in points] or [[]])
         low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
         margin = max((high - low) * 0.05, abs(high) * 0.01) or 1.0
-        plot.set_ylimits(max(low - margin, 0) if low >= 0 else low - margin, high + margin)
+        limits = max(low - margin, 0) if low >= 0 else low - margin, high + margin
+        plot.set_ylimits(*limits)
         plot.set_xlimits(0, max([10.0, *(x[-1] * 1.01 for _, x, _ in points if len(x))]))
         plot.set_x_formatter(_Ticks(self.size.width // 12, whole=True))
-        plot.set_y_formatter(_Ticks(self.size.height // 3))
+        ticks = _Ticks(self.size.height // 3)
+        plot.set_y_formatter(ticks)
+        # The library cuts a label to the margin, which would make it another number.
+        plot.margin_left = max([7, *(len(label) + 1 for label in ticks.get_ticks_and_labels(*limits)[1])])
+        # A cell has one colour: the first series' line goes over the others, and marks over all lines.
+        for series, x, y in reversed(points):
+            self._line(plot, series, x, y)
         legend = Text()
         for series, x, y in points:
-            self._plot(plot, series, x, y, high + margin / 2)
+            if series.marked:
+                plot.scatter(x, y, marker="●", marker_style=series.colour)
+            bad = x[~np.isfinite(y)]
+            plot.scatter(bad, np.full(len(bad), high + margin / 2), marker="×", marker_style=BAD)
             legend.append(f"{'●' if series.marked else '━'} {series.label}  ", series.colour)
         if any(not np.isfinite(y).all() for _, _, y in points):
             legend.append("× not finite", BAD)
         self.query_one(Static).update(legend)
 
     @staticmethod
-    def _plot(plot: PlotWidget, series: Series, x: np.ndarray, y: np.ndarray, top: float) -> None:
+    def _line(plot: PlotWidget, series: Series, x: np.ndarray, y: np.ndarray) -> None:
         bad = ~np.isfinite(y)
         # Drawn in pieces, since the library would bridge a gap as if nothing had happened.
         for piece in np.split(np.arange(len(y)), np.flatnonzero(bad)):
@@ -102,6 +114,3 @@ class Curve(Vertical):
             if len(piece):
                 draw = np.repeat(piece, 2) if len(piece) == 1 else piece
                 plot.plot(x[draw], y[draw], line_style=series.colour, hires_mode=HiResMode.BRAILLE)
-        if series.marked:
-            plot.scatter(x, y, marker="●", marker_style=series.colour)
-        plot.scatter(x[bad], np.full(bad.sum(), top), marker="×", marker_style=BAD)

@@ -18,14 +18,13 @@ class LogTail(VerticalScroll):
         yield Static()
 
     def show(self, lines: list[bytes]) -> None:
-        following = self.is_vertical_scroll_end
         # A progress bar redraws itself after a carriage return; only its last state is worth showing.
         shown = (
             line.rstrip(b"\r").rpartition(b"\r")[2][:LINE_LENGTH].decode(errors="replace") for line in lines
         )
         self.query_one(Static).update(literal("\n".join(shown)))
-        if following:
-            self.scroll_end(animate=False)
+        if self.is_vertical_scroll_end:
+            self.call_after_refresh(self.scroll_end, animate=False)
 
     def on_resize(self) -> None:
-        self.scroll_end(animate=False)
+        self.call_after_refresh(self.scroll_end, animate=False)

@@ -10,7 +10,7 @@ from workbench.views.tensor_names import shorten
 from workbench.views.text import literal, number, printable
 
 _STATISTICS = ("mean", "std", "min", "max")
-_NUMBER_WIDTH = 8
+_NUMBER_WIDTH = 9  # the longest that three digits get: -0.000123
 
 
 class Parameters(DataTable[Text]):
@@ -38,9 +38,10 @@ class Parameters(DataTable[Text]):
         verdict = f"{broken} not finite" if broken else "all finite"
         details = f" at step {self.step:,} · {len(self.tensors)} tensors · {dtypes} · {verdict}"
         self.border_title = Text("parameters" + (details if self.tensors else ""))
-        widths = dict.fromkeys(_STATISTICS, _NUMBER_WIDTH) | ({"nonfinite": 9} if broken else {})
+        shapes = {tensor["name"]: "×".join(map(str, tensor["shape"])) for tensor in self.tensors}
+        widths = dict.fromkeys(_STATISTICS, _NUMBER_WIDTH) | ({"nonfinite": 13} if broken else {})
         if self.size.width >= 95:
-            widths = {"shape": 12} | widths
+            widths = {"shape": max(map(len, ["shape", *shapes.values()]))} | widths
         name_width = max(self.size.width - sum(widths.values()) - 2 * len(widths) - 3, 12)
         position = self.scroll_y
         self.clear(columns=True)
@@ -52,7 +53,7 @@ class Parameters(DataTable[Text]):
             zip(names, self.tensors, strict=True), key=lambda row: not row[1]["nonfinite"]
         ):
             cells = {key: number(tensor[key], 3) for key in _STATISTICS}
-            cells |= {"shape": "×".join(map(str, tensor["shape"])), "nonfinite": f"{tensor['nonfinite']:,}"}
+            cells |= {"shape": shapes[tensor["name"]], "nonfinite": f"{tensor['nonfinite']:,}"}
             style = BAD if tensor["nonfinite"] else ""
             self.add_row(literal(name, style), *(Text(cells[key], style, justify="right") for key in widths))
         self.scroll_to(y=position, animate=False)

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+# Never `wb` through PATH: the wandb package installs a command of that name too.
+WB := "$(BIN)/python" -m workbench
+PYTEST := "$(BIN)/python" -m pytest
+INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo install test test-real test-gpu lint screenshot
+
+demo: install
+	test -f demo/wb.yaml || $(WB) init demo --model tiny --dtype fp32
+	cd demo && $(WB) train --steps 400 && $(WB) inspect latest
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.developing
+	HF_HUB_OFFLINE=1 $(PYTEST) --numprocesses 2 --dist loadfile --durations 8
+
+test-real: $(VENV)/.developing
+	$(PYTEST) -m real --durations 8
+
+test-gpu: $(VENV)/.developing
+	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu
+
+lint: $(VENV)/.developing
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+screenshot: install
+	"$(BIN)/python" docs/screenshot.py
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.developing: $(VENV)/.installed
+	$(INSTALL) ".[dev,hub]"
+	touch $@

@@ -1,0 +1,97 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli import COMMAND, call
+from tests.folders import add_steps, live_run
+from workbench.runs.outcome import Outcome
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    return lambda *arguments, folder=".": call(monkeypatch, capsys, tmp_path / folder, *arguments)
+
+
+@pytest.mark.parametrize("recipe", ["sft", "pretrain"])
+def test_a_scaffold_has_data_that_its_recipe_accepts(run, tmp_path, recipe):
+    code, out, _ = run("init", "my project", "--recipe", recipe, "--model", "tiny", "--dtype", "Float16")
+    assert code == 0
+    assert "cd 'my project' && wb train" in out
+    assert "runs/" in (tmp_path / "my project/.gitignore").read_text()
+    settings = json.loads(run("config", "show", "--json", folder="my project/data")[1])
+    assert (settings["objective"], settings["dtype"]) == (recipe, "fp16")
+    stats = json.loads(run("data", "stats", "--json", folder="my project")[1])
+    assert stats["examples"] > 50
+    assert stats["dropped"] == stats["truncated"] == 0
+
+
+def test_init_never_overwrites(run, tmp_path):
+    (tmp_path / ".gitignore").write_text("mine")
+    assert run("init")[0] == 0
+    before = (tmp_path / "wb.yaml").read_text()
+    code, _, err = run("init", "--model", "tiny")
+    assert (code, "never overwritten" in err) == (2, True)
+    assert ((tmp_path / ".gitignore").read_text(), (tmp_path / "wb.yaml").read_text()) == ("mine", before)
+
+
+@pytest.mark.parametrize("name", ["own.jsonl", "a: {{ b }} #c.txt", "007", "null"])
+def test_init_points_at_the_users_file(run, tmp_path, name):
+    (tmp_path / name).touch()
+    assert run("init", "p", "--data", name)[0] == 0
+    assert run("config", "get", "data.train", folder="p")[1] == f"../{name}\n"
+    assert run("config", "get", "objective", folder="p")[1] == ("pretrain\n" if "txt" in name else "sft\n")
+
+
+@pytest.mark.parametrize("flags", [("--data", "absent.json"), ("--dtype", "fp8"), ("--recipe", "stf")])
+def test_a_bad_flag_writes_nothing(run, tmp_path, flags):
+    code, _, err = run("init", "p", *flags)
+    assert (code, flags[0] in err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_init_asks_in_a_terminal_until_the_answer_is_right(run, tmp_path):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"pretrain\ntiny\nbf61\nbf16\n\n")
+    subprocess.run([*COMMAND, "init"], cwd=tmp_path, stdin=terminal, stdout=terminal, check=True, timeout=60)
+    settings = json.loads(run("config", "show", "--json")[1])
+    assert (settings["objective"], settings["model"], settings["dtype"]) == ("pretrain", "tiny", "bf16")
+
+
+def test_get_set_and_render(run):
+    run("init")
+    assert run("config", "set", "train.max_grad_norm", "0.5")[0] == 0
+    assert run("config", "set", "train.max_grad_norm", "-1")[0] == 2
+    assert run("config", "set", "deepspeed.overrides.gradient_clipping", "9")[0] == 2
+    assert run("config", "get", "train.max_grad_norm")[1] == "0.5\n"
+    assert "Did you mean train.lr?" in run("config", "get", "train.lrr")[2]
+    config = json.loads(run("config", "render", "--dtype", "bf16", "--zero", "3")[1])
+    assert (config["gradient_clipping"], config["zero_optimization"]["stage"]) == (0.5, 3)
+
+
+def test_users_text_stays_text_in_errors(run, tmp_path):
+    (tmp_path / "wb.yaml").write_text('"[/b]\\e[2J": 1\n')
+    assert r"[/b]\x1b[2J" in run("config", "show")[2]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--help", "config render", "config show", "inspect tiny", "watch a", "runs list", "train --help"],
+)
+def test_light_commands_import_no_torch(run, tmp_path, arguments):
+    run("init")
+    attempt = live_run(tmp_path)
+    add_steps(attempt, [1.0])
+    Outcome("finished").write(attempt.outcome)
+    script = (
+        "import atexit, sys, workbench.commands.app as app\n"
+        "if 'watch' in sys.argv: import workbench.tui.dashboard\n"
+        "atexit.register(lambda: print({'torch', 'transformers', 'deepspeed'} & set(sys.modules)))\n"
+        "app.main()"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, *arguments.split()], cwd=tmp_path, capture_output=True
+    )
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, b"set()")

@@ -1,0 +1,150 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from workbench.commands.options import load_project
+from workbench.config.document import Document, dump
+from workbench.config.edit import set_value
+from workbench.config.explain import known_keys
+from workbench.config.project import Override, build
+from workbench.config.schema import Settings
+from workbench.errors import WorkbenchError
+
+CLEAN = "model: tiny  # small\ndtype: bf16\n\ntrain:\n  lr: 1e-5  # gentle\n\n# below\nseed: 3\n"
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wb.yaml").write_text(CLEAN)
+    return tmp_path / "wb.yaml"
+
+
+def refusal(*assignments):
+    with pytest.raises(WorkbenchError) as caught:
+        load_project(list(assignments))
+    return f"{caught.value} {caught.value.fix}"
+
+
+def change(file, key, text):
+    return set_value(file.parent, Override.parse(key, text, "config set"), lambda project: None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "---\n" + CLEAN.replace("bf16", "BFloat16").replace("1e-5", "'0.00001'") + "data:\nstages:\n",
+    ],
+)
+def test_files_as_editors_save_them(file, text):
+    file.write_bytes(text.encode())
+    assert load_project().settings == Settings(model="tiny", dtype="bf16", seed=3, train={"lr": 1e-5})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "seed: 1\ntrain:\n  batchsize: 2\n",
+            "wb.yaml:3: train.batchsize: unknown key Did you mean train.batch_size?",
+        ),
+        ("trian:\n  lr: 1\n", "wb.yaml:1: trian: unknown key Did you mean train?"),
+        ("lr: 1\n", "Did you mean train.lr?"),
+        ("train:\n  learning_rate: 1\n", "Did you mean train.lr?"),
+        ("train.lr: 1\n", "Nest it"),
+        ("seed: 1\ndtype: bf61\n", r"wb.yaml:2: dtype: 'bf61' .* Did you mean bf16?"),
+        ("train:\n  schedule: cosin\n", "wb.yaml:2: .* Did you mean cosine?"),
+        ("train:\n  batch_size: true\n", "wb.yaml:2: train.batch_size: True should be a number"),
+        ("train:\n  batch_size: 0\n", "wb.yaml:2: .* greater than or equal to 1"),
+        ("train:\n  lr: .nan\n", "wb.yaml:2: train.lr"),
+        ("train:\n  warmup: 2.5\n", "whole number of steps"),
+        (
+            "data:\n  train:\n    - path: a\n      wieght: 2\n",
+            "wb.yaml:4: .* Did you mean data.train.0.weight?",
+        ),
+        ("version: 2\n", "Upgrade wb"),
+        ("seed: 1\nseed: 2\n", "wb.yaml:2: .*duplicate key"),
+        ("train:\n\tlr: 1\n", "wb.yaml:2: not valid YAML"),
+        ("- a\n", "not a mapping"),
+        ("model: !!python/object/apply:os.getcwd []\n", "wb.yaml:1: model"),
+        ("seed: " + "[" * 5000, "past the limit"),
+        ("a: &a [*a]\n", "wb.yaml"),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)),
+            "past the limit",
+        ),
+        ("#" * (2 << 20), "1 MiB"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_fault_is_named_with_its_line(file, text, expected):
+    file.write_text(text)
+    assert re.search(expected, refusal())
+
+
+def test_the_command_line_wins_and_is_named_in_errors(file):
+    assert load_project(["train.lr=3e-4", "dtype=fp16"], dtype="float32").settings.dtype == "fp32"
+    assert load_project(["train.lr=3e-4"]).settings.train.lr == 3e-4
+    assert refusal("train.lr=fast").startswith("--set: train.lr")
+    assert "KEY=VALUE" in refusal("train.lr")
+
+
+def test_paths_on_the_command_line_start_from_the_current_folder(file, monkeypatch):
+    (file.parent / "sub").mkdir()
+    (file.parent / "sub/a #1.jsonl").touch()
+    monkeypatch.chdir(file.parent / "sub")
+    assert load_project(data="a #1.jsonl").settings.data.train == "sub/a #1.jsonl"
+    assert load_project(["data.eval=*.jsonl"]).settings.data.eval == "sub/*.jsonl"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_set_changes_nothing_else(file, newline):
+    file.write_bytes(CLEAN.replace("\n", newline).encode())
+    change(file, "seed", "4")
+    change(file, "train.steps", "7")
+    expected = CLEAN.replace("seed: 3", "seed: 4").replace("gentle\n", "gentle\n  steps: 7\n")
+    assert file.read_bytes() == expected.replace("\n", newline).encode()
+
+
+@pytest.mark.parametrize(
+    ("key", "text"), [("train.lrr", "1"), ("train.lr", "-1"), ("seed.x", "1"), ("train", "[")]
+)
+def test_set_checks_before_it_writes(file, key, text):
+    with pytest.raises(WorkbenchError):
+        change(file, key, text)
+    assert file.read_text() == CLEAN
+
+
+def test_set_mends_two_faults_one_at_a_time(file):
+    file.write_text("dtype: x\nseed: y\n")
+    assert "seed" in str(change(file, "dtype", "fp32"))
+    assert change(file, "seed", "1") is None
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1))
+def test_any_name_survives_being_set(name):
+    text = Document(CLEAN, "wb.yaml").with_value(("data", "train"), name)
+    assert Document(text, "wb.yaml").values["data"]["train"] == name
+
+
+@given(st.sampled_from([*known_keys()]), st.text("ab1.-[]{}:, &*!", max_size=6))
+def test_no_value_ends_in_a_traceback(key, text):
+    try:
+        project = build(Path("/"), Document("", "wb.yaml"), [Override.parse(key, text, "--set")])
+    except WorkbenchError as error:
+        assert error.message
+    else:
+        shown = Document(dump(project.settings.model_dump()), "wb.yaml")
+        assert build(Path("/"), shown).settings == project.settings
+
+
+def test_the_reference_names_every_key():
+    reference = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    keys = list(known_keys())
+    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
+    assert [key for key in leaves if f"`{key}`" not in reference] == []

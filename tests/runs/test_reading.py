@@ -1,0 +1,90 @@
+import csv
+import json
+import math
+import os
+import shutil
+import socket
+import time
+
+import pytest
+
+from tests.cli import call
+from tests.folders import add_steps, live_run
+from workbench.errors import WorkbenchError
+from workbench.runs.create import check_name, create_run
+from workbench.runs.layout import find_run
+from workbench.runs.lines import last_lines
+from workbench.runs.liveness import Heartbeat
+from workbench.runs.reader import RunReader
+
+
+def test_a_half_written_line_is_read_once_it_is_whole(tmp_path):
+    attempt = live_run(tmp_path)
+    reader = RunReader(attempt.run)
+    assert reader.status == "starting"
+    add_steps(attempt, [3.0, 2.0])
+    whole = attempt.records.read_bytes()
+    attempt.records.write_bytes(whole[:-9])
+    reader.poll()
+    assert (reader.status, reader.step) == ("running", 1)
+    attempt.records.write_bytes(whole)
+    reader.poll()
+    assert [entry["loss"] for entry in reader.metrics] == [3.0, 2.0]
+    assert (reader.tokens_per_second, reader.seconds_left) == (200, 98 * 0.75)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [(b"", []), (b"a", []), (b"a\n", [b"a"]), (b"a\nb\nc\nd", [b"b", b"c"]), (b"\nb\n", [b"", b"b"])],
+)
+def test_last_lines(tmp_path, content, expected):
+    (tmp_path / "log").write_bytes(content)
+    assert last_lines(tmp_path / "log", 2) == expected
+
+
+@pytest.mark.parametrize(
+    ("host", "age", "status"), [("elsewhere", 1, "running"), ("elsewhere", 999, "lost"), (None, 1, "lost")]
+)
+def test_liveness_is_by_process_here_and_by_heartbeat_elsewhere(tmp_path, host, age, status):
+    attempt = live_run(tmp_path)
+    add_steps(attempt, [1.0])
+    reused_pid = [os.getpid(), -99.0]
+    Heartbeat(host or socket.gethostname(), time.time() - age, reused_pid, [reused_pid]).write(attempt)
+    reader = RunReader(attempt.run)
+    assert (reader.status, reader.pids) == (status, [])
+
+
+def test_a_deleted_folder_is_a_lost_run(tmp_path):
+    reader = RunReader(live_run(tmp_path).run)
+    shutil.rmtree(reader.run.path)
+    reader.poll()
+    assert reader.status == "lost"
+
+
+def test_names_are_claimed_once_and_found_again(tmp_path):
+    assert [create_run(tmp_path, None, "sft").name for _ in range(2)] == ["sft-1", "sft-2"]
+    assert find_run("latest", tmp_path).name == "sft-2"
+    assert find_run(str(tmp_path / "sft-1"), tmp_path / "nowhere").name == "sft-1"
+    with pytest.raises(WorkbenchError, match="exists"):
+        create_run(tmp_path, "sft-1", "sft")
+    for name in ("../x", "", ".hidden", "latest", "a b", "-a", "x" * 300):
+        with pytest.raises(WorkbenchError, match="cannot name"):
+            check_name(tmp_path, name)
+
+
+def test_nan_is_kept_on_disk_and_is_null_in_json(tmp_path, monkeypatch, capsys):
+    add_steps(live_run(tmp_path), [1.5, math.nan])
+    _, out, _ = call(monkeypatch, capsys, tmp_path, "runs", "show", "a", "--json")
+    assert [entry["loss"] for entry in json.loads(out, parse_constant=pytest.fail)["metrics"]] == [1.5, None]
+    _, out, _ = call(monkeypatch, capsys, tmp_path, "runs", "show", "a", "--csv")
+    assert [row["loss"] for row in csv.DictReader(out.splitlines())] == ["1.5", "nan"]
+
+
+def test_an_unreadable_run_hides_no_other(tmp_path, monkeypatch, capsys):
+    live_run(tmp_path, "newer").run.marker.write_text('{"format": 99, "created": 0}')
+    live_run(tmp_path, "damaged").job.write_text("{")
+    live_run(tmp_path, "good")
+    code, out, err = call(monkeypatch, capsys, tmp_path, "runs", "list", "--json")
+    assert (code, [run["name"] for run in json.loads(out)]) == (0, ["good"])
+    assert "Upgrade wb" in err
+    assert "job.json: damaged" in err
