@@ -57,8 +57,9 @@ def inspect(
     from workbench.tensors.cast import Cast
     from workbench.tensors.rows import grouped, ordered
     from workbench.tensors.survey import survey
+    from workbench.views.tensor_layout import WIDE
     from workbench.views.tensor_progress import reading
-    from workbench.views.tensor_table import UNLIMITED, TensorTable, room_for_histograms
+    from workbench.views.tensor_table import UNLIMITED, TensorTable
 
     if tui + as_json + as_csv > 1:
         raise WorkbenchError("--tui, --json and --csv exclude each other", fix="Give one of them.")
@@ -72,7 +73,7 @@ def inspect(
     checkpoint = _open(target, state, step, check)
     # Masters can be set against a plain model's weights; moments only against moments.
     other = None if diff is None else _open(diff, state, None, check, or_weights=state == "master")
-    histograms = not (as_json or as_csv or tui) and out.width < UNLIMITED and room_for_histograms(out.width)
+    histograms = tui or (not (as_json or as_csv) and WIDE <= out.width < UNLIMITED)
     with reading(err, "Reading") as progress:
         found = survey(
             checkpoint,
@@ -99,7 +100,8 @@ def inspect(
         write_csv(sys.stdout, found.fields(rows), rows)
         _print_verdict(found)
     else:
-        out.print(TensorTable(found, rows), crop=False)
+        for page in TensorTable(found, rows, field).pages(out, out.width):
+            out.print(page, crop=False)
     if check and found.has_faults:
         raise Exit(1)
     if checkpoint.missing or (other and other.missing):

@@ -1,9 +1,9 @@
 """Pairs the tensors of two checkpoints, and measures how far each moved."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Collection
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -58,8 +58,8 @@ def _rounds_to(wide: np.ndarray, element: Element, narrow: np.ndarray) -> bool:
 
 
 def _shared_prefix(names: Collection[str]) -> str:
-    shared = os.path.commonprefix(list(names))
-    return shared[: shared.rfind(".") + 1]
+    modules = zip(*(name.split(".")[:-1] for name in (min(names), max(names))), strict=False)
+    return "".join(f"{word}." for word, _ in takewhile(lambda words: words[0] == words[1], modules))
 
 
 def _prefixes(names: Collection[str], others: Collection[str]) -> tuple[str, str]:

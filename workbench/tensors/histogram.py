@@ -1,12 +1,18 @@
 """Two histograms: a sketch of the values for the table, and exact counts of their magnitudes."""
 
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
 import numpy as np
 
-from workbench.tensors.stats import Stats
+from workbench.tensors.cast import Cast
+from workbench.tensors.checkpoint import Tensor
+from workbench.tensors.stats import CHUNK, Stats
 
-BINS, LEVELS = 11, 8
+BINS, LEVELS = 11, 7  # a full block would touch the row above
 SAMPLE = 8192
-LOWEST_EXPONENT, HIGHEST_EXPONENT = -1074, 1023
+LOWEST_EXPONENT = -1074
 
 
 def sketch(sample: np.ndarray, stats: Stats) -> bytes:
@@ -26,7 +32,23 @@ def sketch(sample: np.ndarray, stats: Stats) -> bytes:
     return bytes([-(-LEVELS * count // most) for count in counts])
 
 
-def binades(values: np.ndarray) -> np.ndarray:
-    """For each e from LOWEST_EXPONENT on, how many values have 2**e <= |value| < 2**(e + 1)."""
-    exponents = np.frexp(values[np.isfinite(values) & (values != 0)].astype(np.float64))[1]
-    return np.bincount(exponents - 1 - LOWEST_EXPONENT, minlength=HIGHEST_EXPONENT - LOWEST_EXPONENT + 1)
+class Magnitudes(NamedTuple):
+    by_exponent: Counter[int]
+    """For each e, how many floats have 2**e <= |value| < 2**(e + 1)."""
+    overflow: int
+    underflow: int
+
+
+def magnitudes(tensors: Iterable[Tensor], cast: Cast, is_cancelled: Callable[[], bool]) -> Magnitudes:
+    by_exponent: Counter[int] = Counter()
+    losses = np.zeros(2, int)
+    for tensor in (tensor.in_any_order() for tensor in tensors if tensor.element.is_float):
+        for start in range(0, tensor.count, CHUNK):
+            if is_cancelled():
+                break
+            values = tensor.values(start, min(start + CHUNK, tensor.count))
+            values = values[np.isfinite(values)]
+            counts = np.bincount(np.frexp(values[values != 0])[1] - 1 - LOWEST_EXPONENT)
+            by_exponent.update({int(at) + LOWEST_EXPONENT: int(counts[at]) for at in counts.nonzero()[0]})
+            losses += cast.losses(values)
+    return Magnitudes(by_exponent, *losses.tolist())

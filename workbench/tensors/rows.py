@@ -22,7 +22,12 @@ class Row:
     measures: Measures
     tensor: Tensor | None = None
     tied_to: str | None = None
-    members: int = 1
+    parts: Sequence["Row"] = ()
+    """The rows of the tensors that it combines, if it is not one tensor's."""
+
+    @property
+    def members(self) -> int:
+        return len(self.parts) or 1
 
 
 FIELDS: dict[str, Callable[[Row], Any]] = {
@@ -60,14 +65,14 @@ def distinct(rows: Iterable[Row]) -> list[Row]:
 
 
 def combine(name: str, rows: Sequence[Row]) -> Row:
-    rows = distinct(rows)
+    rows = distinct(part for row in rows for part in row.parts or (row,))
     shapes, dtypes = {row.shape for row in rows}, {row.dtype for row in rows}
     return Row(
         name,
         shapes.pop() if len(shapes) == 1 else None,
         dtypes.pop() if len(dtypes) == 1 else "mixed",
         reduce(Measures.merge, (row.measures for row in rows), Measures()),
-        members=sum(row.members for row in rows),
+        parts=rows,
     )
 
 

@@ -61,10 +61,8 @@ class Strided:
             return
         widest = max(range(box.ndim), key=lambda axis: strides[axis] * (box.shape[axis] > 1))
         size, stride = axes.pop(widest)
-        if stride > 4096 + reach(axes):  # one read a row costs less than reading the gaps
-            size_of_part = 1
-        else:
-            size_of_part = max(1, min(size // 2, MAX_READ // (2 * stride)))
+        has_wide_gaps = stride > 4096 + reach(axes)  # then one read a row costs less than reading them
+        size_of_part = 1 if has_wide_gaps else max(1, min(size // 2, MAX_READ // (2 * stride)))
         for first in range(0, size, size_of_part):
             part = (slice(None),) * widest + (slice(first, first + size_of_part),)
             self._fill_box(offset + first * stride, strides, box[part])

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rich.style import Style
+
 from workbench.tensors.elements import ELEMENTS
 from workbench.tensors.rows import FIELDS, Row
 from workbench.tensors.survey import Survey
@@ -12,7 +14,7 @@ from workbench.views.text import compact, number
 BARS = " ▁▂▃▄▅▆▇█"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
     field: str
     heading: str
@@ -24,8 +26,8 @@ class Column:
     def pad(self, text: str, width: int) -> str:
         return text.ljust(width) if self.is_left else text.rjust(width)
 
-    def style_of(self, text: str) -> str:
-        return "dim" if text in ("0", "-") and self.style else self.style
+    def style_of(self, text: str) -> Style | None:
+        return Style.parse("dim" if text in ("0", "-") else self.style) if self.style else None
 
 
 def figure(value: float | None, digits: int) -> str:
@@ -64,7 +66,7 @@ def columns(survey: Survey, *, is_tight: bool) -> list[Column]:
 
     chosen = [
         Column("shape", "shape", shape_text, "cyan"),
-        Column("dtype", "dtype", dtype, "magenta", is_left=True),
+        Column("dtype", "dtype", dtype, "dim", is_left=True),
         tally("count"),
         *map(real, ("mean", "std", "min", "max")),
         tally("zeros", style="none"),

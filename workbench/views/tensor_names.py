@@ -1,6 +1,5 @@
 """Fits dotted names into a column so that no two look alike."""
 
-import os
 from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
@@ -42,12 +41,13 @@ def _cut(text: str, width: int) -> str:
 
 
 def _fit(name: str, width: int, longest_kin: int, needed: set[str]) -> str:
-    """Drops words from the left, then `weight`, then letters. Indices and `needed` words stay."""
+    """Drops the lead-in, `weight`, other words, then letters. Indices and `needed` words stay."""
     words = name.split(".")
     lead = _lead(words)
     last = len(words) - 1
     text = name
-    for position in [*range(last - 1), *[last] * (last > 0 and words[-1] == "weight")]:
+    suffix = [last] if last and words[last] == "weight" else []
+    for position in [*range(min(len(lead), last - 1)), *suffix, *range(len(lead), last - 1)]:
         # Names with the same lead-in lose the same words of it, so their layer numbers line up.
         extra = longest_kin - width_of(name) if position < len(lead) else 0
         if width_of(text) + extra <= width:
@@ -97,7 +97,7 @@ def shorten(names: Sequence[str], width: int) -> list[str]:
                 break
             needed |= telling
         for clash in _clashes(fitted):  # show the letters in which they differ
-            start = max(0, len(os.path.commonprefix([shown[name] for name in clash])) - width // 4)
+            start = max(0, _shared([shown[name] for name in clash]) - width // 4)
             for name in clash:
                 fitted[name] = _cut(GAP + shown[name][start:] if start else shown[name], width)
     taken, serial = {text.strip() for text in fitted.values()}, 0
@@ -111,8 +111,14 @@ def shorten(names: Sequence[str], width: int) -> list[str]:
     return [fitted[name] for name in names]
 
 
+def _shared(items: Sequence[Sequence[str]]) -> int:
+    """How many letters or words they all begin with."""
+    differ = [len(set(column)) > 1 for column in zip(*items, strict=False)]
+    return [*differ, True].index(True)
+
+
 def _telling(names: Sequence[str]) -> set[str]:
     """The first words in which these names differ."""
     split = [name.split(".") for name in names]
-    position = len(os.path.commonprefix(split))
+    position = _shared(split)
     return {words[position] for words in split if position < len(words)}

@@ -36,7 +36,7 @@ def totals(survey: Survey) -> Text:
 def headline(survey: Survey) -> Text:
     if faults := sum(finding.level == "error" for finding in survey.findings):
         return Text.assemble((f"✗ {counted(faults, 'fault')}", "bold red"))
-    return Text.assemble(("✓ No faults", "bold green"), (": every value read is finite", "dim"))
+    return Text.assemble(("✓ No faults", "bold green"))
 
 
 def verdict(survey: Survey) -> Iterator[Text]:
@@ -64,4 +64,4 @@ def verdict(survey: Survey) -> Iterator[Text]:
         yield line
     if len(places) > MAX_LINES:
         yield Text(f"… and {len(places) - MAX_LINES:,} more; --json lists them all.", "dim")
-    yield headline(survey)
+    yield headline(survey).append("" if survey.has_faults else ": every value read is finite", "dim")
