@@ -33,7 +33,7 @@ app = command_app(
 def showing_progress() -> Iterator[Progress]:
     """A spinner on a terminal's stderr while data is prepared."""
     with err.status("Preparing the data") as status:
-        yield lambda name, rows: status.update(literal(f"Tokenizing {name}: {rows:,} rows"))
+        yield lambda name, done: status.update(literal(f"Tokenizing {name}: {done:,} examples"))
 
 
 def _examine(project: Project, most: int | None = None) -> Dataset:

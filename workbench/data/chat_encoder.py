@@ -1,7 +1,7 @@
 """Conversations, pairs and prompts as tokens with a loss mask."""
 
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from typing import Any
 
 from workbench.config.schema import Data
@@ -12,8 +12,7 @@ from workbench.data.shapes import Chat
 from workbench.data.spans import Span, SpanFinder
 from workbench.data.store import Tokens, Writer, digest_of
 from workbench.data.template import Template
-
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+from workbench.data.turns import REASONING_KEYS, Message
 
 
 class ChatEncoder:
@@ -30,7 +29,7 @@ class ChatEncoder:
         self._template, self._finder = template, SpanFinder(template)
         self._kind, self._settings, self._block_size = kind, settings, block_size
         self._report, self._writer = report, writer
-        self._special_ids = set(template.token_ids.values())
+        self._added_lengths = {index: len(token) for token, index in template.token_ids.items()}
         self._escapes_special_tokens = getattr(tokenizer, "sanitize_control_tokens", False)
 
     def render(self, row: Row) -> tuple[list[str], list[list[Span]]]:
@@ -44,13 +43,12 @@ class ChatEncoder:
                     "spells out a special token, which this model's tokenizer does not allow in a turn"
                 )
             self._report.count("special", row)
-        last = chat.sides[0].messages[-1]
-        if len(last) > 2 and any(str(last.get(key, "")).strip() not in rendered[0][0] for key in _REASONING):
+        if any(thought not in rendered[0][0] for thought in _reasoning(chat.sides[0].messages[-1])):
             self._report.count("reasoning", row)
         return [text for text, _ in rendered], [spans for _, spans in rendered]
 
     def write(self, row: Row, encodings: list[Any], spans: list[list[Span]]) -> None:
-        sides = [self._masked(*side) for side in zip(encodings, spans, strict=True)]
+        sides = [self._masked(row, *side) for side in zip(encodings, spans, strict=True)]
         digest = digest_of(*(side.ids for side in sides))
         self._writer.add_row(digest)
         if reason := self._fit(row, sides):
@@ -61,27 +59,27 @@ class ChatEncoder:
     def finish(self) -> list[int]:
         return [self._template.token_ids[token] for token in self._template.stops]
 
-    def _masked(self, encoding: Any, spans: list[Span]) -> Tokens:
-        ids = array("I", encoding.ids)
-        trained, places, last = bytearray(len(ids)), range(len(ids)), 0
+    def _masked(self, row: Row, encoding: Any, spans: list[Span]) -> Tokens:
+        ids, extent = array("I", encoding.ids), encoding.token_to_chars
+        trained, indices, last = bytearray(len(ids)), range(len(ids)), 0
         for start, end, stop in spans:
-            # A token that straddles the answer's start is learnt, unless it is a header that swallows spaces.
-            first = bisect_right(places, start, last, key=lambda index: encoding.token_to_chars(index)[1])
-            last = bisect_left(places, end, first, key=lambda index: encoding.token_to_chars(index)[0])
+            # Tokens compare as their (start, end) in the text.
+            first = bisect_left(indices, (start,), last, key=extent)
+            while first > last and self._straddles(ids[first - 1], extent(first - 1), start):
+                first -= 1
+                self._report.count("merged", row)
+            last = bisect_left(indices, (end,), first, key=extent)
             if first == last or ids[last - 1] != self._template.token_ids[stop]:
-                raise self._template.fault(
-                    f"ends the answer with {stop}, which does not become one token here"
-                )
-            if ids[first] in self._special_ids:
-                token = encoding.tokens[first] if encoding.token_to_chars(first)[0] < start else ""
-                first += (
-                    bool(token.strip()) and encoding.token_to_chars(first)[0] + len(token.strip()) <= start
-                )
+                raise self._template.fault(f"ends the answer with {stop}, which is not one token here")
             trained[first:last] = b"\1" * (last - first)
         if self._settings.train_on_prompt and self._kind == "conversations":
-            trained[:last] = b"\1" * last
+            trained[:] = b"\1" * len(ids)
         trained[:1] = bytes(len(trained[:1]))  # nothing predicts the first token
         return Tokens(ids, trained)
+
+    def _straddles(self, token: int, extent: tuple[int, int], start: int) -> bool:
+        """Whether a token holds the answer's first characters, and is no header that swallows white space."""
+        return extent[1] > start and extent[0] + self._added_lengths.get(token, extent[1]) > start
 
     def _fit(self, row: Row, sides: list[Tokens]) -> str | None:
         """Cut the sides to the block size, or give the reason to drop the row."""
@@ -103,3 +101,10 @@ class ChatEncoder:
         if is_tie:
             self._report.count("same_pair", row)
         return None
+
+
+def _reasoning(message: Message) -> list[str]:
+    thought, closed, _ = message["content"].partition("</think>")
+    thoughts = [thought.rpartition("<think>")[2]] if closed else []
+    thoughts += [str(message[key]) for key in REASONING_KEYS if key in message]
+    return [thought.strip() for thought in thoughts]

@@ -1,6 +1,5 @@
 """Which of a row's keys plays which role, and so what kind of data it is."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,9 +20,9 @@ NAMES = {
     "system": ["system", "system_prompt"],
     "history": ["history"],
     "tools": ["tools", "functions"],
-    "text": ["text", "content"],
+    "text": ["text"],
 }
-_KNOWN = {name for names in NAMES.values() for name in names}
+KNOWN = {name for names in NAMES.values() for name in names}
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def normal(name: object) -> str:
 
 
 def count_known(names: Iterable[str], columns: dict[Any, Any]) -> int:
-    known = _KNOWN | {normal(name) for name in columns.values() if isinstance(name, str)}
+    known = KNOWN | {normal(name) for name in columns.values() if isinstance(name, str)}
     return len(known.intersection(normal(name) for name in names if len(name) < 200))
 
 
@@ -73,10 +72,10 @@ def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> L
         role: path for role, name in columns.items() if name is not None and (path := locate(name, keys))
     }
     free = [key for key in keys if (key,) not in given.values()]
-    found = {role: [path] for role, path in given.items()}
+    found: dict[str, list[tuple[str, ...]]] = {role: [path] for role, path in given.items()}
     for role in NAMES.keys() - columns.keys():
-        if matches := [(key,) for key in free if normal(key) in NAMES[role]]:
-            found[role] = matches
+        if matches := [key for key in free if normal(key) in NAMES[role]]:
+            found[role] = [(key,) for key in matches]
     if "prompt" not in found and "prompt" not in columns and "input" in found:
         found["prompt"] = found.pop("input")
     for role in ("text", "prompt", "response", "messages", "chosen", "rejected"):
@@ -95,19 +94,19 @@ def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> L
 
 def _choose(found: set[str], given: set[str], objective: str) -> tuple[Kind | None, list[str]]:
     """What the user named outranks what was detected."""
-    chat_given = given & {"prompt", "response", "messages", "chosen", "rejected"}
+    pair = {"chosen", "rejected"}
+    chat_given = given & {"prompt", "response", "messages", *pair}
     if "text" in given or ("text" in found and objective == "pretrain" and not chat_given):
         return "text", ["text"]
-    is_pair = bool(found & {"chosen", "rejected"}) and (
-        bool(given & {"chosen", "rejected"}) or not given & {"response", "reference"}
-    )
-    is_pair &= not ("messages" in given and objective == "sft" and not given & {"chosen", "rejected"})
-    by_prompt = "prompt" in found and ("prompt" in given or is_pair) and "messages" not in given
+    asks_for_one_side = given & {"response", "reference"} or ("messages" in given and objective == "sft")
+    is_pair = given & pair or (found & pair and not asks_for_one_side)
+    # Beside a prompt and a reply, `messages` is only a copy of them.
+    by_prompt = "prompt" in found and "messages" not in given and (is_pair or given & {"prompt", "response"})
     opening = ["messages"] if "messages" in found and not by_prompt else ["history", "prompt", "input"]
     context = ["system", *opening, "tools"]
     if is_pair:
-        return "pairs" if {"chosen", "rejected"} <= found else None, [*context, "chosen", "rejected"]
-    if not found & {"messages", "prompt"}:
+        return "pairs" if pair <= found else None, [*context, "chosen", "rejected"]
+    if not found & {"messages", "prompt"} and "response" not in given:
         return "text" if "text" in found and not chat_given else None, ["text"]
     has_answer = "response" in found or (opening == ["messages"] and "reference" not in found)
     if has_answer and "reference" not in given and objective not in ("ppo", "grpo"):
@@ -118,19 +117,3 @@ def _choose(found: set[str], given: set[str], objective: str) -> tuple[Kind | No
 def listed(keys: Iterable[str], most: int = 20) -> str:
     names = [key if len(key) <= 40 else key[:37] + "..." for key in keys]
     return ", ".join(names[:most]) + ", ..." * (len(names) > most)
-
-
-def suggestion(keys: Sequence[str], may_lack_header: bool) -> str:
-    """The setting to add, filled in with the file's own names."""
-    by_role = {role: [key for key in keys if normal(key) in NAMES[role]] for role in ("prompt", "response")}
-    others = [key for key in keys if normal(key) not in _KNOWN and not re.search(r"(^|_)id$", normal(key))]
-    names = [(by_role[role] or (others[:1] and [others.pop(0)]) or ["NAME"])[0] for role in by_role]
-    prompt, response = (name if re.fullmatch(r"[^\W\d]\w*", name) else json.dumps(name) for name in names)
-    numbered = "`columns: {prompt: 1, response: 2}`" if len(keys) > 1 else "`columns: {text: 1}`"
-    if may_lack_header and any(len(key) > 40 or key.isdecimal() for key in keys):
-        return f"If the file has no header, number its columns under `data:` in wb.yaml: {numbered}."
-    fix = (
-        f"Name them under `data:` in wb.yaml, as in `columns: {{prompt: {prompt}, response: {response}}}`, "
-        f"or `columns: {{text: {prompt}}}` for plain text."
-    )
-    return fix + f" If the file has no header, number them: {numbered}." * may_lack_header

@@ -15,7 +15,7 @@ from workbench.data.chat_encoder import ChatEncoder
 from workbench.data.columns import Kind
 from workbench.data.reading import Reader
 from workbench.data.report import DROPPED, Report
-from workbench.data.rows import BadRow, Row
+from workbench.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, too_large
 from workbench.data.sources import Source
 from workbench.data.store import Writer
 from workbench.data.template import Template
@@ -24,7 +24,7 @@ from workbench.data.tokenizer import load_tokenizer, model_limits, opening_ids, 
 from workbench.errors import WorkbenchError
 
 Progress = Callable[[str, int], None]
-"""Called with a source's name and the rows read so far."""
+"""Called with a source's name and the examples made so far."""
 
 Rendered = list[tuple[Row, list[str], Any]]
 
@@ -63,7 +63,7 @@ class Encoder:
                 if len(waiting) > 1:
                     _write(encoder, *waiting.pop(0), report)
                 if progress:
-                    progress(source.name, report.counts["rows"])
+                    progress(source.name, writer.examples)
                 if most and writer.examples >= most:
                     report.note(source.name, "only the start was read; `wb data stats` checks all of it")
                     break
@@ -123,6 +123,8 @@ def _render(encoder: Any, batch: list[Row], report: Report) -> Rendered:
         try:
             texts, spans = encoder.render(row)
             for text in texts:
+                if len(text) > MAX_ROW_CHARACTERS:
+                    raise too_large()
                 text.encode()
             rendered.append((row, texts, spans))
         except BadRow as fault:

@@ -23,7 +23,7 @@ _LEARNS_FROM = {
 _HOW_TO_USE = {
     "text": "Set objective: pretrain.",
     "conversations": "Set objective: sft, or name a column to read as plain text in data.columns.text.",
-    "pairs": "To fine-tune on the preferred answers, set objective: sft and data.columns: {response: chosen}.",
+    "pairs": "To learn the preferred answers, set objective: sft and data.columns: {response: chosen}.",
     "prompts": "If a column holds the answers, set objective: sft and name it in data.columns.response.",
 }
 

@@ -6,7 +6,8 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from workbench.data import arrow_file
-from workbench.data.columns import Kind, Layout, listed, locate, recognise, suggestion
+from workbench.data.advice import advice
+from workbench.data.columns import Kind, Layout, listed, locate, recognise
 from workbench.data.json_file import read_json
 from workbench.data.report import Report
 from workbench.data.rows import BadRow, Passage, Row
@@ -28,6 +29,7 @@ class Reader:
         self._source, self._objective, self._report = source, objective, report
         self._layout = lru_cache(256)(self._recognise)
         self._used: dict[str, None] = {}
+        self._used_keys: set[str] = set()
         self._unused: dict[str, None] = {}
         rows, sample, size = self._read(), [], 0
         for row in islice(rows, SAMPLE_ROWS):
@@ -50,9 +52,9 @@ class Reader:
 
     def _recognise(self, keys: tuple[str, ...]) -> Layout:
         layout = recognise(keys, self._source.columns, self._objective)
-        used = {path[0] for path in layout.paths.values()}
+        self._used_keys |= {path[0] for path in layout.paths.values()}
         if len(self._unused) < _MOST_UNUSED:
-            self._unused |= dict.fromkeys(key for key in keys if key not in used)
+            self._unused |= dict.fromkeys(key for key in keys if key not in self._used_keys)
         self._used |= dict.fromkeys(f"{role}: {'.'.join(path)}" for role, path in layout.paths.items())
         return layout
 
@@ -69,7 +71,7 @@ class Reader:
                 raise WorkbenchError(
                     f"has no column {column!r}, which data.columns.{role} names; it has {listed(keys)}",
                     where=name,
-                    fix=f"Did you mean {match}?" if match else suggestion(keys, is_table),
+                    fix=f"Did you mean {match}?" if match else advice(mappings[0], is_table),
                 )
         kinds: Counter[Kind] = Counter("text" for row in sample if isinstance(row.content, Passage))
         problem = ""
@@ -80,7 +82,7 @@ class Reader:
                 problem = f"{fault.message}; " if "could be" in fault.message else ""
         if keys and not kinds:
             message = f"cannot tell what to train on: {problem}the columns are {listed(keys)}"
-            raise WorkbenchError(message, where=name, fix=suggestion(keys, is_table))
+            raise WorkbenchError(message, where=name, fix=advice(mappings[0], is_table))
         # A row that has lost its answer looks like a prompt, so any answer in the sample settles it.
         return max(kinds, key=lambda kind: (kind != "prompts", kinds[kind]), default="conversations")
 
@@ -127,8 +129,8 @@ class Reader:
         parts = [f"read as {self.kind}" + f" ({listed(self._used)})" * bool(self._used)]
         if len(files) > 1:
             parts[0] += f" from {len(files):,} files: {listed(files, 5)}"
-        if self._unused:
-            parts.append(f"columns not used: {listed(self._unused)}")
+        if unused := [key for key in self._unused if key not in self._used_keys]:
+            parts.append(f"columns not used: {listed(unused)}")
         if self._source.ignored:
             parts.append(f"files not read: {listed(self._source.ignored, 5)}")
         return "; ".join(parts)

@@ -15,6 +15,7 @@ WARNINGS = {
     "nothing_left": "dropped because the block size of {block_size} leaves nothing to learn",
     "empty": "dropped for having nothing to learn",
     "special": "found to spell out a special token, which the model sees as that token",
+    "merged": "found to have an answer whose first token also holds the end of the header",
     "same_pair": "found to have the same chosen and rejected answer",
     "reasoning": "found to have reasoning that the chat template leaves out",
 }
@@ -28,9 +29,14 @@ class Report:
         self.counts: Counter[str] = Counter()
         self._places: dict[str, list[str]] = defaultdict(list)
         self._bad: list[tuple[int, str, BadRow]] = []
+        self._last_row: dict[str, int] = {}
         self._notes: dict[str, Finding] = {}
 
     def count(self, event: str, row: Row) -> None:
+        """Once a row, however often it happens there."""
+        if self._last_row.get(event) == row.number:
+            return
+        self._last_row[event] = row.number
         self.counts[event] += 1
         if self.counts[event] <= MOST_PLACES_SHOWN:
             self._places[event].append(row.place)

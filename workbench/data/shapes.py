@@ -34,11 +34,9 @@ def shape(fields: dict[str, Any], layout: Layout) -> Passage | Chat:
     tools = turns.tools(values["tools"]) if "tools" in values else None
     if layout.kind == "pairs":
         return Chat(_pair(values), tools)
-    messages = _context(values)
     if layout.kind == "prompts":
-        return _prompt(_with_system(messages, values), tools, values.get("reference"))
-    if "response" in values and not ("messages" in values and messages[-1]["role"] == "assistant"):
-        messages = _answered(messages, values["response"], "the response")
+        return _prompt(_with_system(_context(values), values), tools, values.get("reference"))
+    messages = _completed(values, "response") if "response" in values else _context(values)
     return Chat([_conversation(_with_system(messages, values), 0)], tools)
 
 
@@ -82,41 +80,50 @@ def _with_system(messages: list[Message], values: dict[str, Any]) -> list[Messag
     return [{"role": "system", "content": system}, *messages]
 
 
-def _answered(context: list[Message], reply: Any, what: str) -> list[Message]:
-    if not isinstance(reply, list | dict):
-        return [*context, {"role": "assistant", "content": as_text(reply, what)}]
-    if isinstance(reply, dict):
-        return [*context, turns.message(reply, what)]
-    ending = turns.messages(reply)
-    if ending[0]["role"] in ("assistant", "tool"):
+def _completed(values: dict[str, Any], role: str) -> list[Message]:
+    """The row's prompt, followed by the reply that has this role."""
+    prompt, reply = values.get("prompt", ""), values[role]
+    # Text like a transcript is an answer like any other, unless it holds the row's prompt.
+    if (
+        turns.is_transcript(reply)
+        and "messages" not in values
+        and (not prompt or (role != "response" and str(prompt).strip() in reply))
+    ):
+        messages = turns.transcript(reply)
+    elif role != "response" and turns.is_transcript(prompt) and prompt.rstrip().endswith("Assistant:"):
+        messages = turns.transcript(prompt)
+        messages[-1]["content"] = as_text(reply, f"the {role} answer").removeprefix(" ")
+    else:
+        messages = _answered(_context(values), reply, role)
+    if len(messages) < 2 or (role != "response" and messages[-1]["role"] != "assistant"):
+        raise BadRow(f"the {role} side is not a prompt followed by an answer")
+    return messages
+
+
+def _answered(context: list[Message], reply: Any, role: str) -> list[Message]:
+    what = "the response" if role == "response" else f"the {role} answer"
+    if isinstance(reply, list | dict):
+        ending = turns.messages(reply) if isinstance(reply, list) else [turns.message(reply, what)]
+    else:
+        ending = [{"role": "assistant", "content": as_text(reply, what)}]
+    is_answered = bool(context) and context[-1]["role"] == "assistant"
+    if ending[0]["role"] not in ("assistant", "tool"):
+        # The reply is a whole conversation, which usually repeats the prompt.
+        said = {turn["content"] for turn in ending}
+        missing = [turn for turn in context if turn["role"] != "assistant" and turn["content"] not in said]
+        return (
+            context if missing and is_answered else [t for t in missing if t["role"] == "system"]
+        ) + ending
+    if not is_answered or ending[0]["role"] == "tool":
         return context + ending
-    # The reply is a whole conversation, which repeats the prompt.
-    said = [turn["content"] for turn in ending]
-    missing = [turn for turn in context if turn["role"] != "assistant" and turn["content"] not in said]
-    if missing and context[-1]["role"] == "assistant":
-        return context + ending
-    return [turn for turn in missing if turn["role"] == "system"] + ending
+    if role == "response" and len(ending) == 1 and ending[0]["content"] in context[-1]["content"]:
+        return context
+    fix = "Name the columns to use in data.columns; null switches one off."
+    raise BadRow(f"has {what} after a conversation that already ends in an answer", fix)
 
 
 def _pair(values: dict[str, Any]) -> list[Conversation]:
-    sides = []
-    prompt = values.get("prompt")
-    for role in ("chosen", "rejected"):
-        reply = values[role]
-        if turns.is_transcript(reply):
-            messages = turns.transcript(reply)
-        elif (
-            turns.is_transcript(prompt)
-            and isinstance(reply, str)
-            and str(prompt).rstrip().endswith("Assistant:")
-        ):
-            messages = turns.transcript(str(prompt))
-            messages[-1]["content"] = reply.removeprefix(" ")
-        else:
-            messages = _answered(_context(values), reply, f"the {role} answer")
-        if len(messages) < 2 or messages[-1]["role"] != "assistant":
-            raise BadRow(f"the {role} side is not a prompt followed by an answer")
-        sides.append(_with_system(messages, values))
+    sides = [_with_system(_completed(values, role), values) for role in ("chosen", "rejected")]
     shared = 0
     while shared < min(map(len, sides)) - 1 and sides[0][shared] == sides[1][shared]:
         shared += 1

@@ -35,14 +35,17 @@ class SpanFinder:
         self, side: Conversation, tools: list[Message] | None, prompting: bool
     ) -> tuple[str, list[Span]]:
         template, messages = self._template, side.messages
-        is_plain = not tools and all(len(message) == 2 for message in messages)
-        if not is_plain and any("tool_calls" in message for message in messages):
-            template.call_ending()
-        if tools and not template.shows_tools():
-            raise template.fault("would drop the tools that the row offers")
-        text = template.render(messages, tools, prompting)
-        places = self._fit_frame(messages, text, prompting) if is_plain else None
-        places = places or self._find_marks(messages, tools, text, prompting)
+        places = None
+        if not tools and all(len(message) == 2 for message in messages):
+            text = template.draft(messages, prompting)
+            places = self._fit_frame(messages, text, prompting)
+        if places is None:
+            if any("tool_calls" in message for message in messages):
+                template.call_ending()
+            if tools and not template.shows_tools():
+                raise template.fault("would drop the tools that the row offers")
+            text = template.render(messages, tools, prompting)
+            places = self._find_marks(messages, tools, text, prompting)
         return text, [self._span(messages, index, places, text) for index in side.answers]
 
     def _render_frame(self, roles: tuple[str, ...], prompting: bool) -> list[str] | None:
@@ -55,7 +58,7 @@ class SpanFinder:
         return parts[::2] if parts[1::2] == [str(index) for index in range(len(roles))] else None
 
     def _fit_frame(self, messages: list[Message], text: str, prompting: bool) -> list[list[int]] | None:
-        """Most rows are just their contents in a fixed frame, which saves the second rendering."""
+        """Most rows are just their contents in a fixed frame, which spares them the slow renderings."""
         if len(messages) > _MOST_TURNS_REMEMBERED:
             return None
         frame = self._frame(tuple(message["role"] for message in messages), prompting)
@@ -111,16 +114,9 @@ class SpanFinder:
             stop = stops[0] if stops else None
         else:
             stop = template.ending.search(text, own[-1], following)
-        # A stop token beyond the next turn's header is that turn's, not this one's.
-        if stop is None or (
-            following < len(text) and not calls and _is_beyond_header(text, own[-1], stop, template)
-        ):
+        if stop is None or (index + 1 < len(messages) and not template.ends_every_answer):
             raise template.fault(f"writes no end-of-turn token after turn {index + 1}")
         return start, stop.end(), stop[0]
-
-
-def _is_beyond_header(text: str, start: int, stop: re.Match[str], template: Template) -> bool:
-    return template.special.search(text, start, stop.start()) is not None
 
 
 def _marked(message: Message, index: int) -> tuple[Message, list[str]]:

@@ -32,20 +32,17 @@ def read_table(file: DataFile, columns: dict[Any, Any], report: Report) -> Itera
         if count_known([name], columns) and [normal(other) for other in names].count(normal(name)) > 1:
             where = f"{file.name}:{header_line}"
             raise WorkbenchError(f"two columns are named {name!r}", where=where, fix="Rename one of them.")
+    keys = [name or f"column {number}" for number, name in enumerate(names, 1)]
     for line, cells in records:
         if line <= header_line:
             continue
-        size = sum(map(len, cells))
-        content: Any = {
-            name or str(n): cell for n, (name, cell) in enumerate(zip(names, cells, strict=False), 1)
-        }
+        size, count = sum(map(len, cells)), len(cells)
+        content: Any = dict(zip(keys, cells, strict=False))
         if size > MAX_ROW_CHARACTERS:
             content = too_large()
-        elif (len(cells) < len(names) and any(names[len(cells) :])) or any(
-            map(str.strip, cells[len(names) :])
-        ):
+        elif any(names[count:]) or any(map(str.strip, cells[len(names) :])):
             fix = "Put quotes around a cell that holds the separator or a line break."
-            content = BadRow(f"has {len(cells)} cells where the first row has {len(names)}", fix)
+            content = BadRow(f"has {count} cell{'s' * (count > 1)} where the first row has {len(names)}", fix)
         elif header_line and cells == header and len(cells) > 1:
             content = BadRow("repeats the header", "Delete the line.")
         yield Row(file.name, line, content, size)
@@ -53,7 +50,7 @@ def read_table(file: DataFile, columns: dict[Any, Any], report: Report) -> Itera
 
 def _records(file: DataFile, delimiter: str, quoted: bool, strict: bool = True) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     line = 1
     with open_text(file, newline="") as stream:
         # In place of an overlong line the reader gets None, which it refuses.
@@ -85,14 +82,15 @@ def _find_header(file: DataFile, columns: dict[Any, Any]) -> tuple[str, int, Rec
         with suppress(_Unreadable):
             top.extend(islice(_records(file, delimiter, quoted=True, strict=False), HEADER_WITHIN_ROWS))
         widths = [sum(1 for cell in cells if cell.strip()) for _, cells in top]
-        is_regular = len({len(cells) for _, cells in top}) == 1 and len(top[0][1]) > 1
         for above, (_, cells) in enumerate(top):
-            known = count_known(cells, columns)
-            # One known name in a row of data, such as a cell that says "answer", does not make a header.
-            if above == 0 or known > 1 or (known and max(widths[:above]) < max(widths[above], 2)):
-                is_plausible = known > 1 or (known and widths[above] * 2 > max(widths)) or above == 0
-                score = (known * is_plausible, is_regular, widths[above] * bool(known))
-                candidates.append((score, delimiter, above, top[above]))
+            known, width = count_known(cells, columns), widths[above]
+            is_below_titles = max(widths[:above], default=0) < max(width, 2)
+            # One known name makes no header of a row of data, nor of a title over wider rows.
+            if known < 2 and not (is_below_titles and width * 2 > max(widths)):
+                known = 0
+            alike = sum(len(other) == len(cells) for _, other in top) if width > 1 else 0
+            if known or is_below_titles:
+                candidates.append(((known, alike, width), delimiter, above, top[above]))
     if not candidates:
         return ",", 0, (0, [])
     return max(candidates, key=lambda candidate: candidate[0])[1:]

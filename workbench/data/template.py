@@ -1,7 +1,9 @@
 """What a chat template writes around an answer, found by rendering small conversations with it."""
 
+import json
 import re
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from os.path import commonprefix
 from typing import Any
@@ -42,6 +44,8 @@ _ENDING_IN: dict[str | None, list[Any]] = {
 
 class Template:
     def __init__(self, tokenizer: Any, name: str) -> None:
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
         self._tokenizer = tokenizer
         self.name = name
         added = tokenizer.added_tokens_decoder
@@ -51,15 +55,20 @@ class Template:
         self.headers = cache(self._headers)
         self.call_ending = cache(self._call_ending)
         self.shows_tools = cache(lambda: _OFFERED in self.render([_USER], _TOOLS, prompting=True))
+        self._joins_arguments = False
         try:
-            self.ending = self._ending()
+            self._find_endings()
         except BadRow as fault:
             raise WorkbenchError(fault.message, where="data.chat_template", fix=OTHER_TEMPLATE) from None
+        self._compiled = _compile_jinja_template(tokenizer.get_chat_template())
+        self._variables = tokenizer.special_tokens_map | {"tools": None, "documents": None}
 
     def fault(self, problem: str) -> BadRow:
         return BadRow(f"{self.name} {problem}", OTHER_TEMPLATE)
 
     def render(self, messages: list[Any], tools: list[Message] | None = None, prompting: bool = False) -> str:
+        if self._joins_arguments:
+            messages = [_with_arguments_as_text(message) for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=prompting, tokenize=False
@@ -68,38 +77,48 @@ class Template:
             line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise self.fault(f"fails{line}: {str(error)[:200]}") from None
 
-    def _ending(self) -> re.Pattern[str]:
-        """The tokens that end an answer."""
+    def draft(self, messages: list[Message], prompting: bool) -> str:
+        """`render` for bare turns, less the copying that takes half its time. Callers check the result."""
+        try:
+            return self._compiled.render(self._variables, messages=messages, add_generation_prompt=prompting)
+        except Exception:  # `render` will say what is wrong
+            return ""
+
+    def _find_endings(self) -> None:
         _, found, after_last = self.render([_USER, _REPLY]).partition(_ANSWER)
         if not found:
             raise self.fault("leaves the answer out")
-        last = self.special.search(after_last) or self._any_token.search(after_last)
         # Some tokenizers add their end of turn as an ordinary token, and only EOS as a special one.
-        last = self._any_token.match(after_last) or last
-        if last is None:
+        first = self._any_token.match(after_last) or self.special.search(after_last)
+        if first is None:
             raise self.fault(
                 f"ends an answer with {after_last[:40]!r}, which holds none of the tokenizer's special "
                 "tokens, so the model would never learn to stop"
             )
-        self.stops = [last[0]]
-        try:
+        between = ""
+        with suppress(BadRow):  # a template for single turns
             between = self.render([_USER, _REPLY, *_MORE]).partition(_ANSWER)[2].partition(_NEXT)[0]
-        except BadRow:
-            between = ""
+        eos = self._tokenizer.eos_token
+        self.stops = [eos if eos and eos in after_last and eos in between else first[0]]
         # An earlier answer may end differently; a lone token there would be the next turn's header.
         earlier = self._any_token.match(between)
-        is_own = earlier and self._any_token.search(between, earlier.end())
-        return pattern_of([last[0], earlier[0]] if earlier and is_own else [last[0]])
+        differs = earlier and self.stops[0] not in between and self._any_token.search(between, earlier.end())
+        self.ending = pattern_of([*self.stops, earlier[0]] if earlier and differs else self.stops)
+        self.ends_every_answer = bool(self.ending.search(between))
 
     def _call_ending(self) -> re.Pattern[str]:
         """The token that ends a turn of tool calls."""
-        _, found, after = self.render([_USER, _CALL], _TOOLS).rpartition(_ARGUMENT)
+        try:
+            text = self.render([_USER, _CALL], _TOOLS)
+        except BadRow:
+            self._joins_arguments = True  # it adds the arguments to a string, so it needs them as one
+            text = self.render([_USER, _CALL], _TOOLS)
+        _, found, after = text.rpartition(_ARGUMENT)
         if not found:
             raise self.fault("would drop the tool calls")
-        if self.ending.search(after) or not self.special.search(after):
-            return self.ending
-        self.stops.append(self.special.findall(after)[-1])
-        return pattern_of(self.stops)
+        own = self.ending.findall(after)[:1] or self.special.findall(after)[-1:]
+        self.stops += [token for token in own if token not in self.stops]
+        return re.compile(f"{self.ending.pattern}|{pattern_of(self.stops).pattern}")
 
     def _headers(self, previous_role: str | None) -> list[str]:
         """What stands between a turn and the answer to it, and so is given, not learnt. Longest first."""
@@ -122,3 +141,14 @@ class Template:
 
 def pattern_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = deepcopy(message["tool_calls"])
+    for call in calls:
+        call["function"]["arguments"] = json.dumps(
+            call["function"]["arguments"], ensure_ascii=False, default=str
+        )
+    return message | {"tool_calls": calls}

@@ -24,12 +24,10 @@ class TextEncoder:
         self._block_start: tuple[Row, int]
         self._document = hashlib.blake2b(digest_size=8)
         self._seam: tuple[int, int] | None = None
-        self._last_special_row = 0
 
     def render(self, row: Row) -> tuple[list[str], None]:
         passage: Passage = row.content
-        if row.number != self._last_special_row and self._special.search(passage.text):
-            self._last_special_row = row.number
+        if self._special.search(passage.text):
             self._report.count("special", row)
         return [passage.before + passage.text + passage.after], None
 

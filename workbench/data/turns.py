@@ -16,7 +16,8 @@ ROLES = {
     "chatgpt": "assistant", "function_call": "assistant", "tool": "tool", "function": "tool",
     "observation": "tool", "function_response": "tool", "ipython": "tool",
 }  # fmt: skip
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning", "weight")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_PASSED_ON = ("name", "tool_call_id", "weight", *REASONING_KEYS)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -62,6 +63,8 @@ def message(turn: Any, what: str) -> Message:
     result["content"] = "" if calls and content is None else _content(content, speaker, what)
     if len(turn) > 2:
         result |= {key: turn[key] for key in _PASSED_ON if key in turn}
+        if turn.get("train") is False or turn.get("loss") is False:
+            result["weight"] = 0
     if calls:
         if result["role"] != "assistant":
             raise BadRow(f"{what} calls a tool, which only the assistant can")
