@@ -80,7 +80,7 @@ def preview(
 
 @app.command()
 def stats(data: Data = None, model: Model = None, assignments: Set = None, as_json: Json = False) -> None:
-    """Count rows, tokens and steps, and chart lengths against the block size.
+    """Count rows, tokens and steps, and chart the lengths.
 
     Example: wb data stats --set data.block_size=512
     """

@@ -91,9 +91,7 @@ def test_pairs_and_prompts_are_stored_whole(tmp_path):
     pair = dataset.train[0]
     assert pair.labels.tolist() == [-100] * 4 + [*b"yes", END]
     assert pair.rejected.labels.tolist() == [-100] * 4 + [*b"no", END]
-    assert "leaves nothing to learn (rows.jsonl:1)" in told(dataset) and "same chosen and rejected" in told(
-        dataset
-    )
+    assert "leaves nothing to learn (line 1)" in told(dataset) and "same chosen and rejected" in told(dataset)
     rows = [{"prompt": "q" * 9}, {"prompt": "q", "reference": "é"}, {"prompt": "q"}]
     dataset = prepared(tmp_path, rows, objective="grpo", block_size=10)
     assert [example.reference for example in dataset.train] == ["é", None]

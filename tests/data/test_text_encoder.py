@@ -40,7 +40,10 @@ def in_passages(root, text, model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_file, "PASSAGE_CHARACTERS", 41)
         patch.setattr(text_file, "CONTEXT_CHARACTERS", 25)
-        return stream(prepared(root, train="a.txt", objective="pretrain", model=model))
+        from_file = stream(prepared(root, train="a.txt", objective="pretrain", model=model))
+        from_row = prepared(root, [{"text": text}], objective="pretrain", model=model)
+    assert stream(from_row) == from_file and stats.totals(from_row)["rows"] == 1
+    return from_file
 
 
 @pytest.mark.parametrize("style", ["chatml", "mistral"])

@@ -115,6 +115,8 @@ class Train(Section):
     """Steps between evaluations; the last step is always evaluated. auto: five times in the run."""
     save_every: Count = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
+    keep_checkpoints: Count = 3
+    """How many of the newest checkpoints are kept, beside the best by evaluation loss. 0: all."""
     stats_every: Count = 10
     """Steps between parameter statistics. 0: off."""
     max_skipped_steps: PositiveCount = 20
@@ -139,7 +141,11 @@ class DeepSpeed(Section):
 
 class Launch(Section):
     nproc: Annotated[Annotated[PositiveCount, Field(le=1024)] | Literal["auto"], LOWER_CASE] = "auto"
-    """Training processes. auto: one per GPU, or 1 on a CPU."""
+    """Training processes on each node. auto: one per GPU, or 1 on a CPU."""
+    stall_seconds: Annotated[Positive | Literal["auto"], LOWER_CASE] = "auto"
+    """Time without progress after which the run is reported as stalled. auto: judged from its pace."""
+    slurm: Annotated[dict[str, str | int | bool], EMPTY_IS_MAPPING] = {}
+    """sbatch's long options for `wb train --slurm`, such as {time: "4:00:00", gpus-per-node: 8}."""
 
 
 class Settings(Section):

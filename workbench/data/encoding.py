@@ -15,7 +15,7 @@ from workbench.data.chat_encoder import ChatEncoder
 from workbench.data.columns import Kind
 from workbench.data.reading import Reader
 from workbench.data.report import DROPPED, Report
-from workbench.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, too_large
+from workbench.data.rows import BadRow, Row, checked
 from workbench.data.sources import Source
 from workbench.data.store import Writer
 from workbench.data.template import Template
@@ -122,18 +122,9 @@ def _render(encoder: Any, batch: list[Row], report: Report) -> Rendered:
     for row in batch:
         try:
             texts, spans = encoder.render(row)
-            for text in texts:
-                if len(text) > MAX_ROW_CHARACTERS:
-                    raise too_large()
-                text.encode()
-            rendered.append((row, texts, spans))
+            rendered.append((row, [checked(text) for text in texts], spans))
         except BadRow as fault:
             report.reject(row, fault)
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            report.reject(
-                row, BadRow(f"holds {half}, half of a character", "Delete it, or restore the other half.")
-            )
     return rendered
 
 

@@ -14,7 +14,7 @@ from workbench.data.rows import BadRow, Passage, Row
 from workbench.data.shapes import shape
 from workbench.data.sources import FORMATS, Source
 from workbench.data.table_file import read_table
-from workbench.data.text_file import read_text
+from workbench.data.text_file import in_passages, read_text
 from workbench.errors import WorkbenchError, nearest
 
 BATCH_ROWS, BATCH_CHARACTERS = 1024, 1 << 20
@@ -87,28 +87,33 @@ class Reader:
         return max(kinds, key=lambda kind: (kind != "prompts", kinds[kind]), default="conversations")
 
     def batches(self) -> Iterator[list[Row]]:
-        report, counts = self._report, self._report.counts
         batch: list[Row] = []
         size = 0
+        for row in self._good_rows():
+            batch.append(row)
+            size += row.size
+            if len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _good_rows(self) -> Iterator[Row]:
+        report, counts, size_since_failure = self._report, self._report.counts, 0
         for row in self._rows:
             counts["rows"] += not (isinstance(row.content, Passage) and row.content.before)
             row.number = counts["rows"]
-            size += row.size
             try:
                 self._shape(row)
                 if not report.failed:
-                    batch.append(row)
+                    yield from in_passages(row)
             except BadRow as fault:
                 report.reject(row, fault)
             if report.failed:
-                if counts["skipped"] >= MOST_BAD_ROWS or size > MOST_CHARACTERS_AFTER_FAILURE:
+                size_since_failure += row.size
+                if counts["skipped"] >= MOST_BAD_ROWS or size_since_failure > MOST_CHARACTERS_AFTER_FAILURE:
                     raise report.error(complete=False)
-            elif batch and (len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS):
-                yield batch
-                batch, size = [], 0
         if report.failed:
             raise report.error()
-        yield batch
 
     def _shape(self, row: Row) -> None:
         if isinstance(row.content, BadRow):

@@ -39,7 +39,7 @@ class Report:
         self._last_row[event] = row.number
         self.counts[event] += 1
         if self.counts[event] <= MOST_PLACES_SHOWN:
-            self._places[event].append(row.place)
+            self._places[event].append(f"line {row.line}" if row.file == self.name else row.place)
 
     def note(self, where: str, message: str) -> None:
         """Said once, for the first file that it is true of."""

@@ -24,6 +24,18 @@ def too_deep() -> BadRow:
     return BadRow(f"nested deeper than the limit of {MAX_NESTING} levels", "Flatten the row.")
 
 
+def checked(text: str) -> str:
+    """`text`, if a tokenizer can take it."""
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise too_large()
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise BadRow(f"holds {half}, half of a character", "Delete it, or restore the other half.") from None
+    return text
+
+
 @dataclass(slots=True)
 class Passage:
     """A document, or a stretch of a long one with the text on either side of it."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.data import turns
 from workbench.data.columns import Layout
-from workbench.data.rows import BadRow, Passage
+from workbench.data.rows import BadRow, Passage, checked
 from workbench.data.turns import Message, as_text
 
 
@@ -27,7 +27,7 @@ class Chat:
 def shape(fields: dict[str, Any], layout: Layout) -> Passage | Chat:
     values = layout.values(fields)
     if layout.kind == "text":
-        return Passage(as_text(values["text"], "the text"))
+        return Passage(checked(as_text(values["text"], "the text")))
     prompt = values.get("prompt")
     if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's preference form
         values |= {"prompt": prompt["messages"], "tools": prompt.get("tools", values.get("tools"))}

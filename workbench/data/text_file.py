@@ -2,9 +2,11 @@
 
 import codecs
 import gzip
+import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TextIO
 
 from workbench.data.rows import MAX_ROW_CHARACTERS, Passage, Row
@@ -75,15 +77,27 @@ def bounded_lines(stream: TextIO) -> Iterator[str | None]:
 def read_text(file: DataFile) -> Iterator[Row]:
     """The file as one document, in passages, so that it can be of any size."""
     with open_text(file) as stream:
+        line = 1
+        for passage in _passages(stream, has_lines=True):
+            yield Row(file.name, line, passage, len(passage.text))
+            line += passage.text.count("\n")
 
-        def read() -> str:
-            return stream.read(PASSAGE_CHARACTERS) + stream.readline(PASSAGE_CHARACTERS)
 
-        line, before, text = 1, "", read()
-        while True:
-            following = read()
-            passage = Passage(text, before, following[:CONTEXT_CHARACTERS], has_lines=True)
-            yield Row(file.name, line, passage, len(text))
-            if not following:
-                return
-            line, before, text = line + text.count("\n"), text[-CONTEXT_CHARACTERS:], following
+def in_passages(row: Row) -> list[Row]:
+    """A long document from a row, cut up likewise: a tokenizer needs over 100 bytes for each character."""
+    content = row.content
+    if not isinstance(content, Passage) or content.has_lines or len(content.text) <= PASSAGE_CHARACTERS:
+        return [row]
+    passages = _passages(io.StringIO(content.text, newline=""), has_lines=False)
+    return [replace(row, content=passage, size=len(passage.text)) for passage in passages]
+
+
+def _passages(stream: TextIO, has_lines: bool) -> Iterator[Passage]:
+    def read() -> str:
+        return stream.read(PASSAGE_CHARACTERS) + stream.readline(PASSAGE_CHARACTERS)
+
+    before, text = "", read()
+    while following := read():
+        yield Passage(text, before, following[:CONTEXT_CHARACTERS], has_lines)
+        before, text = text[-CONTEXT_CHARACTERS:], following
+    yield Passage(text, before, "", has_lines)
