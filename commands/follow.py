@@ -8,6 +8,7 @@ from rich.console import Console
 
 from workbench.commands.output import print_error
 from workbench.errors import WorkbenchError
+from workbench.runs.outcome import resume_advice
 from workbench.runs.reader import RunReader
 from workbench.views import runs
 from workbench.views.text import literal
@@ -21,13 +22,14 @@ def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def print_lines(reader: RunReader, console: Console) -> None:
+def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> None:
     """Until the run ends: evenly spaced steps, every skip and evaluation, and no long silence."""
     every = max(reader.job.steps // LINES_PER_RUN, 1)
-    shown, evaluated, last_line = 0, 0, time.monotonic()
+    shown = evaluated = reader.job.start_step
+    last_line, status = time.monotonic(), ""
     while True:
         # The last entry is looked at again, since its evaluation arrives after it.
-        for entry in reader.metrics[max(shown - 1, 0) :]:
+        for entry in [] if quiet else reader.metrics[max(shown - 1, 0) :]:
             step, lines = entry["step"], []
             is_due = step % every == 0 or step in (1, reader.job.steps) or entry["skipped"]
             if step > shown and (is_due or time.monotonic() - last_line > QUIET_SECONDS):
@@ -38,7 +40,9 @@ def print_lines(reader: RunReader, console: Console) -> None:
             for line in lines:
                 console.print(literal(line), soft_wrap=True)
                 last_line = time.monotonic()
-        shown = reader.step
+        if reader.status == "stalled" != status and not quiet:
+            console.print(literal(f"stalled: {reader.outcome.error}"), soft_wrap=True)
+        shown, status = reader.step, reader.status
         if not reader.is_live:
             return
         time.sleep(POLL_SECONDS)
@@ -49,3 +53,5 @@ def print_report(reader: RunReader, console: Console) -> None:
     console.print(runs.report(reader))
     if reader.outcome.error:
         print_error(WorkbenchError(reader.outcome.error, fix=reader.outcome.fix or ""))
+    elif reader.status == "stopped":
+        console.print(literal(resume_advice(reader.run)), soft_wrap=True)

@@ -1,6 +1,9 @@
 import csv
 import sys
 import time
+from typing import Annotated
+
+from typer import Option
 
 from workbench.commands import follow, options
 from workbench.commands.app import command_app
@@ -61,7 +64,9 @@ def show(run: options.Run, as_json: options.Json = False, as_csv: options.Csv = 
 
 
 @app.command()
-def stop(run: options.Run) -> None:
+def stop(
+    run: options.Run, now: Annotated[bool, Option("--now", help="End it at once, without saving.")] = False
+) -> None:
     """Save a live run after its current step, and end it. Returns once it has ended.
 
     Example: wb runs stop sft-1
@@ -69,11 +74,16 @@ def stop(run: options.Run) -> None:
     reader = RunReader(find_run(run, runs_folder()))
     if not reader.is_live:
         raise WorkbenchError(f"it is {reader.status}, so there is nothing to stop", where=reader.run.name)
-    reader.attempt.request("stop").touch()
+    reader.attempt.request("kill" if now else "stop").touch()
     with err.status("Waiting for the step to end and be saved"):
         while reader.is_live:
             time.sleep(follow.POLL_SECONDS)
             reader.poll()
+            if reader.status == "stalled" and not now:
+                fix = f"`wb runs stop {reader.run.name} --now` ends it; its last checkpoint stays."
+                raise WorkbenchError(
+                    "it is stalled, so it cannot save", where=reader.run.name, fix=fix, exit_code=1
+                )
     follow.print_report(reader, out)
     if reader.outcome.error:
         sys.exit(1)

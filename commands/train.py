@@ -1,44 +1,26 @@
+import shlex
 import signal
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from workbench.commands import follow, options
 from workbench.commands.app import command_app
-from workbench.commands.output import err, out, print_findings, print_json
-from workbench.config.project import Project
-from workbench.data.prepare import prepare
-from workbench.ds.hardware import detect
-from workbench.ds.plan import make_plan
-from workbench.ds.render import render
-from workbench.launch.start import launch, refuse_unsupported, write_run
-from workbench.models.locate import locate_model
-from workbench.runs.create import check_name
+from workbench.commands.output import err, out, print_json
+from workbench.commands.starting import Start, print_draft
+from workbench.errors import WorkbenchError
+from workbench.launch import slurm
+from workbench.launch.cluster import Cluster
+from workbench.launch.start import launch
+from workbench.runs.create import free_name
 from workbench.runs.layout import Attempt
 from workbench.runs.reader import RunReader
-from workbench.views import data as data_view
+from workbench.runs.requests import STOP_SIGNALS
 from workbench.views import runs as runs_view
 from workbench.views.text import literal
 
 app = command_app()
-
-
-def create(project: Project, name: str | None) -> Attempt:
-    """Check all that can be checked, quickest first. Only then is a folder made."""
-    if name is not None:
-        check_name(project.runs, name)
-    hardware = detect()
-    plan, choices = make_plan(project, hardware)
-    refuse_unsupported(project, plan, hardware)
-    render(project, plan)
-    model = locate_model(project)
-    with err.status("Reading and tokenizing the data"):
-        dataset = prepare(project, model)
-    config, remarks = render(project, plan, steps=dataset.steps)
-    findings = [*choices, *dataset.findings, *remarks]
-    print_findings(findings)
-    err.print(literal(data_view.summary(dataset)))
-    return write_run(project, name, model, dataset, plan, config, findings)
 
 
 class Interrupts:
@@ -46,67 +28,112 @@ class Interrupts:
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self.seen = False
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        self.seen: set[int] = set()
+        for number in STOP_SIGNALS:
             signal.signal(number, self._handle)
 
     def _handle(self, number: int, _frame: object) -> None:
-        self.attempt.request("kill" if self.seen and number == signal.SIGINT else "stop").touch()
+        self.attempt.request("kill" if number == signal.SIGINT and number in self.seen else "stop").touch()
         if not self.seen:
             err.print("Stopping: saving after this step. Ctrl-C again ends it at once.")
-        self.seen = True
+        self.seen.add(number)
 
 
-@app.command()
-def train(
-    name: Annotated[
-        str | None, typer.Option(metavar="N", help="The run's name. Default: sft-1, sft-2, ...")
-    ] = None,
-    model: options.Model = None,
-    data: options.Data = None,
-    dtype: options.Dtype = None,
-    zero: options.Zero = None,
-    nproc: Annotated[int | None, typer.Option(metavar="N", help="Training processes.")] = None,
-    steps: Annotated[
-        int | None, typer.Option(metavar="N", help="Optimizer steps, in place of epochs.")
-    ] = None,
-    assignments: options.Set = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Return as soon as the run exists.")] = False,
-    no_tui: Annotated[bool, typer.Option("--no-tui", help="Print plain lines.")] = False,
-    as_json: options.Json = False,
-) -> None:
-    """Train on DeepSpeed, under a live dashboard. The run outlives the terminal.
+def _submit(start: Start, nodes: int, print_only: bool, as_json: bool) -> None:
+    project = start.project
+    print_draft(start.draft(Cluster()))  # bad settings or data are found now, not after the queue
+    name = start.name or free_name(project.runs, project.settings.objective)
+    script = slurm.render_script(project, name, nodes, start.earlier.run.name if start.earlier else None)
+    if print_only:
+        print(script, end="")
+        return
+    job = slurm.submit(project, script)
+    err.print(literal(f"Submitted job {job}. Once it has started, `wb watch {name}` shows it."))
+    if as_json:
+        print_json({"name": name, "slurm_job": job})
 
-    Example: wb train --name first --data chats.jsonl --dtype bf16
-    """
-    project = options.load_project(
-        assignments, model=model, data=data, dtype=dtype, zero=zero, nproc=nproc, steps=steps
-    )
-    attempt = create(project, name)
-    interrupts = Interrupts(attempt)
-    launch(attempt)
-    reader = RunReader(attempt.run)
-    console = err if as_json else out
-    err.print(literal(f"Started {reader.run.name}: {runs_view.setup(reader.job.plan)}"))
-    if not detach and not no_tui and not as_json and follow.has_terminal():
-        from workbench.tui.dashboard import Dashboard
 
-        Dashboard([reader], exit_when_done=True).run()
-        reader.poll()
-    elif not detach:
-        follow.print_lines(reader, console)
-
+def _conclude(reader: RunReader, as_json: bool) -> None:
+    console, name = err if as_json else out, shlex.quote(reader.run.name)
     if reader.is_live:
-        run = reader.run.name
         console.print(
-            literal(f"{run} goes on. `wb watch {run}` shows it; `wb runs stop {run}` stops it."),
+            literal(f"It goes on: `wb watch {name}` shows it, `wb runs stop {name}` stops it."),
             soft_wrap=True,
         )
     else:
         follow.print_report(reader, console)
     if as_json:
         print_json(reader.report())
-    if reader.outcome.error:
+    if reader.status in ("failed", "lost"):
         raise typer.Exit(1)
+
+
+@app.command()
+def train(
+    name: Annotated[
+        str | None, Option(metavar="N", help="The run's name. Default: sft-1, sft-2, ...")
+    ] = None,
+    model: options.Model = None,
+    data: options.Data = None,
+    dtype: options.Dtype = None,
+    zero: options.Zero = None,
+    nproc: Annotated[int | None, Option(metavar="N", help="Training processes on each node.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Optimizer steps, in place of epochs.")] = None,
+    assignments: options.Set = None,
+    resume: Annotated[
+        str | None, Option(metavar="RUN", help="Continue a run. With a new --name, fork it.")
+    ] = None,
+    detach: Annotated[bool, Option("--detach", help="Return as soon as the run exists.")] = False,
+    no_tui: Annotated[bool, Option("--no-tui", help="Print plain lines.")] = False,
+    as_json: options.Json = False,
+    nnodes: Annotated[
+        int | None, Option(metavar="N", min=1, help="Machines. Default: Slurm's, or 1.")
+    ] = None,
+    node_rank: Annotated[int | None, Option(metavar="N", help="This machine's number, from 0.")] = None,
+    rdzv_endpoint: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Node 0's address. Default: its host name and a free port."),
+    ] = None,
+    use_slurm: Annotated[
+        bool, Option("--slurm", help="Submit a job that saves, requeues and resumes.")
+    ] = False,
+    print_only: Annotated[bool, Option("--print", help="With --slurm: print the script instead.")] = False,
+) -> None:
+    """Train on DeepSpeed, under a live dashboard. The run outlives the terminal.
+
+    Example: wb train --name first --data chats.jsonl --dtype bf16
+    """
+    if print_only and (as_json or not use_slurm):
+        raise WorkbenchError(
+            "prints a Slurm script", where="--print", fix="Use it with --slurm, and no --json."
+        )
+    overrides = options.overrides(
+        assignments, model=model, data=data, dtype=dtype, zero=zero, nproc=nproc, steps=steps
+    )
+    start = Start.of(overrides, name, resume)
+    if start.in_place and start.in_place.status == "finished":
+        err.print("It has finished. To train further, fork it with --name and more --steps.")
+        return _conclude(start.in_place, as_json)
+    if use_slurm:
+        return _submit(start, nnodes or 1, print_only, as_json)
+
+    cluster = Cluster.find(nnodes, node_rank, rdzv_endpoint)
+    if cluster.node == 0:
+        attempt = start.attempt(cluster)
+    else:
+        err.print(literal(f"Waiting for node 0 to start the run in {start.project.runs}"))
+        attempt = cluster.await_attempt(start.project.runs, start.name)
+    interrupts = Interrupts(attempt)
+    launch(attempt, cluster.node)
+    reader = RunReader(attempt.run)
+    err.print(literal(f"Started {reader.run.name}: {runs_view.setup(reader.job.plan)}"))
+    if not (detach or no_tui or as_json) and follow.has_terminal():
+        from workbench.tui.dashboard import Dashboard
+
+        Dashboard([reader], exit_when_done=True).run()
+        reader.poll()
+    elif not detach:
+        follow.print_lines(reader, err if as_json else out, quiet=cluster.node > 0)
+    _conclude(reader, as_json)
     if interrupts.seen and reader.status == "stopped":
         raise typer.Exit(130)

@@ -1,25 +1,20 @@
 """Run folders written by hand, for states that are slow or hard to reach by training."""
 
-import os
-import socket
-import time
 from dataclasses import asdict
 
 from workbench.config.schema import Settings
 from workbench.ds.plan import Plan
 from workbench.runs import lines
-from workbench.runs.create import create_attempt, create_run
+from workbench.runs.create import add_attempt, new_run
 from workbench.runs.job import Job
-from workbench.runs.liveness import Heartbeat, identify
 
 
 def live_run(root, name="a", steps=100, model="tiny"):
     """This process stands in for its supervisor."""
-    attempt = create_attempt(create_run(root / "runs", name, "sft"), 1)
     plan = Plan("cpu", "fp16", True, 1, 2, 8, 1, None)
-    Job(Settings(model=model).model_dump(), asdict(plan), model, {}, steps, []).write(attempt)
-    Heartbeat(socket.gethostname(), time.time(), identify(os.getpid()), []).write(attempt)
-    return attempt
+    job = Job(Settings(model=model).model_dump(), asdict(plan), model, {}, steps, [])
+    with new_run(root / "runs", name, "sft") as run:
+        return add_attempt(run, 1, job)
 
 
 def add_steps(attempt, losses, first=1):

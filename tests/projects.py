@@ -3,8 +3,11 @@
 import json
 import random
 
+from workbench.commands.starting import Start
 from workbench.config.document import Document, dump
 from workbench.config.project import Override, build
+from workbench.launch.cluster import Cluster
+from workbench.models.locate import locate_model
 
 SETTINGS = {"model": "tiny", "dtype": "fp32", "train": {"lr": 3e-3, "batch_size": 4, "steps": 10}}
 
@@ -28,3 +31,21 @@ def project_at(root, changes=None):
     path = root / "wb.yaml"
     overrides = [Override(tuple(key.split(".")), value, "--set") for key, value in (changes or {}).items()]
     return build(root, Document(path.read_text() if path.exists() else "", "wb.yaml"), overrides)
+
+
+def create(project, name):
+    """An attempt that is ready for workers."""
+    return Start(project, name).attempt(Cluster())
+
+
+def save_gpt2(root, name, **sizes):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+
+    tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(root)))
+    torch.manual_seed(0)
+    config = GPT2Config(
+        vocab_size=len(tokenizer), n_positions=128, n_head=3, bos_token_id=256, eos_token_id=256, **sizes
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(root / name)
+    tokenizer.save_pretrained(root / name)

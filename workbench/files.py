@@ -15,13 +15,32 @@ MAX_SETTINGS_BYTES = 1 << 20
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a temporary path, for a file or a folder, that becomes `target` if the block succeeds."""
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = temporary_beside(target)
     try:
         yield temporary
         temporary.replace(target)
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-        temporary.unlink(missing_ok=True)
+        remove(temporary)
+
+
+def temporary_beside(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+
+
+def sync(*paths: Path) -> None:
+    """Wait until these files, or the names in these folders, would survive a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

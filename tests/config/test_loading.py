@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from workbench.commands.options import load_project
 from workbench.config.document import Document, dump
 from workbench.config.edit import set_value
-from workbench.config.explain import known_keys
+from workbench.config.explain import known_keys, leaf_keys
 from workbench.config.project import Override, build
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
@@ -145,6 +145,4 @@ def test_no_value_ends_in_a_traceback(key, text):
 
 def test_the_reference_names_every_key():
     reference = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    keys = list(known_keys())
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if f"`{key}`" not in reference] == []
+    assert [key for key in leaf_keys() if f"`{key}`" not in reference] == []

@@ -3,15 +3,15 @@ import json
 import math
 import os
 import shutil
-import socket
 import time
+from dataclasses import replace
 
 import pytest
 
 from tests.cli import call
 from tests.folders import add_steps, live_run
 from workbench.errors import WorkbenchError
-from workbench.runs.create import check_name, create_run
+from workbench.runs.create import check_name
 from workbench.runs.layout import find_run
 from workbench.runs.lines import last_lines
 from workbench.runs.liveness import Heartbeat
@@ -49,7 +49,8 @@ def test_liveness_is_by_process_here_and_by_heartbeat_elsewhere(tmp_path, host, 
     attempt = live_run(tmp_path)
     add_steps(attempt, [1.0])
     reused_pid = [os.getpid(), -99.0]
-    Heartbeat(host or socket.gethostname(), time.time() - age, reused_pid, [reused_pid]).write(attempt)
+    beat = replace(Heartbeat.now(), time=time.time() - age, supervisor=reused_pid, workers=[reused_pid])
+    replace(beat, host=host or beat.host).write(attempt, 0)
     reader = RunReader(attempt.run)
     assert (reader.status, reader.pids) == (status, [])
 
@@ -62,11 +63,11 @@ def test_a_deleted_folder_is_a_lost_run(tmp_path):
 
 
 def test_names_are_claimed_once_and_found_again(tmp_path):
-    assert [create_run(tmp_path, None, "sft").name for _ in range(2)] == ["sft-1", "sft-2"]
-    assert find_run("latest", tmp_path).name == "sft-2"
-    assert find_run(str(tmp_path / "sft-1"), tmp_path / "nowhere").name == "sft-1"
+    assert [live_run(tmp_path, None).run.name for _ in range(2)] == ["sft-1", "sft-2"]
+    assert find_run("latest", tmp_path / "runs").name == "sft-2"
+    assert find_run(str(tmp_path / "runs/sft-1"), tmp_path / "nowhere").name == "sft-1"
     with pytest.raises(WorkbenchError, match="exists"):
-        create_run(tmp_path, "sft-1", "sft")
+        live_run(tmp_path, "sft-1")
     for name in ("../x", "", ".hidden", "latest", "a b", "-a", "x" * 300):
         with pytest.raises(WorkbenchError, match="cannot name"):
             check_name(tmp_path, name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from workbench.errors import WorkbenchError
-from workbench.launch.ranks import environment
+from workbench.launch.ranks import local_environment
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.runs.outcome import Outcome
@@ -33,7 +33,7 @@ def train_all(attempts, folder):
         for rank, log in enumerate(logs):
             with log.open("w") as output:
                 command = [sys.executable, "-m", __name__, *(str(attempt.path) for attempt in attempts)]
-                env = environment(rank, len(logs), plan["device"], store) | {"OMP_NUM_THREADS": "1"}
+                env = local_environment(rank, len(logs), plan["device"], store) | {"OMP_NUM_THREADS": "1"}
                 root = Path(__file__).parents[2]
                 workers.append(subprocess.Popen(command, env=env, cwd=root, stdout=output, stderr=output))
         for worker in workers:
@@ -44,13 +44,13 @@ def train_all(attempts, folder):
     return {attempt.run.name: RunReader(attempt.run) for attempt in attempts}
 
 
-def _with_faults(name):
-    """A run's name says which fault to plant, on the last rank only."""
+def _with_faults(attempt):
+    """A run's name says where to stop it, or which fault to plant on its last rank."""
     import torch
 
     from workbench.worker import objective
 
-    real = objective.loss_sum
+    name, real = attempt.run.name, objective.loss_sum
 
     def loss_sum(engine, batch):
         loss = real(engine, batch)
@@ -68,18 +68,20 @@ def _with_faults(name):
 
     def learning_rate(train, number, steps):
         step[0] = number
+        if f"stop-at-{number}-" in name and attempt.number == 1:
+            attempt.request("stop").touch()
         return real_rate(train, number, steps)
 
     return patch.object(objective, "loss_sum", loss_sum), patch.object(loop, "learning_rate", learning_rate)
 
 
 def main(paths):
-    from workbench.worker import engine, loop
+    from workbench.worker import loop, setup
 
-    engine.join_ranks()
+    setup.join_ranks()
     for attempt in (Attempt(Path(path)) for path in paths):
         print("RUN", attempt.run.name)
-        planted_loss, step_counter = _with_faults(attempt.run.name)
+        planted_loss, step_counter = _with_faults(attempt)
         try:
             with planted_loss, step_counter:
                 loop.train(attempt)

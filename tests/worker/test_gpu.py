@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from tests.projects import project_at, write_project
+from tests.projects import create, project_at, write_project
 from tests.worker.many import REALLY_PARTITIONED, train_all
 from tests.worker.reference import train_plainly
-from workbench.commands.train import create
 from workbench.dtypes import DTYPES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]

@@ -8,6 +8,7 @@ from transformers import BertConfig, GPTNeoXConfig, T5Config
 from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.errors import WorkbenchError
+from workbench.runs.layout import Attempt
 from workbench.worker import probes
 from workbench.worker.batches import split
 from workbench.worker.emulation import matrix_products
@@ -70,4 +71,4 @@ def test_models_that_see_ahead_are_refused():
 def test_running_out_of_memory_names_the_setting(tmp_path):
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
-    assert "train.micro_batch_size" in describe(caught.value, 0, tmp_path).fix
+    assert "train.micro_batch_size" in describe(caught.value, 0, Attempt(tmp_path)).fix

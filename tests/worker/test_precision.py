@@ -8,9 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.projects import project_at, write_project
+from tests.projects import create, project_at, write_project
 from tests.worker.many import train_all
-from workbench.commands.train import create
 from workbench.dtypes import DTYPES
 from workbench.models.locate import locate_model
 

@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
-from tests.projects import project_at, write_project
+from tests.projects import create, project_at, save_gpt2, write_project
 from tests.worker.many import REALLY_PARTITIONED, train_all
 from tests.worker.reference import mean_loss, train_plainly
-from workbench.commands.train import create
 from workbench.data.prepare import prepare
 from workbench.models.locate import locate_model
 
@@ -54,16 +53,6 @@ GPT2 = {f"gpt2-zero{zero}": case("fp32", zero, 2, steps=3) | {"model": "gpt2-sma
 UNTRAINED = {
     f"untrained-zero{zero}": case("bf16", zero, 2, steps=1, lr=0) | {"model": "wide"} for zero in (1, 2, 3)
 }
-
-
-def save_gpt2(root, name, **sizes):
-    tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(root)))
-    torch.manual_seed(0)
-    config = GPT2Config(
-        vocab_size=len(tokenizer), n_positions=128, n_head=3, bos_token_id=256, eos_token_id=256, **sizes
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(root / name)
-    tokenizer.save_pretrained(root / name)
 
 
 @pytest.fixture(scope="module")

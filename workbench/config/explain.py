@@ -22,6 +22,11 @@ def known_keys(model: type[BaseModel] = Settings, prefix: str = "") -> Iterator[
             yield from known_keys(type(field.default), f"{prefix}{name}.")
 
 
+def leaf_keys() -> list[str]:
+    keys = list(known_keys())
+    return [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
+
+
 def suggest_key(key: Key) -> str:
     section, name = dotted(key[:-1]), str(key[-1])
     keys = list(known_keys())

@@ -25,6 +25,8 @@ class Override:
     key: Key
     value: Any
     flag: str
+    typed: bool = True
+    """On a command line, where paths start from the current folder."""
 
     @classmethod
     def parse(cls, key: str, text: str, flag: str) -> "Override":
@@ -35,7 +37,7 @@ class Override:
 
     def value_from(self, root: Path) -> Any:
         """The value, with paths made relative to the project."""
-        return _rebase(self.value, root) if dotted(self.key) in PATH_KEYS else self.value
+        return _rebase(self.value, root) if self.typed and dotted(self.key) in PATH_KEYS else self.value
 
 
 def exists_from_here(name: str) -> bool:
@@ -144,6 +146,14 @@ def build(root: Path, document: Document, overrides: Sequence[Override] = ()) ->
         return Project(root, Settings.model_validate(values), origins)
     except ValidationError as error:
         raise explain(error, values, lambda key: _where(origins, key)) from None
+
+
+def file_settings(root: Path) -> Settings | None:
+    """What wb.yaml says on its own, if it is right without the command line."""
+    try:
+        return build(root, read_document(root)).settings
+    except (WorkbenchError, FileNotFoundError):
+        return None
 
 
 def load(overrides: Sequence[Override] = (), *, required: bool = True) -> Project:

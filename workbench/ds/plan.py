@@ -25,12 +25,13 @@ class Plan:
     """With an automatic micro-batch size, the most tokens in a forward pass of several examples."""
 
 
-def make_plan(project: Project, hardware: Hardware) -> tuple[Plan, list[Finding]]:
+def make_plan(project: Project, hardware: Hardware, nodes: int = 1) -> tuple[Plan, list[Finding]]:
     settings = project.settings
     device = "cuda" if hardware.gpus else "cpu"
     dtype, findings = _choose_dtype(project, hardware)
     zero_stage, stage_findings = _choose_stage(project, dtype)
-    world_size = max(len(hardware.gpus), 1) if settings.launch.nproc == "auto" else settings.launch.nproc
+    nproc = max(len(hardware.gpus), 1) if settings.launch.nproc == "auto" else settings.launch.nproc
+    world_size = nproc * nodes
 
     batch_size, asked = settings.train.batch_size, settings.train.micro_batch_size
     per_rank = math.ceil(batch_size / world_size)

@@ -1,10 +1,19 @@
-"""The learning rate as a function of the step. DeepSpeed's own schedulers spend steps at a rate of zero."""
+"""What happens at which step. DeepSpeed's own schedulers spend steps at a learning rate of zero."""
 
 import math
 
 from workbench.config.schema import Train
 
 WSD_DECAY_SHARE = 0.2
+AUTO_EVALUATIONS = 5
+
+
+def evaluation_interval(train: Train, steps: int) -> int:
+    if train.eval_every != "auto":
+        return train.eval_every
+    interval = math.ceil(steps / AUTO_EVALUATIONS)
+    # On steps that are saved, where it can be, so that there is a best checkpoint to keep.
+    return interval - interval % train.save_every if 0 < train.save_every < interval else interval
 
 
 def warmup_steps(train: Train, steps: int) -> int:

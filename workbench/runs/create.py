@@ -1,14 +1,19 @@
-"""Claiming a run's folder. `mkdir` is the claim, so two starts never share one."""
+"""Claiming a run's folder. Making or renaming a folder is the claim, so two starts never share one."""
 
 import json
+import os
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.files import write_text
+from workbench.files import atomic, remove, write_text
+from workbench.runs.job import Job
 from workbench.runs.layout import FORMAT_VERSION, Attempt, Run
+from workbench.runs.liveness import Heartbeat
 
 
 def _taken(path: Path) -> WorkbenchError:
@@ -26,21 +31,46 @@ def check_name(folder: Path, name: str) -> None:
         raise _taken(folder / name)
 
 
-def create_run(folder: Path, name: str | None, prefix: str) -> Run:
-    """With no name, the run is the first free of PREFIX-1, PREFIX-2, ..."""
+def free_name(folder: Path, prefix: str) -> str:
+    return next(name for number in count(1) if not os.path.lexists(folder / (name := f"{prefix}-{number}")))
+
+
+@contextmanager
+def new_run(folder: Path, name: str | None, prefix: str) -> Iterator[Run]:
+    """Yield a run to fill, which is removed if that fails. With no name it is the first free PREFIX-N."""
     folder.mkdir(exist_ok=True)
-    for candidate in [name] if name else (f"{prefix}-{number}" for number in count(1)):
-        run = Run(folder / candidate)
-        try:
+    while True:
+        run = Run(folder / (name or free_name(folder, prefix)))
+        with suppress(FileExistsError):
             run.path.mkdir()
-        except FileExistsError:
-            continue
+            break
+        if name:
+            raise _taken(run.path)
+    try:
+        yield run
         write_text(run.marker, json.dumps({"format": FORMAT_VERSION, "created": time.time()}))
-        return run
-    raise _taken(run.path)
+    except BaseException:
+        remove(run.path)
+        raise
 
 
-def create_attempt(run: Run, number: int) -> Attempt:
+def add_attempt(run: Run, number: int, job: Job) -> Attempt:
+    """This process answers for the attempt until a supervisor takes over."""
     attempt = Attempt(run.path / "attempts" / str(number))
-    attempt.path.mkdir(parents=True)
+    try:
+        with atomic(attempt.path) as temporary:
+            temporary.mkdir(parents=True)
+            job.write(Attempt(temporary))
+            Heartbeat.now().write(Attempt(temporary), node=0)
+    except OSError:
+        if not attempt.path.exists():
+            raise
+        raise WorkbenchError("another command has just resumed it", where=run.name) from None
     return attempt
+
+
+def sweep(run: Run, attempts: bool = True) -> None:
+    """Remove what killed processes left half-written. Only for a run whose workers have ended."""
+    for pattern in [".*.tmp", "checkpoints/.*.tmp", *(["attempts/*/.*.tmp"] if attempts else [])]:
+        for path in run.path.glob(pattern):
+            remove(path)

@@ -1,7 +1,7 @@
 """All that a worker needs to know, fixed when an attempt is launched."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from workbench.files import write_text
@@ -14,9 +14,22 @@ class Job:
     """wb.yaml with the command line applied and every default filled in."""
     plan: dict[str, Any]
     model: str
+    """A Hugging Face name or a folder."""
     data: dict[str, Any]
     steps: int
     notes: list[str]
+    project: str = ""
+    """The project's folder at the time."""
+    file_settings: dict[str, Any] = field(default_factory=dict)
+    """wb.yaml alone, so that a resume can tell what was edited since."""
+    environment: dict[str, Any] = field(default_factory=dict)
+    cluster: dict[str, Any] = field(default_factory=dict)
+    start_step: int = 0
+    """The checkpoint that it starts from."""
+
+    @property
+    def nodes(self) -> int:
+        return self.cluster.get("nodes", 1)
 
     def write(self, attempt: Attempt) -> None:
         write_text(attempt.job, json.dumps(asdict(self), indent=2))

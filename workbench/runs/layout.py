@@ -41,8 +41,8 @@ class Attempt:
         return self.path / "job.json"
 
     @property
-    def heartbeat(self) -> Path:
-        return self.path / "heartbeat.json"
+    def number(self) -> int:
+        return int(self.path.name)
 
     @property
     def outcome(self) -> Path:
@@ -59,6 +59,23 @@ class Attempt:
     def request(self, what: Literal["stop", "kill"]) -> Path:
         """An empty file. `stop` saves and ends after this step; `kill` ends at once."""
         return self.path / f"{what}.request"
+
+    def heartbeat(self, node: int) -> Path:
+        return self.path / f"node-{node}.heartbeat.json"
+
+    def progress(self, node: int) -> Path:
+        """Touched whenever the node's workers get something done."""
+        return self.path / f"node-{node}.progress"
+
+    def node_log(self, node: int) -> Path:
+        return self.path / f"node-{node}.log"
+
+    def stack(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.stack"
+
+    def death(self, rank: int) -> Path:
+        """How a rank ended that could not say so itself."""
+        return self.path / f"rank-{rank}.death.json"
 
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"
@@ -87,12 +104,16 @@ class Run:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def checkpoint_folder(self) -> Path:
+        return self.path / "checkpoints"
+
     def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step}"
+        return self.checkpoint_folder / f"step-{step}"
 
     def checkpoints(self) -> dict[int, Path]:
         """Whole checkpoints by step, oldest first."""
-        return _numbered(self.path / "checkpoints", "step-")
+        return _numbered(self.checkpoint_folder, "step-")
 
     def attempts(self) -> list[Attempt]:
         folders = _numbered(self.path / "attempts", "").values()

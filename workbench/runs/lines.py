@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 
-def append(path: Path, record: dict[str, Any]) -> None:
+def append(path: Path, *records: dict[str, Any]) -> None:
     # Python's JSON keeps NaN and Infinity, which must stay apart from a missing value.
     with path.open("a") as file:
-        file.write(json.dumps(record, separators=(",", ":")) + "\n")
+        file.writelines(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
 
 
 def parse(line: bytes) -> dict[str, Any]:

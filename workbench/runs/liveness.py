@@ -1,9 +1,13 @@
 """Whether a run's processes are alive, from this host or another."""
 
 import json
+import os
 import socket
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import psutil
 
@@ -19,9 +23,13 @@ def _age_at_start(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def identify(pid: int) -> list[float]:
-    """A pid with its start time, since pids are reused."""
-    return [pid, _age_at_start(psutil.Process(pid))]
+def _identify(pids: Iterable[int]) -> list[list[float]]:
+    """Each pid with its start time, since pids are reused."""
+    identities = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            identities.append([pid, _age_at_start(psutil.Process(pid))])
+    return identities
 
 
 def _is_alive(identity: list[float]) -> bool:
@@ -32,24 +40,57 @@ def _is_alive(identity: list[float]) -> bool:
         return False
 
 
+def _machine() -> str:
+    """Equal where pids mean the same: containers can share a host name, and a reboot keeps it."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return ""
+
+
 @dataclass(frozen=True)
 class Heartbeat:
     host: str
+    machine: str
     time: float
     supervisor: list[float]
     workers: list[list[float]]
+    stall: str | None = None
+    """While the node makes no progress: where each of its ranks is."""
 
-    def write(self, attempt: Attempt) -> None:
-        write_text(attempt.heartbeat, json.dumps(asdict(self)))
+    @classmethod
+    def now(cls, workers: Iterable[int] = (), stall: str | None = None) -> "Heartbeat":
+        (supervisor,) = _identify([os.getpid()])
+        return cls(socket.gethostname(), _machine(), time.time(), supervisor, _identify(workers), stall)
+
+    @classmethod
+    def read(cls, attempt: Attempt, node: int) -> "Heartbeat":
+        return read_json(attempt.heartbeat(node), lambda content: cls(**content))
+
+    def write(self, attempt: Attempt, node: int) -> None:
+        write_text(attempt.heartbeat(node), json.dumps(asdict(self)))
+
+    @property
+    def is_local(self) -> bool:
+        return (self.host, self.machine) == (socket.gethostname(), _machine())
+
+    @property
+    def is_alive(self) -> bool:
+        return _is_alive(self.supervisor) if self.is_local else time.time() - self.time < LOST_SECONDS
+
+    @property
+    def pids(self) -> list[int]:
+        """Its workers that are alive on this host."""
+        return [int(worker[0]) for worker in self.workers if _is_alive(worker)] if self.is_local else []
+
+    @property
+    def obituary(self) -> str:
+        return f"the supervisor (pid {int(self.supervisor[0])} on {self.host}) was killed or went down"
 
 
-def live_pids(attempt: Attempt) -> list[int] | None:
-    """The workers alive on this host, or None if nothing watches over the attempt any more."""
-    if not attempt.heartbeat.exists():
-        return [] if time.time() - attempt.job.stat().st_mtime < LOST_SECONDS else None
-    beat = read_json(attempt.heartbeat, lambda content: Heartbeat(**content))
-    if beat.host != socket.gethostname():
-        return [] if time.time() - beat.time < LOST_SECONDS else None
-    if not _is_alive(beat.supervisor):
-        return None
-    return [int(worker[0]) for worker in beat.workers if _is_alive(worker)]
+def heartbeats(attempt: Attempt, nodes: int) -> list[Heartbeat]:
+    """Node 0's, and those of the other nodes that have joined."""
+    return [
+        Heartbeat.read(attempt, node)
+        for node in range(nodes)
+        if node == 0 or attempt.heartbeat(node).exists()
+    ]

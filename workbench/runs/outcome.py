@@ -1,11 +1,18 @@
 """How an attempt ended."""
 
+import errno
 import json
+import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from workbench.files import write_text
-from workbench.runs.layout import read_json
+from workbench.runs.layout import Run, read_json
+from workbench.runs.lines import last_lines
+
+
+def resume_advice(run: Run) -> str:
+    return f"`wb train --resume {run.name}` continues it."
 
 
 @dataclass(frozen=True)
@@ -24,3 +31,23 @@ class Outcome:
     @classmethod
     def read(cls, path: Path) -> "Outcome | None":
         return read_json(path, lambda content: cls(**content)) if path.exists() else None
+
+
+MEMORY_ADVICE = (
+    "lower train.micro_batch_size or data.block_size, or set deepspeed.zero_stage and deepspeed.offload"
+)
+DISK_ADVICE = "Free some space or lower train.keep_checkpoints, then resume: the last checkpoint is whole."
+
+
+def exit_outcome(who: str, code: int, log: Path) -> Outcome:
+    """For a process that ended without saying why."""
+    if code == -signal.SIGKILL:
+        fix = f"Resume the run. If no one killed it, memory ran out: {MEMORY_ADVICE}."
+        return Outcome("failed", f"{who} was killed by SIGKILL", fix)
+    if code < 0:
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return Outcome("failed", f"{who} was killed by {name}", f"Its log is {log}")
+    if code in (errno.ENOSPC, errno.EDQUOT):
+        return Outcome("failed", f"{who} could not write: the disk is full", DISK_ADVICE)
+    last_words = b"\n".join(last_lines(log, 3)).decode(errors="replace")[-600:]
+    return Outcome("failed", f"{who} exited with {code}: {last_words}", f"Its log is {log}")

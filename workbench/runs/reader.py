@@ -6,48 +6,61 @@ from workbench.errors import WorkbenchError
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 from workbench.runs.lines import Tail, last_lines, parse
-from workbench.runs.liveness import live_pids
-from workbench.runs.outcome import Outcome
+from workbench.runs.liveness import heartbeats
+from workbench.runs.outcome import Outcome, resume_advice
 
 LIVE = ("starting", "running", "stalled")
 SPEED_WINDOW = 20
-
-_LOST = Outcome(
-    "lost", "its processes ended without a word", "The machine may have restarted or run out of memory."
-)
 
 
 class RunReader:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.created = run.created()
-        attempts = run.attempts()
-        if not attempts:
-            raise WorkbenchError("the run was never launched", where=run.path, fix="Delete the folder.")
-        self.attempt = attempts[-1]
-        self.job = Job.read(self.attempt)
-        self.metrics: list[dict[str, Any]] = []
-        self.outcome = Outcome("starting")
-        self.pids: list[int] = []
-        self._records = Tail(self.attempt.records)
+        self._open()
         self.poll()
 
-    def poll(self) -> bool:
-        """Read what is new. Returns whether there were new records."""
-        # Liveness, then outcome, then records: a run that ends in between is seen whole, and never as lost.
-        try:
-            pids = live_pids(self.attempt)
-            outcome = Outcome.read(self.attempt.outcome)
-        except FileNotFoundError:
-            pids, outcome = None, Outcome("lost", "its folder was deleted or moved")
+    def _open(self) -> None:
+        attempts = self.run.attempts()
+        if not attempts:
+            raise WorkbenchError("has no attempts", where=self.run.path, fix="Restore it from a copy.")
+        self.metrics: list[dict[str, Any]] = []
+        for self.attempt in attempts:
+            self.job = Job.read(self.attempt)
+            # What an earlier attempt did after the checkpoint that this one starts from is done again.
+            self.metrics = [entry for entry in self.metrics if entry["step"] <= self.job.start_step]
+            self._records = Tail(self.attempt.records)
+            self._read_records()
+
+    def _read_records(self) -> bool:
         lines = self._records.read()
         for line in lines:
             self._add(parse(line))
-        self.pids = pids or []
-        self.outcome = outcome or (
-            _LOST if pids is None else Outcome("running" if self.metrics else "starting")
-        )
         return bool(lines)
+
+    def poll(self) -> bool:
+        """Read what is new. Returns whether the metrics changed."""
+        resumed = self.attempt.path.with_name(str(self.attempt.number + 1)).exists()
+        if resumed:
+            self._open()
+        # Liveness, then outcome, then records: a run that ends in between is seen whole, and never as lost.
+        try:
+            beats = heartbeats(self.attempt, self.job.nodes)
+            alive, outcome = beats[0].is_alive, Outcome.read(self.attempt.outcome)
+        except FileNotFoundError:
+            beats, alive, outcome = [], False, Outcome("lost", "its folder was deleted or moved")
+        changed = self._read_records() or resumed
+        self.pids = [pid for beat in beats for pid in beat.pids]
+        stalls = [beat.stall for beat in beats if beat.stall]
+        if outcome:
+            self.outcome = outcome
+        elif not alive:
+            self.outcome = Outcome("lost", beats[0].obituary, resume_advice(self.run))
+        elif stalls:
+            self.outcome = Outcome("stalled", "\n".join(stalls))
+        else:
+            self.outcome = Outcome("running" if self.step > self.job.start_step else "starting")
+        return changed
 
     def _add(self, record: dict[str, Any]) -> None:
         kind = record.pop("kind", None)
@@ -85,7 +98,8 @@ class RunReader:
     def seconds_left(self) -> float | None:
         # By the clock over the last fifth of the run, so that evaluating and saving are counted.
         recent = self.metrics[-max(SPEED_WINDOW, self.job.steps // 5) :]
-        if not recent or not self.is_live:
+        recent = [entry for entry in recent if entry["step"] > self.job.start_step]
+        if not recent or self.status != "running":
             return None
         elapsed = recent[-1]["time"] - recent[0]["time"] + recent[0]["seconds"]
         return (self.job.steps - self.step) * elapsed / len(recent)
@@ -115,6 +129,9 @@ class RunReader:
             "skipped_steps": self.skipped,
             "error": self.outcome.explanation,
             "pids": self.pids,
+            "settings": self.job.settings,
+            "environment": self.job.environment,
+            "data_fingerprint": self.job.data.get("fingerprint"),
         }
 
     def report(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def _progress(reader: RunReader) -> Table:
         text.append(f" · {skipped:,} skipped", palette.BAD)
     if reader.seconds_left is not None:
         text.append(f" · {duration(reader.seconds_left)} left")
-    elif reader.is_live:
+    elif reader.status == "starting":
         text.append(" · loading the model")
     table = Table.grid(expand=True, padding=(0, 2))
     table.add_column(ratio=1)

@@ -119,9 +119,11 @@ class Dashboard(App[None]):
 
     def _poll(self) -> None:
         reader = self.run_screen.reader
-        if self.run_screen.is_mounted and reader.is_live:
-            self.run_screen.show(reader.poll())
-        elif self.exit_when_done and not reader.is_live:
+        before = reader.outcome
+        changed = reader.poll()  # also once it has ended, since it may be resumed
+        if self.run_screen.is_mounted and (changed or reader.is_live or reader.outcome != before):
+            self.run_screen.show(changed)
+        if self.exit_when_done and not reader.is_live:
             self._timer.stop()
             self.set_timer(LINGER_SECONDS, self.exit)
 

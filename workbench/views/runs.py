@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from workbench.runs.checkpoints import best
 from workbench.runs.reader import RunReader
 from workbench.views.text import compact, duration, literal, number
 
@@ -48,7 +49,7 @@ def _trend(reader: RunReader, name: str) -> str | None:
 
 
 def report(reader: RunReader) -> RenderableType:
-    metrics, job = reader.metrics, reader.job
+    metrics, job, best_step = reader.metrics, reader.job, best(reader.run)
     tokens, seconds = (sum(entry[name] for entry in metrics) for name in ("tokens", "seconds"))
     rows = {
         "model": f"{job.settings['model']} ({job.settings['objective']})",
@@ -58,7 +59,10 @@ def report(reader: RunReader) -> RenderableType:
         "eval loss": _trend(reader, "eval_loss"),
         "speed": seconds
         and f"{compact(tokens / seconds)} tokens/s; {compact(tokens)} tokens in {duration(seconds)}",
-        "checkpoints": ", ".join(path.name for path in reader.run.checkpoints().values()),
+        "checkpoints": ", ".join(
+            path.name + (" (best)" if step == best_step else "")
+            for step, path in reader.run.checkpoints().items()
+        ),
         "result" if reader.run.model.is_dir() else "folder": (
             reader.run.model if reader.run.model.is_dir() else reader.run.path
         ),

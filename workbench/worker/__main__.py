@@ -1,40 +1,42 @@
 """One rank of a run: `python -m workbench.worker ATTEMPT_FOLDER`."""
 
+import errno
+import faulthandler
 import os
 import signal
 import sys
-import threading
 import traceback
 from pathlib import Path
 
 from workbench.runs.layout import Attempt
+from workbench.worker import lifeline
 from workbench.worker.failure import describe
 
 
-def _die_with_supervisor() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os.killpg(0, signal.SIGKILL)
-
-
 def main(attempt: Attempt) -> int:
-    threading.Thread(target=_die_with_supervisor, daemon=True).start()
-    # Schedulers signal every process of a job, not only the supervisor.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda *_: attempt.request("stop").touch())
     rank = int(os.environ["RANK"])
+    appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    log = os.open(attempt.log(rank), appending, 0o666)
+    os.dup2(log, sys.stdout.fileno())
+    os.dup2(log, sys.stderr.fileno())
+    faulthandler.enable()
+    # The supervisor asks for the stack when the run stalls. The handler needs no help from the interpreter.
+    faulthandler.register(signal.SIGUSR2, os.open(attempt.stack(rank), appending, 0o666), all_threads=True)
+    lifeline.attach(attempt)
     try:
-        from workbench.worker import engine, loop
+        from workbench.worker import loop, setup
 
-        engine.join_ranks()
+        setup.join_ranks()
         loop.train(attempt)
     except Exception as error:
-        describe(error, rank, attempt.log(rank)).write(attempt.failure(rank))
-        traceback.print_exc()
+        try:
+            describe(error, rank, attempt).write(attempt.failure(rank))
+            traceback.print_exc()
+        except OSError as cause:
+            return cause.errno or errno.EIO  # on a full disk the exit status is the only channel left
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    code = main(Attempt(Path(sys.argv[1])))
-    sys.stdout.flush()
-    os._exit(code)  # tearing down a process group can hang once a peer has gone
+    os._exit(main(Attempt(Path(sys.argv[1]))))  # tearing down a process group can hang once a peer has gone

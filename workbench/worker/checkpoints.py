@@ -1,21 +1,94 @@
-"""Checkpoints that are either whole or absent."""
+"""Saving checkpoints that are either whole or absent, and loading them on any number of ranks."""
 
 import shutil
+from argparse import Namespace
+from contextlib import chdir
+from pathlib import Path
 
 import torch.distributed as dist
 
-from workbench.files import write_text
+from workbench.ds.plan import Plan
+from workbench.dtypes import DTYPES
+from workbench.errors import WorkbenchError
+from workbench.files import remove, sync
+from workbench.runs.checkpoints import Manifest, point_latest_at, prune
 from workbench.runs.layout import Run
-from workbench.worker.engine import Engine
+from workbench.runs.outcome import DISK_ADVICE
+from workbench.worker.engine import Engine, shape_of
+
+MOMENT_BYTES, MASTER_BYTES, OTHER_BYTES = 8, 4, 1 << 20
 
 
-def save_checkpoint(engine: Engine, run: Run, step: int) -> None:
-    target = run.checkpoint(step)
-    staging = target.parent / ".saving"
-    engine.save(staging, target.name)
-    dist.barrier()
-    if dist.get_rank() == 0:
-        (staging / target.name).rename(target)
-        shutil.rmtree(staging)
-        write_text(target.parent / "latest", target.name)  # DeepSpeed's own tools start from this file
-    dist.barrier()
+class Checkpoints:
+    """Every method is called on all ranks."""
+
+    def __init__(self, engine: Engine, run: Run, plan: Plan, keep: int) -> None:
+        self.engine, self.run, self.plan, self.keep = engine, run, plan, keep
+        self.is_first_rank = dist.get_rank() == 0
+        count = sum(shape_of(parameter).numel() for parameter in engine.module.parameters())
+        self.model_bytes = count * DTYPES[plan.dtype].bytes + OTHER_BYTES
+        masters = MASTER_BYTES if plan.zero_stage else 0
+        self.bytes = count * (MOMENT_BYTES + masters) + (
+            self.model_bytes if plan.zero_stage < 3 else OTHER_BYTES
+        )
+
+    def require_space(self, needed: int, purpose: str) -> None:
+        free = shutil.disk_usage(self.run.path).free
+        if self.is_first_rank and free < needed:
+            sizes = f"needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free"
+            message = f"not enough disk space: {purpose} {sizes}"
+            raise WorkbenchError(message, where=self.run.path, fix=DISK_ADVICE)
+
+    def save(self, step: int, updates: int, eval_loss: float | None) -> None:
+        self.require_space(self.bytes, f"the checkpoint of step {step}")
+        target = self.run.checkpoint(step)
+        folder = self.run.checkpoint_folder / ".saving.tmp" / target.name
+        self.engine.save(folder.parent, folder.name)
+        # Each host flushes what it wrote.
+        sync(*folder.iterdir())
+        dist.barrier()
+        if self.is_first_rank:
+            files = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+            Manifest(step, self.plan.world_size, updates, eval_loss, files).write(folder)
+            sync(folder)
+            folder.rename(target)
+            sync(target.parent)
+            remove(folder.parent)
+            point_latest_at(target)
+            prune(self.run, self.keep)
+        dist.barrier()
+
+    def load(self, step: int) -> Manifest:
+        folder = self.run.checkpoint(step)
+        manifest = Manifest.read(folder)
+        if manifest.world_size == self.plan.world_size or self.plan.zero_stage == 0:
+            self.engine.load(folder, universal=False)
+            return manifest
+        print(f"converting the checkpoint from {manifest.world_size} to {self.plan.world_size} ranks")
+        self.require_space(2 * self.bytes, "converting the checkpoint")
+        universal = self.run.checkpoint_folder / ".universal.tmp" / folder.name
+        if self.is_first_rank:
+            with chdir(folder.parent):  # the converter globs these paths
+                _convert(Path(folder.name), universal.relative_to(folder.parent))
+        dist.barrier()
+        self.engine.load(universal, universal=True)
+        dist.barrier()
+        if self.is_first_rank:
+            remove(universal.parent)
+        return manifest
+
+
+def _convert(source: Path, target: Path) -> None:
+    from deepspeed.checkpoint import ds_to_universal
+
+    ds_to_universal.main(
+        Namespace(
+            input_folder=str(source),
+            output_folder=str(target),
+            num_extract_workers=1,  # more would fork, which a process that holds a GPU must not
+            num_merge_workers=1,
+            keep_temp_folder=False,
+            strict=True,
+            inject_missing_state=True,
+        )
+    )

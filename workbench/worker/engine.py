@@ -1,9 +1,8 @@
-"""DeepSpeed's engine behind the few calls that the loop makes. Its private names are used only here."""
+"""DeepSpeed's engine behind the loop's few calls. Its private names stay here and in setup.py."""
 
 import math
-import os
-import warnings
 from collections.abc import Callable, Sequence
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,25 +10,8 @@ from typing import Any, TypeVar
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
 Batch = TypeVar("Batch")
-
-
-def join_ranks() -> None:
-    warnings.filterwarnings("ignore", category=FutureWarning)  # ZeRO-3 repeats one on every step
-    accelerator = get_accelerator()
-    if accelerator.device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__.clear()  # or a minute goes on compiling a shared-memory operator
-        accelerator.is_fp16_supported = lambda: True  # torch computes fp16 on any CPU
-    else:
-        accelerator.set_device(int(os.environ["LOCAL_RANK"]))
-    deepspeed.init_distributed(
-        init_method=os.environ["WB_RENDEZVOUS"],
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-        auto_mpi_discovery=False,
-    )
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
@@ -67,9 +49,12 @@ class Engine:
             model=module, model_parameters=[group for group in groups if group["params"]], config=config
         )
         self.device: torch.device = self._engine.device
-        self._scaler = self._engine.optimizer.loss_scaler if self._engine.fp16_enabled() else None
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the loop gives up, and says why
+
+    @property
+    def _scaler(self) -> Any:
+        return self._engine.optimizer.loss_scaler if self._engine.fp16_enabled() else None
 
     def __call__(self, **inputs: Any) -> Any:
         return self._engine(**inputs)
@@ -124,6 +109,14 @@ class Engine:
 
     def save(self, folder: Path, tag: str) -> None:
         self._engine.save_checkpoint(str(folder), tag=tag, save_latest=False)
+
+    def load(self, folder: Path, universal: bool) -> None:
+        self._engine._config.load_universal_checkpoint = universal
+        with chdir(folder.parent):  # DeepSpeed globs the path, so a `[` anywhere above would hide the files
+            loaded, _ = self._engine.load_checkpoint(".", tag=folder.name)
+        self._engine._config.load_universal_checkpoint = False
+        if loaded is None:  # DeepSpeed only warns
+            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
 
     def whole_weights(self) -> dict[str, torch.Tensor] | None:
         """Called on every rank; whole on rank 0. ZeRO-3's own state_dict holds empty tensors."""

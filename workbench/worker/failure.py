@@ -2,19 +2,22 @@
 
 import re
 import textwrap
-from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.runs.outcome import Outcome
+from workbench.runs.layout import Attempt
+from workbench.runs.outcome import DISK_ADVICE, MEMORY_ADVICE, Outcome
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|^MemoryError|bad_alloc", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|^MemoryError|bad_alloc", re.IGNORECASE)
+# The last two are how torch.save reports any failed write.
+_DISK_FULL = re.compile(r"No space left|quota exceeded|File too large|file write failed|unexpected pos")
 
 
-def describe(error: Exception, rank: int, log: Path) -> Outcome:
+def describe(error: Exception, rank: int, attempt: Attempt) -> Outcome:
     if isinstance(error, WorkbenchError):
         return Outcome("failed", str(error), error.fix)
     cause = textwrap.shorten(f"{type(error).__name__}: {error}", 400, placeholder=" ...").rstrip(".")
-    fix = f"The traceback is in {log}"
     if _OUT_OF_MEMORY.search(cause):
-        fix = "Lower train.micro_batch_size or data.block_size, or set deepspeed.zero_stage and offload."
-    return Outcome("failed", f"rank {rank}: {cause}", fix)
+        return Outcome("failed", f"rank {rank} ran out of memory ({cause})", f"To fit, {MEMORY_ADVICE}.")
+    if _DISK_FULL.search(cause):
+        return Outcome("failed", f"rank {rank} could not write: the disk is full ({cause})", DISK_ADVICE)
+    return Outcome("failed", f"rank {rank}: {cause}", f"The traceback is in {attempt.log(rank)}")

@@ -13,7 +13,7 @@ from transformers.integrations import HfDeepSpeedConfig
 from workbench.config.schema import Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
-from workbench.files import atomic
+from workbench.files import atomic, sync
 
 
 def _dropout_rates(config: Any) -> Iterator[tuple[Any, str, float]]:
@@ -65,6 +65,10 @@ class Pretrained:
                 where=name,
                 fix="Use a whole checkpoint of a causal language model.",
             )
+        if loading["error_msgs"]:
+            raise WorkbenchError(
+                loading["error_msgs"][0], where=name, fix="Its weights and config.json disagree."
+            )
         self.module.train()
 
     def save(self, folder: Path, weights: Any, tokenizer: Any, stop_token_ids: list[int]) -> None:
@@ -88,3 +92,4 @@ class Pretrained:
         with atomic(folder) as temporary:
             self.module.save_pretrained(temporary, state_dict=weights)
             tokenizer.save_pretrained(temporary)
+            sync(*temporary.rglob("*"), temporary)

@@ -1,0 +1,73 @@
+"""The three ways that `wb train` gets an attempt to run: a new run, a resumed one, or a fork."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workbench.commands.output import err, print_findings
+from workbench.config.project import Override, Project, find_root, load, runs_folder
+from workbench.findings import Finding
+from workbench.launch import resume
+from workbench.launch.changes import resumed_project
+from workbench.launch.cluster import Cluster
+from workbench.launch.draft import Draft, make_draft
+from workbench.launch.start import write_run
+from workbench.runs.create import check_name
+from workbench.runs.layout import Attempt, find_run
+from workbench.runs.reader import RunReader
+from workbench.views import data as data_view
+from workbench.views.text import literal
+
+
+@dataclass(frozen=True)
+class Start:
+    project: Project
+    name: str | None
+    earlier: RunReader | None = None
+    changes: Sequence[Finding] = ()
+
+    @classmethod
+    def of(cls, overrides: Sequence[Override], name: str | None, reference: str | None) -> "Start":
+        if reference is None:
+            return cls(load(overrides), name)
+        earlier = RunReader(find_run(reference, runs_folder()))
+        root, here = earlier.run.path.parent.parent, find_root()
+        if here and runs_folder().resolve() == earlier.run.path.parent:  # runs/ may be a link
+            root = here
+        name = name or earlier.run.name
+        project, changes = resumed_project(root, earlier.job, overrides, fork=name != earlier.run.name)
+        return cls(project, name, earlier, changes)
+
+    @property
+    def in_place(self) -> RunReader | None:
+        """The run, if it is to go on in its own folder."""
+        return self.earlier if self.earlier and self.earlier.run.name == self.name else None
+
+    def draft(self, cluster: Cluster) -> Draft:
+        if self.in_place:
+            resume.refuse_if_live(self.in_place, cluster)
+        elif self.name is not None:
+            check_name(self.project.runs, self.name)
+        model = resume.recorded_model(self.earlier.job, self.project) if self.earlier else None
+        with err.status("Reading and tokenizing the data"):
+            draft = make_draft(self.project, cluster, model)
+        draft.findings += self.changes
+        return draft
+
+    def attempt(self, cluster: Cluster) -> Attempt:
+        draft = self.draft(cluster)
+        if not self.earlier:
+            attempt = write_run(draft, self.name)
+        else:
+            with err.status("Checking the checkpoint"):
+                attempt = (
+                    resume.resume(self.earlier, draft)
+                    if self.in_place
+                    else resume.fork(self.earlier, draft, str(self.name))
+                )
+        print_draft(draft)
+        return attempt
+
+
+def print_draft(draft: Draft) -> None:
+    print_findings(draft.findings)
+    err.print(literal(data_view.summary(draft.dataset)))

@@ -1,0 +1,150 @@
+"""What a resume accepts, reports and refuses. None of it needs a worker."""
+
+import contextlib
+import json
+import pickle
+import zipfile
+
+import pytest
+
+from tests.cli import call
+from tests.folders import add_steps
+from workbench.commands.options import overrides
+from workbench.commands.starting import Start
+from workbench.errors import WorkbenchError
+from workbench.launch.cluster import Cluster
+from workbench.runs.checkpoints import Manifest, damage
+from workbench.runs.job import Job
+from workbench.runs.outcome import Outcome
+from workbench.runs.reader import RunReader
+
+
+def begin(root, *assignments, name=None, resume=None):
+    with contextlib.chdir(root):
+        return Start.of(overrides(list(assignments)), name, resume).attempt(Cluster())
+
+
+def add_checkpoint(run, step):
+    folder = run.checkpoint(step)
+    folder.mkdir(parents=True)
+    with zipfile.ZipFile(folder / "states.pt", "w") as archive:
+        archive.writestr("data.pkl", pickle.dumps(list(range(500))))
+    Manifest(step, 1, step, None, {"states.pt": (folder / "states.pt").stat().st_size}).write(folder)
+    return folder / "states.pt"
+
+
+@pytest.fixture
+def stopped(root):
+    attempt = begin(root, "train.steps=20", name="a")
+    add_steps(attempt, [9.0] * 7)
+    for step in (3, 6):
+        add_checkpoint(attempt.run, step)
+    Outcome("stopped").write(attempt.outcome)
+    return attempt.run
+
+
+def edit(root, old, new):
+    (root / "wb.yaml").write_text((root / "wb.yaml").read_text().replace(old, new))
+
+
+def test_the_curve_is_cut_at_the_checkpoint_for_a_reader_that_was_already_open(root, stopped):
+    reader = RunReader(stopped)
+    attempt = begin(root, resume="a")
+    add_steps(attempt, [1.0, 2.0], first=7)
+    reader.poll()
+    assert [entry["loss"] for entry in reader.metrics] == [9.0] * 6 + [1.0, 2.0]
+    assert (reader.status, reader.job.steps) == ("running", 20)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "seed=1",
+        "dtype=bf16",
+        "train.batch_size=8",
+        "deepspeed.zero_stage=3",
+        "data.global_sample_mapping=true",
+    ],
+)
+@pytest.mark.parametrize("name", [None, "fork"])
+def test_a_change_that_would_break_the_run_is_refused(root, stopped, change, name):
+    with pytest.raises(WorkbenchError, match=f"{change.partition('=')[0]} was"):
+        begin(root, change, resume="a", name=name)
+    assert (len(stopped.attempts()), [path.name for path in (root / "runs").iterdir()]) == (1, ["a"])
+
+
+def test_a_new_rate_needs_a_fork_also_when_it_comes_from_the_file(root, stopped):
+    edit(root, "0.003", "0.001")
+    with pytest.raises(WorkbenchError, match=r"edited wb\.yaml: train\.lr was 0\.003") as caught:
+        begin(root, resume="a")
+    assert "--name" in caught.value.fix
+    assert Job.read(begin(root, resume="a", name="b")).settings["train"]["lr"] == 0.001
+    assert Job.read(begin(root, "train.lr=0.003", resume="a")).settings["train"]["lr"] == 0.003
+
+
+def test_harmless_changes_are_reported(root, stopped):
+    edit(root, "steps: 10", "steps: 99\n  save_every: 2")
+    (root / "data/train.jsonl").rename(root / "renamed.jsonl")
+    job = Job.read(begin(root, "data.train=renamed.jsonl", resume="a"))
+    assert (job.steps, job.settings["train"]["save_every"]) == (20, 2)
+    assert any("train.save_every: was 500, and is now 2" in note for note in job.notes)
+    assert any("keeps 20 from its command line" in note for note in job.notes)
+
+
+def test_changed_data_is_refused(root, stopped):
+    data = root / "data/train.jsonl"
+    data.write_text(data.read_text().replace("q3", "q4", 1))
+    with pytest.raises(WorkbenchError, match="data or its tokenization has changed"):
+        begin(root, resume="a")
+
+
+def test_a_changed_optimizer_is_refused(root, stopped):
+    with pytest.raises(WorkbenchError, match="optimizer"):
+        begin(root, "deepspeed.overrides.optimizer.params.eps=1e-6", resume="a")
+
+
+@pytest.mark.parametrize("harm", ["cut", "flip", "delete", "manifest"])
+def test_a_damaged_checkpoint_is_passed_over(root, stopped, harm):
+    file = stopped.checkpoint(6) / "states.pt"
+    content = file.read_bytes()
+    {
+        "cut": lambda: file.write_bytes(content[:100]),
+        "flip": lambda: file.write_bytes(content[:500] + b"\xff" + content[501:]),
+        "delete": file.unlink,
+        "manifest": lambda: file.with_name("wb.json").write_text("{"),
+    }[harm]()
+    assert damage(file.parent)
+    assert Job.read(begin(root, resume="a")).start_step == 3
+    assert (stopped.checkpoint_folder / "latest").read_text() == "step-3"
+
+
+def test_with_only_damaged_checkpoints_it_does_not_start_over_in_silence(root, stopped):
+    for folder in stopped.checkpoints().values():
+        (folder / "states.pt").unlink()
+    with pytest.raises(WorkbenchError, match="every checkpoint is damaged"):
+        begin(root, resume="a")
+
+
+def test_of_two_resumes_at_once_one_wins(root, stopped):
+    with contextlib.chdir(root):
+        first, second = (Start.of([], None, "a") for _ in range(2))
+    first.attempt(Cluster())
+    with pytest.raises(WorkbenchError, match="just resumed"):
+        second.attempt(Cluster())
+
+
+def test_a_requeued_slurm_job_does_not_wait_for_its_own_heartbeat(root, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    begin(root, name="a")
+    with pytest.raises(WorkbenchError, match="second time"):
+        begin(root, resume="a")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert begin(root, resume="a").number == 2
+
+
+def test_the_report_gives_what_the_run_was_made_from(root, stopped, monkeypatch, capsys):
+    capsys.readouterr()
+    report = json.loads(call(monkeypatch, capsys, root, "runs", "show", "a", "--json")[1])
+    assert report["settings"]["train"]["steps"] == 20
+    assert report["data_fingerprint"]
+    assert {"torch", "deepspeed", "transformers"} <= set(report["environment"]["versions"])

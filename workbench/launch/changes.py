@@ -1,0 +1,72 @@
+"""The settings of a resumed run: its own, with what was since changed in wb.yaml or is asked for now."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench.config.document import Document, dump
+from workbench.config.explain import leaf_keys
+from workbench.config.project import FILE_NAME, Override, Project, build, read_document
+from workbench.config.schema import Settings
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.runs.job import Job
+
+# Where the data lies and how it is read is free, since its fingerprint is compared.
+_FREE = (
+    "launch.", "deepspeed.template", "deepspeed.overrides", "data.train", "data.eval",
+    "train.micro_batch_size", "train.attention", "train.eval_every", "train.save_every",
+    "train.keep_checkpoints", "train.stats_every", "train.max_skipped_steps",
+)  # fmt: skip
+_IN_A_FORK = ("train.lr", "train.schedule", "train.warmup", "train.steps", "train.epochs", "train.dropout")
+
+
+def _is_free(key: str) -> bool:
+    return key in _FREE or f"{key.partition('.')[0]}." in _FREE
+
+
+def resumed_project(
+    root: Path, job: Job, overrides: Sequence[Override], fork: bool
+) -> tuple[Project, list[Finding]]:
+    """Refuses a change under which the run would not be a continuation of itself."""
+    recorded, file_then = (
+        Project(root, Settings.model_validate(x)) for x in (job.settings, job.file_settings)
+    )
+    file_now = build(root, read_document(root)) if (root / FILE_NAME).is_file() else file_then
+    edits, findings = [], []
+    for key in leaf_keys():
+        if file_now.value(key) == file_then.value(key):
+            continue
+        if recorded.value(key) == file_then.value(key):
+            edits.append(
+                Override(tuple(key.split(".")), file_now.value(key), f"edited {FILE_NAME}", typed=False)
+            )
+        elif recorded.value(key) != file_now.value(key):
+            message = f"changed, but the run keeps {json.dumps(recorded.value(key))} from its command line"
+            findings.append(Finding("note", file_now.where(key), message))
+
+    own = Document(dump(job.settings), FILE_NAME)
+    own.lines.clear()
+    project = build(root, own, [*edits, *overrides])
+    if project.settings.dtype in ("auto", job.plan["dtype"]):
+        # `auto` must not mean something else on another machine.
+        pinned = Override(("dtype",), job.plan["dtype"], "the run")
+        project, recorded = build(root, own, [*edits, *overrides, pinned]), build(root, own, [pinned])
+
+    refused = {}
+    for key in leaf_keys():
+        before, now = json.dumps(recorded.value(key)), json.dumps(project.value(key))
+        if before == now:
+            continue
+        if _is_free(key) or (fork and key in _IN_A_FORK):
+            findings.append(Finding("note", project.where(key), f"was {before}, and is now {now}"))
+        else:
+            refused[key] = f"{project.where(key)} was {before}, and is now {now}"
+    if refused:
+        can_fork = all(key in _IN_A_FORK for key in refused)
+        other_way = "Or give a new --name, which forks the run." if can_fork else "Or start a new run."
+        raise WorkbenchError(
+            "\n  ".join(["the run cannot go on with these changes", *refused.values()]),
+            fix=f"Put each back, in {FILE_NAME} or with --set. {other_way}",
+        )
+    return project, findings

@@ -1,0 +1,143 @@
+"""Continuing a run from its newest whole checkpoint, in its own folder or in a fork."""
+
+import json
+import os
+import shutil
+import signal
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.config.project import Project
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.launch.cluster import Cluster
+from workbench.launch.draft import Draft
+from workbench.launch.start import write_attempt
+from workbench.runs import lines
+from workbench.runs.checkpoints import damage, point_latest_at
+from workbench.runs.create import new_run, sweep
+from workbench.runs.job import Job
+from workbench.runs.layout import Attempt, Run, read_json
+from workbench.runs.reader import RunReader
+
+
+def refuse_if_live(reader: RunReader, cluster: Cluster) -> None:
+    # Slurm starts a job again only once its earlier processes are gone, however fresh their heartbeat.
+    then, now = reader.job.cluster.get("slurm", {}), cluster.identity["slurm"]
+    requeued = now["job_id"] and then.get("job_id") == now["job_id"] and then != now
+    if reader.is_live and not requeued:
+        name = reader.run.name
+        raise WorkbenchError(
+            f"it is {reader.status}, and cannot be resumed a second time",
+            where=name,
+            fix=f"`wb watch {name}` shows it, and `wb runs stop {name}` stops it.",
+        )
+
+
+def recorded_model(job: Job, project: Project) -> str | None:
+    """The run's own model, though the project may have moved and `run:latest` may mean another by now."""
+    if project.settings.model.startswith("run:") and not Path(job.model).is_dir():
+        return str(project.runs / Path(job.model).parent.name / "model")
+    return job.model if project.settings.model.startswith("run:") else None
+
+
+def _newest_whole(run: Run) -> tuple[int, dict[int, str]]:
+    """Its step, 0 if none was ever saved, and what is wrong with each newer one."""
+    damaged = {}
+    for step, folder in reversed(run.checkpoints().items()):
+        if not (fault := damage(folder)):
+            return step, damaged
+        damaged[step] = fault
+    if damaged:
+        faults = "; ".join(f"step {step}: {fault}" for step, fault in damaged.items())
+        fix = "Restore one from a copy, or move them away to train again from the start."
+        raise WorkbenchError(f"every checkpoint is damaged ({faults})", where=run.checkpoint_folder, fix=fix)
+    return 0, damaged
+
+
+def _compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
+    now, project = draft.job, draft.project
+    weights = [[source["weight"] for source in job.data["train"]] for job in (before, now)]
+    if before.data["fingerprint"] != now.data["fingerprint"] or weights[0] != weights[1]:
+        raise WorkbenchError(
+            "the data or its tokenization has changed, so the run's place in it is unknown",
+            where=project.where("data.train"),
+            fix="Put back the files that it began with, or start a new run.",
+        )
+    configs = [read_json(run.deepspeed_json, dict), json.loads(json.dumps(draft.deepspeed))]
+    for config in configs:
+        config["optimizer"]["params"].pop("lr")
+    if changed := [
+        key for key in ("optimizer", "fp16", "data_types") if configs[0].get(key) != configs[1].get(key)
+    ]:
+        raise WorkbenchError(
+            f"DeepSpeed's `{changed[0]}` has changed, and the checkpoint would overrule it",
+            where=run.deepspeed_json,
+            fix="Put back deepspeed.template and deepspeed.overrides, or start a new run.",
+        )
+    facts = [
+        job.environment["versions"] | {"ranks": job.plan["world_size"], "GPUs": job.environment["gpus"]}
+        for job in (before, now)
+    ]
+    findings = [
+        Finding("note", name, f"was {facts[0].get(name)}, and is now {value}: results agree only to rounding")
+        for name, value in facts[1].items()
+        if facts[0].get(name) != value
+    ]
+    if before.steps != now.steps and project.settings.data.global_sample_mapping:
+        message = "another length reshuffles all epochs, so examples will not be drawn equally often"
+        findings.append(Finding("warning", project.where("data.global_sample_mapping"), message))
+    return findings
+
+
+def _continue(reader: RunReader, draft: Draft) -> dict[int, str]:
+    """Point the draft at the checkpoint. Returns the damaged ones that were passed over."""
+    draft.findings += _compare(reader.job, reader.run, draft)
+    step, damaged = _newest_whole(reader.run)
+    if step > draft.job.steps:
+        message = f"{draft.job.steps} steps end before the checkpoint of step {step}"
+        raise WorkbenchError(message, where=draft.project.where("train.steps"), fix="Ask for a longer run.")
+    for bad, fault in damaged.items():
+        message = f"damaged ({fault}): falling back to step {step}"
+        draft.findings.append(Finding("warning", str(reader.run.checkpoint(bad)), message))
+    where = f"its checkpoint of step {step}" if step else "the start, since it saved no checkpoint"
+    draft.findings.append(Finding("note", reader.run.name, f"continuing from {where}"))
+    draft.job = replace(draft.job, start_step=step)
+    return damaged
+
+
+def resume(reader: RunReader, draft: Draft) -> Attempt:
+    run, damaged = reader.run, _continue(reader, draft)
+    attempt = write_attempt(draft, run, reader.attempt.number + 1)
+    for pid in reader.pids:  # workers that were suspended when their supervisor died
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+    sweep(run)
+    for step in damaged:
+        run.checkpoint(step).rename(run.checkpoint_folder / f"damaged-step-{step}-attempt-{attempt.number}")
+    if draft.job.start_step:
+        point_latest_at(run.checkpoint(draft.job.start_step))
+    return attempt
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def fork(reader: RunReader, draft: Draft, name: str) -> Attempt:
+    """A new run that owns the checkpoint and the curve up to it, so the first can be deleted."""
+    _continue(reader, draft)
+    step = draft.job.start_step
+    with new_run(draft.project.runs, name, "") as run:
+        attempt = write_attempt(draft, run, 1)
+        if step:
+            shutil.copytree(reader.run.checkpoint(step), run.checkpoint(step), copy_function=_link_or_copy)
+            point_latest_at(run.checkpoint(step))
+        lines.append(
+            attempt.records, *({"kind": "step", **entry} for entry in reader.metrics if entry["step"] <= step)
+        )
+    return attempt

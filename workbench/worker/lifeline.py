@@ -1,0 +1,33 @@
+"""Ties a process to its supervisor, and turns signals into a request to stop."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from workbench.runs.layout import Attempt
+from workbench.runs.liveness import Heartbeat
+from workbench.runs.outcome import Outcome, resume_advice
+from workbench.runs.requests import stop_on_signals
+
+
+def _die_with_supervisor(attempt: Attempt, node: int) -> None:
+    os.read(sys.stdin.fileno(), 1)  # nothing is ever written; the pipe closes when the supervisor dies
+    try:
+        if store := os.environ.get("WB_STORE"):
+            shutil.rmtree(Path(store).parent, ignore_errors=True)
+        with suppress(OSError):
+            if not attempt.outcome.exists():  # other hosts then need not wait for the heartbeat to go stale
+                obituary = Heartbeat.read(attempt, node).obituary
+                Outcome("lost", obituary, resume_advice(attempt.run)).write(attempt.outcome)
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def attach(attempt: Attempt) -> None:
+    stop_on_signals(attempt)
+    node = int(os.environ["WB_NODE"])
+    threading.Thread(target=_die_with_supervisor, args=(attempt, node), daemon=True).start()

@@ -1,0 +1,33 @@
+"""Makes this process a rank that DeepSpeed can train in."""
+
+import os
+import warnings
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
+from deepspeed.utils.tensor_fragment import fragment_address
+
+
+def join_ranks() -> None:
+    warnings.filterwarnings("ignore", category=FutureWarning)  # ZeRO-3 repeats one on every step
+    # DeepSpeed unpickles checkpoints without restriction, which would run code from them.
+    os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+    torch.serialization.add_safe_globals([DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address])
+    accelerator = get_accelerator()
+    if accelerator.device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__.clear()  # or a minute goes on compiling a shared-memory operator
+        accelerator.is_fp16_supported = lambda: True  # torch computes fp16 on any CPU
+    else:
+        accelerator.set_device(int(os.environ["LOCAL_RANK"]))
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = os.environ.get("WB_STORE")  # torchrun brings its own
+    torch.distributed.init_process_group(
+        accelerator.communication_backend_name(),
+        store=torch.distributed.FileStore(store, world_size) if store else None,
+        rank=rank,
+        world_size=world_size,
+    )
+    deepspeed.init_distributed(auto_mpi_discovery=False)
