@@ -3,9 +3,11 @@
 import gc
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated, Literal
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Exit, Option
+from typer import Context, Exit
+from typer.core import TyperCommand
 
 from workbench.commands.app import command_app
 from workbench.commands.output import err, out, print_findings, print_json
@@ -15,127 +17,126 @@ if TYPE_CHECKING:
     from workbench.tensors.checkpoint import Checkpoint
     from workbench.tensors.survey import Survey
 
-app = command_app(context_settings={"help_option_names": ["-h", "--help"]})
+app = command_app()
 
-State = Literal["weights", "master", "exp_avg", "exp_avg_sq"]
-_NEEDS = {"overflow": "--cast", "underflow": "--cast", "relative_change": "--diff", "changed": "--diff"}
+_STATES = ("weights", "master", "exp_avg", "exp_avg_sq")
+_NEEDS = {"overflow": "cast", "underflow": "cast", "relative_change": "diff", "changed": "diff"}
 _HEADINGS = {"over": "overflow", "under": "underflow", "change": "relative_change", "nan/inf": "nonfinite"}
+_EXAMPLES = """Examples:
+  wb inspect model.safetensors --check
+  wb inspect latest --state exp_avg_sq --group --sort max --reverse
+  wb inspect latest --diff HuggingFaceTB/SmolLM2-135M-Instruct"""
 
 
-@app.command()
-def inspect(
-    target: Annotated[str, Argument(metavar="PATH|RUN|MODEL", help="What to read.", show_default=False)],
-    state: Annotated[State, Option(help="What to read of a DeepSpeed checkpoint.")] = "weights",
-    step: Annotated[int | None, Option(metavar="N", help="Read this step of a run.")] = None,
-    patterns: Annotated[
-        list[str] | None,
-        Option("--filter", metavar="PATTERN", help="Only names that hold this; * is a wildcard. Repeatable."),
-    ] = None,
-    sort: Annotated[str, Option(metavar="COLUMN", help="Sort by a column; -COLUMN reverses.")] = "name",
-    group: Annotated[bool, Option("--group", help="One row for repeated layers or experts.")] = False,
-    diff: Annotated[str | None, Option(metavar="OTHER", help="Compare with another checkpoint.")] = None,
-    cast: Annotated[
-        str | None, Option(metavar="D", help="Count what fp16, bf16 or float8 would lose.")
-    ] = None,
-    check: Annotated[bool, Option("--check", help="Exit 1 on a fault, and verify checksums.")] = False,
-    tui: Annotated[bool, Option("--tui", help="Open the browser.")] = False,
-    # Not those of commands/options.py, whose imports take as long as reading a gigabyte.
-    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-) -> None:
-    """Tabulate the tensors of a checkpoint, model or run, and say whether they are sane.
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        "wb inspect",
+        "%(prog)s [OPTIONS] PATH|RUN|MODEL",
+        "Tabulate the tensors of a checkpoint, model or run, and say if they are sane.",
+        _EXAMPLES,
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add, add_output = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("target", metavar="PATH|RUN|MODEL", help="A file, a folder, a run, a Hugging Face name, or tiny.")
+    add("--state", choices=_STATES, default="weights", help="What to read of a DeepSpeed checkpoint.")
+    add("--step", type=int, metavar="N", help="Read this step of a run.")
+    add(
+        "--filter",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="Names that hold it; * is a wildcard.",
+    )
+    add("--sort", default="name", metavar="COLUMN", help="Sort by a column, smallest first.")
+    add("--reverse", action="store_true", help="Largest first.")
+    add("--group", action="store_true", help="One row for repeated layers or experts.")
+    add("--diff", metavar="OTHER", help="Compare with another checkpoint, run or model.")
+    add("--cast", metavar="D", help="Count what fp16, bf16 or float8 would lose.")
+    add("--check", action="store_true", help="Exit 1 on a fault, and verify checksums.")
+    add_output("--tui", action="store_true", help="Open the browser.")
+    add_output("--json", action="store_true", help="Print one JSON document.")
+    add_output("--csv", action="store_true", help="Print CSV.")
+    return parser
 
-    \b
-    Examples:
-      wb inspect model.safetensors --check
-      wb inspect latest --state exp_avg_sq --group --sort -max
-      wb inspect latest --diff HuggingFaceTB/SmolLM2-135M-Instruct
-    """
+
+class _ParsedByArgparse(TyperCommand):
+    """Typer's own options import pydantic, which takes nearly as long as inspecting a gigabyte."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.obj = _parser().parse_args(args)
+        return []
+
+
+@app.command(cls=_ParsedByArgparse)
+def inspect(context: Context) -> None:
     # The reader has threads of its own. Idle BLAS threads, one a core, would only spin beside them.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    gc.disable()  # reading makes many objects and no cycles
+    gc.disable()  # importing and reading make many objects and hardly any garbage
     from workbench.tensors.cast import Cast
-    from workbench.tensors.rows import grouped, ordered
     from workbench.tensors.survey import survey
-    from workbench.views.tensor_layout import WIDE
+    from workbench.views.tensor_layout import UNLIMITED, WIDE
     from workbench.views.tensor_progress import reading
-    from workbench.views.tensor_table import UNLIMITED, TensorTable
 
-    if tui + as_json + as_csv > 1:
-        raise WorkbenchError("--tui, --json and --csv exclude each other", fix="Give one of them.")
-    if tui and not (sys.stdin.isatty() and sys.stdout.isatty()):
+    options = context.obj
+    if options.tui and not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise WorkbenchError("needs a terminal", where="--tui", fix="Leave it out to print the table.")
-    field, descending = _sort_field(sort, {"--cast": cast, "--diff": diff}), sort.startswith("-")
-    target_cast = None if cast is None else Cast.to(cast)
+    options.sort = _sort_field(options)
+    cast = None if options.cast is None else Cast.to(options.cast)
     if not out.is_terminal and "COLUMNS" not in os.environ:
         out.width = UNLIMITED
+    histograms = options.tui or (not (options.json or options.csv) and WIDE <= out.width < UNLIMITED)
 
-    checkpoint = _open(target, state, step, check)
-    # Masters can be set against a plain model's weights; moments only against moments.
-    other = None if diff is None else _open(diff, state, None, check, or_weights=state == "master")
-    histograms = tui or (not (as_json or as_csv) and WIDE <= out.width < UNLIMITED)
+    checkpoint = _open(options.target, options)
+    other = None if options.diff is None else _open(options.diff, options, is_other=True)
     with reading(err, "Reading") as progress:
         found = survey(
             checkpoint,
-            patterns=patterns or (),
-            cast=target_cast,
+            patterns=options.filter,
+            cast=cast,
             other=other,
             histograms=histograms,
             progress=progress,
         )
-
-    rows = grouped(found.rows) if group else found.rows
-    if sort != "name":
-        rows = ordered(rows, field, descending)
-    if tui:
-        from workbench.tui.browser import Browser
-
-        gc.enable()
-        Browser(found, rows, field, descending).run()
-    elif as_json:
-        print_json(found.document(rows))
-    elif as_csv:
-        from workbench.views.tensor_csv import write_csv
-
-        write_csv(sys.stdout, found.fields(rows), rows)
-        _print_verdict(found)
-    else:
-        for page in TensorTable(found, rows, field).pages(out, out.width):
-            out.print(page, crop=False)
-    if check and found.has_faults:
+    gc.freeze()
+    gc.enable()
+    _show(found, options)
+    if options.check and found.has_faults:
         raise Exit(1)
     if checkpoint.missing or (other and other.missing):
         raise Exit(2)
 
 
-def _sort_field(sort: str, flags: dict[str, str | None]) -> str:
+def _sort_field(options: Namespace) -> str:
     from workbench.tensors.rows import FIELDS
 
-    field = _HEADINGS.get(heading := sort.removeprefix("-").lower(), heading)
+    field = _HEADINGS.get(options.sort.lower(), options.sort.lower())
     if field not in FIELDS:
         match = nearest(field, FIELDS)
         fix = f"Did you mean {match}?" if match else f"Choose from {', '.join(FIELDS)}."
         raise WorkbenchError(f"no column {field!r}", where="--sort", fix=fix)
-    if field in _NEEDS and flags[_NEEDS[field]] is None:
-        raise WorkbenchError(f"the column {field} is not shown", where="--sort", fix=f"Add {_NEEDS[field]}.")
+    if field in _NEEDS and getattr(options, _NEEDS[field]) is None:
+        raise WorkbenchError(
+            f"the column {field} is not shown", where="--sort", fix=f"Add --{_NEEDS[field]}."
+        )
     return field
 
 
-def _open(
-    reference: str, state: str, step: int | None, check: bool, or_weights: bool = False
-) -> "Checkpoint":
+def _open(reference: str, options: Namespace, is_other: bool = False) -> "Checkpoint":
     from workbench.models.weights import locate_weights
     from workbench.tensors.opening import open_checkpoint
     from workbench.tensors.verdict import missing_shards
     from workbench.views.tensor_progress import reading
 
-    path = locate_weights(reference, step=step, needs_optimizer=state != "weights")
-    checkpoint = open_checkpoint(path, state, or_weights=or_weights)
+    step = None if is_other else options.step
+    path = locate_weights(reference, step=step, needs_optimizer=options.state != "weights")
+    # Masters can be set against a plain model's weights; moments only against moments.
+    checkpoint = open_checkpoint(path, options.state, or_weights=is_other and options.state == "master")
     if not os.path.exists(reference):
         is_run = path.name == "model" or path.parent.name == "checkpoints"
         checkpoint.where = os.path.relpath(path) if is_run else reference
     print_findings(missing_shards(checkpoint)[:3])  # now, not after the other shards have been read
-    if check and checkpoint.checksums:
+    if options.check and checkpoint.checksums:
         from workbench.tensors.torch_file import verify
 
         with reading(err, "Verifying") as progress:
@@ -143,8 +144,25 @@ def _open(
     return checkpoint
 
 
-def _print_verdict(found: "Survey") -> None:
+def _show(found: "Survey", options: Namespace) -> None:
+    from workbench.tensors.rows import grouped, ordered
+    from workbench.views.tensor_csv import write_csv
+    from workbench.views.tensor_table import TensorTable
     from workbench.views.tensor_verdict import verdict
 
-    if found.findings:
-        err.print(*verdict(found), sep="\n")
+    rows = grouped(found.rows) if options.group else found.rows
+    if options.sort != "name" or options.reverse:
+        rows = ordered(rows, options.sort, options.reverse)
+    if options.tui:
+        from workbench.tui.browser import Browser
+
+        Browser(found, rows, options.sort, options.reverse).run()
+    elif options.json:
+        print_json(found.document(rows))
+    elif options.csv:
+        write_csv(sys.stdout, found.fields(rows), rows)
+        if found.findings:
+            err.print(*verdict(found), sep="\n")
+    else:
+        for page in TensorTable(found, rows, options.sort).pages(out, out.width):
+            out.print(page, crop=False)

@@ -7,6 +7,7 @@ import zipfile
 import pytest
 import torch
 
+from workbench.tensors.elements import ELEMENTS
 from workbench.tensors.opening import open_checkpoint
 from workbench.tensors.survey import survey
 
@@ -79,3 +80,9 @@ def rewrite_pickle(path, change):
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in members.items():
             archive.writestr(name, change(data) if name.endswith("data.pkl") else data)
+
+
+def every_dtype():
+    values = torch.tensor([[0.0, 1.0, 2.5], [96.0, 3.0, 0.5]])
+    tensors = {name: values.to(getattr(torch, name)) for name in ELEMENTS}
+    return tensors | {"negative": -values.bfloat16(), "scalar": torch.tensor(7), "none": torch.ones(0, 3)}

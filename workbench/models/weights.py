@@ -30,17 +30,17 @@ def _download(name: str, fix: str) -> Path:
 
     from workbench.tensors.shards import WEIGHT_FILES, weight_map
 
+    is_offline = False
     try:
         for file_name in WEIGHT_FILES:
             try:
-                path = Path(hf_hub_download(name, file_name))
+                path = Path(hf_hub_download(name, file_name, local_files_only=is_offline))
             except errors.EntryNotFoundError as error:
-                absent = error
+                is_offline = isinstance(error, errors.LocalEntryNotFoundError)  # do not wait for it again
                 continue
             for shard in sorted(set(weight_map(path).values())) if path.suffix == ".json" else ():
                 hf_hub_download(name, shard, revision=path.parent.name)
             return path
-        is_offline = isinstance(absent, errors.LocalEntryNotFoundError)
         cause = (
             "Hugging Face cannot be reached" if is_offline else "its repository has no weights that wb reads"
         )
@@ -48,8 +48,10 @@ def _download(name: str, fix: str) -> Path:
         cause, fix = "the model is gated", "Accept its licence on Hugging Face, then run `hf auth login`."
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "Hugging Face has no such model"
-    except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-        cause = f"the download failed: {str(error).strip().splitlines()[0]}"
+    except WorkbenchError:
+        raise
+    except Exception as error:  # the Hub client lets its HTTP library's own errors through
+        cause = "the download failed: " + " ".join(str(error).split())[:300]
     raise WorkbenchError(f"not a file, folder or run, and {cause}", where=name, fix=fix)
 
 

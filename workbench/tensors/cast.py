@@ -39,6 +39,7 @@ class Cast:
         vanishes_up_to = float(limits.smallest_subnormal) / 2
         return cls(ELEMENTS[name], largest, float(limits.smallest_normal), overflows_from, vanishes_up_to)
 
+    @np.errstate(invalid="ignore")  # a signalling NaN
     def losses(self, values: np.ndarray) -> tuple[int, int]:
         """How many finite values leave the range, and how many non-zero ones become zero."""
         if values.dtype.kind != "f":  # casting a model leaves its integers alone

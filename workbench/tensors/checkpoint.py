@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.tensors.elements import Element
-from workbench.tensors.sources import File, Source
+from workbench.tensors.sources import File, Source, Span
+from workbench.tensors.stats import CHUNK
 from workbench.tensors.strided import Strided
 
 MAX_TENSORS = 1_000_000
 MAX_NAME_LENGTH = 1024
 MAX_DIMENSIONS = 32
+WINDOW_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,6 +41,19 @@ class Tensor:
 
     def values(self, start: int, stop: int) -> np.ndarray:
         return self.element.decode(self.stored(start, stop))
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        """The values from `start` to `stop`, CHUNK at a time."""
+        stop, dtype = self.count if stop is None else stop, self.element.stored
+        if stop - start < CHUNK or not isinstance(self.source, Span):
+            yield from (self.values(first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK))
+            return
+        step = WINDOW_BYTES // dtype.itemsize
+        for first in range(start, stop, step):
+            offset = self.source.offset + first * dtype.itemsize
+            window = self.source.file.window(offset, min(step, stop - first), dtype)
+            for at in range(0, window.size, CHUNK):
+                yield self.element.decode(window[at : at + CHUNK])
 
     def in_any_order(self) -> "Tensor":
         """The same elements in the order that reads fastest."""

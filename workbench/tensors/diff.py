@@ -1,9 +1,8 @@
 """Pairs the tensors of two checkpoints, and measures how far each moved."""
 
 import math
-from collections import Counter
 from collections.abc import Collection
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,21 @@ from workbench.tensors.checkpoint import Checkpoint, Tensor
 from workbench.tensors.elements import Element
 from workbench.tensors.stats import Stats, summarise
 
-MAX_PREFIX_PARTS = 6
+MAX_WRAPPERS = 6
+# What trainers and task heads put before a model's own names. `encoder` is no wrapper: it is not a `decoder`.
+_WRAPPERS = frozenset(
+    {"module", "model", "state_dict", "model_state_dict", "net", "_orig_mod", "_forward_module", "base_model"}
+    | {
+        "pretrained_model",
+        "language_model",
+        "backbone",
+        "transformer",
+        "gpt_neox",
+        "bert",
+        "roberta",
+        "distilbert",
+    }
+)
 
 
 class Change(NamedTuple):
@@ -40,6 +53,7 @@ class Change(NamedTuple):
         )
 
 
+@np.errstate(all="ignore")
 def compare(values: np.ndarray, element: Element, others: np.ndarray, other_element: Element) -> Change:
     if not np.isfinite(others).all():  # a mask's -inf that is in both has not changed
         kept = np.isfinite(others) | ((values != others) & ~(np.isnan(values) & np.isnan(others)))
@@ -57,28 +71,20 @@ def _rounds_to(wide: np.ndarray, element: Element, narrow: np.ndarray) -> bool:
     return all(np.array_equal(element.decode(element.encode(wide[part])), narrow[part]) for part in parts)
 
 
-def _shared_prefix(names: Collection[str]) -> str:
-    modules = zip(*(name.split(".")[:-1] for name in (min(names), max(names))), strict=False)
-    return "".join(f"{word}." for word, _ in takewhile(lambda words: words[0] == words[1], modules))
-
-
 def _prefixes(names: Collection[str], others: Collection[str]) -> tuple[str, str]:
-    """What to drop from the names on each side so that most agree: `module.`, `transformer.` and the like."""
-    votes = Counter({("", ""): sum(name in others for name in names)})
-    for flipped, (longer, shorter) in enumerate(((names, others), (others, names))):
-        found: Counter[tuple[str, str]] = Counter()
-        for theirs in dict.fromkeys(("", _shared_prefix(shorter) if len(shorter) > 1 else "")):
-            tails = {name.removeprefix(theirs) for name in shorter}
-            for name in longer:
-                cut = 0
-                for _ in range(MAX_PREFIX_PARTS):
-                    # Layer 1 is never a renamed layer 0.
-                    if name[cut:] in tails and not any(map(str.isdigit, (name[:cut] + theirs).split("."))):
-                        found[(theirs, name[:cut]) if flipped else (name[:cut], theirs)] += 1
-                    if not (cut := name.find(".", cut) + 1):
-                        break
-        votes |= found
-    return max(votes, key=votes.__getitem__, default=("", ""))
+    """The wrappers, one for each side, without which the most names agree."""
+
+    def unwrapped(wrapped: Collection[str]) -> dict[str, set[str]]:
+        tails: dict[str, set[str]] = {"": set(wrapped)}
+        for name in wrapped:
+            cut = 0
+            for word in takewhile(_WRAPPERS.__contains__, name.split(".", MAX_WRAPPERS)[:-1]):
+                cut += len(word) + 1
+                tails.setdefault(name[:cut], set()).add(name[cut:])
+        return dict(sorted(tails.items(), key=lambda item: -len(item[1]))[:16])
+
+    mine, theirs = unwrapped(names), unwrapped(others)
+    return max(product(mine, theirs), key=lambda both: len(mine[both[0]] & theirs[both[1]]))
 
 
 class Pairing(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.tensors.cast import Cast
 from workbench.tensors.checkpoint import Tensor
-from workbench.tensors.stats import CHUNK, Stats
+from workbench.tensors.stats import Stats
 
 BINS, LEVELS = 11, 7  # a full block would touch the row above
 SAMPLE = 8192
@@ -24,7 +24,7 @@ def sketch(sample: np.ndarray, stats: Stats) -> bytes:
         return bytes(LEVELS * (index == BINS // 2) for index in range(BINS))
     if stats.finite < stats.count:
         sample = sample[np.isfinite(sample)]
-    positions = (sample.astype(np.float64) / 2 - low) / width * BINS
+    positions = (np.multiply(sample, 0.5, dtype=np.float64) - low) / width * BINS
     counts = np.bincount(positions.astype(np.intp), minlength=BINS + 1).tolist()
     counts[BINS - 1] += counts.pop()
     counts[0], counts[-1] = counts[0] or 1, counts[-1] or 1  # the extremes exist, sampled or not
@@ -43,10 +43,9 @@ def magnitudes(tensors: Iterable[Tensor], cast: Cast, is_cancelled: Callable[[],
     by_exponent: Counter[int] = Counter()
     losses = np.zeros(2, int)
     for tensor in (tensor.in_any_order() for tensor in tensors if tensor.element.is_float):
-        for start in range(0, tensor.count, CHUNK):
+        for values in tensor.chunks():
             if is_cancelled():
                 break
-            values = tensor.values(start, min(start + CHUNK, tensor.count))
             values = values[np.isfinite(values)]
             counts = np.bincount(np.frexp(values[values != 0])[1] - 1 - LOWEST_EXPONENT)
             by_exponent.update({int(at) + LOWEST_EXPONENT: int(counts[at]) for at in counts.nonzero()[0]})

@@ -55,17 +55,17 @@ def _in_order(jobs: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[T]:
 def _piece(
     tensor: Tensor, other: Tensor | None, cast: Cast | None, step: int, first: int
 ) -> tuple[Measures, list[np.ndarray]]:
-    total, samples, count = Measures(change=Change() if other else None), [], tensor.count
-    with np.errstate(all="ignore"):
-        for start in range(first, min(first + PIECE, count), CHUNK):
-            stop = min(start + CHUNK, count)
-            values = tensor.values(start, stop)
-            change = other and compare(values, tensor.element, other.values(start, stop), other.element)
-            overflow, underflow = cast.losses(values) if cast else (0, 0)
-            measures = Measures(summarise(values), overflow, underflow, change)
-            total = total.merge(measures) if start > first else measures
-            if step:
-                samples.append(values[-start % step :: step].copy())
+    total, samples, start = Measures(change=Change() if other else None), [], first
+    stop = min(first + PIECE, tensor.count)
+    others = other.chunks(first, stop) if other else iter(())
+    for values in tensor.chunks(first, stop):
+        change = compare(values, tensor.element, next(others), other.element) if other else None
+        overflow, underflow = cast.losses(values) if cast else (0, 0)
+        measures = Measures(summarise(values), overflow, underflow, change)
+        total = total.merge(measures) if start > first else measures
+        if step:
+            samples.append(values[-start % step :: step].copy())
+        start += values.size
     return total, samples
 
 

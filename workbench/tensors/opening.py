@@ -69,14 +69,15 @@ def open_checkpoint(path: Path, state: str = "weights", *, or_weights: bool = Fa
     """
     if path.is_dir():
         has_model = state == "weights" and any((path / name).exists() for name in shards.WEIGHT_FILES)
-        if not has_model and (tag := _deepspeed_folder(path)):
+        tag = None if has_model else _deepspeed_folder(path)
+        for pattern, what in _REFUSED_FOLDERS.items():
+            if not has_model and any((tag or path).glob(pattern)):
+                fix = "Merge it into one model with the tool that wrote it."
+                raise WorkbenchError(f"{what}, which wb does not read", where=tag or path, fix=fix)
+        if tag:
             from workbench.tensors.zero import read_deepspeed
 
             return read_deepspeed(tag, state)
-        for pattern, what in _REFUSED_FOLDERS.items():
-            if not has_model and any(path.glob(pattern)):
-                fix = "Merge it into one model with the tool that wrote it."
-                raise WorkbenchError(f"{what}, which wb does not read", where=path, fix=fix)
     if state != "weights" and not or_weights:
         fix = "Give a run or a DeepSpeed checkpoint's folder, or leave out --state."
         raise WorkbenchError(f"not a DeepSpeed checkpoint, so it has no {state}", where=path, fix=fix)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_OPERATIONS = 10_000_000
+MAX_ARGUMENTS = 16
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
@@ -43,7 +44,7 @@ def _set_items(target: Any, items: list[Any]) -> None:
         for key, value in zip(items[::2], items[1::2], strict=True):
             # Hashing a nested key can take for ever, and chosen integers all collide.
             is_plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**60)
-            is_scalar = key is None or isinstance(key, float | bytes)
+            is_scalar = key is None or isinstance(key, float)
             target[key if is_plain else str(key) if is_scalar else f"<key {len(target)}>"] = value
 
 
@@ -54,7 +55,7 @@ def load(data: bytes, builders: Mapping[str, Callable[..., Any]], persistent: Ca
         if not isinstance(function, Name):
             return function if isinstance(function, Unknown) else Unknown("a call")
         builder = builders.get(function.text)
-        return builder(*arguments) if builder else Unknown(function.text)
+        return builder(*arguments[:MAX_ARGUMENTS]) if builder else Unknown(function.text)
 
     stack: list[Any] = []
     marked: list[list[Any]] = []

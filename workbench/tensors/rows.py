@@ -10,7 +10,8 @@ from typing import Any
 from workbench.tensors.checkpoint import Tensor, natural
 from workbench.tensors.measure import Measures
 
-_INDEX = re.compile(r"(?<![^._/])[0-9]+(?![^./])")
+# `layers.3` and `expert_3` repeat; `ln_1` and `ln_2` are different modules.
+_INDEX = re.compile(r"((?:^|[./]|(?:layer|block|expert)s?_))[0-9]+(?![^./])")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -80,7 +81,7 @@ def grouped(rows: Iterable[Row]) -> list[Row]:
     """Repeated layers and experts as one row each, named as in `layers.*.mlp.weight`."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        groups.setdefault(_INDEX.sub("*", row.name), []).append(row)
+        groups.setdefault(_INDEX.sub(lambda match: f"{match[1]}*", row.name), []).append(row)
     return [combine(name, members) if members[1:] else members[0] for name, members in groups.items()]
 
 

@@ -41,7 +41,8 @@ def weight_map(index: Path) -> dict[str, str]:
         fix = "Give the model's folder, or the index of its shards."
         raise WorkbenchError("has no weight_map from tensors to files", where=index, fix=fix)
     for shard in set(shards.values()):
-        if not shard.isprintable() or os.path.isabs(shard) or ".." in Path(shard).parts:
+        is_name = shard.isprintable() and 0 < len(shard.encode()) < 256
+        if not is_name or os.path.isabs(shard) or ".." in Path(shard).parts:
             raise damaged(index, f"weight_map names {shard[:200]!r}, which is not a file in its folder")
     return shards
 

@@ -1,5 +1,6 @@
 """Where a tensor's elements lie. A source reads any stretch of them and holds none."""
 
+import mmap
 import os
 import stat
 from bisect import bisect_right
@@ -44,6 +45,17 @@ class File:
             if not done:
                 raise self.changed()
             unfilled, offset = unfilled[done:], offset + done
+
+    def window(self, offset: int, count: int, dtype: np.dtype) -> np.ndarray:
+        """Straight from the page cache, which saves a copy. It is unmapped with the last view of it."""
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        descriptor, size = _opened(self), lead + count * dtype.itemsize
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # one large read, if it is not cached
+        try:
+            mapped = mmap.mmap(descriptor.number, size, flags, mmap.PROT_READ, offset=offset - lead)
+        except ValueError:
+            raise self.changed() from None
+        return np.frombuffer(mapped, dtype, count, lead)
 
     def changed(self) -> WorkbenchError:
         return WorkbenchError("changed while it was read", where=self.path, fix="Try again once it is saved.")

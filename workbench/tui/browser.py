@@ -47,6 +47,7 @@ class Browser(App[None]):
         self.listing, self.detail = NodeList(survey, sort, descending), Detail(survey)
         self.search = Input(placeholder="Part of a name; * is a wildcard", compact=True)
         self._typing: Timer | None = None
+        self._searched = ""
 
     def compose(self) -> ComposeResult:
         title = Text.assemble((one_line(self.survey.where), "bold"), (f"  {self.survey.kind}", "dim"))
@@ -61,9 +62,10 @@ class Browser(App[None]):
 
     def on_mount(self) -> None:
         self.modules = tree(self.rows, self.size.height // 2)
-        self.call_after_refresh(self._list)
+        self._list()
 
     def _list(self) -> None:
+        self._searched = self.search.value
         if self.search.value:
             matches = matcher([self.search.value])
             self.listing.show(flat([row for row in self.rows if matches(row.name)]))
@@ -76,7 +78,8 @@ class Browser(App[None]):
     def on_input_changed(self) -> None:
         if self._typing:
             self._typing.stop()
-        self._typing = self.set_timer(TYPING_PAUSE_SECONDS, self._list)
+        if self.search.value != self._searched:  # an Input also reports its first, empty value
+            self._typing = self.set_timer(TYPING_PAUSE_SECONDS, self._list)
 
     def on_input_submitted(self) -> None:
         self.search.display = bool(self.search.value)

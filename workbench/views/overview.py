@@ -6,7 +6,8 @@ from rich.console import Console
 
 from workbench.tensors.arrays import read_objects
 from workbench.tensors.survey import Survey, survey
-from workbench.views.tensor_table import UNLIMITED, TensorTable
+from workbench.views.tensor_layout import UNLIMITED
+from workbench.views.tensor_table import TensorTable
 
 
 class Overview:

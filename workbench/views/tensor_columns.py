@@ -39,7 +39,8 @@ def figure(value: float | None, digits: int) -> str:
         return f"{value:.{digits - 1}e}".replace("e-0", "e-")
     if 100 <= abs(value) < 100_000:  # 65504 says more than 6.55e4
         digits = max(digits, len(f"{abs(value):.0f}"))
-    return number(value + 0.0, digits)
+    text = f"{value + 0.0:.{digits}g}"  # adding zero turns -0 into 0
+    return number(value, digits) if "e" in text else text
 
 
 def shape_text(row: Row) -> str:

@@ -38,7 +38,7 @@ def _legend(found: Magnitudes, cast: Cast) -> Text:
         Text.assemble(("■ ", colour), (f"{count:,} {name}", "" if count else "dim"))
         for count, name, colour in counts
     ]
-    return Text("  ").join([Text(f"In {cast.element.short}:", "bold"), *parts])
+    return Text("  ").join([Text(f"|x| in {cast.element.short}:", "bold"), *parts])
 
 
 def draw(found: Magnitudes, cast: Cast, width: int, height: int) -> list[Text]:
@@ -69,6 +69,4 @@ def draw(found: Magnitudes, cast: Cast, width: int, height: int) -> list[Text]:
         axis[column], text = "┬", figure(mark, 2)
         if (space := min(column - len(text) // 2, width - len(text)) - len(labels)) > 0:
             labels.append(" " * space + text)
-    if labels.plain.startswith(" " * 8):
-        labels = Text("|value|" + labels.plain[7:], "dim")
     return [*lines, Text.assemble(*zip(axis, zones, strict=True)), labels, _legend(found, cast)]

@@ -7,6 +7,8 @@ from workbench.tensors.rows import Row
 from workbench.tensors.survey import Survey
 from workbench.views.tensor_columns import HISTOGRAM, Column, columns
 
+UNLIMITED = 10_000
+"""The width to lay out for where there is no terminal."""
 WIDE = 110
 """From this width on there is room for histograms."""
 _ROOMY_NAME, _FAIR_NAME, _TIGHT_NAME = 40, 34, 24

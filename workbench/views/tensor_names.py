@@ -53,7 +53,9 @@ def _fit(name: str, width: int, longest_kin: int, needed: set[str]) -> str:
         if width_of(text) + extra <= width:
             break
         if words[position] not in needed and not _is_index(words[position]):
-            words[position] = GAP
+            letters = len(words[position]) - (width_of(text) - width)
+            is_abbreviated = len(lead) <= position < last and letters >= 4
+            words[position] = words[position][:letters] + GAP if is_abbreviated else GAP
             text = _joined(words)
     while (excess := width_of(text) - width) > 0:
         widest = max(range(len(words)), key=lambda position: len(words[position]))

@@ -1,5 +1,6 @@
 """A progress bar that appears only once a read turns out to be long."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,11 +13,11 @@ PATIENCE_SECONDS = 1.0
 @contextmanager
 def reading(console: Console, label: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function to call with the bytes done and the bytes in all."""
-    due, bar = time.monotonic() + PATIENCE_SECONDS, None
+    due, bar = time.monotonic() + (PATIENCE_SECONDS if console.is_terminal else math.inf), None
 
     def report(done: int, total: int) -> None:
         nonlocal due, bar
-        if time.monotonic() < due or not console.is_terminal:
+        if time.monotonic() < due:
             return
         due = time.monotonic() + 0.1
         if bar is None:

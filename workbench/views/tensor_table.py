@@ -15,8 +15,6 @@ from workbench.views.tensor_layout import fit, label
 from workbench.views.tensor_names import one_line, shorten, width_of
 from workbench.views.tensor_verdict import totals, verdict
 
-UNLIMITED = 10_000
-"""The width to lay out for where there is no terminal."""
 _DIM, _RED = Style(dim=True), Style(color="red")
 
 

@@ -57,10 +57,9 @@ def verdict(survey: Survey) -> Iterator[Text]:
     for (level, message), names in list(places.items())[:MAX_LINES]:
         line = Text.assemble((f"{level}: ", _STYLES[level]), one_line(message))
         if names[0]:
-            line.append(f" ({len(names):,}): " if names[1:] else ": ")
-            line.append(
-                ", ".join(map(one_line, names[:MAX_EXAMPLES])) + ", …" * (len(names) > MAX_EXAMPLES), "dim"
-            )
+            line.append(": ").append(", ".join(map(one_line, names[:MAX_EXAMPLES])), "dim")
+        if len(names) > MAX_EXAMPLES:
+            line.append(f" and {len(names) - MAX_EXAMPLES:,} more")
         yield line
     if len(places) > MAX_LINES:
         yield Text(f"… and {len(places) - MAX_LINES:,} more; --json lists them all.", "dim")
