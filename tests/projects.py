@@ -1,5 +1,6 @@
 """Small projects for tests."""
 
+import copy
 import json
 import random
 
@@ -29,7 +30,10 @@ def write_project(root, rows=None):
 
 def project_at(root, changes=None):
     path = root / "wb.yaml"
-    overrides = [Override(tuple(key.split(".")), value, "--set") for key, value in (changes or {}).items()]
+    overrides = [
+        Override(tuple(key.split(".")), copy.deepcopy(value), "--set")
+        for key, value in (changes or {}).items()
+    ]
     return build(root, Document(path.read_text() if path.exists() else "", "wb.yaml"), overrides)
 
 

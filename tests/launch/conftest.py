@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from tests.launch.live import processes_of
+from tests.launch.network import two_namespaces
 from tests.projects import write_project
 
 
@@ -16,3 +17,8 @@ def root(tmp_path, monkeypatch):
     for process in processes_of(tmp_path):
         with suppress(psutil.Error):
             process.kill()
+
+
+@pytest.fixture
+def namespaces():
+    yield from two_namespaces()

@@ -1,6 +1,5 @@
 """Two nodes, each in a network namespace that the test makes."""
 
-import os
 import shutil
 import subprocess
 
@@ -9,35 +8,9 @@ import pytest
 
 from tests.cli import COMMAND
 from tests.launch.live import assert_nothing_is_left, ends, opened, reaches, start
+from tests.launch.network import ADDRESSES, ip
 
 pytestmark = pytest.mark.real
-
-ADDRESSES = ["10.213.0.1", "10.213.0.2"]
-
-
-def ip(*arguments):
-    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
-
-
-@pytest.fixture
-def namespaces():
-    names = [f"wb-test-{os.getpid()}-{node}" for node in range(2)]
-    if (
-        not shutil.which("ip")
-        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
-    ):
-        pytest.skip("making network namespaces needs root and iproute2")
-    try:
-        ip("netns", "add", names[1])
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for device in ("wire", "lo"):
-                ip("-n", name, "link", "set", device, "up")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
 
 
 def test_two_nodes_give_the_losses_of_two_ranks_and_resume_after_one_is_lost(root, namespaces):

@@ -48,8 +48,10 @@ SAME = {
     "fp16-zero2": case("fp16", 2, 1) | DROPOUT,
     "fp16-zero3": case("fp16", 3, 1) | DROPOUT,
 }
+# Which steps overflow depends on each rank's share of the batch, so here the scale only grows.
+LOW_SCALE = {"deepspeed.overrides.fp16.initial_scale_power": 5}
 RESIZED = {
-    f"{dtype}-zero{zero}-from{ranks}": case(dtype, zero, ranks)
+    f"{dtype}-zero{zero}-from{ranks}": case(dtype, zero, ranks) | LOW_SCALE
     for dtype, zero, ranks in [
         *(("fp32", zero, 2) for zero in range(4)),
         *(("fp32", zero, 1) for zero in (0, 2, 3)),

@@ -44,7 +44,7 @@ def recorded_model(job: Job, project: Project) -> str | None:
 
 def _newest_whole(run: Run) -> tuple[int, dict[int, str]]:
     """Its step, 0 if none was ever saved, and what is wrong with each newer one."""
-    damaged = {}
+    damaged: dict[int, str] = {}
     for step, folder in reversed(run.checkpoints().items()):
         if not (fault := damage(folder)):
             return step, damaged

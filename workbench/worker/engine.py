@@ -40,7 +40,7 @@ class Update:
 class Engine:
     def __init__(self, module: torch.nn.Module, config: dict[str, Any]) -> None:
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in trained if len(shape_of(p)) >= 2]},
             {"params": [p for p in trained if len(shape_of(p)) < 2], "weight_decay": 0.0},  # biases and norms
         ]
@@ -111,12 +111,24 @@ class Engine:
         self._engine.save_checkpoint(str(folder), tag=tag, save_latest=False)
 
     def load(self, folder: Path, universal: bool) -> None:
+        optimizer = self._engine.basic_optimizer
+        own = [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in optimizer.param_groups
+        ]
         self._engine._config.load_universal_checkpoint = universal
         with chdir(folder.parent):  # DeepSpeed globs the path, so a `[` anywhere above would hide the files
             loaded, _ = self._engine.load_checkpoint(".", tag=folder.name)
         self._engine._config.load_universal_checkpoint = False
         if loaded is None:  # DeepSpeed only warns
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
+        # From a universal checkpoint ZeRO-3 gives every group the first one's weight decay, and all of them
+        # one step counter, which Adam then advances once for each.
+        for group, settings in zip(optimizer.param_groups, own, strict=True):
+            group.update(settings)
+        for state in optimizer.state.values():
+            if torch.is_tensor(state.get("step")):
+                state["step"] = state["step"].clone()
 
     def whole_weights(self) -> dict[str, torch.Tensor] | None:
         """Called on every rank; whole on rank 0. ZeRO-3's own state_dict holds empty tensors."""
