@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from io import TextIOWrapper
 from typing import TYPE_CHECKING, Any
 
 from typer import Context, Exit
@@ -150,6 +151,8 @@ def _show(found: "Survey", options: Namespace) -> None:
     from workbench.views.tensor_table import TensorTable
     from workbench.views.tensor_verdict import verdict
 
+    if isinstance(sys.stdout, TextIOWrapper):  # a login node's locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     rows = grouped(found.rows) if options.group else found.rows
     if options.sort != "name" or options.reverse:
         rows = ordered(rows, options.sort, options.reverse)

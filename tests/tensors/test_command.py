@@ -52,6 +52,11 @@ def test_names_stay_text(tmp_path):
     assert {row["name"] for row in wb_json("inspect", "x.pt", cwd=tmp_path)["tensors"]} == set(names)
 
 
+def test_an_ascii_terminal(tmp_path):
+    torch.save({"é": torch.ones(1)}, tmp_path / "x.pt")
+    assert r"\xe9" in wb("inspect", "x.pt", cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

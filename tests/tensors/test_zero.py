@@ -183,6 +183,19 @@ def test_zero_0_numbers_what_it_cannot_name(copy):
     ]
 
 
+def test_zero_0_with_a_fused_optimizer(saved, copy):
+    # FusedAdam needs a compiler, so the layout is made from the unfused one, as its source describes.
+    folder = copy(1, "0-fp16")
+    masters = torch.load(saved(1, "0-fp16") / "truth.pt")["master"]
+    content = torch.load(path := folder / "mp_rank_00_model_states.pt")
+    untrained = ("positions", "head.weight")
+    flat = torch.cat([masters[name].float().flatten() for name in content["module"] if name not in untrained])
+    content["optimizer"] = {"fp32_groups_flat": [flat]}
+    torch.save(content, path)
+    expected = {name: tensor if name == "positions" else tensor.float() for name, tensor in masters.items()}
+    assert_holds(open_checkpoint(folder, "master"), expected)
+
+
 def test_an_ungathered_zero_3_save_is_a_fault(saved):
     findings = findings_of(saved(2, "3-fp32") / "ungathered.bin")
     assert {where for level, where, message in findings if level == "error" and "placeholder" in message} >= {

@@ -42,7 +42,9 @@ def _download(name: str, fix: str) -> Path:
                 hf_hub_download(name, shard, revision=path.parent.name)
             return path
         cause = (
-            "Hugging Face cannot be reached" if is_offline else "its repository has no weights that wb reads"
+            "Hugging Face cannot be reached or refused it"
+            if is_offline
+            else "its repository has no weights that wb reads"
         )
     except errors.GatedRepoError:
         cause, fix = "the model is gated", "Accept its licence on Hugging Face, then run `hf auth login`."
