@@ -6,7 +6,7 @@ WB := "$(BIN)/python" -m workbench
 PYTEST := "$(BIN)/python" -m pytest
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test test-real test-gpu lint screenshot
+.PHONY: demo install test test-real test-gpu lint docs
 
 demo: install
 	test -f demo/wb.yaml || $(WB) init demo --model tiny --dtype fp32
@@ -29,7 +29,8 @@ lint: $(VENV)/.developing
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-screenshot: install
+docs: install
+	"$(BIN)/python" docs/reference.py
 	"$(BIN)/python" docs/screenshot.py
 
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from workbench.commands.data import showing_progress
 from workbench.commands.output import err, print_findings
 from workbench.config.project import Override, Project, find_root, load, runs_folder
 from workbench.findings import Finding
@@ -48,8 +49,8 @@ class Start:
         elif self.name is not None:
             check_name(self.project.runs, self.name)
         model = resume.recorded_model(self.earlier.job, self.project) if self.earlier else None
-        with err.status("Reading and tokenizing the data"):
-            draft = make_draft(self.project, cluster, model)
+        with showing_progress() as progress:
+            draft = make_draft(self.project, cluster, model, progress)
         draft.findings += self.changes
         return draft
 

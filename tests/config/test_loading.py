@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from workbench.commands.options import load_project
 from workbench.config.document import Document, dump
 from workbench.config.edit import set_value
-from workbench.config.explain import known_keys, leaf_keys
+from workbench.config.explain import known_keys
 from workbench.config.project import Override, build
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
@@ -143,6 +144,7 @@ def test_no_value_ends_in_a_traceback(key, text):
         assert build(Path("/"), shown).settings == project.settings
 
 
-def test_the_reference_names_every_key():
-    reference = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    assert [key for key in leaf_keys() if f"`{key}`" not in reference] == []
+def test_the_reference_is_what_the_schema_generates():
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "settings.md").read_text()
+    assert runpy.run_path(str(docs / "reference.py"))["regenerated"](page) == page

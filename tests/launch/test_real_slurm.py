@@ -41,6 +41,8 @@ def in_cluster(namespaces, monkeypatch):
     folder.chmod(0o755)
     host = socket.gethostname().partition(".")[0]
     (folder / "slurm.conf").write_text(CONFIG.format(host=host, address=ADDRESSES[0], folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused; v2 would need systemd
+    (folder / "spool").mkdir()
     (folder / "key").write_bytes(os.urandom(128))
     (folder / "key").chmod(0o400)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
