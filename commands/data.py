@@ -1,5 +1,7 @@
 """`wb data`: what the model will see."""
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -27,6 +29,12 @@ app = command_app(
     no_args_is_help=True,
     help="Show what the model will see.\n\nExample: wb data preview --data chats.jsonl --model tiny",
 )
+
+
+@app.callback()
+def _spell_out_what_cannot_be_printed() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager

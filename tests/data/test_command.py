@@ -110,3 +110,8 @@ def test_a_file_needs_no_project(tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n1,2\n")
     result = wb("data", "stats", "--data", "a.csv", "--model", "tiny", "--json", cwd=tmp_path, expect=2)
     assert result.stdout == "" and "columns: {prompt: x, response: y}" in result.stderr
+
+
+def test_a_terminal_that_takes_only_ascii(data, tmp_path):
+    data("stats")
+    assert "\\u27e6a0" in wb("data", "preview", cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"}).stdout
