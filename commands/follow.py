@@ -50,7 +50,7 @@ def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> Non
 
 
 def print_report(reader: RunReader, console: Console) -> None:
-    console.print(runs.report(reader))
+    console.print(runs.report(reader), soft_wrap=True)
     if reader.outcome.error:
         print_error(WorkbenchError(reader.outcome.error, fix=reader.outcome.fix or ""))
     elif reader.status == "stopped":

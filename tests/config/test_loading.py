@@ -71,6 +71,7 @@ def test_files_as_editors_save_them(file, text):
         ("version: 2\n", "Upgrade wb"),
         ("seed: 1\nseed: 2\n", "wb.yaml:2: .*duplicate key"),
         ("train:\n\tlr: 1\n", "wb.yaml:2: not valid YAML"),
+        ("\n", "is empty"),
         ("- a\n", "not a mapping"),
         ("model: !!python/object/apply:os.getcwd []\n", "wb.yaml:1: model"),
         ("seed: " + "[" * 5000, "past the limit"),

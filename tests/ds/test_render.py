@@ -96,7 +96,7 @@ def test_auto_takes_wbs_value_and_other_keys_are_kept(tmp_path):
     own = {
         "train_batch_size": "auto",
         "fp16": {"enabled": "auto", "loss_scale": 0},
-        "bf16": {"enabled": "auto"},
+        "bf16": {"enabled": "Auto"},
         "scheduler": {"type": "WarmupCosineLR"},
         "zero_optimization": {"stage": 2, "overlap_comm": True, "reduce_bucket_size": "auto"},
     }

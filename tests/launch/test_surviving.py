@@ -4,12 +4,15 @@ import os
 import resource
 import signal
 import subprocess
+from unittest.mock import patch
 
 import psutil
 import pytest
 
 from tests.cli import COMMAND, wb, wb_json
+from tests.folders import live_run
 from tests.launch.live import assert_nothing_is_left, ends, opened, processes_of, reaches, start, until
+from workbench.commands.train import Interrupts
 from workbench.errors import WorkbenchError
 from workbench.runs.checkpoints import damage
 from workbench.runs.liveness import Heartbeat
@@ -77,6 +80,18 @@ def test_a_hung_rank_is_reported_with_stacks_and_can_recover(root):
     assert "stopped" in wb("runs", "stop", "latest", cwd=root).stdout
     assert list(ends(reader).run.checkpoints()) == [reader.step]
     assert_nothing_is_left(root)
+
+
+def test_a_second_ctrl_c_ends_it_at_once(root):
+    attempt = live_run(root)
+    with patch("signal.signal") as install:
+        Interrupts(attempt)
+    handle = install.call_args.args[1]
+    for number in (signal.SIGTERM, signal.SIGINT):
+        handle(number, None)
+        assert (attempt.request("stop").exists(), attempt.request("kill").exists()) == (True, False)
+    handle(signal.SIGINT, None)
+    assert attempt.request("kill").exists()
 
 
 def test_stopping_while_the_model_loads_ends_at_once(root):

@@ -83,7 +83,7 @@ def test_views_resizing_odd_text_and_a_deleted_folder(tmp_path):
     async def script(pilot):
         await sees(pilot, "[bold]m")
         await pilot.press("2")
-        await sees(pilot, "━ learning rate", "━ gradient norm", "━ tokens/s", "━ loss scale")
+        await sees(pilot, "━ learning rate", "━ grad norm", "━ tokens/s", "━ loss scale")
         await pilot.press("3")
         await sees(pilot, r"[/red]\x1b[2J", "1 not finite")
         await pilot.press("4")

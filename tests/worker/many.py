@@ -1,10 +1,12 @@
 """Trains many runs in one set of real DeepSpeed workers, since a worker takes ten seconds to start."""
 
 import os
+import pickle
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from workbench.errors import WorkbenchError
 from workbench.launch.ranks import local_environment
@@ -44,6 +46,7 @@ def train_all(attempts, folder):
     return {attempt.run.name: RunReader(attempt.run) for attempt in attempts}
 
 
+@contextmanager
 def _with_faults(attempt):
     """A run's name says where to stop it, or which fault to plant on its last rank."""
     import torch
@@ -72,7 +75,12 @@ def _with_faults(attempt):
             attempt.request("stop").touch()
         return real_rate(train, number, steps)
 
-    return patch.object(objective, "loss_sum", loss_sum), patch.object(loop, "learning_rate", learning_rate)
+    with (
+        patch.object(objective, "loss_sum", loss_sum),
+        patch.object(loop, "learning_rate", learning_rate),
+        patch("shutil.disk_usage", return_value=Mock(free=1000)) if "no-space" in name else nullcontext(),
+    ):
+        yield
 
 
 def main(paths):
@@ -81,13 +89,14 @@ def main(paths):
     setup.join_ranks()
     for attempt in (Attempt(Path(path)) for path in paths):
         print("RUN", attempt.run.name)
-        planted_loss, step_counter = _with_faults(attempt)
         try:
-            with planted_loss, step_counter:
+            with _with_faults(attempt):
                 loop.train(attempt)
             outcome = Outcome("finished" if attempt.run.model.is_dir() else "stopped")
         except WorkbenchError as error:
             outcome = Outcome("failed", str(error), error.fix)
+        except pickle.UnpicklingError as error:
+            outcome = Outcome("failed", str(error))
         if os.environ["RANK"] == "0":
             outcome.write(attempt.outcome)
 

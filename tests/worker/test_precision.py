@@ -49,6 +49,15 @@ def runs(tmp_path_factory):
         | {"dtype": "fp16", "train.steps": 25, "train.max_skipped_steps": 3}
         | {"deepspeed.overrides": {"fp16": {"initial_scale_power": 32}}},
         "always-inf-gradient": ONE_ROW | {"dtype": "bf16", "train.steps": 5},
+        "always-inf-gradient-20": ONE_ROW | {"dtype": "bf16", "train.steps": 20},
+        "one-inf-gradient-saved": {
+            "dtype": "bf16",
+            "train.steps": 3,
+            "train.save_every": 1,
+            "train.keep_checkpoints": 1,
+        }
+        | {"data.eval_fraction": 0},
+        "no-space": {},
         "ruined": ONE_ROW | {"dtype": "fp16", "train.steps": 1, "train.lr": 1e6} | GENTLE_SCALE,
         "partial": {"model": partial},
         "partial-zero3": {"model": partial, "deepspeed.zero_stage": 3},
@@ -128,9 +137,23 @@ def test_a_loss_scale_that_starts_too_high_comes_down(runs):
     assert run.last("loss") < run.metrics[0]["loss"]
 
 
-def test_a_run_that_applied_no_update_is_no_success(runs):
-    run = runs["always-inf-gradient"]
-    assert (run.status, run.skipped) == ("failed", 5)
+def test_the_checkpoint_after_an_infinite_gradient_is_finite(runs):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    run = runs["one-inf-gradient-saved"]
+    assert (run.metrics[-1]["skipped"], list(run.run.checkpoints())) == (True, [3])
+    masters = get_fp32_state_dict_from_zero_checkpoint(run.run.checkpoint_folder)
+    assert all(tensor.isfinite().all() for tensor in masters.values())
+
+
+def test_too_little_disk_space_is_found_before_the_first_step(runs):
+    assert (runs["no-space"].step, "not enough disk space" in runs["no-space"].outcome.error) == (0, True)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("always-inf-gradient", 5), ("always-inf-gradient-20", 20)])
+def test_a_run_that_applied_no_update_is_no_success(runs, name, steps):
+    run = runs[name]
+    assert (run.status, run.skipped) == ("failed", steps)
     assert not run.run.model.exists()
 
 

@@ -1,6 +1,7 @@
 """A resumed run is the run that one would have had."""
 
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from tests.worker.many import REALLY_PARTITIONED, train_all
 from workbench.commands.options import overrides
 from workbench.commands.starting import Start
 from workbench.launch.cluster import Cluster
+from workbench.runs.checkpoints import Manifest
 from workbench.runs.job import Job
 from workbench.runs.layout import list_runs
 from workbench.runs.reader import RunReader
@@ -67,6 +69,17 @@ def resumed(root, run, *assignments, name=None):
         return Start.of(overrides(list(assignments)), name, run).attempt(Cluster())
 
 
+def plant_code(checkpoint, mark):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(mark),)
+
+    file, manifest = checkpoint / "mp_rank_00_model_states.pt", Manifest.read(checkpoint)
+    torch.save(MakesAFolder(), file)
+    manifest.files[file.name] = file.stat().st_size
+    manifest.write(checkpoint)
+
+
 def train_by_size(attempts, root):
     found = {}
     for ranks in (1, 2):
@@ -88,6 +101,7 @@ def runs(tmp_path_factory):
     first.append(
         create(project_at(root, BASE | SAME["zero2-global"] | {"train.save_every": 3}), "stop-at-7-damaged")
     )
+    first.append(create(project_at(root, BASE), "stop-at-1-trapped"))
     assert {run.status for name, run in train_by_size(first, root).items() if "stop" in name} == {"stopped"}
 
     moved = root.rename(root.with_name("moved [here] #1"))
@@ -96,6 +110,7 @@ def runs(tmp_path_factory):
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
+    plant_code(moved / "runs/stop-at-1-trapped/checkpoints/step-1", moved / "sprung")
     second = [resumed(moved, "stop-at-7-fp32-zero2-from1", "train.lr=1e-4", "train.steps=9", name="fork")]
     second.append(resumed(moved, "stop-at-7-fp32-zero2-from1", "train.micro_batch_size=1", name="micro"))
     second += [resumed(moved, f"stop-at-7-{name}") for name in [*SAME, "damaged"]]
@@ -103,7 +118,7 @@ def runs(tmp_path_factory):
         resumed(moved, f"stop-at-7-{name}", f"launch.nproc={3 - c['launch.nproc']}")
         for name, c in RESIZED.items()
     ]
-    train_by_size(second, moved)
+    train_by_size([*second, resumed(moved, "stop-at-1-trapped")], moved)
     return {run.name: RunReader(run) for run in list_runs(moved / "runs")}
 
 
@@ -167,3 +182,9 @@ def test_the_last_checkpoints_and_the_best_are_kept(runs):
     run = runs["keeping"]
     best = min(run.metrics, key=lambda entry: entry["eval_loss"])["step"]
     assert list(run.run.checkpoints()) == [best, 14, 15]
+
+
+def test_resuming_runs_no_code_from_a_checkpoint(runs):
+    run = runs["stop-at-1-trapped"]
+    assert (run.status, "mkdir" in run.outcome.error) == ("failed", True)
+    assert not (run.run.path.parent.parent / "sprung").exists()

@@ -50,6 +50,9 @@ UNEVEN = {
     for size in (1, 3)
 }
 GPT2 = {f"gpt2-zero{zero}": case("fp32", zero, 2, steps=3) | {"model": "gpt2-small"} for zero in (2, 3)}
+GPT2["gpt2-no-gather"] = GPT2["gpt2-zero3"] | {
+    "deepspeed.overrides.zero_optimization.stage3_gather_16bit_weights_on_model_save": False
+}
 UNTRAINED = {
     f"untrained-zero{zero}": case("bf16", zero, 2, steps=1, lr=0) | {"model": "wide"} for zero in (1, 2, 3)
 }

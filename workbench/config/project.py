@@ -128,7 +128,10 @@ def require_root() -> Path:
 
 
 def read_document(root: Path) -> Document:
-    return Document(read_settings_text(root / FILE_NAME), FILE_NAME)
+    text = read_settings_text(root / FILE_NAME)
+    if not text.strip():  # more likely lost than meant, and the defaults would train something else
+        raise WorkbenchError("is empty", where=FILE_NAME, fix="Restore it, or delete it and run `wb init`.")
+    return Document(text, FILE_NAME)
 
 
 def build(root: Path, document: Document, overrides: Sequence[Override] = ()) -> Project:

@@ -39,7 +39,7 @@ def _leaves(tree: dict[str, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]
         key = (*prefix, *name.split("."))
         if isinstance(value, dict):
             yield from _leaves(value, key)
-        elif value != "auto":  # Hugging Face's word for "the trainer's own value"
+        elif str(value).strip().lower() != "auto":  # Hugging Face's word for "the trainer's own value"
             yield key, value
 
 

@@ -88,7 +88,7 @@ class RunScreen(Screen[None]):
                 _series(reader, "eval_loss", "evaluation loss", palette.EVAL, marked=True),
             ],
             "lr": [_series(reader, "lr", "learning rate", palette.RATE)],
-            "grad_norm": [_series(reader, "grad_norm", "gradient norm", palette.GRADIENT)],
+            "grad_norm": [_series(reader, "grad_norm", "grad norm", palette.GRADIENT)],
             "speed": [Series("tokens/s", palette.SPEED, steps, speeds)],
             "loss_scale": [scale],
         }

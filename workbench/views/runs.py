@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -48,7 +47,7 @@ def _trend(reader: RunReader, name: str) -> str | None:
     return " → ".join(f"{number(entry[name])} at step {entry['step']}" for entry in ends) or None
 
 
-def report(reader: RunReader) -> RenderableType:
+def report(reader: RunReader) -> Text:
     metrics, job, best_step = reader.metrics, reader.job, best(reader.run)
     tokens, seconds = (sum(entry[name] for entry in metrics) for name in ("tokens", "seconds"))
     rows = {
@@ -67,13 +66,10 @@ def report(reader: RunReader) -> RenderableType:
             reader.run.model if reader.run.model.is_dir() else reader.run.path
         ),
     }
-    table = Table.grid(padding=(0, 2), pad_edge=True)
-    table.add_column(style="dim")
-    table.add_column(overflow="fold")
-    for name, value in rows.items():
-        if value:
-            table.add_row(name, literal(value))
-    return Group(Text.assemble(literal(reader.run.name, "bold"), " ", status(reader.status)), table)
+    lines = [Text.assemble((f"  {name:<13}", "dim"), literal(value)) for name, value in rows.items() if value]
+    return Text("\n").join(
+        [Text.assemble(literal(reader.run.name, "bold"), " ", status(reader.status)), *lines]
+    )
 
 
 def listing(readers: Sequence[RunReader], width: int) -> Table:

@@ -14,6 +14,7 @@ from workbench.config.schema import Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.files import atomic, sync
+from workbench.worker.allocator import releasing_freed_memory
 
 
 def _dropout_rates(config: Any) -> Iterator[tuple[Any, str, float]]:
@@ -42,6 +43,7 @@ def _refuse_unless_causal(config: Any, name: str) -> None:
 
 
 class Pretrained:
+    @releasing_freed_memory()
     def __init__(self, name: str, dtype: str, train: Train, deepspeed_config: dict[str, Any]) -> None:
         # While this object lives, from_pretrained shards each layer as it is made under ZeRO-3.
         self._sharding = HfDeepSpeedConfig(copy.deepcopy(deepspeed_config))
