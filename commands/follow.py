@@ -37,6 +37,9 @@ def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> Non
             if "eval_loss" in entry and step > evaluated:
                 evaluated = step
                 lines.append(f"step {step}: evaluation loss {entry['eval_loss']:.4f}")
+                lines += [
+                    f"  {name}: {loss:.4f}" for name, loss in entry.get("eval_loss_by_source", {}).items()
+                ]
             for line in lines:
                 console.print(literal(line), soft_wrap=True)
                 last_line = time.monotonic()

@@ -1,5 +1,6 @@
 """Real DeepSpeed against plain PyTorch in float64."""
 
+import json
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
-from tests.projects import create, project_at, save_gpt2, write_project
+from tests.projects import create, project_at, ragged_rows, save_gpt2, write_project
 from tests.worker.many import REALLY_PARTITIONED, train_all
 from tests.worker.reference import mean_loss, train_plainly
 from workbench.data.prepare import prepare
@@ -53,6 +54,7 @@ GPT2 = {f"gpt2-zero{zero}": case("fp32", zero, 2, steps=3) | {"model": "gpt2-sma
 GPT2["gpt2-no-gather"] = GPT2["gpt2-zero3"] | {
     "deepspeed.overrides.zero_optimization.stage3_gather_16bit_weights_on_model_save": False
 }
+MIXED = case(ranks=2, steps=2) | {"data.train": ["data/train.jsonl", "second.jsonl"]}
 UNTRAINED = {
     f"untrained-zero{zero}": case("bf16", zero, 2, steps=1, lr=0) | {"model": "wide"} for zero in (1, 2, 3)
 }
@@ -68,7 +70,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(root):
-    cases = EXACT | HALF | UNEVEN | GPT2 | UNTRAINED
+    (root / "second.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ragged_rows(7)))
+    cases = EXACT | HALF | UNEVEN | GPT2 | UNTRAINED | {"mixed": MIXED}
     found = {}
     for ranks in (1, 2):
         chosen = {name: changes for name, changes in cases.items() if changes["launch.nproc"] == ranks}
@@ -170,3 +173,13 @@ def test_deepspeeds_own_tool_reads_the_checkpoint(runs, name):
     torch.testing.assert_close(
         dict(weights), load_file(runs[name].run.model / "model.safetensors"), rtol=0, atol=0
     )
+
+
+def test_each_source_has_its_own_evaluation_loss(runs, root):
+    project = project_at(root, BASE | MIXED)
+    model, held_out = train_plainly(project)[0], prepare(project, locate_model(project)).eval
+    expected = {source: mean_loss(model, list(rows)) for source, rows in held_out.items()}
+    assert len(expected) == 2
+    assert runs["mixed"].last("eval_loss_by_source") == pytest.approx(expected, rel=1e-5)
+    everything = [row for rows in held_out.values() for row in rows]
+    assert runs["mixed"].last("eval_loss") == pytest.approx(mean_loss(model, everything), rel=1e-5)

@@ -85,7 +85,7 @@ class RunReader:
     def skipped(self) -> int:
         return sum(entry["skipped"] for entry in self.metrics)
 
-    def last(self, name: str) -> float | None:
+    def last(self, name: str) -> Any:
         return next((entry[name] for entry in reversed(self.metrics) if name in entry), None)
 
     @property

@@ -50,12 +50,14 @@ def _trend(reader: RunReader, name: str) -> str | None:
 def report(reader: RunReader) -> Text:
     metrics, job, best_step = reader.metrics, reader.job, best(reader.run)
     tokens, seconds = (sum(entry[name] for entry in metrics) for name in ("tokens", "seconds"))
+    by_source = reader.last("eval_loss_by_source") or {}
     rows = {
         "model": f"{job.settings['model']} ({job.settings['objective']})",
         "setup": setup(job.plan),
         "steps": f"{reader.step} of {job.steps}" + (f", {reader.skipped} skipped" if reader.skipped else ""),
         "loss": _trend(reader, "loss"),
         "eval loss": _trend(reader, "eval_loss"),
+        "by source": ", ".join(f"{name} {number(loss)}" for name, loss in by_source.items()),
         "speed": seconds
         and f"{compact(tokens / seconds)} tokens/s; {compact(tokens)} tokens in {duration(seconds)}",
         "checkpoints": ", ".join(
