@@ -7,6 +7,7 @@ import pytest
 from workbench.tensors.arrays import read_objects
 from workbench.tensors.survey import survey
 from workbench.tui.browser import TYPING_PAUSE_SECONDS, Browser
+from workbench.tui.browser_tree import tree
 
 MODEL = {
     "head": np.float32([1e5, 1e-9, 1e-6, 1, 2, np.nan]),
@@ -60,6 +61,11 @@ def test_tree_search_sort_histogram_and_verdict(size):
 def test_the_end_of_a_long_list_is_reached():
     (screen,) = browse({f"t{index}": np.float32([index]) for index in range(3000)}, (80, 24), "end")
     assert re.search(r"t2999 +1 +fp32 +1 +2999 ", screen)
+
+
+def test_a_node_does_not_spell_out_its_tree_for_textuals_log():
+    root = tree(survey(read_objects(MODEL)).rows, 100)
+    assert len(repr(root.children[-1])) < 100
 
 
 @pytest.mark.parametrize("tensors", [{}, {"x": np.float64([5e-324, 1.7e308])}])

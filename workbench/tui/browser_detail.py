@@ -52,7 +52,7 @@ class Detail(Widget):
                 self.result = "Choose a tensor, or a smaller module, to see its histogram."
         self.refresh()
 
-    @work(thread=True)
+    @work(thread=True, description="histogram")
     def _count(self, node: Node, tensors: Sequence[Tensor]) -> None:
         worker = get_current_worker()
         try:

@@ -9,7 +9,7 @@ from workbench.tensors.rows import Row, combine, ordered
 MAX_DEPTH = 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # Textual logs messages by repr, which would spell out the whole tree
 class Node:
     label: str
     rows: Sequence[Row]
