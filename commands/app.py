@@ -1,54 +1,48 @@
-"""Wires the commands together and prints their errors."""
+"""Finds the command, and prints its errors."""
 
+import os
 import sys
 from importlib import import_module
-from typing import Any
-
-import typer
-from typer.core import TyperGroup
+from io import TextIOWrapper
 
 from workbench.errors import WorkbenchError
 
-# Each is a module beside this one with a Typer named `app`, imported only when it is called.
+# Each is a module beside this one with a callable named `app`, imported only when it is called.
 COMMANDS = {
     "init": "Scaffold a project that trains as it stands.",
     "config": "Read and edit wb.yaml, and render DeepSpeed's JSON.",
     "data": "Show what the model will see.",
-    "train": "Train, under a live dashboard.",
+    "train": "Train or resume, under a live dashboard.",
     "watch": "Open the dashboard on a run, live or finished.",
     "runs": "List, report and stop runs.",
     "inspect": "Tabulate the tensors of a checkpoint, model or run.",
 }
+SUMMARY = "A terminal workbench for training language models on DeepSpeed.\n\nStart with: wb init my-project"
 
 
-class LazyGroup(TyperGroup):
-    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        if args and args[0] in COMMANDS:
-            typer_app = import_module(f"workbench.commands.{args[0]}").app
-            self.commands[args[0]] = typer.main.get_command(typer_app)
-        return super().resolve_command(ctx, args)
+def _dispatch(arguments: list[str]) -> None:
+    if arguments and arguments[0] in COMMANDS:
+        name, *rest = arguments
+        import_module(f"workbench.commands.{name}").app(rest, prog_name=f"wb {name}")
+        return
+    from workbench.commands.group import command_app
 
-
-def command_app(**settings: Any) -> typer.Typer:
-    # Plain help: Rich's takes longer to import than all else that --help needs.
-    return typer.Typer(
-        rich_markup_mode=None, pretty_exceptions_enable=False, add_completion=False, **settings
-    )
-
-
-app = command_app(
-    cls=LazyGroup,
-    no_args_is_help=True,
-    help="A terminal workbench for training language models on DeepSpeed.\n\nStart with: wb init my-project",
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for name, summary in COMMANDS.items():
-    app.command(name, help=summary)(lambda: None)
+    overview = command_app(no_args_is_help=True, help=SUMMARY)
+    for name, summary in COMMANDS.items():
+        overview.command(name, help=summary)(lambda: None)
+    overview([argument for argument in arguments[:1] if argument != "--"], prog_name="wb")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # a login node's locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="wb")
+        _dispatch(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        sys.exit(1)
     except (WorkbenchError, OSError) as error:
         from workbench.commands.output import print_error
 

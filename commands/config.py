@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 import typer
 
 from workbench.commands import options
-from workbench.commands.app import command_app
+from workbench.commands.group import command_app
 from workbench.commands.output import out, print_findings, print_json
 from workbench.config.document import dump
 from workbench.config.edit import set_value

@@ -1,14 +1,12 @@
 """`wb data`: what the model will see."""
 
-import io
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 from typer import Option
 
-from workbench.commands.app import command_app
+from workbench.commands.group import command_app
 from workbench.commands.options import Data, Json, Model, Set, load_project
 from workbench.commands.output import err, out, print_findings, print_json
 from workbench.config.project import Project
@@ -29,12 +27,6 @@ app = command_app(
     no_args_is_help=True,
     help="Show what the model will see.\n\nExample: wb data preview --data chats.jsonl --model tiny",
 )
-
-
-@app.callback()
-def _spell_out_what_cannot_be_printed() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from workbench.commands import options
-from workbench.commands.app import command_app
+from workbench.commands.group import command_app
 from workbench.commands.output import out, print_error
 from workbench.config.document import Document
 from workbench.config.project import FILE_NAME, Project, build, exists_from_here

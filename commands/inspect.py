@@ -4,21 +4,14 @@ import gc
 import os
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from io import TextIOWrapper
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NoReturn
 
-from typer import Context, Exit
-from typer.core import TyperCommand
-
-from workbench.commands.app import command_app
 from workbench.commands.output import err, out, print_findings, print_json
 from workbench.errors import WorkbenchError, nearest
 
 if TYPE_CHECKING:
     from workbench.tensors.checkpoint import Checkpoint
     from workbench.tensors.survey import Survey
-
-app = command_app()
 
 _STATES = ("weights", "master", "exp_avg", "exp_avg_sq")
 _NEEDS = {"overflow": "cast", "underflow": "cast", "relative_change": "diff", "changed": "diff"}
@@ -29,9 +22,9 @@ _EXAMPLES = """Examples:
   wb inspect latest --diff HuggingFaceTB/SmolLM2-135M-Instruct"""
 
 
-def _parser() -> ArgumentParser:
+def _parser(prog_name: str) -> ArgumentParser:
     parser = ArgumentParser(
-        "wb inspect",
+        prog_name,
         "%(prog)s [OPTIONS] PATH|RUN|MODEL",
         "Tabulate the tensors of a checkpoint, model or run, and say if they are sane.",
         _EXAMPLES,
@@ -61,16 +54,9 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-class _ParsedByArgparse(TyperCommand):
-    """Typer's own options import pydantic, which takes nearly as long as inspecting a gigabyte."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.obj = _parser().parse_args(args)
-        return []
-
-
-@app.command(cls=_ParsedByArgparse)
-def inspect(context: Context) -> None:
+def app(arguments: list[str], prog_name: str) -> NoReturn:
+    """Not a Typer: importing one, with its pydantic, takes nearly as long as inspecting a gigabyte."""
+    options = _parser(prog_name).parse_args(arguments)
     # The reader has threads of its own. Idle BLAS threads, one a core, would only spin beside them.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()  # importing and reading make many objects and hardly any garbage
@@ -79,7 +65,6 @@ def inspect(context: Context) -> None:
     from workbench.views.tensor_layout import UNLIMITED, WIDE
     from workbench.views.tensor_progress import reading
 
-    options = context.obj
     if options.tui and not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise WorkbenchError("needs a terminal", where="--tui", fix="Leave it out to print the table.")
     options.sort = _sort_field(options)
@@ -103,9 +88,8 @@ def inspect(context: Context) -> None:
     gc.enable()
     _show(found, options)
     if options.check and found.has_faults:
-        raise Exit(1)
-    if checkpoint.missing or (other and other.missing):
-        raise Exit(2)
+        sys.exit(1)
+    sys.exit(2 if checkpoint.missing or (other and other.missing) else 0)
 
 
 def _sort_field(options: Namespace) -> str:
@@ -151,8 +135,6 @@ def _show(found: "Survey", options: Namespace) -> None:
     from workbench.views.tensor_table import TensorTable
     from workbench.views.tensor_verdict import verdict
 
-    if isinstance(sys.stdout, TextIOWrapper):  # a login node's locale may be ASCII
-        sys.stdout.reconfigure(errors="backslashreplace")
     rows = grouped(found.rows) if options.group else found.rows
     if options.sort != "name" or options.reverse:
         rows = ordered(rows, options.sort, options.reverse)

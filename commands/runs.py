@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from workbench.commands import follow, options
-from workbench.commands.app import command_app
+from workbench.commands.group import command_app
 from workbench.commands.output import err, out, print_findings, print_json
 from workbench.config.project import runs_folder
 from workbench.errors import WorkbenchError

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from workbench.commands import follow, options
-from workbench.commands.app import command_app
+from workbench.commands.group import command_app
 from workbench.commands.output import err, out, print_json
 from workbench.commands.starting import Start, print_draft
 from workbench.errors import WorkbenchError

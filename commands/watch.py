@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from workbench.commands import follow
-from workbench.commands.app import command_app
+from workbench.commands.group import command_app
 from workbench.commands.output import out
 from workbench.config.project import runs_folder
 from workbench.runs.layout import find_run
