@@ -75,15 +75,16 @@ def stop(
     if not reader.is_live:
         raise WorkbenchError(f"it is {reader.status}, so there is nothing to stop", where=reader.run.name)
     reader.attempt.request("kill" if now else "stop").touch()
+    warned = now
     with err.status("Waiting for the step to end and be saved"):
         while reader.is_live:
             time.sleep(follow.POLL_SECONDS)
             reader.poll()
-            if reader.status == "stalled" and not now:
-                fix = f"`wb runs stop {reader.run.name} --now` ends it; its last checkpoint stays."
-                raise WorkbenchError(
-                    "it is stalled, so it cannot save", where=reader.run.name, fix=fix, exit_code=1
-                )
+            if reader.status == "stalled" and not warned:
+                saved = max(reader.run.checkpoints(), default=0)
+                message = f"stalled, so this may not end. --now would, and lose the steps after {saved}"
+                print_findings([Finding("warning", reader.run.name, message)])
+                warned = True
     follow.print_report(reader, out)
     if reader.outcome.error:
         sys.exit(1)

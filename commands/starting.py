@@ -35,7 +35,8 @@ class Start:
         if here and runs_folder().resolve() == earlier.run.path.parent:  # runs/ may be a link
             root = here
         name = name or earlier.run.name
-        project, changes = resumed_project(root, earlier.job, overrides, fork=name != earlier.run.name)
+        is_fork, has_checkpoint = name != earlier.run.name, bool(earlier.run.checkpoints())
+        project, changes = resumed_project(root, earlier.job, overrides, is_fork, has_checkpoint)
         return cls(project, name, earlier, changes)
 
     @property

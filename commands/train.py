@@ -12,8 +12,8 @@ from workbench.commands.starting import Start, print_draft
 from workbench.errors import WorkbenchError
 from workbench.launch import slurm
 from workbench.launch.cluster import Cluster
+from workbench.launch.resume import choose_checkpoint
 from workbench.launch.start import launch
-from workbench.runs.create import free_name
 from workbench.runs.layout import Attempt
 from workbench.runs.reader import RunReader
 from workbench.runs.requests import STOP_SIGNALS
@@ -33,21 +33,29 @@ class Interrupts:
             signal.signal(number, self._handle)
 
     def _handle(self, number: int, _frame: object) -> None:
-        self.attempt.request("kill" if number == signal.SIGINT and number in self.seen else "stop").touch()
         if not self.seen:
             err.print("Stopping: saving after this step. Ctrl-C again ends it at once.")
+        self.interrupt(number)
+
+    def interrupt(self, number: int = signal.SIGINT) -> None:
+        self.attempt.request("kill" if number == signal.SIGINT and number in self.seen else "stop").touch()
         self.seen.add(number)
 
 
 def _submit(start: Start, nodes: int, print_only: bool, as_json: bool) -> None:
     project = start.project
-    print_draft(start.draft(Cluster()))  # bad settings or data are found now, not after the queue
-    name = start.name or free_name(project.runs, project.settings.objective)
-    script = slurm.render_script(project, name, nodes, start.earlier.run.name if start.earlier else None)
+    draft = start.draft(Cluster())  # what would be refused is found now, not after the queue
+    if start.earlier:
+        choose_checkpoint(start.earlier, draft)
+    print_draft(draft)
+    script = slurm.render_script(
+        project, start.name, nodes, start.earlier.run.name if start.earlier else None
+    )
     if print_only:
         print(script, end="")
         return
     job = slurm.submit(project, script)
+    name = start.name or f"{project.settings.objective}-job{job}"
     err.print(literal(f"Submitted job {job}. Once it has started, `wb watch {name}` shows it."))
     if as_json:
         print_json({"name": name, "slurm_job": job})
@@ -130,7 +138,7 @@ def train(
     if not (detach or no_tui or as_json) and follow.has_terminal():
         from workbench.tui.dashboard import Dashboard
 
-        Dashboard([reader], exit_when_done=True).run()
+        Dashboard([reader], exit_when_done=True, interrupt=interrupts.interrupt).run()
         reader.poll()
     elif not detach:
         follow.print_lines(reader, err if as_json else out, quiet=cluster.node > 0)

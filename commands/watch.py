@@ -31,3 +31,5 @@ def watch(
     for reader in readers:
         follow.print_lines(reader, out)
         follow.print_report(reader, out)
+    if any(reader.outcome.error for reader in readers):
+        raise typer.Exit(1)

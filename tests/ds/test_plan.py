@@ -10,7 +10,7 @@ from workbench.config.schema import Train
 from workbench.ds import hardware
 from workbench.ds.hardware import Hardware
 from workbench.ds.plan import make_plan
-from workbench.ds.schedule import learning_rate
+from workbench.ds.schedule import is_evaluated, learning_rate
 from workbench.errors import WorkbenchError
 
 
@@ -75,3 +75,11 @@ def test_the_decay_is_transformers_own(schedule):
 def test_warm_up_wastes_no_step_and_wsd_holds_then_falls(warmup):
     rates = [learning_rate(Train(lr=1, schedule="wsd", warmup=warmup), step, 19) for step in range(1, 20)]
     assert rates == pytest.approx([0.25, 0.5, 0.75, *[1] * 14, 2 / 3, 1 / 3])
+
+
+@pytest.mark.parametrize("steps", [7, 1200, 2000, 2400, 100_000])
+def test_automatic_evaluations_are_few_and_meet_the_checkpoints(steps):
+    evaluated = [step for step in range(1, steps + 1) if is_evaluated(Train(), step, steps)]
+    saved = [*range(500, steps, 500), steps]
+    assert 4 <= len(evaluated) <= 10
+    assert len(set(evaluated) & set(saved)) >= min(len(saved), 5)

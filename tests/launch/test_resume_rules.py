@@ -3,16 +3,19 @@
 import contextlib
 import json
 import pickle
+import shutil
 import zipfile
 
 import pytest
 
 from tests.cli import call
 from tests.folders import add_steps
+from tests.projects import project_at
 from workbench.commands.options import overrides
 from workbench.commands.starting import Start
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
+from workbench.models.locate import locate_model
 from workbench.runs.checkpoints import Manifest, damage
 from workbench.runs.job import Job
 from workbench.runs.outcome import Outcome
@@ -148,3 +151,34 @@ def test_the_report_gives_what_the_run_was_made_from(root, stopped, monkeypatch,
     assert report["settings"]["train"]["steps"] == 20
     assert report["data_fingerprint"]
     assert {"torch", "deepspeed", "transformers"} <= set(report["environment"]["versions"])
+
+
+def test_with_no_checkpoint_anything_may_change(root):
+    Outcome("failed", "out of memory").write(begin(root, name="a").outcome)
+    job = Job.read(begin(root, "deepspeed.zero_stage=3", "data.block_size=64", resume="a"))
+    assert (job.start_step, job.plan["zero_stage"], job.data["block_size"]) == (0, 3, 64)
+
+
+def test_a_model_may_move_but_not_change(root):
+    shutil.copytree(locate_model(project_at(root)), root / "base")
+    attempt = begin(root, "model=base", name="a")
+    add_checkpoint(attempt.run, 1)
+    Outcome("stopped").write(attempt.outcome)
+    config = (root / "base").rename(root / "moved") / "config.json"
+    assert Job.read(begin(root, "model=moved", resume="a", name="b")).model == str(config.parent)
+    config.write_text(config.read_text().replace("{", '{"hidden_act": "relu",', 1))
+    with pytest.raises(WorkbenchError, match=r"config\.json"):
+        begin(root, "model=moved", resume="a")
+
+
+def test_a_typo_in_the_file_blocks_no_resume_and_fewer_checkpoints_are_kept_at_once(root, stopped):
+    (root / "wb.yaml").write_text("trian: [")
+    job = Job.read(begin(root, "train.keep_checkpoints=1", resume="a"))
+    assert any("only the run's own settings" in note for note in job.notes)
+    assert list(stopped.checkpoints()) == [6]
+
+
+def test_a_slurm_job_that_could_not_resume_is_not_submitted(root, stopped, monkeypatch, capsys):
+    with (root / "data/train.jsonl").open("a") as data:
+        data.write('{"prompt": "a", "completion": "b"}')
+    assert call(monkeypatch, capsys, root, "train", "--resume", "a", "--slurm", "--print")[0] == 2

@@ -46,6 +46,11 @@ def test_every_value_arrives_as_it_was_written(tmp_path):
     assert not [*tmp_path.rglob("x"), *tmp_path.rglob("y")]
 
 
+def test_an_unnamed_run_is_named_after_its_job(tmp_path):
+    script = render_script(project_at(tmp_path), None, 1, None)
+    assert "sft-job12" in srun_arguments(script, tmp_path, SLURM_JOB_ID="12")
+
+
 def test_only_a_requeued_job_resumes(tmp_path):
     root = write_project(tmp_path / "project")
     script = render_script(project_at(root), "a", 1, None)

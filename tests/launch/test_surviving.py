@@ -33,6 +33,7 @@ def test_a_run_from_start_to_inspect(root):
     assert [entry["step"] for entry in run["metrics"]] == [1, 2, 3]
     assert run["environment"]["versions"]["deepspeed"]
     assert wb_json("runs", "list", cwd=root / "data") == [{k: v for k, v in run.items() if k != "metrics"}]
+    assert len({file.stat().st_mode for file in (root / "runs/a/model").iterdir()}) == 1
     assert wb_json("inspect", "a", cwd=root / "data")["total"]["tensors"] == 21
     assert "step 3/3" in wb("watch", run["path"], cwd=root.parent).stdout
     assert "exists" in wb("train", "--name", "a", cwd=root / "data", expect=2).stderr
@@ -64,7 +65,7 @@ def test_signals_save_and_the_run_outlives_its_terminal(root):
 
 
 def test_a_hung_rank_is_reported_with_stacks_and_can_recover(root):
-    reader = start(root, ENDLESS, "launch.nproc=2", "launch.stall_seconds=2")
+    reader = start(root, ENDLESS, "launch.nproc=2", "launch.stall_seconds=2", "train.save_every=0")
     reaches(reader, 2)
     sockets = [found for process in processes_of(root) for found in process.net_connections()]
     assert {found.laddr.ip for found in sockets} == {"127.0.0.1"}
@@ -74,7 +75,7 @@ def test_a_hung_rank_is_reported_with_stacks_and_can_recover(root):
     until(lambda: (reader.poll(), "rank 1 is suspended" in (reader.outcome.error or ""))[1])
     assert reader.status == "stalled"
     assert "rank 0 is at" in reader.outcome.error
-    assert "_train_step" in reader.attempt.stack(0).read_text() or "_stop_requested" in reader.outcome.error
+    assert "loop.py" in reader.attempt.stack(0).read_text()
     hung.resume()
     until(lambda: (reader.poll(), reader.status == "running")[1])
     assert "stopped" in wb("runs", "stop", "latest", cwd=root).stdout

@@ -12,7 +12,7 @@ from tests.cli import call
 from tests.folders import add_steps, live_run
 from workbench.errors import WorkbenchError
 from workbench.runs.create import check_name
-from workbench.runs.layout import find_run
+from workbench.runs.layout import Run, find_run
 from workbench.runs.lines import last_lines
 from workbench.runs.liveness import Heartbeat
 from workbench.runs.reader import RunReader
@@ -49,10 +49,19 @@ def test_liveness_is_by_process_here_and_by_heartbeat_elsewhere(tmp_path, host, 
     attempt = live_run(tmp_path)
     add_steps(attempt, [1.0])
     reused_pid = [os.getpid(), -99.0]
-    beat = replace(Heartbeat.now(), time=time.time() - age, supervisor=reused_pid, workers=[reused_pid])
+    beat = replace(
+        Heartbeat.now(attempt), time=time.time() - age, supervisor=reused_pid, workers=[reused_pid]
+    )
     replace(beat, host=host or beat.host).write(attempt, 0)
     reader = RunReader(attempt.run)
     assert (reader.status, reader.pids) == (status, [])
+
+
+def test_a_copy_of_a_live_run_is_not_live_and_claims_no_process(tmp_path):
+    attempt = live_run(tmp_path)
+    Heartbeat.now(attempt, [os.getpid()]).write(attempt, 0)
+    copy = RunReader(Run(shutil.copytree(attempt.run.path, tmp_path / "copy")))
+    assert (copy.status, copy.pids, RunReader(attempt.run).pids) == ("lost", [], [os.getpid()])
 
 
 def test_a_deleted_folder_is_a_lost_run(tmp_path):

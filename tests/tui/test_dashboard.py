@@ -124,6 +124,16 @@ def test_quitting_can_stop_the_run_and_waits_for_it(tmp_path):
     drive(script, attempt)
 
 
+def test_ctrl_c_goes_to_the_command_that_started_the_run(tmp_path):
+    presses = []
+
+    async def script(pilot):
+        await pilot.press("ctrl+c", "ctrl+c")
+        assert presses == [1, 1]
+
+    drive(script, live_run(tmp_path), interrupt=lambda: presses.append(1))
+
+
 def test_several_runs_are_shown_in_turn(tmp_path):
     async def script(pilot):
         for name in ("second", "first"):

@@ -11,7 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.runs.layout import Attempt
 from workbench.worker import probes
 from workbench.worker.batches import split
-from workbench.worker.emulation import matrix_products
+from workbench.worker.emulation import sums_in_fp32
 from workbench.worker.failure import describe
 from workbench.worker.model import _refuse_unless_causal
 
@@ -55,10 +55,18 @@ def test_merged_moments_equal_float64_over_the_finite_values(seed, dtype, centre
 
 def test_emulated_fp16_products_round_and_overflow_as_fp16():
     a = torch.tensor([[300.0, 300.0], [1.0, 2**-12]], dtype=torch.float16)
-    with matrix_products(Plan("cpu", "fp16", True, 1, 2, 1, 1, None)):
+    with sums_in_fp32(Plan("cpu", "fp16", True, 1, 2, 1, 1, None)):
         product = a @ a.T
     assert product.dtype == torch.float16
     assert product.tolist() == [[torch.inf, 300.0], [300.0, 1.0]]
+
+
+@pytest.mark.parametrize("emulated", [True, False])
+def test_a_frequent_tokens_embedding_gradient_is_not_summed_in_bf16(emulated):
+    embedding = torch.nn.Embedding(2, 4, dtype=torch.bfloat16)
+    with sums_in_fp32(Plan("cpu", "bf16", emulated, 1, 2, 1, 1, None)):
+        embedding(torch.zeros(768, dtype=torch.long)).sum().backward()
+    assert embedding.weight.grad[0].tolist() == [768] * 4
 
 
 def test_models_that_see_ahead_are_refused():

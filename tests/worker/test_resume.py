@@ -148,6 +148,12 @@ def test_the_cases_exercise_dropout_and_a_moving_loss_scale(runs):
     assert runs["fp16-zero2"].skipped
 
 
+def test_an_evaluation_that_a_stop_cut_short_is_made_up_for(runs):
+    run = runs["stop-at-7-zero0"]
+    assert '"eval"' not in run.run.attempts()[0].records.read_text()
+    assert Manifest.read(run.run.checkpoint(7)).eval_loss == run.metrics[6]["eval_loss"]
+
+
 def test_falling_back_is_said_and_deletes_nothing(runs):
     run = runs["stop-at-7-damaged"]
     assert any("step-7: damaged" in note and "falling back to step 6" in note for note in run.job.notes)

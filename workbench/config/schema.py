@@ -112,7 +112,7 @@ class Train(Section):
     attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE] = "auto"
     """transformers' attention implementation. auto: sdpa where the model has it."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
-    """Steps between evaluations; the last step is always evaluated. auto: five times in the run."""
+    """Steps between evaluations; the last step is always evaluated. auto: five to ten times a run."""
     save_every: Count = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
     keep_checkpoints: Count = 3

@@ -8,12 +8,13 @@ WSD_DECAY_SHARE = 0.2
 AUTO_EVALUATIONS = 5
 
 
-def evaluation_interval(train: Train, steps: int) -> int:
-    if train.eval_every != "auto":
-        return train.eval_every
-    interval = math.ceil(steps / AUTO_EVALUATIONS)
-    # On steps that are saved, where it can be, so that there is a best checkpoint to keep.
-    return interval - interval % train.save_every if 0 < train.save_every < interval else interval
+def is_evaluated(train: Train, step: int, steps: int) -> bool:
+    intervals = [train.eval_every] if isinstance(train.eval_every, int) else []
+    if train.eval_every == "auto":
+        # On steps that are saved, so that there is a best checkpoint to keep.
+        fifth, saves = math.ceil(steps / AUTO_EVALUATIONS), train.save_every
+        intervals = [fifth - fifth % saves] if 0 < saves < fifth else [fifth, saves]
+    return step == steps or any(every and step % every == 0 for every in intervals)
 
 
 def warmup_steps(train: Train, steps: int) -> int:

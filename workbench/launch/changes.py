@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench.config.document import Document, dump
 from workbench.config.explain import leaf_keys
-from workbench.config.project import FILE_NAME, Override, Project, build, read_document
+from workbench.config.project import FILE_NAME, Override, Project, build, file_settings
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -26,14 +26,20 @@ def _is_free(key: str) -> bool:
 
 
 def resumed_project(
-    root: Path, job: Job, overrides: Sequence[Override], fork: bool
+    root: Path, job: Job, overrides: Sequence[Override], fork: bool, has_checkpoint: bool
 ) -> tuple[Project, list[Finding]]:
     """Refuses a change under which the run would not be a continuation of itself."""
     recorded, file_then = (
         Project(root, Settings.model_validate(x)) for x in (job.settings, job.file_settings)
     )
-    file_now = build(root, read_document(root)) if (root / FILE_NAME).is_file() else file_then
     edits, findings = [], []
+    if settings := file_settings(root):
+        file_now = Project(root, settings)
+    else:
+        file_now = file_then
+        findings.append(
+            Finding("warning", FILE_NAME, "missing or wrong, so only the run's own settings count")
+        )
     for key in leaf_keys():
         if file_now.value(key) == file_then.value(key):
             continue
@@ -43,12 +49,12 @@ def resumed_project(
             )
         elif recorded.value(key) != file_now.value(key):
             message = f"changed, but the run keeps {json.dumps(recorded.value(key))} from its command line"
-            findings.append(Finding("note", file_now.where(key), message))
+            findings.append(Finding("note", f"edited {FILE_NAME}: {key}", message))
 
     own = Document(dump(job.settings), FILE_NAME)
     own.lines.clear()
     project = build(root, own, [*edits, *overrides])
-    if project.settings.dtype in ("auto", job.plan["dtype"]):
+    if has_checkpoint and project.settings.dtype in ("auto", job.plan["dtype"]):
         # `auto` must not mean something else on another machine.
         pinned = Override(("dtype",), job.plan["dtype"], "the run")
         project, recorded = build(root, own, [*edits, *overrides, pinned]), build(root, own, [pinned])
@@ -58,7 +64,12 @@ def resumed_project(
         before, now = json.dumps(recorded.value(key)), json.dumps(project.value(key))
         if before == now:
             continue
-        if _is_free(key) or (fork and key in _IN_A_FORK):
+        has_moved = key == "model" and Path(job.model).is_absolute() and not Path(job.model).exists()
+        if key == "train.epochs" and project.settings.train.steps:
+            findings.append(
+                Finding("warning", project.where(key), "has no effect unless train.steps is null")
+            )
+        elif _is_free(key) or has_moved or (fork and key in _IN_A_FORK) or not has_checkpoint:
             findings.append(Finding("note", project.where(key), f"was {before}, and is now {now}"))
         else:
             refused[key] = f"{project.where(key)} was {before}, and is now {now}"

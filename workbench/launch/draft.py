@@ -3,6 +3,7 @@
 import platform
 import socket
 from dataclasses import asdict, dataclass
+from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -12,6 +13,7 @@ from workbench.config.project import Project, file_settings
 from workbench.data.dataset import Dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
+from workbench.data.tokenizer import model_folder
 from workbench.ds.hardware import Hardware, detect
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render
@@ -88,6 +90,7 @@ def make_draft(
         data=dataset.manifest,
         steps=dataset.steps,
         notes=[],
+        model_digest=sha256((model_folder(project, model) / "config.json").read_bytes()).hexdigest(),
         project=str(project.root),
         file_settings=(file_settings(project.root) or project.settings).model_dump(),
         environment=_environment(hardware),

@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.config.project import Project
+from workbench.config.project import Project, file_settings
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch.cluster import Cluster
 from workbench.launch.draft import Draft
 from workbench.launch.start import write_attempt
 from workbench.runs import lines
-from workbench.runs.checkpoints import damage, point_latest_at
+from workbench.runs.checkpoints import damage, point_latest_at, prune
 from workbench.runs.create import new_run, sweep
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run, read_json
@@ -37,9 +37,11 @@ def refuse_if_live(reader: RunReader, cluster: Cluster) -> None:
 
 def recorded_model(job: Job, project: Project) -> str | None:
     """The run's own model, though the project may have moved and `run:latest` may mean another by now."""
-    if project.settings.model.startswith("run:") and not Path(job.model).is_dir():
-        return str(project.runs / Path(job.model).parent.name / "model")
-    return job.model if project.settings.model.startswith("run:") else None
+    if not project.settings.model.startswith("run:") or project.settings.model != job.settings["model"]:
+        return None
+    return (
+        job.model if Path(job.model).is_dir() else str(project.runs / Path(job.model).parent.name / "model")
+    )
 
 
 def _newest_whole(run: Run) -> tuple[int, dict[int, str]]:
@@ -64,6 +66,12 @@ def _compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
             "the data or its tokenization has changed, so the run's place in it is unknown",
             where=project.where("data.train"),
             fix="Put back the files that it began with, or start a new run.",
+        )
+    if before.model_digest != now.model_digest:
+        raise WorkbenchError(
+            "its config.json is not the one that the run began with",
+            where=project.where("model"),
+            fix="Put back the model that it began with, or start a new run.",
         )
     configs = [read_json(run.deepspeed_json, dict), json.loads(json.dumps(draft.deepspeed))]
     for config in configs:
@@ -91,9 +99,10 @@ def _compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
     return findings
 
 
-def _continue(reader: RunReader, draft: Draft) -> dict[int, str]:
+def choose_checkpoint(reader: RunReader, draft: Draft) -> dict[int, str]:
     """Point the draft at the checkpoint. Returns the damaged ones that were passed over."""
-    draft.findings += _compare(reader.job, reader.run, draft)
+    if reader.run.checkpoints():
+        draft.findings += _compare(reader.job, reader.run, draft)
     step, damaged = _newest_whole(reader.run)
     if step > draft.job.steps:
         message = f"{draft.job.steps} steps end before the checkpoint of step {step}"
@@ -104,11 +113,13 @@ def _continue(reader: RunReader, draft: Draft) -> dict[int, str]:
     where = f"its checkpoint of step {step}" if step else "the start, since it saved no checkpoint"
     draft.findings.append(Finding("note", reader.run.name, f"continuing from {where}"))
     draft.job = replace(draft.job, start_step=step)
+    if not file_settings(draft.project.root):
+        draft.job = replace(draft.job, file_settings=reader.job.file_settings)
     return damaged
 
 
 def resume(reader: RunReader, draft: Draft) -> Attempt:
-    run, damaged = reader.run, _continue(reader, draft)
+    run, damaged = reader.run, choose_checkpoint(reader, draft)
     attempt = write_attempt(draft, run, reader.attempt.number + 1)
     for pid in reader.pids:  # workers that were suspended when their supervisor died
         with suppress(ProcessLookupError):
@@ -118,6 +129,9 @@ def resume(reader: RunReader, draft: Draft) -> Attempt:
         run.checkpoint(step).rename(run.checkpoint_folder / f"damaged-step-{step}-attempt-{attempt.number}")
     if draft.job.start_step:
         point_latest_at(run.checkpoint(draft.job.start_step))
+        prune(
+            run, draft.project.settings.train.keep_checkpoints
+        )  # a lower number may be meant to free the disk
     return attempt
 
 
@@ -130,7 +144,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 def fork(reader: RunReader, draft: Draft, name: str) -> Attempt:
     """A new run that owns the checkpoint and the curve up to it, so the first can be deleted."""
-    _continue(reader, draft)
+    choose_checkpoint(reader, draft)
     step = draft.job.start_step
     with new_run(draft.project.runs, name, "") as run:
         attempt = write_attempt(draft, run, 1)

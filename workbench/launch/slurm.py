@@ -28,13 +28,13 @@ def _directive(name: str, value: object, where: str) -> str:
     return f"--{name}" if value is True else f'--{name}="{escaped}"'
 
 
-def render_script(project: Project, name: str, nodes: int, resume: str | None) -> str:
+def render_script(project: Project, name: str | None, nodes: int, resume: str | None) -> str:
     asked = project.settings.launch.slurm
     if clash := sorted(_OWN_OPTIONS & set(asked)):
         fix = "Remove it. The number of nodes is --nnodes."
         raise WorkbenchError("wb sets this itself", where=project.where(f"launch.slurm.{clash[0]}"), fix=fix)
     options = {
-        "job-name": name,
+        "job-name": name or "wb",
         "nodes": nodes,
         "ntasks-per-node": 1,
         "chdir": project.root,
@@ -63,6 +63,7 @@ def render_script(project: Project, name: str, nodes: int, resume: str | None) -
         python=sys.executable,
         root=project.root,
         name=name,
+        objective=project.settings.objective,
         resume=resume,
         settings=[
             f"{key}={value if key == 'model' else json.dumps(value, ensure_ascii=False)}"

@@ -11,7 +11,7 @@ import psutil
 
 from workbench.runs.layout import Attempt
 
-LEAST_SECONDS, LOADING_SECONDS, PAUSE_FACTOR = 30.0, 600.0, 10
+LEAST_SECONDS, DISK_SECONDS, PAUSE_FACTOR = 30.0, 600.0, 10
 FRAMES_SHOWN = 6
 
 
@@ -22,25 +22,24 @@ class StallWatch:
         self._stamp: int | None = None
         self._since = time.monotonic()
         self._longest_pause: float | None = None
+        self._is_on_disk = True  # loading or saving, whose length the steps' pace does not foretell
 
     def _limit(self) -> float:
-        if isinstance(self.seconds, str):
-            unknown_pace = self._longest_pause is None
-            return (
-                LOADING_SECONDS
-                if unknown_pace
-                else max(LEAST_SECONDS, PAUSE_FACTOR * (self._longest_pause or 0))
-            )
-        return self.seconds if self._stamp else max(self.seconds, LOADING_SECONDS)
+        if not isinstance(self.seconds, str):
+            return max(self.seconds, DISK_SECONDS) if self._is_on_disk else self.seconds
+        if self._is_on_disk or self._longest_pause is None:
+            return DISK_SECONDS
+        return max(LEAST_SECONDS, PAUSE_FACTOR * self._longest_pause)
 
     def check(self, pids: dict[int, int]) -> None:
-        stamp, now = None, time.monotonic()
+        status, now = None, time.monotonic()
         with suppress(FileNotFoundError):
-            stamp = self.attempt.progress(self.node).stat().st_mtime_ns
-        if stamp != self._stamp:
-            if self._stamp:
+            status = self.attempt.progress(self.node).stat()
+        if status and status.st_mtime_ns != self._stamp:
+            if not self._is_on_disk:
                 self._longest_pause = max(self._longest_pause or 0, now - self._since)
-            self._stamp, self._since, self.report = stamp, now, None
+            self._stamp, self._is_on_disk = status.st_mtime_ns, status.st_size > 0
+            self._since, self.report = now, None
         elif not self.report and now - self._since > self._limit():
             places = [f"rank {rank} {place}" for rank, place in self._places(pids).items()]
             self.report = "\n".join(

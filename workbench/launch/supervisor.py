@@ -54,7 +54,9 @@ class Supervisor:
             self.stall.check(pids)
             if time.monotonic() >= next_beat or told != (pids, self.stall.report):
                 with suppress(OSError):  # a moment's trouble with the disk must not end a run
-                    Heartbeat.now(pids.values(), self.stall.report).write(self.attempt, self.node)
+                    Heartbeat.now(self.attempt, pids.values(), self.stall.report).write(
+                        self.attempt, self.node
+                    )
                 if lost := self._lost_node():
                     return lost
                 next_beat, told = time.monotonic() + BEAT_SECONDS, (pids, self.stall.report)

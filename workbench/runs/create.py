@@ -61,7 +61,7 @@ def add_attempt(run: Run, number: int, job: Job) -> Attempt:
         with atomic(attempt.path) as temporary:
             temporary.mkdir(parents=True)
             job.write(Attempt(temporary))
-            Heartbeat.now().write(Attempt(temporary), node=0)
+            Heartbeat.now(Attempt(temporary)).write(Attempt(temporary), node=0)
     except OSError:
         if not attempt.path.exists():
             raise

@@ -18,6 +18,8 @@ class Job:
     data: dict[str, Any]
     steps: int
     notes: list[str]
+    model_digest: str = ""
+    """Of its config.json. Its weights are replaced by a checkpoint's."""
     project: str = ""
     """The project's folder at the time."""
     file_settings: dict[str, Any] = field(default_factory=dict)

@@ -64,7 +64,7 @@ class Attempt:
         return self.path / f"node-{node}.heartbeat.json"
 
     def progress(self, node: int) -> Path:
-        """Touched whenever the node's workers get something done."""
+        """Rewritten whenever the node's workers get something done. It is empty unless they are saving."""
         return self.path / f"node-{node}.progress"
 
     def node_log(self, node: int) -> Path:

@@ -1,12 +1,13 @@
 """Whether a run's processes are alive, from this host or another."""
 
 import json
+import math
 import os
 import socket
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -54,17 +55,23 @@ class Heartbeat:
     time: float
     supervisor: list[float]
     workers: list[list[float]]
+    folder: int
+    """The attempt's inode, which tells a copy of a live run from the run."""
     stall: str | None = None
     """While the node makes no progress: where each of its ranks is."""
 
     @classmethod
-    def now(cls, workers: Iterable[int] = (), stall: str | None = None) -> "Heartbeat":
+    def now(cls, attempt: Attempt, workers: Iterable[int] = (), stall: str | None = None) -> "Heartbeat":
         (supervisor,) = _identify([os.getpid()])
-        return cls(socket.gethostname(), _machine(), time.time(), supervisor, _identify(workers), stall)
+        place = socket.gethostname(), _machine()
+        return cls(*place, time.time(), supervisor, _identify(workers), attempt.path.stat().st_ino, stall)
 
     @classmethod
     def read(cls, attempt: Attempt, node: int) -> "Heartbeat":
-        return read_json(attempt.heartbeat(node), lambda content: cls(**content))
+        beat = read_json(attempt.heartbeat(node), lambda content: cls(**content))
+        if beat.is_local and beat.folder != attempt.path.stat().st_ino:
+            return replace(beat, supervisor=[beat.supervisor[0], math.nan], workers=[])
+        return beat
 
     def write(self, attempt: Attempt, node: int) -> None:
         write_text(attempt.heartbeat(node), json.dumps(asdict(self)))
@@ -84,7 +91,8 @@ class Heartbeat:
 
     @property
     def obituary(self) -> str:
-        return f"the supervisor (pid {int(self.supervisor[0])} on {self.host}) was killed or went down"
+        pid = int(self.supervisor[0])
+        return f"the supervisor (pid {pid} on {self.host}) was killed, or this folder was moved or copied"
 
 
 def heartbeats(attempt: Attempt, nodes: int) -> list[Heartbeat]:

@@ -1,6 +1,6 @@
 """The training dashboard. It reads a run's folder, and writes nothing there but a request to stop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
@@ -104,13 +104,19 @@ class Dashboard(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         ("n", "next_run", "next run"),
         ("q", "quit", "quit"),
-        Binding("ctrl+c", "quit", show=False, priority=True),
+        Binding("ctrl+c", "interrupt", show=False, priority=True),
     ]
 
-    def __init__(self, readers: Sequence[RunReader], exit_when_done: bool = False) -> None:
+    def __init__(
+        self,
+        readers: Sequence[RunReader],
+        exit_when_done: bool = False,
+        interrupt: Callable[[], None] | None = None,
+    ) -> None:
         super().__init__()
         self.readers = readers
         self.exit_when_done = exit_when_done
+        self.interrupt = interrupt
         self.run_screen = RunScreen(readers[0])
 
     def on_mount(self) -> None:
@@ -118,6 +124,8 @@ class Dashboard(App[None]):
         self._timer = self.set_interval(POLL_SECONDS, self._poll)
 
     def _poll(self) -> None:
+        if not self.is_running:  # the timer can fire while the widgets are being taken down
+            return
         reader = self.run_screen.reader
         before = reader.outcome
         changed = reader.poll()  # also once it has ended, since it may be resumed
@@ -134,6 +142,14 @@ class Dashboard(App[None]):
         following = self.readers.index(self.run_screen.reader) + 1
         self.run_screen = RunScreen(self.readers[following % len(self.readers)])
         self.switch_screen(self.run_screen)
+
+    async def action_interrupt(self) -> None:
+        """Ctrl-C stops the run of the command that started it. A watcher is asked first."""
+        if self.interrupt and self.run_screen.reader.is_live:
+            self.interrupt()
+            self.notify("Saving after this step. Ctrl-C again ends it at once.")
+        else:
+            await self.action_quit()
 
     async def action_quit(self) -> None:
         reader = self.run_screen.reader

@@ -3,6 +3,7 @@
 import shutil
 from argparse import Namespace
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
@@ -39,7 +40,7 @@ class Checkpoints:
             message = f"not enough disk space: {purpose} {sizes}"
             raise WorkbenchError(message, where=self.run.path, fix=DISK_ADVICE)
 
-    def save(self, step: int, updates: int, eval_loss: float | None) -> None:
+    def save(self, step: int, updates: int) -> None:
         self.require_space(self.bytes, f"the checkpoint of step {step}")
         target = self.run.checkpoint(step)
         folder = self.run.checkpoint_folder / ".saving.tmp" / target.name
@@ -49,7 +50,7 @@ class Checkpoints:
         dist.barrier()
         if self.is_first_rank:
             files = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
-            Manifest(step, self.plan.world_size, updates, eval_loss, files).write(folder)
+            Manifest(step, self.plan.world_size, updates, None, files).write(folder)
             sync(folder)
             folder.rename(target)
             sync(target.parent)
@@ -57,6 +58,12 @@ class Checkpoints:
             point_latest_at(target)
             prune(self.run, self.keep)
         dist.barrier()
+
+    def note_evaluation(self, step: int, loss: float) -> None:
+        folder = self.run.checkpoint(step)
+        if self.is_first_rank and folder.is_dir():
+            replace(Manifest.read(folder), eval_loss=loss).write(folder)
+            prune(self.run, self.keep)
 
     def load(self, step: int) -> Manifest:
         folder = self.run.checkpoint(step)

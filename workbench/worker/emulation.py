@@ -1,4 +1,4 @@
-"""16-bit matrix products on a CPU that has no instructions for them."""
+"""16-bit sums on a CPU, taken as a GPU takes them: in fp32, with one rounding at the end."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,17 +9,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from workbench.ds.plan import Plan
 
 _aten = torch.ops.aten
+# With no instructions for the dtype, torch's own products are many times slower than fp32's.
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+# Every CPU adds up a token's embedding gradients in 16 bits, and so loses those of frequent tokens.
+_SUMS = {_aten.embedding_dense_backward.default}
 
 
-class _ProductsInFp32(TorchDispatchMode):
-    """Multiplies in fp32 and rounds the result once, as a GPU does. torch's own fallback is far slower."""
+class _InFp32(TorchDispatchMode):
+    def __init__(self, operators: set[Any]) -> None:
+        super().__init__()
+        self.operators = operators
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and args[0].element_size() == 2 and len({x.dtype for x in args}) == 1:
-            return func(*(operand.float() for operand in args), **(kwargs or {})).to(args[0].dtype)
-        return func(*args, **(kwargs or {}))
+        if func not in self.operators or args[0].element_size() != 2:
+            return func(*args, **(kwargs or {}))
+        dtype = args[0].dtype
+        wide = (x.float() if torch.is_tensor(x) and x.dtype == dtype else x for x in args)
+        return func(*wide, **(kwargs or {})).to(dtype)
 
 
-def matrix_products(plan: Plan) -> AbstractContextManager[Any]:
-    return _ProductsInFp32() if plan.emulated and plan.device == "cpu" else nullcontext()
+def sums_in_fp32(plan: Plan) -> AbstractContextManager[Any]:
+    if plan.device != "cpu" or plan.dtype == "fp32":
+        return nullcontext()
+    return _InFp32(_SUMS | _PRODUCTS if plan.emulated else _SUMS)

@@ -16,13 +16,17 @@ def evaluate(
     sources: Mapping[str, Sequence[Example]],
     batches_of: Callable[[Sequence[Example]], list[Batch]],
     batch_size: int,
-) -> tuple[float, dict[str, float]]:
-    """Over all sources, and for each."""
+    is_cancelled: Callable[[], bool],
+) -> tuple[float, dict[str, float]] | None:
+    """Over all sources, and for each; or None if it was cancelled."""
     engine.module.eval()
     sums, weights = {}, dict.fromkeys(sources, 0)
     for source, held_out in sources.items():
         own = torch.zeros((), dtype=torch.float64, device=engine.device)
         for start in range(0, len(held_out), batch_size):
+            if is_cancelled():
+                engine.module.train()
+                return None
             examples = held_out[start : start + batch_size]
             weights[source] += objective.weight(examples)
             for batch in batches_of(examples):

@@ -18,14 +18,14 @@ from workbench.config.schema import Settings
 from workbench.data.dataset import Example, open_dataset
 from workbench.data.tokenizer import load_tokenizer
 from workbench.ds.plan import Plan
-from workbench.ds.schedule import evaluation_interval, learning_rate
+from workbench.ds.schedule import is_evaluated, learning_rate
 from workbench.errors import WorkbenchError
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.worker import objective, probes
 from workbench.worker.batches import Batch, collate, split
 from workbench.worker.checkpoints import Checkpoints
-from workbench.worker.emulation import matrix_products
+from workbench.worker.emulation import sums_in_fp32
 from workbench.worker.engine import Engine
 from workbench.worker.evaluation import evaluate
 from workbench.worker.guard import SkipGuard
@@ -35,7 +35,7 @@ from workbench.worker.recorder import Recorder
 
 def train(attempt: Attempt) -> None:
     trainer = Trainer(attempt)
-    with matrix_products(trainer.plan):
+    with sums_in_fp32(trainer.plan):
         trainer.run()
     trainer.engine.close()
 
@@ -65,20 +65,21 @@ class Trainer:
             manifest = self.checkpoints.load(start)
             self.guard.applied = manifest.updates
             self._record_parameters(start)
-            if manifest.eval_loss is None:
-                self._evaluate_if_due(start)
+            if manifest.eval_loss is None and not self._evaluate_if_due(start):
+                return
         print(f"training from step {start + 1} to {steps}")
         for step in range(start + 1, steps + 1):
             self._train_step(step)
-            # A scheduler that asks for a stop will soon kill: saving goes first, and evaluation waits.
-            stopping = step < steps and self._stop_requested()
-            eval_loss = None if stopping else self._evaluate_if_due(step)
-            if stopping or self._due(step, self.train.save_every):
-                self._save(step, eval_loss)
-            if stopping:
+            # Saving goes first: an evaluation can outlast a scheduler's patience, or fail.
+            if is_saved := self._due(step, self.train.save_every):
+                self._save(step)
+            if not self._evaluate_if_due(step) or (step < steps and self._stop_requested()):
+                if not is_saved:
+                    self._save(step)
                 print(f"step {step}: stopped on request")
                 return
         self.guard.require_progress()
+        self.recorder.progress(saving=True)
         weights = self.engine.whole_weights()
         if self.rank == 0 and not self.attempt.run.model.exists():
             self.model.save(self.attempt.run.model, weights, self.tokenizer, self.dataset.stop_token_ids)
@@ -123,27 +124,31 @@ class Trainer:
         if self.train.stats_every:
             self.recorder.parameters({"step": step, **probes.parameter_statistics(self.engine)})
 
-    def _evaluate_if_due(self, step: int) -> float | None:
-        if not self.dataset.eval or not self._due(step, evaluation_interval(self.train, self.job.steps)):
-            return None
-        loss, by_source = evaluate(self.engine, self.dataset.eval, self._batches, self.train.batch_size)
-        by_source = by_source if len(by_source) > 1 else {}
+    def _evaluate_if_due(self, step: int) -> bool:
+        """False if a request to stop cut it short; the resumed run then does it."""
+        if not self.dataset.eval or not is_evaluated(self.train, step, self.job.steps):
+            return True
+        size = self.train.batch_size
+        result = evaluate(self.engine, self.dataset.eval, self._batches, size, self._stop_requested)
+        if result is None:
+            return False
+        loss, by_source = result[0], result[1] if len(result[1]) > 1 else {}
         self.recorder.record("eval", step=step, eval_loss=loss, eval_loss_by_source=by_source or None)
-        print(
-            f"step {step}: evaluation loss {loss:.4f}",
-            *(f"  {k}: {v:.4f}" for k, v in by_source.items()),
-            sep="\n",
-        )
-        return loss
+        print(f"step {step}: evaluation loss {loss:.4f}")
+        for source, value in by_source.items():
+            print(f"  {source}: {value:.4f}")
+        self.checkpoints.note_evaluation(step, loss)
+        return True
 
-    def _save(self, step: int, eval_loss: float | None) -> None:
+    def _save(self, step: int) -> None:
+        self.recorder.progress(saving=True)
         if bad := sum(probes.parameter_statistics(self.engine)["nonfinite"]):
             raise WorkbenchError(
                 f"{bad:,} weights are not finite after step {step}, so they were not saved",
                 fix="Lower train.lr, or use a dtype with more range.",
             )
         self.recorder.flush()
-        self.checkpoints.save(step, self.guard.applied, eval_loss)
+        self.checkpoints.save(step, self.guard.applied)
         self.recorder.record("checkpoint", step=step)
         print(f"step {step}: saved checkpoints/{self.attempt.run.checkpoint(step).name}")
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class Pretrained:
         self._own_dropout = {key: rate for _, key, rate in _dropout_rates(config)}
         if train.dropout is not None:
             for holder, key, _ in list(_dropout_rates(config)):
-                setattr(holder, key, train.dropout)
+                vars(holder)[key] = train.dropout  # setattr would refuse a float where the default is 0
         self.module, loading = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -75,7 +76,7 @@ class Pretrained:
 
     def save(self, folder: Path, weights: Any, tokenizer: Any, stop_token_ids: list[int]) -> None:
         for holder, key, rate in list(_dropout_rates(self.module.config)):
-            setattr(holder, key, self._own_dropout.get(key, rate))
+            vars(holder)[key] = self._own_dropout.get(key, rate)
         generation = self.module.generation_config
         known = generation.eos_token_id
         stops = list(dict.fromkeys([*(known if isinstance(known, list) else [known]), *stop_token_ids]))
@@ -94,4 +95,8 @@ class Pretrained:
         with atomic(folder) as temporary:
             self.module.save_pretrained(temporary, state_dict=weights)
             tokenizer.save_pretrained(temporary)
+            for weights_file in temporary.glob(
+                "*.safetensors"
+            ):  # which are made readable to their owner alone
+                shutil.copymode(temporary / "config.json", weights_file)
             sync(*temporary.rglob("*"), temporary)

@@ -18,9 +18,9 @@ class Recorder:
             attempt.progress(int(os.environ["WB_NODE"])) if os.environ["LOCAL_RANK"] == "0" else None
         )
 
-    def progress(self) -> None:
+    def progress(self, saving: bool = False) -> None:
         if self._progress:
-            self._progress.touch()
+            self._progress.write_bytes(b"saving" if saving else b"")
 
     def record(self, kind: str, **values: Any) -> None:
         """A value of None is left out."""
