@@ -1,8 +1,10 @@
 """Reads a source, tokenizes it and writes its store."""
 
+import gc
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,17 @@ Progress = Callable[[str, int], None]
 Rendered = list[tuple[Row, list[str], Any]]
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A batch's rows outlive Python's young collections, which then set off full ones over all of torch."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def open_reader(project: Project, source: Source) -> tuple[Reader, Report]:
     report = Report(source.name, project.settings.data.skip_bad_rows)
     return Reader(source, project.settings.objective, report), report
@@ -50,7 +63,7 @@ class Encoder:
     def encode(self, source: Source, folder: Path, progress: Progress | None, most: int | None) -> None:
         """Write the source's store. With `most`, stop soon after that many examples."""
         reader, report = open_reader(self._project, source)
-        with Writer(folder) as writer, ThreadPoolExecutor(1) as pool:
+        with Writer(folder) as writer, ThreadPoolExecutor(1) as pool, _collecting_rarely():
             encoder = self._encoder_of(reader.kind, report, writer)
             # The tokenizer's threads work on one batch while this one renders the next.
             waiting: list[tuple[Rendered, Future[list[Any]]]] = []

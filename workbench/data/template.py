@@ -61,6 +61,7 @@ class Template:
         except BadRow as fault:
             raise WorkbenchError(fault.message, where="data.chat_template", fix=OTHER_TEMPLATE) from None
         self._compiled = _compile_jinja_template(tokenizer.get_chat_template())
+        self._compiled.globals = dict(self._compiled.globals)  # a ChainMap is slow to copy for every row
         self._variables = tokenizer.special_tokens_map | {"tools": None, "documents": None}
 
     def fault(self, problem: str) -> BadRow:
