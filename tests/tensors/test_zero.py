@@ -27,7 +27,6 @@ from workbench.tensors.sources import File
 from workbench.tensors.survey import survey
 from workbench.tensors.torch_file import load_archive
 
-
 COMMON = ["1-fp32", "1-bf16-accumulate", "2-bf16-accumulate", "2-fp16", "3-fp32", "3-bf16-accumulate"]
 LAYOUTS = {
     1: [*COMMON, "0-fp32", "0-bf16", "0-fp16", "1-bf16-accumulate-offload", "3-fp16-accumulate"],

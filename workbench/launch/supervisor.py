@@ -84,9 +84,11 @@ class Supervisor:
         return sorted(self.attempt.path.glob(f"rank-*.{kind}.json"), key=lambda path: path.stat().st_mtime_ns)
 
     def _lost_node(self) -> Outcome | None:
-        for beat in heartbeats(self.attempt, self.job.nodes) if self.job.nodes > 1 else []:
-            if not beat.is_alive:
-                return Outcome("failed", f"a node was lost: {beat.obituary}", resume_advice(self.attempt.run))
+        with suppress(OSError):  # NFS can fail a read of a file that is being replaced
+            for beat in heartbeats(self.attempt, self.job.nodes) if self.job.nodes > 1 else []:
+                if not beat.is_alive:
+                    advice = resume_advice(self.attempt.run)
+                    return Outcome("failed", f"a node was lost: {beat.obituary}", advice)
         return None
 
     def _cause(self) -> Outcome:
