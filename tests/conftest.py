@@ -14,3 +14,9 @@ def _private_cache(tmp_path_factory):
 
     os.environ["HF_HOME"] = constants.HF_HOME
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_make_parametrize_id(val, argname):
+    # A file's content is no name: it is long, and gzip's holds the time, on which xdist's workers differ.
+    is_content = isinstance(val, bytes) or (isinstance(val, str) and len(val) > 80)
+    return argname if is_content else None
