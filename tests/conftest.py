@@ -5,6 +5,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+os.environ.pop("COLUMNS", None)  # readline sets it for xdist's workers, and piped output would be cut to it
 
 
 @pytest.fixture(autouse=True, scope="session")
