@@ -106,6 +106,14 @@ def test_auto_takes_wbs_value_and_other_keys_are_kept(tmp_path):
     assert rendered(tmp_path, changes | {"deepspeed.overrides": {"steps_per_print": 5}}) == expected
 
 
+@pytest.mark.parametrize("name", ["max_live_parameters", "stage3_max_live_parameters"])
+def test_a_key_under_its_other_name_replaces_the_built_in_one(tmp_path, name):
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    changes = {"deepspeed.zero_stage": 3, f"deepspeed.overrides.zero_optimization.{name}": 7}
+    assert DeepSpeedConfig(rendered(tmp_path, changes)).zero_config.max_live_parameters == 7
+
+
 def test_a_template_sees_the_plan_and_the_partials(tmp_path):
     text = '{ {% include "precision/" ~ dtype ~ ".j2" %} "steps_per_print": {{ micro_batch_size * 10 }} }'
     config = rendered(tmp_path, with_file(tmp_path, "own.j2", text) | {"dtype": "fp16"})
@@ -137,6 +145,12 @@ def test_a_bad_template_is_named(tmp_path, name, text, expected):
 def test_public_configs_render_as_deepspeed_accepts_or_are_refused(tmp_path):
     from deepspeed.runtime.config import DeepSpeedConfig
 
+    def refusal_of(config):
+        try:
+            DeepSpeedConfig(config)
+        except Exception as error:
+            return str(error)
+
     accepted = 0
     for path in shared_data("deepspeed-configs").iterdir():
         for stage, offload in SHARDINGS:
@@ -150,6 +164,10 @@ def test_public_configs_render_as_deepspeed_accepts_or_are_refused(tmp_path):
             except WorkbenchError as error:
                 assert path.name in str(error)
             else:
-                assert DeepSpeedConfig(config).bfloat16_config.enabled
-                accepted += 1
+                if reason := refusal_of(config):  # then for a fault of the file's own, and none that wb added
+                    own = json.loads(path.read_text())
+                    assert reason in [refusal_of({"train_batch_size": 1, key: own[key]}) for key in own]
+                else:
+                    assert DeepSpeedConfig(config).bfloat16_config.enabled
+                    accepted += 1
     assert accepted >= 15

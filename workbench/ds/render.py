@@ -99,5 +99,8 @@ def _merge(config: dict[str, Any], extra: dict[Key, Any], plan: Plan) -> None:
         config["zero_allow_untested_optimizer"] = True
     unused_blocks = {"scheduler", *DTYPES} - {plan.dtype}
     for key, value in extra.items():
+        if key[0] == "zero_optimization":  # DeepSpeed takes these under either name, but not under both
+            name = str(key[-1]).replace("gather_fp16", "gather_16bit").removeprefix("stage3_")
+            config["zero_optimization"].pop(f"stage3_{name}", None)
         if key[0] not in unused_blocks:
             put(config, key, value)
