@@ -7,6 +7,8 @@ from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.runs.layout import find_run
 
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
 
 def locate_model(project: Project) -> str:
     """The project's model as an absolute folder or a Hugging Face name."""
@@ -27,7 +29,7 @@ def locate_model(project: Project) -> str:
     folder = project.path(name)
     if os.path.isfile(folder / "config.json"):
         return str(folder.resolve())
-    if os.path.exists(folder) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if os.path.exists(folder) or not HUB_NAME.fullmatch(name):
         raise WorkbenchError(
             f"{name} is not a folder with a config.json",
             where=project.where("model"),

@@ -1,7 +1,6 @@
 """Where the weights of a PATH, RUN or MODEL are on disk."""
 
 import os
-import re
 from pathlib import Path
 
 from workbench.errors import WorkbenchError, nearest
@@ -60,11 +59,10 @@ def _download(name: str, fix: str) -> Path:
 def _by_name(name: str) -> Run | Path:
     # Not at the top: a path needs no project, and the settings' schema is slow to import.
     from workbench.config import project
+    from workbench.models.locate import HUB_NAME, locate_model
 
-    runs = (project.find_root() or Path.cwd()) / "runs"
+    runs = project.runs_folder()
     if name == "tiny":
-        from workbench.models.locate import locate_model
-
         return Path(locate_model(project.load([project.Override(("model",), name, name)], required=False)))
     if name == "latest" or name.startswith("run:"):
         return find_run(name.removeprefix("run:"), runs)
@@ -72,11 +70,7 @@ def _by_name(name: str) -> Run | Path:
         return run
     match = nearest(name, [run.name for run in list_runs(runs)])
     fix = f"Did you mean the run {match}?" if match else _WHAT_TO_GIVE
-    if (
-        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-        or name.endswith(_FILE_SUFFIXES)
-        or name[:5] == "runs/"
-    ):
+    if not HUB_NAME.fullmatch(name) or name.endswith(_FILE_SUFFIXES) or name[:5] == "runs/":
         raise WorkbenchError("no such file, folder or run", where=name or "''", fix=fix)
     return _download(name, fix)
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.data.dataset import Example
+from workbench.data.dataset import IGNORED, Example
 from workbench.ds.plan import Plan
 
-NO_LOSS = -100
 # Splitting off a shorter example costs one more pass; keeping it costs its padding.
 MOST_PADDING = {"cpu": 32, "cuda": 512}
 
@@ -51,7 +50,7 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     """
     lengths = np.array([len(example.input_ids) for example in examples] or [2])
     mask = np.arange(lengths.max()) < lengths[:, None]
-    input_ids, labels = np.zeros(mask.shape, np.int64), np.full(mask.shape, NO_LOSS, np.int64)
+    input_ids, labels = np.zeros(mask.shape, np.int64), np.full(mask.shape, IGNORED, np.int64)
     if examples:
         input_ids[mask] = np.concatenate([example.input_ids for example in examples])
         labels[mask] = np.concatenate([example.labels for example in examples])
