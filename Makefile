@@ -18,7 +18,7 @@ test: $(VENV)/.developing
 	HF_HUB_OFFLINE=1 $(PYTEST) --numprocesses 2 --dist loadfile --durations 8
 
 test-real: $(VENV)/.developing
-	$(PYTEST) -m real --durations 8
+	OMP_NUM_THREADS=1 $(PYTEST) -m "real or slow" --numprocesses 2 --dist loadfile --durations 8
 
 test-gpu: $(VENV)/.developing
 	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu
@@ -40,5 +40,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.installed
-	$(INSTALL) ".[dev,hub]"
+	$(INSTALL) ".[dev,hub,4bit,tensorboard]"
 	touch $@

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
+from workbench.config.post_training import Dpo, Grpo, Lora, Ppo
 from workbench.config.values import (
     EMPTY_IS_MAPPING,
     LOWER_CASE,
@@ -14,20 +15,15 @@ from workbench.config.values import (
     NonNegative,
     Positive,
     PositiveCount,
+    Section,
     fraction_or_steps,
 )
 
 # Keys whose values can be paths: relative to the project in wb.yaml, to the current folder in a command.
-PATH_KEYS = {"model", "data.train", "data.eval", "data.chat_template", "deepspeed.template"}
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _heading_alone_means_defaults(cls, value: Any) -> Any:
-        return {} if value is None else value
+PATH_KEYS = {
+    "model", "data.train", "data.eval", "data.chat_template", "deepspeed.template",
+    "ppo.reward_model", "ppo.pretrain_data", "grpo.reward_model",
+}  # fmt: skip
 
 
 Column = Literal[
@@ -111,6 +107,10 @@ class Train(Section):
     """Replaces every dropout rate of the model. null: the model's own."""
     attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE] = "auto"
     """transformers' attention implementation. auto: sdpa where the model has it."""
+    packing: bool = True
+    """true: examples are laid end to end where the model allows it. false: they are padded."""
+    gradient_checkpointing: bool = False
+    """true: activations are computed again in the backward pass, which saves memory and costs a third."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
     """Steps between evaluations; the last step is always evaluated. auto: five to ten times a run."""
     save_every: Count = 500
@@ -123,9 +123,20 @@ class Train(Section):
     """The run fails after this many non-finite steps in a row."""
 
 
-class Lora(Section):
-    rank: Count = 0
-    """0: train all weights. This version trains no adapters."""
+class Samples(Section):
+    prompts: list[Name] = []
+    """Prompts that are answered as training goes on. []: the first three of the held-out examples."""
+    every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
+    """Steps between samples. auto: with evaluations, when they take little of the run's time. 0: off."""
+    max_new_tokens: PositiveCount = 48
+    """The longest sample."""
+
+
+class Monitor(Section):
+    tensorboard: bool = False
+    """true: metrics also go to the run's tensorboard/ folder. Needs the tensorboard extra."""
+    wandb: Name | None = None
+    """A Weights & Biases project that metrics also go to. Needs the wandb package."""
 
 
 class DeepSpeed(Section):
@@ -152,7 +163,7 @@ class Settings(Section):
     version: Annotated[Literal[1], NOT_BOOLEAN] = 1
     """The format of this file."""
     objective: Annotated[Literal["pretrain", "sft", "reward", "dpo", "ppo", "grpo"], LOWER_CASE] = "sft"
-    """What is learnt. This version trains sft and pretrain."""
+    """What is learnt."""
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name, a folder, run:NAME, or tiny."""
     dtype: DtypeName = "auto"
@@ -162,7 +173,12 @@ class Settings(Section):
     data: Data = Data()
     train: Train = Train()
     lora: Lora = Lora()
+    dpo: Dpo = Dpo()
+    ppo: Ppo = Ppo()
+    grpo: Grpo = Grpo()
+    samples: Samples = Samples()
+    monitor: Monitor = Monitor()
     deepspeed: DeepSpeed = DeepSpeed()
     launch: Launch = Launch()
     stages: Annotated[dict[str, dict[str, JsonValue]], EMPTY_IS_MAPPING] = {}
-    """Name -> overrides of the keys above. This version runs no stages."""
+    """Name -> overrides of the keys above. They run in order."""

@@ -56,6 +56,17 @@ class Attempt:
     def parameters(self) -> Path:
         return self.path / "parameters.jsonl"
 
+    @property
+    def rows(self) -> Path:
+        return self.path / "rows.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    def system(self, node: int) -> Path:
+        return self.path / f"node-{node}.system.jsonl"
+
     def request(self, what: Literal["stop", "kill"]) -> Path:
         """An empty file. `stop` saves and ends after this step; `kill` ends at once."""
         return self.path / f"{what}.request"
@@ -103,6 +114,11 @@ class Run:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def replay(self) -> Path:
+        """What `wb doctor` needs to repeat the step on which the run failed."""
+        return self.path / "replay"
 
     @property
     def checkpoint_folder(self) -> Path:

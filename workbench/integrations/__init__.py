@@ -1,0 +1,1 @@
+"""Run folders written by other trainers."""
