@@ -10,12 +10,16 @@ from workbench.errors import WorkbenchError
 # Each is a module beside this one with a callable named `app`, imported only when it is called.
 COMMANDS = {
     "init": "Scaffold a project that trains as it stands.",
-    "config": "Read and edit wb.yaml, and render DeepSpeed's JSON.",
+    "config": "Edit and check wb.yaml, plan memory, and render DeepSpeed's JSON.",
     "data": "Show what the model will see.",
+    "doctor": "Tell which dtypes are safe for this model, data and machine.",
     "train": "Train or resume, under a live dashboard.",
     "watch": "Open the dashboard on a run, live or finished.",
-    "runs": "List, report and stop runs.",
+    "runs": "List, report and steer runs.",
     "inspect": "Tabulate the tensors of a checkpoint, model or run.",
+    "eval": "Measure the loss or preference accuracy of a model or run.",
+    "chat": "Talk to a model, prompted as it was trained.",
+    "export": "Turn a run or checkpoint into a Hugging Face folder.",
 }
 SUMMARY = "A terminal workbench for training language models on DeepSpeed.\n\nStart with: wb init my-project"
 
