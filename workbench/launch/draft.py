@@ -40,7 +40,6 @@ def refuse_unsupported(project: Project) -> None:
     refusals = {
         "objective": settings.objective not in ("sft", "pretrain") and "trains only sft and pretrain",
         "lora.rank": settings.lora.rank > 0 and "trains no adapters",
-        "stages": settings.stages and "runs no stages",
     }
     for key, reason in refusals.items():
         if reason:
