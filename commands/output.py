@@ -34,13 +34,13 @@ def print_json(document: Any, indent: int | None = None) -> None:
 
 def print_findings(findings: Iterable[Finding]) -> None:
     for finding in findings:
-        place = literal(f"{finding.where}: " if finding.where else "", "bold")
+        place = literal(f"{finding.place}: " if finding.place else "", "bold")
         err.print(
             Text.assemble((f"{finding.level}: ", _STYLES[finding.level]), place, literal(finding.message))
         )
+        if finding.fix:
+            err.print(Text.assemble(("fix: ", "bold green"), literal(finding.fix)))
 
 
 def print_error(error: WorkbenchError) -> None:
-    print_findings([Finding("error", error.where, error.message)])
-    if error.fix:
-        err.print(Text.assemble(("fix: ", "bold green"), literal(error.fix)))
+    print_findings([Finding("error", error.where, error.message, error.fix)])
