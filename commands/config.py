@@ -23,12 +23,12 @@ Key = Annotated[str, typer.Argument(metavar="KEY", help="A dotted key, such as t
 
 
 @app.command()
-def show(assignments: options.Set = None, as_json: options.Json = False) -> None:
+def show(stage: options.Stage = None, assignments: options.Set = None, as_json: options.Json = False) -> None:
     """Print every setting, defaults included.
 
     Example: wb config show --json
     """
-    settings = options.load_project(assignments).settings.model_dump()
+    settings = options.load_project(assignments, stage=stage).settings.model_dump()
     if as_json:
         print_json(settings, indent=2)
     else:
@@ -36,12 +36,14 @@ def show(assignments: options.Set = None, as_json: options.Json = False) -> None
 
 
 @app.command()
-def get(key: Key, assignments: options.Set = None, as_json: options.Json = False) -> None:
+def get(
+    key: Key, stage: options.Stage = None, assignments: options.Set = None, as_json: options.Json = False
+) -> None:
     """Print one setting: text as it is, anything else as JSON.
 
     Example: wb config get train.lr
     """
-    value = options.load_project(assignments).value(key)
+    value = options.load_project(assignments, stage=stage).value(key)
     if isinstance(value, str) and not as_json:
         out.print(literal(value), soft_wrap=True)
     else:
@@ -72,6 +74,7 @@ def render(
     dtype: options.Dtype = None,
     zero: options.Zero = None,
     role: Annotated[Literal["train", "eval"], typer.Option(help="eval is for a frozen model.")] = "train",
+    stage: options.Stage = None,
     assignments: options.Set = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
 ) -> None:
@@ -79,7 +82,7 @@ def render(
 
     Example: wb config render --dtype bf16 --zero 3
     """
-    project = options.load_project(assignments, dtype=dtype, zero=zero)
+    project = options.load_project(assignments, stage=stage, dtype=dtype, zero=zero)
     plan, choices = make_plan(project, detect())
     config, findings = render_json(project, plan, role)
     print_findings([*choices, *findings] if role == "train" else [])

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from workbench.commands.group import command_app
-from workbench.commands.options import Data, Json, Model, Set, load_project
+from workbench.commands.options import Data, Json, Model, Set, Stage, load_stages
 from workbench.commands.output import err, out, print_findings, print_json
 from workbench.config.project import Project
 from workbench.data.dataset import Dataset, Example
@@ -15,6 +15,7 @@ from workbench.data.encoding import Progress
 from workbench.data.prepare import check_order, examine
 from workbench.data.stats import statistics
 from workbench.errors import WorkbenchError
+from workbench.findings import Finding
 from workbench.models.locate import locate_model
 from workbench.views import data as views
 from workbench.views import data_preview
@@ -43,8 +44,14 @@ def _examine(project: Project, most: int | None = None) -> Dataset:
     return dataset
 
 
-def _project(assignments: list[str] | None, data: str | None, model: str | None) -> Project:
-    return load_project(assignments, required=data is None, data=data, model=model)
+def _project(
+    assignments: list[str] | None, stage: str | None, data: str | None, model: str | None
+) -> Project:
+    first, *later = load_stages(assignments, required=data is None, stage=stage, data=data, model=model)
+    if later:
+        others = ", ".join(str(project.stage) for project in later)
+        print_findings([Finding("note", "--stage", f"this is stage {first.stage}; the others are {others}")])
+    return first
 
 
 def _as_json(example: Example) -> dict[str, Any]:
@@ -62,6 +69,7 @@ def preview(
     rows: Annotated[int, Option("--rows", min=1, metavar="N", help="How many examples to show.")] = 3,
     data: Data = None,
     model: Model = None,
+    stage: Stage = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
@@ -69,7 +77,7 @@ def preview(
 
     Example: wb data preview --rows 5 --data chats.jsonl
     """
-    dataset = _examine(_project(assignments, data, model), most=rows)
+    dataset = _examine(_project(assignments, stage, data, model), most=rows)
     examples = dataset.examples[:rows]
     if as_json:
         print_json({"examples": [_as_json(example) for example in examples]})
@@ -79,12 +87,18 @@ def preview(
 
 
 @app.command()
-def stats(data: Data = None, model: Model = None, assignments: Set = None, as_json: Json = False) -> None:
+def stats(
+    data: Data = None,
+    model: Model = None,
+    stage: Stage = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
     """Count rows, tokens and steps, and chart the lengths.
 
     Example: wb data stats --set data.block_size=512
     """
-    dataset = _examine(_project(assignments, data, model))
+    dataset = _examine(_project(assignments, stage, data, model))
     if as_json:
         print_json(statistics(dataset))
     else:
@@ -92,12 +106,18 @@ def stats(data: Data = None, model: Model = None, assignments: Set = None, as_js
 
 
 @app.command()
-def order(data: Data = None, model: Model = None, assignments: Set = None, as_json: Json = False) -> None:
+def order(
+    data: Data = None,
+    model: Model = None,
+    stage: Stage = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
     """List the training examples in the order that the run draws them.
 
     Example: wb data order --set data.global_sample_mapping=true --json
     """
-    project = _project(assignments, data, model)
+    project = _project(assignments, stage, data, model)
     dataset = _examine(project)
     check_order(project, dataset)
     if not as_json:

@@ -20,6 +20,7 @@ Model = Annotated[
 Data = Annotated[str | None, Option("--data", metavar="FILE", help="The training data.")]
 Dtype = Annotated[str | None, Option("--dtype", metavar="D", help="fp32, bf16, fp16 or auto.")]
 Zero = Annotated[int | None, Option("--zero", metavar="N", help="The ZeRO stage, 0 to 3.")]
+Stage = Annotated[str | None, Option("--stage", metavar="S", help="One of the stages of wb.yaml.")]
 Run = Annotated[str, Argument(metavar="RUN", help="A run's name, the path of its folder, or latest.")]
 
 _FLAG_KEYS = {
@@ -46,5 +47,14 @@ def overrides(assignments: list[str] | None = None, **flags: object) -> list[Ove
     return found
 
 
-def load_project(assignments: list[str] | None = None, *, required: bool = True, **flags: object) -> Project:
-    return project.load(overrides(assignments, **flags), required=required)
+def load_project(
+    assignments: list[str] | None = None, *, required: bool = True, stage: str | None = None, **flags: object
+) -> Project:
+    return project.load(overrides(assignments, **flags), required=required, stage=stage)
+
+
+def load_stages(
+    assignments: list[str] | None = None, *, required: bool = True, stage: str | None = None, **flags: object
+) -> list[Project]:
+    """Each stage, or the one asked for, or the project alone; `run:STAGE` is what that stage starts from."""
+    return project.load_stages(overrides(assignments, **flags), required=required, stage=stage)

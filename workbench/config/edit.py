@@ -1,10 +1,19 @@
 """Changing one key of wb.yaml."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from workbench.config.document import Document, dotted
-from workbench.config.project import FILE_NAME, Override, Project, build, read_document
+from workbench.config.project import (
+    FILE_NAME,
+    Override,
+    Project,
+    build,
+    build_stages,
+    read_document,
+    with_stand_ins,
+)
 from workbench.errors import WorkbenchError
 from workbench.files import write_text
 
@@ -14,13 +23,15 @@ def set_value(root: Path, change: Override, check: Callable[[Project], object]) 
 
     def error_with(*changes: Override) -> WorkbenchError | None:
         try:
-            check(build(root, document, changes))
+            stages = with_stand_ins(build_stages(root, document, changes))
+            for project in stages.values() or [build(root, document, changes)]:
+                check(project)
         except WorkbenchError as error:
             return error
         return None
 
     document = read_document(root)
-    error = error_with(change)
+    error = error_with(replace(change, in_file=True))
     # Otherwise a file with two faults could not be mended one key at a time.
     if error and (f"{change.flag}: " in str(error) or dotted(change.key) in str(error) or not error_with()):
         raise error

@@ -3,8 +3,8 @@
 import copy
 import glob
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from workbench.config.document import Document, Key, dotted, put
 from workbench.config.explain import explain, suggest_key
 from workbench.config.schema import PATH_KEYS, Settings
+from workbench.config.stages import LINK_KEYS, STAGE_NAME, forget, lay_over, within_stage
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 
@@ -27,17 +28,23 @@ class Override:
     flag: str
     typed: bool = True
     """On a command line, where paths start from the current folder."""
+    in_file: bool = False
+    """As if written in wb.yaml, where a stage's own value beats it."""
 
     @classmethod
     def parse(cls, key: str, text: str, flag: str) -> "Override":
-        key = key.strip()
+        parts = tuple(key.strip().split("."))
         # A name such as `2024`, `*.jsonl` or `a #1.json` is not YAML, and must stay as typed.
-        is_name = key in PATH_KEYS and text != "null" and not text.startswith("[")
-        return cls(tuple(key.split(".")), text if is_name else Document(text, flag).values, flag)
+        is_name = _is_path(parts) and text != "null" and not text.startswith("[")
+        return cls(parts, text if is_name else Document(text, flag).values, flag)
 
     def value_from(self, root: Path) -> Any:
         """The value, with paths made relative to the project."""
-        return _rebase(self.value, root) if self.typed and dotted(self.key) in PATH_KEYS else self.value
+        return _rebase(self.value, root) if self.typed and _is_path(self.key) else self.value
+
+
+def _is_path(key: Key) -> bool:
+    return dotted(within_stage(key)) in PATH_KEYS
 
 
 def exists_from_here(name: str) -> bool:
@@ -67,6 +74,8 @@ class Project:
     root: Path
     settings: Settings = field(default_factory=Settings)
     origins: dict[Key, str] = field(default_factory=dict)
+    stage: str | None = None
+    """The stage of wb.yaml that these settings are for."""
 
     def where(self, key: str) -> str:
         """Where a setting got its value, for messages: `wb.yaml:12: train.lr` or `--set: train.lr`."""
@@ -83,6 +92,19 @@ class Project:
                 raise WorkbenchError("unknown key", where=key, fix=suggest_key(parts[:depth]))
             value = value[part]
         return value
+
+    def changed(self, changes: dict[str, Any]) -> "Project":
+        """With other values for these dotted keys."""
+        values = self.settings.model_dump()
+        for key, value in changes.items():
+            put(values, tuple(key.split(".")), value)
+        return replace(self, settings=Settings.model_validate(values))
+
+    def links(self, stages: Iterable[str]) -> dict[str, str]:
+        """The keys that say `run:STAGE` for one of these stages, each with that stage."""
+        by_value = {f"run:{stage}": stage for stage in stages}
+        keys = [key for key in LINK_KEYS if key.partition(".")[0] in ("model", self.settings.objective)]
+        return {key: by_value[value] for key in keys if (value := self.value(key)) in by_value}
 
     def path(self, name: str) -> Path:
         return self.root / os.path.expanduser(name)
@@ -134,34 +156,103 @@ def read_document(root: Path) -> Document:
     return Document(text, FILE_NAME)
 
 
-def build(root: Path, document: Document, overrides: Sequence[Override] = ()) -> Project:
+def build(
+    root: Path, document: Document, overrides: Sequence[Override] = (), stage: str | None = None
+) -> Project:
+    """The command line beats the stage, which beats the rest of the file."""
     values = {} if document.values is None else copy.deepcopy(document.values)
     if not isinstance(values, dict):
         raise WorkbenchError("not a mapping", where=FILE_NAME, fix="Write one `key: value` a line.")
     origins = {key: f"{FILE_NAME}:{line}" for key, line in document.lines.items()}
-    for override in overrides:
+
+    def apply(override: Override) -> None:
         put(values, override.key, override.value_from(root))
-        origins = {key: at for key, at in origins.items() if key[: len(override.key)] != override.key}
+        forget(origins, override.key)
         origins[override.key] = override.flag
         if override.key[0] not in Settings.model_fields:
             origins.setdefault(override.key[:1], override.flag)
+
+    is_early = [override.in_file or override.key[0] == "stages" for override in overrides]
+    for override, early in zip(overrides, is_early, strict=True):
+        if early:
+            apply(override)
+    _check_stages(values.get("stages"), origins)
+    if stage is not None:
+        lay_over(values, origins, stage)
+    for override, early in zip(overrides, is_early, strict=True):
+        if not early:
+            apply(override)
     try:
-        return Project(root, Settings.model_validate(values), origins)
+        return Project(root, Settings.model_validate(values), origins, stage)
     except ValidationError as error:
         raise explain(error, values, lambda key: _where(origins, key)) from None
 
 
-def file_settings(root: Path) -> Settings | None:
+def _check_stages(stages: Any, origins: dict[Key, str]) -> None:
+    if not isinstance(stages or {}, dict):
+        fix = "Write each stage's name as a key, with its settings indented below."
+        raise WorkbenchError("not a mapping", where=_where(origins, ("stages",)), fix=fix)
+    for name, own in (stages or {}).items():
+        where = _where(origins, ("stages", name))
+        if not STAGE_NAME.fullmatch(name) or name == "latest":
+            fix = "Use up to 40 letters, digits, _ and -. `latest` is reserved."
+            raise WorkbenchError("cannot name a stage", where=where, fix=fix)
+        if own is None:
+            stages[name] = {}
+        elif not isinstance(own, dict) or "stages" in own:
+            fix = "Indent its settings below its name. A stage has no stages of its own."
+            raise WorkbenchError("should hold the settings that it changes", where=where, fix=fix)
+
+
+def build_stages(root: Path, document: Document, overrides: Sequence[Override] = ()) -> dict[str, Project]:
+    """Each stage in order, with `run:STAGE` as it is written. Empty if there are none."""
+    whole = build(root, document, overrides)
+    stages = {name: build(root, document, overrides, name) for name in whole.settings.stages}
+    for index, project in enumerate(stages.values()):
+        for key, stage in project.links(list(stages)[index:]).items():
+            raise WorkbenchError(
+                f"stage {stage} does not come before stage {project.stage}",
+                where=project.where(key),
+                fix=f"Reorder the stages, or name another run by its path, as in run:runs/{stage}.",
+            )
+    return stages
+
+
+def with_stand_ins(stages: dict[str, Project]) -> dict[str, Project]:
+    """`run:STAGE` becomes the model that that stage starts from, which has the same shape and tokenizer."""
+    found: dict[str, Project] = {}
+    for name, project in stages.items():
+        links = project.links(found)
+        found[name] = project.changed({key: found[stage].settings.model for key, stage in links.items()})
+    return found
+
+
+def file_settings(root: Path, stage: str | None = None) -> Settings | None:
     """What wb.yaml says on its own, if it is right without the command line."""
     try:
-        return build(root, read_document(root)).settings
+        return build(root, read_document(root), stage=stage).settings
     except (WorkbenchError, FileNotFoundError):
         return None
 
 
-def load(overrides: Sequence[Override] = (), *, required: bool = True) -> Project:
-    """The nearest project. If there is none and none is required: defaults, in the current folder."""
+def _source(required: bool) -> tuple[Path, Document]:
     root = require_root() if required else find_root()
-    if root is None:
-        return build(Path.cwd(), Document("", FILE_NAME), overrides)
-    return build(root, read_document(root), overrides)
+    return (root, read_document(root)) if root else (Path.cwd(), Document("", FILE_NAME))
+
+
+def load(overrides: Sequence[Override] = (), *, required: bool = True, stage: str | None = None) -> Project:
+    """The nearest project. If there is none and none is required: defaults, in the current folder."""
+    return build(*_source(required), overrides, stage)
+
+
+def load_stages(
+    overrides: Sequence[Override] = (), *, required: bool = True, stage: str | None = None
+) -> list[Project]:
+    """All that would be trained: each stage, or the one asked for, or the project itself if it has none.
+
+    They can be examined before anything has run, since `run:STAGE` is replaced by a stand-in.
+    """
+    root, document = _source(required)
+    asked = build(root, document, overrides, stage)
+    stages = with_stand_ins(build_stages(root, document, overrides))
+    return [stages[stage]] if stage else list(stages.values()) or [asked]
