@@ -17,6 +17,7 @@ from workbench.runs.layout import Attempt
 from workbench.runs.liveness import BEAT_SECONDS, Heartbeat, heartbeats
 from workbench.runs.outcome import Outcome, exit_outcome, resume_advice
 from workbench.runs.requests import stop_on_signals
+from workbench.runs.system import SystemLog
 
 POLL_SECONDS = 0.2
 TORCHRUN_SECONDS = 3.0  # for it to name the rank that died
@@ -28,6 +29,7 @@ class Supervisor:
         self.attempt, self.node, self.job = attempt, node, Job.read(attempt)
         self.ranks = Ranks(attempt, self.job, node)
         self.stall = StallWatch(attempt, node, self.job.settings["launch"]["stall_seconds"])
+        self.pids: dict[int, int] = {}
 
     def run(self) -> None:
         stop_on_signals(self.attempt)
@@ -36,6 +38,8 @@ class Supervisor:
             try:
                 reserve.write_bytes(bytes(RESERVE_BYTES))
                 self.ranks.start(Path(scratch))
+                self.pids = self.ranks.pids()
+                SystemLog(self.attempt, self.node, lambda: self.pids).start()
                 outcome = self._watch()
             except OSError as error:
                 outcome = Outcome("failed", f"the supervisor failed: {error}")
@@ -50,7 +54,7 @@ class Supervisor:
     def _watch(self) -> Outcome:
         next_beat, told = 0.0, None
         while True:
-            pids = self.ranks.pids()
+            pids = self.pids = self.ranks.pids()
             self.stall.check(pids)
             if time.monotonic() >= next_beat or told != (pids, self.stall.report):
                 with suppress(OSError):  # a moment's trouble with the disk must not end a run

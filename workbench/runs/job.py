@@ -20,6 +20,8 @@ class Job:
     notes: list[str]
     model_digest: str = ""
     """Of its config.json. Its weights are replaced by a checkpoint's."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """The requests that it cannot serve, each with the reason."""
     project: str = ""
     """The project's folder at the time."""
     file_settings: dict[str, Any] = field(default_factory=dict)

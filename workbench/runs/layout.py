@@ -71,6 +71,11 @@ class Attempt:
         """An empty file. `stop` saves and ends after this step; `kill` ends at once."""
         return self.path / f"{what}.request"
 
+    @property
+    def inbox(self) -> Path:
+        """A file for each other request, until the run takes it."""
+        return self.path / "requests"
+
     def heartbeat(self, node: int) -> Path:
         return self.path / f"node-{node}.heartbeat.json"
 

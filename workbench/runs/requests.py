@@ -1,11 +1,52 @@
-"""Signals as requests to a run."""
+"""Asking a live run for something. A `request` record with the request's id says that it is done."""
 
+import json
+import math
 import signal
+import time
+import uuid
 from contextlib import suppress
+from typing import Any
 
+from workbench.errors import WorkbenchError
+from workbench.files import write_text
+from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
+from workbench.runs.lines import parse
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+ACTIONS = ("save", "eval", "set-lr")
+
+
+def _is_rate(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
+def send(attempt: Attempt, action: str, value: float | None = None) -> str:
+    """Leave one of ACTIONS for the run's next pause between steps. Refuses what this run cannot do."""
+    if action == "set-lr" and not _is_rate(value):
+        raise WorkbenchError(f"{value} is not a learning rate", fix="Give 0 or more, such as 1e-5.")
+    if reason := Job.read(attempt).refusals.get(action):
+        raise WorkbenchError(f"it cannot take `{action}`: {reason}", where=attempt.run.name)
+    request = {"id": f"{time.time_ns()}-{uuid.uuid4().hex[:8]}", "action": action}
+    if action == "set-lr":
+        request["value"] = value
+    attempt.inbox.mkdir(exist_ok=True)
+    write_text(attempt.inbox / f"{request['id']}.json", json.dumps(request))
+    return str(request["id"])
+
+
+def take(attempt: Attempt) -> list[dict[str, Any]]:
+    """The waiting requests, oldest first and each once. No trouble with them may end a run."""
+    taken = []
+    with suppress(OSError):
+        for path in sorted(attempt.inbox.glob("[!.]*.json")):
+            request = parse(path.read_bytes())
+            path.unlink()
+            action, value = request.get("action"), request.get("value")
+            if action in ACTIONS and (action != "set-lr" or _is_rate(value)):
+                taken.append({"id": path.stem, "action": action, "value": value})
+    return taken
 
 
 def stop_on_signals(attempt: Attempt) -> None:
