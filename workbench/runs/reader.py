@@ -1,16 +1,19 @@
 """A run as its folder describes it, kept up to date by polling."""
 
+from bisect import bisect_right
+from operator import itemgetter
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.runs.job import Job
-from workbench.runs.layout import Run
+from workbench.runs.layout import Attempt, Run
 from workbench.runs.lines import Tail, last_lines, parse
 from workbench.runs.liveness import heartbeats
 from workbench.runs.outcome import Outcome, resume_advice
 
 LIVE = ("starting", "running", "stalled")
 SPEED_WINDOW = 20
+_step_of = itemgetter("step")
 
 
 class RunReader:
@@ -25,18 +28,25 @@ class RunReader:
         if not attempts:
             raise WorkbenchError("has no attempts", where=self.run.path, fix="Restore it from a copy.")
         self.metrics: list[dict[str, Any]] = []
+        self.requests: list[dict[str, Any]] = []
+        """What the run did when asked, less what a resume from an earlier step undid."""
+        self.saves: list[dict[str, Any]] = []
+        self.jobs: dict[Attempt, Job] = {}
         for self.attempt in attempts:
-            self.job = Job.read(self.attempt)
+            self.job = self.jobs[self.attempt] = Job.read(self.attempt)
             # What an earlier attempt did after the checkpoint that this one starts from is done again.
-            self.metrics = [entry for entry in self.metrics if entry["step"] <= self.job.start_step]
+            for records in (self.metrics, self.requests, self.saves):
+                records[:] = [record for record in records if record["step"] <= self.job.start_step]
+            self.skipped = sum(bool(entry.get("skipped")) for entry in self.metrics)
             self._records = Tail(self.attempt.records)
             self._read_records()
 
     def _read_records(self) -> bool:
-        lines = self._records.read()
-        for line in lines:
+        changed = False
+        for line in self._records.read():
             self._add(parse(line))
-        return bool(lines)
+            changed = True
+        return changed
 
     def poll(self) -> bool:
         """Read what is new. Returns whether the metrics changed."""
@@ -55,7 +65,8 @@ class RunReader:
         if outcome:
             self.outcome = outcome
         elif not alive:
-            self.outcome = Outcome("lost", beats[0].obituary, resume_advice(self.run))
+            advice = None if self.is_external else resume_advice(self.run)
+            self.outcome = Outcome("lost", beats[0].obituary, advice)
         elif stalls:
             self.outcome = Outcome("stalled", "\n".join(stalls))
         else:
@@ -63,11 +74,24 @@ class RunReader:
         return changed
 
     def _add(self, record: dict[str, Any]) -> None:
-        kind = record.pop("kind", None)
-        if kind == "step":
-            self.metrics.append(record)
-        elif kind == "eval" and self.metrics and record.get("step") == self.step:
-            self.metrics[-1].update(record)
+        kind, step, metrics = record.pop("kind", None), record.get("step"), self.metrics
+        if not isinstance(step, int):
+            return
+        if kind == "request":
+            self.requests.append(record)
+        elif kind == "checkpoint":
+            self.saves.append(record)
+        elif metrics and step == metrics[-1]["step"] and kind in ("step", "eval"):
+            metrics[-1].update(record)
+        # Another trainer may evaluate at a step that it does not log.
+        elif kind == "step" or (kind == "eval" and self.is_external and step > self.step):
+            metrics.append(record)
+            if record.get("skipped"):
+                self.skipped += 1
+
+    @property
+    def is_external(self) -> bool:
+        return self.job.settings["objective"] == "external"
 
     @property
     def status(self) -> str:
@@ -81,28 +105,27 @@ class RunReader:
     def step(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0
 
-    @property
-    def skipped(self) -> int:
-        return sum(entry["skipped"] for entry in self.metrics)
-
     def last(self, name: str) -> Any:
         return next((entry[name] for entry in reversed(self.metrics) if name in entry), None)
 
     @property
     def tokens_per_second(self) -> float | None:
-        recent = self.metrics[-SPEED_WINDOW:]
+        recent = [entry for entry in self.metrics[-SPEED_WINDOW:] if {"tokens", "seconds"} <= entry.keys()]
         seconds = sum(entry["seconds"] for entry in recent)
         return sum(entry["tokens"] for entry in recent) / seconds if seconds else None
 
     @property
     def seconds_left(self) -> float | None:
         # By the clock over the last fifth of the run, so that evaluating and saving are counted.
-        recent = self.metrics[-max(SPEED_WINDOW, self.job.steps // 5) :]
-        recent = [entry for entry in recent if entry["step"] > self.job.start_step]
-        if not recent or self.status != "running":
+        since = max(self.step - max(SPEED_WINDOW, self.job.steps // 5), self.job.start_step)
+        start = bisect_right(self.metrics, since, key=_step_of)
+        ends = self.metrics[start : start + 2] + self.metrics[max(start, len(self.metrics) - 2) :]
+        timed = [entry for entry in ends if "time" in entry and "seconds" in entry]
+        if not timed or self.status != "running" or self.job.steps < self.step:
             return None
-        elapsed = recent[-1]["time"] - recent[0]["time"] + recent[0]["seconds"]
-        return (self.job.steps - self.step) * elapsed / len(recent)
+        first, last = min(timed, key=_step_of), max(timed, key=_step_of)
+        elapsed = last["time"] - first["time"] + first["seconds"]
+        return (self.job.steps - self.step) * elapsed / (last["step"] - first["step"] + 1)
 
     def parameters(self) -> tuple[int, list[dict[str, Any]]]:
         """The step of the newest parameter statistics, and a row for each tensor."""
@@ -120,10 +143,10 @@ class RunReader:
             "path": str(self.run.path),
             "status": self.status,
             "objective": self.job.settings["objective"],
-            "model": self.job.settings["model"],
-            "dtype": self.job.plan["dtype"],
-            "zero_stage": self.job.plan["zero_stage"],
-            "world_size": self.job.plan["world_size"],
+            "model": self.job.settings.get("model", self.job.model),
+            "dtype": self.job.plan.get("dtype"),
+            "zero_stage": self.job.plan.get("zero_stage"),
+            "world_size": self.job.plan.get("world_size", 1),
             "step": self.step,
             "steps": self.job.steps,
             "skipped_steps": self.skipped,

@@ -12,6 +12,13 @@ from workbench.runs.reader import RunReader
 from workbench.views.text import compact, duration, literal, number
 
 STATUS_STYLES = {"finished": "green", "running": "cyan", "starting": "cyan", "failed": "red", "lost": "red"}
+_STEP_FORMS = {
+    "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.2f}",
+    "reward": "reward {:.4f}",
+    "kl": "kl {:.4f}",
+    "lr": "lr {:.2e}",
+}
 
 
 def status(name: str) -> Text:
@@ -19,22 +26,34 @@ def status(name: str) -> Text:
 
 
 def setup(plan: dict[str, Any]) -> str:
-    dtype = plan["dtype"] + (" (emulated)" if plan["emulated"] else "")
-    ranks = f"{plan['world_size']} {'GPU' if plan['device'] == 'cuda' else 'CPU rank'}"
-    return f"{dtype} · ZeRO-{plan['zero_stage']} · {ranks}{'s' if plan['world_size'] > 1 else ''}"
+    """Another trainer's run may not know all of it."""
+    count, stage = plan.get("world_size", 1), plan.get("zero_stage")
+    parts = [
+        plan.get("dtype") and plan["dtype"] + (" (emulated)" if plan.get("emulated") else ""),
+        stage is not None and f"ZeRO-{stage}",
+        f"{count} {'GPU' if plan.get('device') == 'cuda' else 'CPU rank'}{'s' if count > 1 else ''}",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def model_of(reader: RunReader) -> str:
+    return str(reader.job.settings.get("model") or reader.job.model)
+
+
+def steps_of(reader: RunReader) -> str:
+    return f"{reader.step}/{reader.job.steps or '?'}"
 
 
 def step_line(reader: RunReader, entry: dict[str, Any]) -> str:
-    parts = [
-        f"step {entry['step']:>{len(str(reader.job.steps))}}/{reader.job.steps}",
-        f"loss {entry['loss']:.4f}",
-        f"lr {entry['lr']:.2e}",
-        f"grad {number(entry['grad_norm'], 3):<5}",
-        f"{compact(entry['tokens'] / entry['seconds'])} tok/s",
-    ]
+    parts = [f"step {entry['step']:>{len(str(reader.job.steps))}}/{reader.job.steps or '?'}"]
+    parts += [form.format(entry[name]) for name, form in _STEP_FORMS.items() if name in entry]
+    if "grad_norm" in entry:
+        parts.append(f"grad {number(entry['grad_norm'], 3):<5}")
+    if "tokens" in entry and entry.get("seconds"):
+        parts.append(f"{compact(entry['tokens'] / entry['seconds'])} tok/s")
     if "loss_scale" in entry:
         parts.append(f"scale {entry['loss_scale']:g}")
-    if entry["skipped"]:
+    if entry.get("skipped"):
         parts.append("skipped")
     elif left := reader.seconds_left:
         parts.append(f"{duration(left)} left")
@@ -49,16 +68,18 @@ def _trend(reader: RunReader, name: str) -> str | None:
 
 def report(reader: RunReader) -> Text:
     metrics, job, best_step = reader.metrics, reader.job, best(reader.run)
-    tokens, seconds = (sum(entry[name] for entry in metrics) for name in ("tokens", "seconds"))
+    tokens, seconds = (sum(entry.get(name, 0) for entry in metrics) for name in ("tokens", "seconds"))
     by_source = reader.last("eval_loss_by_source") or {}
     rows = {
-        "model": f"{job.settings['model']} ({job.settings['objective']})",
+        "model": f"{model_of(reader)} ({job.settings['objective']})",
         "setup": setup(job.plan),
-        "steps": f"{reader.step} of {job.steps}" + (f", {reader.skipped} skipped" if reader.skipped else ""),
+        "steps": f"{reader.step} of {job.steps or '?'}"
+        + (f", {reader.skipped} skipped" if reader.skipped else ""),
         "loss": _trend(reader, "loss"),
         "eval loss": _trend(reader, "eval_loss"),
         "by source": ", ".join(f"{name} {number(loss)}" for name, loss in by_source.items()),
         "speed": seconds
+        and tokens
         and f"{compact(tokens / seconds)} tokens/s; {compact(tokens)} tokens in {duration(seconds)}",
         "checkpoints": ", ".join(
             path.name + (" (best)" if step == best_step else "")
@@ -84,12 +105,12 @@ def listing(readers: Sequence[RunReader], width: int) -> Table:
         table.add_column("model", overflow="fold")
     for reader in readers:
         cells = [
-            f"{reader.step}/{reader.job.steps}",
+            steps_of(reader),
             number(reader.last("loss")),
             number(reader.last("eval_loss")),
-            reader.job.plan["dtype"],
+            reader.job.plan.get("dtype") or "-",
             time.strftime("%b %d %H:%M", time.localtime(reader.created)),
-            *([reader.job.settings["model"]] if show_model else []),
+            *([model_of(reader)] if show_model else []),
         ]
         table.add_row(literal(reader.run.name, "bold"), status(reader.status), *map(literal, cells))
     return table
