@@ -100,7 +100,7 @@ def test_pairs_and_prompts_are_stored_whole(tmp_path):
 @pytest.mark.parametrize(
     ("objective", "row", "fix"),
     [
-        ("sft", PAIR, "{response: chosen}"),
+        ("sft", PAIR, "{rejected: null}"),
         ("sft", {"prompt": "q"}, "columns.response"),
         ("pretrain", numbered(1)[0], "objective: sft"),
     ],

@@ -59,9 +59,17 @@ def _bare_paths_as_sources(value: Any) -> Any:
 Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_bare_paths_as_sources)]
 
 
+def _rising(bounds: list[float]) -> list[float]:
+    if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= 1:
+        raise ValueError("should be [from, to] with 0 <= from < to <= 1")
+    return bounds
+
+
 class Data(Section):
     train: Name | Sources = "data/train.jsonl"
     """A file, folder, glob or Hugging Face data set; or a list of {path, weight}."""
+    slice: Annotated[list[Annotated[float, NOT_BOOLEAN]], AfterValidator(_rising)] = [0.0, 1.0]
+    """The part of train's shuffled rows to use. [0, 0.2] and [0.2, 0.6] never share a row."""
     eval: Name | None = None
     """Evaluation data. null: hold out eval_fraction of train."""
     eval_fraction: Annotated[NonNegative, Field(lt=1)] = 0.05

@@ -81,7 +81,7 @@ def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> L
     for role in ("text", "prompt", "response", "messages", "chosen", "rejected"):
         if columns.get(role) is not None and role not in given:
             raise BadRow(f"has no {str(columns[role])!r}")
-    kind, roles = _choose(set(found), set(given), objective)
+    kind, roles = _choose(set(found), set(given), objective, columns.get("rejected", "") is None)
     if kind is None:
         raise BadRow(f"its keys ({listed(keys)}) are not those of a known shape")
     if kind == "prompts" and "reference" not in found and "response" in found:
@@ -92,7 +92,9 @@ def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> L
     return Layout(kind, {role: found[role][0] for role in roles if role in found})
 
 
-def _choose(found: set[str], given: set[str], objective: str) -> tuple[Kind | None, list[str]]:
+def _choose(
+    found: set[str], given: set[str], objective: str, no_rejected: bool
+) -> tuple[Kind | None, list[str]]:
     """What the user named outranks what was detected."""
     pair = {"chosen", "rejected"}
     chat_given = given & {"prompt", "response", "messages", *pair}
@@ -104,6 +106,10 @@ def _choose(found: set[str], given: set[str], objective: str) -> tuple[Kind | No
     by_prompt = "prompt" in found and "messages" not in given and (is_pair or given & {"prompt", "response"})
     opening = ["messages"] if "messages" in found and not by_prompt else ["history", "prompt", "input"]
     context = ["system", *opening, "tools"]
+    if is_pair and "chosen" in found and objective in ("ppo", "grpo"):
+        return "prompts", [*context, "chosen", "reference"]
+    if is_pair and "chosen" in found and no_rejected:
+        return "conversations", [*context, "chosen"]
     if is_pair:
         return "pairs" if pair <= found else None, [*context, "chosen", "rejected"]
     if not found & {"messages", "prompt"} and "response" not in given:

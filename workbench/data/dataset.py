@@ -9,7 +9,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from workbench.data.order import Order, hold_out
+from workbench.data.order import Order, hold_out, in_slice
 from workbench.data.store import IGNORED, Example, Store
 from workbench.findings import Finding
 
@@ -43,6 +43,13 @@ def _whole(store: Store) -> tuple[Store, np.ndarray]:
     return store, np.arange(len(store))
 
 
+def sliced(store: Store, bounds: Sequence[float] | None) -> np.ndarray:
+    """The examples whose rows are in the slice. Rows that were dropped count, since that varies by stage."""
+    if bounds is None:
+        return np.arange(len(store))
+    return np.flatnonzero(in_slice(store.facts["rows"], bounds)[store.index["row"] - 1])
+
+
 class Dataset:
     def __init__(self, manifest: dict[str, Any], cache: Path) -> None:
         self.manifest = manifest
@@ -55,7 +62,11 @@ class Dataset:
             dict.fromkeys(token for store in self.stores for token in store.facts["stop_token_ids"])
         )
         fraction = 0 if self.eval_stores else manifest["eval_fraction"]
-        splits = [(store, *hold_out(len(store), fraction, manifest["seed"])) for store in self.stores]
+        splits = []
+        for store in self.stores:
+            chosen = sliced(store, manifest.get("slice"))
+            kept, held = hold_out(len(chosen), fraction, manifest["seed"])
+            splits.append((store, chosen[kept], chosen[held]))
         self.train = Examples([(store, kept) for store, kept, _ in splits])
         held_out = [(store, held) for store, _, held in splits] + [
             _whole(store) for store in self.eval_stores

@@ -10,7 +10,13 @@ from itertools import accumulate
 import numpy as np
 
 MOST_DRAWS_SHUFFLED_TOGETHER = 500_000_000
-_HOLD_OUT, _EPOCH, _ALL_EPOCHS = range(3)
+_HOLD_OUT, _EPOCH, _ALL_EPOCHS, _SLICE = range(4)
+
+
+def in_slice(rows: int, bounds: Sequence[float]) -> np.ndarray:
+    """Whether each row is in the slice. The seed is fixed, so that no setting can make two slices meet."""
+    place = np.random.RandomState([0, _SLICE]).permutation(rows)
+    return (round(rows * bounds[0]) <= place) & (place < round(rows * bounds[1]))
 
 
 def hold_out(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

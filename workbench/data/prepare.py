@@ -1,10 +1,13 @@
 """From a project's settings to a Dataset."""
 
+from hashlib import sha256
+from typing import Any
+
 from workbench.config import schema
 from workbench.config.project import Project
 from workbench.data import stats
 from workbench.data.cache import digest, load_stores
-from workbench.data.dataset import Dataset
+from workbench.data.dataset import Dataset, sliced
 from workbench.data.encoding import Progress
 from workbench.data.order import MOST_DRAWS_SHUFFLED_TOGETHER
 from workbench.data.sources import find_source
@@ -23,7 +26,7 @@ _LEARNS_FROM = {
 _HOW_TO_USE = {
     "text": "Set objective: pretrain.",
     "conversations": "Set objective: sft, or name a column to read as plain text in data.columns.text.",
-    "pairs": "To learn the preferred answers, set objective: sft and data.columns: {response: chosen}.",
+    "pairs": "To learn the preferred answers, set objective: sft and data.columns: {rejected: null}.",
     "prompts": "If a column holds the answers, set objective: sft and name it in data.columns.response.",
 }
 
@@ -54,9 +57,12 @@ def examine(
 
 
 def check_order(project: Project, dataset: Dataset) -> None:
-    for store in dataset.stores:
+    for store, kept in dataset.train.parts:
         if problem := _emptiness(store):
             raise problem
+        if not len(kept):
+            message = f"holds none of the {len(store):,} examples of {store.name}"
+            raise WorkbenchError(message, where=project.where("data.slice"), fix="Widen it.")
     if project.settings.data.global_sample_mapping and dataset.draws > MOST_DRAWS_SHUFFLED_TOGETHER:
         raise WorkbenchError(
             f"the run draws {dataset.draws:,} examples, past the limit of {MOST_DRAWS_SHUFFLED_TOGETHER:,} "
@@ -93,11 +99,14 @@ def _load(project: Project, model: str, progress: Progress | None, most: int | N
     if len({entry.path for entry in entries}) < len(entries):
         fix = "List it once, and give it a larger weight."
         raise WorkbenchError("lists a source twice", where=project.where("data.train"), fix=fix)
+    # One file of pairs can feed a whole pipeline. Outside one, sft on pairs is more likely a slip.
+    off: dict[Any, Any] = {"rejected": None} if project.stage and settings.objective == "sft" else {}
     sources = [
-        find_source(project, "data.train", entry.path, entry.columns or data.columns) for entry in entries
+        find_source(project, "data.train", entry.path, (entry.columns or data.columns) | off)
+        for entry in entries
     ]
     if data.eval is not None:
-        sources.append(find_source(project, "data.eval", data.eval, data.columns))
+        sources.append(find_source(project, "data.eval", data.eval, data.columns | off))
     stores, tokenizer = load_stores(project, model, sources, progress, most)
     block_size, level, reason = stores[0].facts["block_size"]
     described = [{"name": s.name, "folder": str(s.folder.relative_to(project.cache))} for s in stores]
@@ -111,11 +120,25 @@ def _load(project: Project, model: str, progress: Progress | None, most: int | N
         **data.model_dump(include={"eval_fraction", "global_sample_mapping"}),
         **settings.train.model_dump(include={"epochs", "steps", "batch_size"}),
     }
-    dataset = Dataset(manifest, project.cache)
     findings = [Finding(level, project.where("data.block_size"), reason)]
+    if data.slice != [0, 1]:
+        findings += _slice(project, stores[: len(entries)], manifest)
+    dataset = Dataset(manifest, project.cache)
     findings += [Finding(**finding) for store in stores for finding in store.facts["findings"]]
     dataset.findings = [*dict.fromkeys(findings), *_evaluation_findings(project, dataset)]
     return dataset
+
+
+def _slice(project: Project, stores: list[Store], manifest: dict[str, Any]) -> list[Finding]:
+    where, bounds = project.where("data.slice"), project.settings.data.slice
+    if text := next((store for store in stores if store.facts["kind"] == "text"), None):
+        message = f"{text.name} is plain text, whose blocks run across rows"
+        raise WorkbenchError(message, where=where, fix="Give each stage a file of its own.")
+    chosen = [sliced(store, bounds) for store in stores]
+    # A skipped row that is taken out of the file moves the slice, though it changes no token.
+    places = [sha256(indices.astype("<u8").tobytes()).hexdigest() for indices in chosen]
+    manifest |= {"slice": bounds, "fingerprint": digest([manifest["fingerprint"], places])}
+    return [Finding("note", where, f"takes {sum(map(len, chosen)):,} of {sum(map(len, stores)):,} examples")]
 
 
 def _evaluation_findings(project: Project, dataset: Dataset) -> list[Finding]:

@@ -34,6 +34,11 @@ def shape(fields: dict[str, Any], layout: Layout) -> Passage | Chat:
     tools = turns.tools(values["tools"]) if "tools" in values else None
     if layout.kind == "pairs":
         return Chat(_pair(values), tools)
+    if "chosen" in values:
+        *asked, answer = chosen = _with_system(_completed(values, "chosen"), values)
+        if layout.kind == "prompts":
+            return _prompt(asked, tools, values.get("reference", answer["content"]))
+        return Chat([_conversation(chosen, 0)], tools)
     if layout.kind == "prompts":
         return _prompt(_with_system(_context(values), values), tools, values.get("reference"))
     messages = _completed(values, "response") if "response" in values else _context(values)

@@ -52,7 +52,7 @@ def statistics(dataset: Dataset) -> RenderableType:
     ):
         table.add_row(label, f"{found[key]:,}", remark)
     parts: list[RenderableType] = [table]
-    if len(dataset.stores) > 1 and all(dataset.stores):
+    if len(dataset.stores) > 1 and all(len(kept) for _, kept in dataset.train.parts):
         parts += ["", _mix(dataset)]
     if found["examples"]:
         parts += ["", _histogram(stats.lengths(dataset), dataset.block_size)]
@@ -65,7 +65,7 @@ def _mix(dataset: Dataset) -> Table:
     for heading in ("training", "evaluation", "share", "epochs"):
         table.add_column(heading, justify="right")
     for (store, kept), draws in zip(dataset.train.parts, dataset.order.draws, strict=True):
-        held = len(store) - len(kept)
+        held = 0 if dataset.eval_stores else len(dataset.eval.get(store.name, ()))
         share, passes = draws / dataset.draws, draws / len(kept)
         table.add_row(literal(store.name), f"{len(kept):,}", f"{held:,}", f"{share:.1%}", f"{passes:,.2f}")
     return table
