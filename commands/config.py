@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from workbench.commands import options
+from workbench.commands import checking, options
 from workbench.commands.group import command_app
 from workbench.commands.output import out, print_findings, print_json
 from workbench.config.document import dump
@@ -13,10 +13,13 @@ from workbench.ds.hardware import detect
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render as render_json
 from workbench.findings import Finding
+from workbench.models.sizes import hidden_size_of
 from workbench.views.text import literal
 
 app = command_app(
-    name="config", no_args_is_help=True, help="Read and edit wb.yaml, and render DeepSpeed's JSON."
+    name="config",
+    no_args_is_help=True,
+    help="Edit and check wb.yaml, plan memory, and render DeepSpeed's JSON.",
 )
 
 Key = Annotated[str, typer.Argument(metavar="KEY", help="A dotted key, such as train.lr.")]
@@ -84,6 +87,9 @@ def render(
     """
     project = options.load_project(assignments, stage=stage, dtype=dtype, zero=zero)
     plan, choices = make_plan(project, detect())
-    config, findings = render_json(project, plan, role)
+    config, findings = render_json(project, plan, role, hidden_size=hidden_size_of(project))
     print_findings([*choices, *findings] if role == "train" else [])
     print_json(config, indent=2)
+
+
+app.command()(checking.check)

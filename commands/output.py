@@ -32,14 +32,13 @@ def print_json(document: Any, indent: int | None = None) -> None:
     print(json.dumps(_finite(document), indent=indent, allow_nan=False))
 
 
-def print_findings(findings: Iterable[Finding]) -> None:
+def print_findings(findings: Iterable[Finding], console: Console = err) -> None:
     for finding in findings:
         place = literal(f"{finding.place}: " if finding.place else "", "bold")
-        err.print(
-            Text.assemble((f"{finding.level}: ", _STYLES[finding.level]), place, literal(finding.message))
-        )
+        level = (f"{finding.level}: ", _STYLES[finding.level])
+        console.print(Text.assemble(level, place, literal(finding.message)), soft_wrap=True)
         if finding.fix:
-            err.print(Text.assemble(("fix: ", "bold green"), literal(finding.fix)))
+            console.print(Text.assemble(("fix: ", "bold green"), literal(finding.fix)), soft_wrap=True)
 
 
 def print_error(error: WorkbenchError) -> None:

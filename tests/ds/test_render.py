@@ -88,8 +88,8 @@ def test_every_conflict_is_shown_with_its_source(tmp_path):
     (tmp_path / "wb.yaml").write_text("train:\n  lr: 5e-5\n  steps: 260\n")
     config = {"optimizer": {"params": {"lr": 1e-4}}, "scheduler": {"params": {"total_num_steps": 0}}}
     message = refusal(tmp_path, with_file(tmp_path, "ds.json", json.dumps(config)))
-    assert "ds.json: optimizer.params.lr is 0.0001, but wb.yaml:2: train.lr is 5e-05" in message
-    assert "ds.json: scheduler.params.total_num_steps is 0, but wb.yaml:3: train.steps is 260" in message
+    assert "ds.json:1: optimizer.params.lr: is 0.0001, but wb.yaml:2: train.lr is 5e-05" in message
+    assert "ds.json:1: scheduler.params.total_num_steps: is 0, but wb.yaml:3: train.steps is 260" in message
 
 
 def test_auto_takes_wbs_value_and_other_keys_are_kept(tmp_path):

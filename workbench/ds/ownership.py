@@ -9,12 +9,11 @@ from workbench.ds.plan import Plan
 from workbench.ds.schedule import warmup_steps
 from workbench.dtypes import DTYPES
 
-_SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
 # Key -> the only value under which a run is right, and what goes wrong otherwise.
 _FIXED: dict[str, tuple[Any, str]] = {
     "torch_autocast.enabled": (False, "it would compute in a dtype other than `dtype`"),
-    "amp.enabled": (False, "it would compute in a dtype other than `dtype`"),
     "bf16.check_grad_overflow": (True, "a non-finite gradient would reach the weights"),
     "zero_optimization.compute_grad_norm": (True, "gradients would be neither clipped nor reported"),
     "managed_gradient_accumulation": (True, "wb marks the end of each step itself"),
@@ -51,7 +50,7 @@ def claims(project: Project, plan: Plan, steps: int | None) -> dict[str, Claim]:
         "zero_optimization.cpu_offload_param": Claim("deepspeed.offload", (all_offloaded,)),
         "optimizer.params.lr": Claim("train.lr", (train.lr,)),
         "optimizer.params.weight_decay": Claim("train.weight_decay", (train.weight_decay,)),
-        "scheduler.type": Claim("train.schedule", (_SCHEDULERS.get(train.schedule),)),
+        "scheduler.type": Claim("train.schedule", (SCHEDULERS.get(train.schedule),)),
         "scheduler.params.warmup_max_lr": Claim("train.lr", (train.lr,)),
     }
     if steps is not None:

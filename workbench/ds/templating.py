@@ -9,6 +9,7 @@ from jinja2 import PackageLoader, StrictUndefined, Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from workbench.config.document import MAX_DEPTH
+from workbench.ds import json_file
 from workbench.errors import WorkbenchError
 from workbench.files import MAX_SETTINGS_BYTES, read_settings_text
 
@@ -46,8 +47,22 @@ def built_in(role: str, variables: dict[str, Any]) -> dict[str, Any]:
     return json.loads(_render(_environment.get_template(f"{role}.j2"), variables))
 
 
-def from_file(path: Path, name: str, variables: dict[str, Any]) -> dict[str, Any]:
-    text = read_settings_text(path)
+def _lines(source: str, rendered: str, name: str) -> dict[str, int]:
+    """For each key, the line of the template that writes it, if one does in so many words."""
+    lines, found = source.split("\n"), {}
+    for key, line in json_file.parse(rendered, name).lines.items():
+        quoted = json.dumps(key.rpartition(".")[2])
+        if source == rendered:
+            found[key] = line
+        elif having := [number for number, text in enumerate(lines, 1) if quoted in text]:
+            section = found.get(key.rpartition(".")[0], 1)
+            found[key] = next((number for number in having if number >= section), having[0])
+    return found
+
+
+def from_file(path: Path, name: str, variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+    """With the line of each dotted key."""
+    source = text = read_settings_text(path)
     is_template = path.suffix.lower() != ".json"
     if is_template:
         try:
@@ -70,4 +85,4 @@ def from_file(path: Path, name: str, variables: dict[str, Any]) -> dict[str, Any
         raise WorkbenchError(
             f"not valid JSON: {error}", where=name, fix=f"JSON allows no comments or trailing commas. {hint}"
         ) from None
-    return config
+    return config, _lines(source, text, name)
