@@ -3,7 +3,7 @@ import sys
 import time
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from workbench.commands import follow, options
 from workbench.commands.group import command_app
@@ -11,11 +11,14 @@ from workbench.commands.output import err, out, print_findings, print_json
 from workbench.config.project import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.runs import requests
 from workbench.runs.layout import find_run, list_runs
+from workbench.runs.outcome import resume_advice
 from workbench.runs.reader import RunReader
 from workbench.views.runs import listing
+from workbench.views.text import literal, number
 
-app = command_app(name="runs", no_args_is_help=True, help="List, report and stop runs.")
+app = command_app(name="runs", no_args_is_help=True, help="List, report and steer runs.")
 
 _CSV_COLUMNS = ["step", "loss", "lr", "grad_norm", "tokens", "seconds", "skipped"]
 
@@ -63,6 +66,77 @@ def show(run: options.Run, as_json: options.Json = False, as_csv: options.Csv = 
         follow.print_report(reader, out)
 
 
+def _live(run: str, verb: str) -> RunReader:
+    reader = RunReader(find_run(run, runs_folder()))
+    if not reader.is_live:
+        can_resume = reader.status != "finished" and not reader.is_external
+        raise WorkbenchError(
+            f"it is {reader.status}, so there is nothing to {verb}",
+            where=reader.run.name,
+            fix=resume_advice(reader.run) if can_resume else "",
+        )
+    return reader
+
+
+def _steer(reader: RunReader, action: str, value: float | None = None) -> int:
+    """Returns the step after which the run did it."""
+    attempt, name, warned = reader.attempt, reader.run.name, False
+    request = requests.send(attempt, action, value)
+    with err.status("Waiting for the step to end"):
+        while not (done := [record for record in reader.requests if record["id"] == request]):
+            if not reader.is_live or reader.attempt != attempt:
+                ending = "was resumed" if reader.is_live else f"is {reader.status}"
+                message = f"it ended before it came to `{action}`, and {ending}"
+                raise WorkbenchError(message, where=name, fix=reader.outcome.explanation or "", exit_code=1)
+            if reader.status == "stalled" and not warned:
+                message = "stalled, so this may not end. After Ctrl-C the request still stands"
+                print_findings([Finding("warning", name, message)])
+                warned = True
+            time.sleep(follow.POLL_SECONDS)
+            reader.poll()
+    return int(done[0]["step"])
+
+
+@app.command()
+def save(run: options.Run) -> None:
+    """Save a checkpoint of a live run after its current step. Returns once it is saved.
+
+    Example: wb runs save latest
+    """
+    reader = _live(run, "save")
+    out.print(literal(f"{reader.run.name}: saved step {_steer(reader, 'save')}"))
+
+
+@app.command("eval")
+def evaluate(run: options.Run) -> None:
+    """Evaluate a live run after its current step, and print the result.
+
+    Example: wb runs eval latest
+    """
+    reader = _live(run, "evaluate")
+    step = _steer(reader, "eval")
+    entry = next((entry for entry in reversed(reader.metrics) if entry["step"] == step), {})
+    results = (
+        f"{key} {number(value)}"
+        for key, value in entry.items()
+        if key.startswith("eval_") and not isinstance(value, dict)
+    )
+    out.print(literal(f"{reader.run.name}: at step {step}, {', '.join(results)}"), soft_wrap=True)
+
+
+@app.command("set-lr", context_settings={"ignore_unknown_options": True})  # so that -1 is a wrong VALUE
+def set_lr(
+    run: options.Run, value: Annotated[float, Argument(metavar="VALUE", help="Such as 1e-5.")]
+) -> None:
+    """Set a live run's learning rate for its next step. The schedule falls from there, with no more warm-up.
+
+    Example: wb runs set-lr latest 1e-5
+    """
+    reader = _live(run, "change")
+    step = _steer(reader, "set-lr", value)
+    out.print(literal(f"{reader.run.name}: the learning rate is {value:g} at step {step + 1}"))
+
+
 @app.command()
 def stop(
     run: options.Run, now: Annotated[bool, Option("--now", help="End it at once, without saving.")] = False
@@ -71,9 +145,7 @@ def stop(
 
     Example: wb runs stop sft-1
     """
-    reader = RunReader(find_run(run, runs_folder()))
-    if not reader.is_live:
-        raise WorkbenchError(f"it is {reader.status}, so there is nothing to stop", where=reader.run.name)
+    reader = _live(run, "stop")
     reader.attempt.request("kill" if now else "stop").touch()
     warned = now
     with err.status("Waiting for the step to end and be saved"):

@@ -4,12 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workbench.integrations.callback import WorkbenchCallback
+    from workbench.integrations.recorder import Recorder
     from workbench.views.overview import parameter_overview
 
-__all__ = ["parameter_overview"]
+__all__ = ["Recorder", "WorkbenchCallback", "parameter_overview"]
 
 # Imported on first use: every command pays for what this file imports.
-_HOMES = {"parameter_overview": "workbench.views.overview"}
+_HOMES = {
+    "Recorder": "workbench.integrations.recorder",
+    "WorkbenchCallback": "workbench.integrations.callback",
+    "parameter_overview": "workbench.views.overview",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -44,8 +44,8 @@ def test_ranks_share_each_example_once_in_equally_many_passes(lengths, ranks, mi
 def test_merged_moments_equal_float64_over_the_finite_values(seed, dtype, centre, cuts):
     values = torch.tensor(np.random.default_rng(seed).normal(centre, 0.001, 500)).to(dtype)
     values[[3, 77, 499]] = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
-    parts = torch.stack([probes._moments(part) for part in values.tensor_split(sorted(cuts))])
-    count, mean, squares, low, high = probes._merge(parts).tolist()
+    parts = [probes._moments(part) for part in values.tensor_split(sorted(cuts))]
+    count, mean, squares, low, high = map(float, probes._merge(torch.tensor(parts, dtype=torch.float64)))
     finite = values[values.isfinite()].double().numpy()
     assert (count, low, high) == (497, finite.min(), finite.max())
     assert (mean, (squares / count) ** 0.5) == pytest.approx(

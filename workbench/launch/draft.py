@@ -55,7 +55,7 @@ def _version(library: str) -> str | None:
         return None
 
 
-def _environment(hardware: Hardware) -> dict[str, Any]:
+def environment(hardware: Hardware) -> dict[str, Any]:
     return {
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES},
         "host": socket.gethostname(),
@@ -92,7 +92,7 @@ def make_draft(
         model_digest=sha256((model_folder(project, model) / "config.json").read_bytes()).hexdigest(),
         project=str(project.root),
         file_settings=(file_settings(project.root) or project.settings).model_dump(),
-        environment=_environment(hardware),
+        environment=environment(hardware),
         cluster=meeting,
     )
     return Draft(project, job, deepspeed, dataset, [*choices, *dataset.findings, *remarks])

@@ -35,6 +35,11 @@ def free_name(folder: Path, prefix: str) -> str:
     return next(name for number in count(1) if not os.path.lexists(folder / (name := f"{prefix}-{number}")))
 
 
+def mark(run: Run) -> None:
+    """From here on the folder is a run."""
+    write_text(run.marker, json.dumps({"format": FORMAT_VERSION, "created": time.time()}))
+
+
 @contextmanager
 def new_run(folder: Path, name: str | None, prefix: str) -> Iterator[Run]:
     """Yield a run to fill, which is removed if that fails. With no name it is the first free PREFIX-N."""
@@ -48,7 +53,7 @@ def new_run(folder: Path, name: str | None, prefix: str) -> Iterator[Run]:
             raise _taken(run.path)
     try:
         yield run
-        write_text(run.marker, json.dumps({"format": FORMAT_VERSION, "created": time.time()}))
+        mark(run)
     except BaseException:
         remove(run.path)
         raise

@@ -1,0 +1,52 @@
+"""What is known of another trainer's run when it starts."""
+
+import json
+import re
+from typing import Any
+
+import torch
+
+from workbench.ds.hardware import detect
+from workbench.launch.draft import environment
+from workbench.runs.job import Job
+from workbench.worker.shards import rank_and_world
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_SECRET = re.compile(
+    r"(^|_)(hub_token|hf_token|access_token|api_key|secret|password)$|^token$", re.IGNORECASE
+)
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. Run folders get shared, so credentials are left out."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items() if not _SECRET.search(str(key))}
+    return json.loads(json.dumps(value, default=str, skipkeys=True))
+
+
+def describe(
+    model: torch.nn.Module | None,
+    settings: dict[str, Any],
+    steps: int,
+    start_step: int,
+    refusals: dict[str, str],
+    **plan: Any,
+) -> Job:
+    first = next(model.parameters(), None) if model is not None else None
+    name = getattr(model, "name_or_path", None) or ("unnamed" if model is None else type(model).__name__)
+    found = {
+        "device": first.device.type if first is not None else "cpu",
+        "dtype": DTYPE_NAMES.get(first.dtype) if first is not None else None,
+        "world_size": rank_and_world()[1],
+    }
+    return Job(
+        settings={"model": name} | _plain(settings) | {"objective": "external"},
+        plan=found | {key: value for key, value in plan.items() if value is not None},
+        model=name,
+        data={},
+        steps=steps,
+        notes=[],
+        refusals=refusals,
+        environment=environment(detect()),
+        start_step=start_step,
+    )

@@ -1,0 +1,129 @@
+"""Records another trainer's steps. Once it has begun, no trouble with the folder can end the training."""
+
+import os
+import socket
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from workbench.errors import WorkbenchError
+from workbench.integrations.folder import Pulse, claim
+from workbench.runs import lines
+from workbench.runs.job import Job
+from workbench.runs.layout import Attempt
+from workbench.runs.outcome import Outcome
+from workbench.worker.inbox import Inbox
+from workbench.worker.probes import Probe
+from workbench.worker.shards import rank_and_world
+from workbench.worker.updates import UpdateWatch
+
+
+def _from_every_rank(value: Any) -> list[Any]:
+    values = [value] * rank_and_world()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _is_fsdp1(model: torch.nn.Module) -> bool:
+    """Its parameters are pieces of unknown tensors."""
+    return any(hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param") for p in model.parameters())
+
+
+class Writer:
+    """Made and called on every rank; rank 0 writes."""
+
+    def __init__(
+        self, folder: Path, job: Job, model: torch.nn.Module | None, check: Callable[[], None] = lambda: None
+    ) -> None:
+        self.rank, _ = rank_and_world()
+        claimed: Attempt | WorkbenchError | None = None
+        try:
+            claimed = claim(folder, job) if self.rank == 0 else None
+        except WorkbenchError as error:
+            claimed = error
+        ranks = _from_every_rank((claimed, socket.gethostname(), os.getpid()))
+        self.attempt: Attempt = ranks[0][0]
+        if isinstance(self.attempt, WorkbenchError):
+            raise self.attempt
+        pids = {rank: pid for rank, (_, host, pid) in enumerate(ranks) if host == ranks[0][1]}
+        self._pulse = Pulse(self.attempt, pids, check)
+        self.inbox = Inbox(self.attempt)
+        self._probe = None if model is None or _is_fsdp1(model) else Probe(model)
+        self._watch: UpdateWatch | None = None
+        self.last_step = job.start_step
+        self._busy_seconds, self._since = 0.0, time.perf_counter()
+        if self._probe:
+            self._append(self.attempt.parameters, self._probe.layout())
+        if self.rank == 0:
+            self._pulse.start()
+            self.say(f"training from step {job.start_step + 1}; the trainer's own output is in its terminal")
+
+    def _append(self, path: Path, record: dict[str, Any]) -> None:
+        try:
+            if self.rank == 0:
+                lines.append(path, record)
+        except OSError as error:
+            warnings.warn(f"{path} cannot be written ({error.strerror}); training goes on", stacklevel=1)
+
+    def say(self, text: str) -> None:
+        with suppress(OSError), self.attempt.log(self.rank).open("a", errors="backslashreplace") as log:
+            print(text, file=log)
+
+    def progress(self, trained: bool = False) -> None:
+        """The time since the last call was spent on steps, or else on evaluating or saving."""
+        now = time.perf_counter()
+        self._busy_seconds += now - self._since if trained else 0
+        self._since, self._pulse.last_progress = now, time.monotonic()
+
+    def record(self, kind: str, step: int, values: dict[str, Any]) -> None:
+        given = {name: value for name, value in values.items() if value is not None}
+        self._append(
+            self.attempt.records, {"kind": kind, "step": step} | given | {"kind": kind, "step": step}
+        )
+
+    def step(self, step: int, values: dict[str, Any]) -> None:
+        """`seconds` is the mean over the steps since the last one that was recorded."""
+        seconds = self._busy_seconds / max(step - self.last_step, 1)
+        self.record("step", step, {"skipped": False, "seconds": seconds} | values | {"time": time.time()})
+        self.last_step, self._busy_seconds = step, 0.0
+
+    def acknowledge(self, action: str, step: int) -> None:
+        for request in self.inbox.done(action):
+            self.record("request", step, request | {"time": time.time()})
+            self.say(f"step {step}: {action}, on request")
+
+    def watch(self, optimizer: Any) -> None:
+        """Measure its next step for `statistics`. None: measure none."""
+        if self._watch:
+            self._watch.close()
+        self._watch = UpdateWatch(optimizer) if self._probe and optimizer is not None else None
+
+    def statistics(self, step: int, grad_norm: float | None) -> None:
+        if self._probe:
+            self._append(
+                self.attempt.parameters, {"step": step} | self._probe.statistics(self._watch, grad_norm)
+            )
+        self.watch(None)
+
+    def close(self, outcome: Outcome) -> None:
+        self.watch(None)
+        self._pulse.ended.set()
+        with suppress(OSError):
+            if (self.rank == 0 or outcome.error) and not self.attempt.outcome.exists():
+                outcome.write(self.attempt.outcome)
+
+    def abort(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
+            return self.close(Outcome("stopped"))
+        self.say("".join(traceback.format_exception(error)))
+        cause = f"{type(error).__name__}: {error}"[:400].rstrip(".")
+        log = self.attempt.log(self.rank)
+        self.close(Outcome("failed", f"rank {self.rank}: {cause}", f"The traceback is in {log}"))
