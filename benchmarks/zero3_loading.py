@@ -22,8 +22,8 @@ def anonymous_bytes() -> int:
 def measure(folder: Path) -> None:
     from transformers import LlamaForCausalLM  # noqa: F401  (imported before the baseline is taken)
 
-    from workbench.config.schema import Train
-    from workbench.worker.model import Pretrained
+    from workbench.worker.loading import load_model
+    from workbench.worker.model import sharding
     from workbench.worker.setup import join_ranks
 
     join_ranks()
@@ -36,7 +36,8 @@ def measure(folder: Path) -> None:
 
     threading.Thread(target=sample, daemon=True).start()
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
-    Pretrained(str(folder), "fp32", Train(), config)
+    with sharding(config):
+        load_model(str(folder), "fp32")
     share = (max(samples) - samples[0]) / (folder / "model.safetensors").stat().st_size
     print(f"rank {os.environ['RANK']}: peak growth is {share:.0%} of the model\n", end="", flush=True)
 

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -51,12 +52,17 @@ def _with_faults(attempt):
     """A run's name says where to stop it, or which fault to plant on its last rank."""
     import torch
 
-    from workbench.worker import objective
+    from workbench.worker.engine import Engine, Work
 
-    name, real = attempt.run.name, objective.loss_sum
+    name, real_update = attempt.run.name, Engine.update
 
-    def loss_sum(engine, batch):
-        loss = real(engine, batch)
+    def update(engine, work, *rest, **options):
+        return real_update(
+            engine, Work([partial(loss_sum, x) for x in work.passes], work.weight), *rest, **options
+        )
+
+    def loss_sum(real):
+        loss = real()
         last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
         if loss.requires_grad and last_rank:
             if "always-inf-gradient" in name or ("one-inf-gradient" in name and step[0] == 3):
@@ -76,7 +82,7 @@ def _with_faults(attempt):
         return real_rate(train, number, steps)
 
     with (
-        patch.object(objective, "loss_sum", loss_sum),
+        patch.object(Engine, "update", update),
         patch.object(loop, "learning_rate", learning_rate),
         patch("shutil.disk_usage", return_value=Mock(free=1000)) if "no-space" in name else nullcontext(),
     ):

@@ -1,6 +1,7 @@
 """Padding changes nothing and is never NaN: dtype × attention implementation × padding side."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from workbench.data.dataset import Example
 from workbench.dtypes import DTYPES
-from workbench.worker.batches import Batch, collate
-from workbench.worker.objective import loss_sum
+from workbench.worker.batches import collate
+from workbench.worker.forward import predict
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 TOKENS = {"bos_token_id": 0, "eos_token_id": 0}
@@ -27,15 +28,21 @@ def examples():
         yield Example(ids, np.concatenate([[-100], ids[1:]]), "rows", length)
 
 
+def loss_sum(model, batch):
+    return -predict(model, batch).log_probs.sum()
+
+
 def padded_on_the_left(batch):
-    shifts = (~batch.inputs["attention_mask"]).sum(1).tolist()
-
-    def roll(rows):
-        return torch.stack([row.roll(shift) for row, shift in zip(rows, shifts, strict=True)])
-
-    inputs = {name: roll(rows) for name, rows in batch.inputs.items()}
+    mask = batch.inputs["attention_mask"]
+    shifts = (~mask).sum(1)
+    inputs = {
+        name: torch.stack([row.roll(int(shift)) for row, shift in zip(rows, shifts, strict=True)])
+        for name, rows in batch.inputs.items()
+    }
     inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    return Batch(inputs, roll(batch.labels))
+    return replace(
+        batch, inputs=inputs, predicting=batch.predicting + shifts[batch.predicting // mask.shape[1]]
+    )
 
 
 def gradient(model):

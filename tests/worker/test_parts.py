@@ -13,7 +13,7 @@ from workbench.worker import probes
 from workbench.worker.batches import split
 from workbench.worker.emulation import sums_in_fp32
 from workbench.worker.failure import describe
-from workbench.worker.model import _refuse_unless_causal
+from workbench.worker.loading import _refuse_unfit
 
 
 @given(
@@ -21,18 +21,21 @@ from workbench.worker.model import _refuse_unless_causal
     ranks=st.integers(1, 5),
     micro=st.integers(1, 8),
     tokens=st.none() | st.integers(1, 1000),
+    packed=st.booleans(),
 )
-def test_ranks_share_each_example_once_in_equally_many_passes(lengths, ranks, micro, tokens):
+def test_ranks_share_each_example_once_in_equally_many_passes(lengths, ranks, micro, tokens, packed):
     examples = [Example(np.ones(n), np.ones(n), "rows", line) for line, n in enumerate(lengths)]
-    shares = [
-        split(examples, Plan("cpu", "fp32", False, ranks, 2, micro, 1, tokens), r) for r in range(ranks)
-    ]
+    plan = Plan("cpu", "fp32", False, ranks, 2, micro, 1, tokens)
+    shares = [split(examples, plan, rank, packed) for rank in range(ranks)]
     groups = [group for share in shares for group in share]
     assert len({len(share) for share in shares}) == 1
-    assert sorted(example.line for group in groups for example in group) == list(range(len(lengths)))
-    for group in groups:
-        assert len(group) <= micro
-        assert not tokens or len(group) < 2 or len(group) * max(len(e.input_ids) for e in group) <= tokens
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    loads = [sum(lengths[index] for group in share for index in group) for share in shares]
+    assert max(loads) - min(loads) <= max(lengths)
+    for sizes in ([lengths[index] for index in group] for group in groups if len(group) > 1):
+        assert (
+            (sum(sizes) if packed else len(sizes) * max(sizes)) <= tokens if tokens else len(sizes) <= micro
+        )
 
 
 @given(
@@ -72,8 +75,8 @@ def test_a_frequent_tokens_embedding_gradient_is_not_summed_in_bf16(emulated):
 def test_models_that_see_ahead_are_refused():
     for config in (BertConfig(), T5Config()):
         with pytest.raises(WorkbenchError, match="not a causal"):
-            _refuse_unless_causal(config, "model")
-    _refuse_unless_causal(GPTNeoXConfig(), "model")
+            _refuse_unfit(config, "model", "lm")
+    _refuse_unfit(GPTNeoXConfig(), "model", "lm")
 
 
 def test_running_out_of_memory_names_the_setting(tmp_path):

@@ -16,6 +16,7 @@ from workbench.config.values import (
     Section,
 )
 
+REWARD_ARGUMENTS = ("prompt", "completion", "reference", "messages")
 Share = Annotated[NonNegative, Field(le=1)]
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
-from workbench.config.post_training import Dpo, Grpo, Lora, Ppo
+from workbench.config.post_training import Dpo, Grpo, Lora, Ppo, Rollouts
 from workbench.config.values import (
     EMPTY_IS_MAPPING,
     LOWER_CASE,
@@ -81,7 +81,7 @@ class Data(Section):
     skip_bad_rows: bool = False
     """false: a bad row stops the command. true: it is left out, and counted."""
     chat_template: Name | None = None
-    """A Jinja file, or plain for the built-in one. null: the model's own, or plain if it has none."""
+    """A Jinja file, plain (labelled turns) or raw (no labels). null: the model's own, else plain."""
     train_on_prompt: bool = False
     """false: the loss falls on answers only. true: on whole conversations."""
     too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE] = "truncate"
@@ -190,3 +190,12 @@ class Settings(Section):
     launch: Launch = Launch()
     stages: Annotated[dict[str, dict[str, JsonValue]], EMPTY_IS_MAPPING] = {}
     """Name -> overrides of the keys above. They run in order."""
+
+    @property
+    def rollouts(self) -> Rollouts | None:
+        """The objective's own section, if it learns from answers that it draws."""
+        return {"ppo": self.ppo, "grpo": self.grpo}.get(self.objective)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.objective in ("dpo", "ppo", "grpo")

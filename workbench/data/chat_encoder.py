@@ -53,8 +53,11 @@ class ChatEncoder:
         self._writer.add_row(digest)
         if reason := self._fit(row, sides):
             self._report.count(reason, row)
+        elif self._kind == "prompts":
+            prompt = {"reference": row.content.reference, "messages": row.content.sides[0].messages}
+            self._writer.add(row, row.line, sides, digest, prompt)
         else:
-            self._writer.add(row, row.line, sides, digest, row.content.reference)
+            self._writer.add(row, row.line, sides, digest)
 
     def finish(self) -> list[int]:
         return [self._template.token_ids[token] for token in self._template.stops]
@@ -83,7 +86,7 @@ class ChatEncoder:
 
     def _fit(self, row: Row, sides: list[Tokens]) -> str | None:
         """Cut the sides to the block size, or give the reason to drop the row."""
-        size = self._block_size
+        size = self._block_size - (self._kind == "prompts")  # an answer needs room
         if self._kind != "prompts" and not all(1 in side.trained for side in sides):
             return "empty"
         is_tie = len(sides) == 2 and sides[0].ids == sides[1].ids

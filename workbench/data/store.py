@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ class Example:
     """In a preference pair, the other side; this example is the chosen one."""
     reference: str | None = None
     """The answer that a prompt's completions are checked against."""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """A prompt's turns, for reward functions and for reward models with tokens of their own."""
 
 
 @dataclass(slots=True)
@@ -66,12 +68,13 @@ class Writer(ExitStack):
         self._out["rows"].write(array("Q", [digest]))
 
     def add(
-        self, row: Row, line: int, sides: list[Tokens], digest: int, reference: str | None = None
+        self, row: Row, line: int, sides: list[Tokens], digest: int, prompt: dict[str, Any] | None = None
     ) -> None:
+        """`prompt` holds the `reference` and `messages` of an example that is to be answered."""
         first, second = sides[0], sides[1] if len(sides) > 1 else None
         lengths = [len(first.ids), first.cut, len(second.ids) if second else 0, second.cut if second else 0]
         file = self._files.setdefault(row.file, len(self._files))
-        answer = b"" if reference is None else json.dumps(reference).encode()
+        answer = json.dumps(prompt, default=str).encode() if prompt else b""
         record = [self._tokens, *lengths, file, line, row.number, digest, self._reference_bytes, len(answer)]
         self._out["index"].write(array("Q", record))
         self._out["references"].write(answer)
@@ -130,10 +133,8 @@ class Store:
         if entry["rejected_length"]:
             rejected = Example(*self._read(middle, entry["rejected_length"]), *place, entry["rejected_cut"])
         answer = self._arrays["references"][entry["reference_start"] :][: entry["reference_length"]].tobytes()
-        reference = json.loads(answer) if answer else None
-        return Example(
-            *self._read(entry["start"], entry["length"]), *place, entry["cut"], rejected, reference
-        )
+        prompt = json.loads(answer) if answer else {}
+        return Example(*self._read(entry["start"], entry["length"]), *place, entry["cut"], rejected, **prompt)
 
     def _read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         ids = np.array(self._arrays["tokens"][start : start + length], dtype=np.int64)

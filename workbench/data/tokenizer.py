@@ -1,5 +1,6 @@
 """The model's tokenizer, with the chat template that training uses."""
 
+import json
 import logging
 import os
 import warnings
@@ -9,10 +10,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from workbench.adapters import base_of
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 
+BUILT_IN = ("plain", "raw")
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _FILES = (
     "config.json", "*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json",
@@ -39,8 +42,14 @@ def _loading(project: Project, model: str, what: str) -> Iterator[None]:
         logging.disable(silenced)
 
 
+def _tokenizer_home(model: str) -> str:
+    """An adapter need not bring a tokenizer."""
+    return model if os.path.isfile(Path(model) / "tokenizer_config.json") else base_of(model)
+
+
 def model_folder(project: Project, model: str) -> Path:
     """Where the model's files are, or will be once transformers has fetched them."""
+    model = _tokenizer_home(model)
     if Path(model).is_absolute():
         return Path(model)
     from huggingface_hub import hf_hub_download
@@ -51,12 +60,19 @@ def model_folder(project: Project, model: str) -> Path:
         return Path(hf_hub_download(model, "config.json")).parent
 
 
+def model_config(project: Project, model: str) -> dict[str, Any]:
+    """Its config.json, or that of an adapter's base."""
+    path = model_folder(project, base_of(model)) / "config.json"
+    with _loading(project, model, "configuration"):
+        return dict(json.loads(path.read_bytes()))
+
+
 def tokenizer_files(folder: Path) -> list[Path]:
     return sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
 
 
-def plain_template() -> str:
-    return resources.files("workbench.data").joinpath("plain.jinja").read_text("utf-8")
+def plain_template(name: str = "plain") -> str:
+    return resources.files("workbench.data").joinpath(f"{name}.jinja").read_text("utf-8")
 
 
 def chosen_template(project: Project) -> str | None:
@@ -64,19 +80,20 @@ def chosen_template(project: Project) -> str | None:
     name = project.settings.data.chat_template
     if name is None:
         return None
-    if name == "plain":
-        return plain_template()
+    if name in BUILT_IN:
+        return plain_template(name)
     if not os.path.isfile(project.path(name)):
         raise WorkbenchError(
             f"there is no file {name[:80]}",
             where=project.where("data.chat_template"),
-            fix="Give the path of a Jinja file, or plain for the built-in template.",
+            fix="Give the path of a Jinja file, or plain or raw for a built-in template.",
         )
     return read_settings_text(project.path(name)).replace("\r\n", "\n")
 
 
-def load_tokenizer(project: Project, model: str) -> Any:
-    template = chosen_template(project)
+def own_tokenizer(project: Project, model: str) -> Any:
+    """As the model brings it."""
+    model = _tokenizer_home(model)
     with _loading(project, model, "tokenizer"):
         from transformers import AutoTokenizer
         from transformers.utils.logging import disable_progress_bar
@@ -88,9 +105,14 @@ def load_tokenizer(project: Project, model: str) -> Any:
         # Given no vocabulary file, transformers builds an empty tokenizer and does not complain.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise ValueError("its tokenizer files are missing")
+    return tokenizer
+
+
+def load_tokenizer(project: Project, model: str) -> Any:
+    template, tokenizer = chosen_template(project), own_tokenizer(project, model)
     if template is None:
         template = tokenizer.chat_template or plain_template()
-    if template == plain_template() and opening_ids(tokenizer) == [tokenizer.bos_token_id]:
+    if template in map(plain_template, BUILT_IN) and opening_ids(tokenizer) == [tokenizer.bos_token_id]:
         template = "{{- bos_token }}\n" + template
     tokenizer.chat_template = template
     return tokenizer
@@ -108,6 +130,7 @@ def opening_ids(tokenizer: Any) -> list[int]:
 
 def model_limits(project: Project, model: str) -> tuple[int | None, int | None]:
     """The model's positions and vocabulary size, where it states them."""
+    model = base_of(model)
     with _loading(project, model, "configuration"):
         from transformers import AutoConfig
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from workbench.adapters import base_of
 from workbench.config.project import Project, file_settings
 from workbench.data.dataset import Dataset
 from workbench.data.encoding import Progress
@@ -20,6 +21,8 @@ from workbench.ds.render import render
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch.cluster import Cluster
+from workbench.launch.ingredients import check_model, gather_extras, remarks
+from workbench.launch.support import refuse_unsupported
 from workbench.models.locate import locate_model
 from workbench.runs.job import Job
 
@@ -33,19 +36,6 @@ class Draft:
     deepspeed: dict[str, Any]
     dataset: Dataset
     findings: list[Finding]
-
-
-def refuse_unsupported(project: Project) -> None:
-    settings = project.settings
-    refusals = {
-        "objective": settings.objective not in ("sft", "pretrain") and "trains only sft and pretrain",
-        "lora.rank": settings.lora.rank > 0 and "trains no adapters",
-    }
-    for key, reason in refusals.items():
-        if reason:
-            raise WorkbenchError(
-                f"this version {reason}", where=project.where(key), fix="Remove the setting."
-            )
 
 
 def _version(library: str) -> str | None:
@@ -80,8 +70,9 @@ def make_draft(
         )
     render(project, plan)
     model = model or locate_model(project)
+    check_model(project, model)
     dataset = prepare(project, model, progress)
-    deepspeed, remarks = render(project, plan, steps=dataset.steps)
+    deepspeed, rendering = render(project, plan, steps=dataset.steps)
     job = Job(
         settings=project.settings.model_dump(),
         plan=asdict(plan),
@@ -89,10 +80,17 @@ def make_draft(
         data=dataset.manifest,
         steps=dataset.steps,
         notes=[],
-        model_digest=sha256((model_folder(project, model) / "config.json").read_bytes()).hexdigest(),
+        model_digest=sha256((model_folder(project, base_of(model)) / "config.json").read_bytes()).hexdigest(),
         project=str(project.root),
         file_settings=(file_settings(project.root) or project.settings).model_dump(),
         environment=environment(hardware),
         cluster=meeting,
+        extras=gather_extras(project, model, dataset, progress),
     )
-    return Draft(project, job, deepspeed, dataset, [*choices, *dataset.findings, *remarks])
+    return Draft(
+        project,
+        job,
+        deepspeed,
+        dataset,
+        [*choices, *dataset.findings, *rendering, *remarks(project, model, dataset)],
+    )

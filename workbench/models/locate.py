@@ -3,6 +3,7 @@
 import os
 import re
 
+from workbench.adapters import ADAPTER_CONFIG
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.runs.layout import find_run
@@ -10,9 +11,9 @@ from workbench.runs.layout import find_run
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate_model(project: Project) -> str:
-    """The project's model as an absolute folder or a Hugging Face name."""
-    name = project.settings.model
+def locate_model(project: Project, key: str = "model") -> str:
+    """The model that a setting names, as an absolute folder or a Hugging Face name."""
+    name: str = project.value(key)
     if name == "tiny":
         from workbench.models import tiny
 
@@ -22,17 +23,17 @@ def locate_model(project: Project) -> str:
         if not run.model.is_dir():
             raise WorkbenchError(
                 f"run {run.name} has not finished, so it has no model",
-                where=project.where("model"),
+                where=project.where(key),
                 fix="Name a finished run; `wb runs list` shows them.",
             )
         return str(run.model)
     folder = project.path(name)
-    if os.path.isfile(folder / "config.json"):
+    if any(os.path.isfile(folder / file) for file in ("config.json", ADAPTER_CONFIG)):
         return str(folder.resolve())
     if os.path.exists(folder) or not HUB_NAME.fullmatch(name):
         raise WorkbenchError(
             f"{name} is not a folder with a config.json",
-            where=project.where("model"),
+            where=project.where(key),
             fix="Give a model's folder, a Hugging Face name, run:NAME, or tiny.",
         )
     return name

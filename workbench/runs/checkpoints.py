@@ -38,6 +38,10 @@ def _file_damage(path: Path, size: int) -> str | None:
         return f"{path.name} is missing"
     if path.stat().st_size != size:
         return f"{path.name} has {path.stat().st_size:,} bytes, not {size:,}"
+    if path.suffix == ".json":
+        with suppress(WorkbenchError):
+            return read_json(path, lambda _: None)
+        return f"{path.name} is not JSON"
     # torch writes a checksum for each tensor, and does not look at it when it loads.
     with path.open("rb") as file, suppress(Exception), zipfile.ZipFile(file) as archive:
         if archive.testzip() is None:

@@ -30,6 +30,8 @@ class Job:
     cluster: dict[str, Any] = field(default_factory=dict)
     start_step: int = 0
     """The checkpoint that it starts from."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What the objective needs besides: `reward_model`, `reward_class`, and the `pretrain` manifest."""
 
     @property
     def nodes(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,51 +12,106 @@ from workbench.ds.plan import Plan
 
 # Splitting off a shorter example costs one more pass; keeping it costs its padding.
 MOST_PADDING = {"cpu": 32, "cuda": 512}
+_FILLER = Example(np.zeros(2, np.int64), np.full(2, IGNORED), "", 0)
+
+
+def sides(example: Example) -> list[Example]:
+    return [example, example.rejected] if example.rejected else [example]
+
+
+def count_tokens(examples: Sequence[Example]) -> int:
+    return sum(len(side.input_ids) for example in examples for side in sides(example))
+
+
+def count_labels(examples: Sequence[Example]) -> int:
+    return sum(int((example.labels[1:] != IGNORED).sum()) for example in examples)
+
+
+def _fits(group: list[Example], plan: Plan, packed: bool) -> bool:
+    if plan.pass_tokens is None:
+        return len(group) <= plan.micro_batch_size
+    if packed:
+        return count_tokens(group) <= plan.pass_tokens
+    longest = [max(len(side.input_ids) for side in sides(example)) for example in group]
+    rows = sum(len(sides(example)) for example in group)
+    return (
+        max(longest) * rows <= plan.pass_tokens and max(longest) - min(longest) <= MOST_PADDING[plan.device]
+    )
+
+
+def split(examples: Sequence[Example], plan: Plan, rank: int, packed: bool) -> list[list[int]]:
+    """This rank's passes, as indices. All ranks get the same number, as ZeRO needs; some may be empty."""
+    sizes = [count_tokens([example]) for example in examples]
+    passes: list[list[list[int]]] = [[] for _ in range(plan.world_size)]
+    loads = [0] * plan.world_size
+    for index in sorted(range(len(examples)), key=lambda index: -sizes[index]):
+        lightest = loads.index(min(loads))
+        loads[lightest] += sizes[index]
+        own = passes[lightest]
+        for group in own if packed and plan.pass_tokens else own[-1:]:
+            if _fits([examples[member] for member in (*group, index)], plan, packed):
+                group.append(index)
+                break
+        else:
+            own.append([index])
+    return passes[rank] + [[] for _ in range(max(map(len, passes)) - len(passes[rank]))]
 
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: dict[str, torch.Tensor]
-    labels: torch.Tensor
+    """Places are indices into the flattened input. They come from lengths, never from a pad id."""
+
+    inputs: dict[str, Any]
+    predicting: torch.Tensor
+    """The places whose next token has a label."""
+    targets: torch.Tensor
+    counts: list[int]
+    """How many of those each sequence has."""
+    last: torch.Tensor
+    """The place of each sequence's last token."""
+
+    @property
+    def is_packed(self) -> bool:
+        return "attention_mask" not in self.inputs
+
+    def sums(self, per_token: torch.Tensor) -> torch.Tensor:
+        """For each sequence, in float64."""
+        wide = per_token.double()
+        return torch.stack([part.sum() for part in wide.split(self.counts)]) if self.counts else wide
 
 
-def _fits(group: list[Example], example: Example, plan: Plan) -> bool:
-    if len(group) >= plan.micro_batch_size:
-        return False
-    longest = len(group[0].input_ids)
-    return plan.pass_tokens is None or (
-        longest * (len(group) + 1) <= plan.pass_tokens
-        and longest - len(example.input_ids) <= MOST_PADDING[plan.device]
-    )
+def collate(examples: Sequence[Example], device: torch.device, packed: bool = False) -> Batch:
+    """A pair is two sequences, the chosen one first. With no examples, two tokens with no loss.
 
-
-def split(examples: Sequence[Example], plan: Plan, rank: int) -> list[list[Example]]:
-    """This rank's passes. All ranks get the same number, as ZeRO needs; some may be empty."""
-    longest_first = sorted(examples, key=lambda example: -len(example.input_ids))
-    passes: list[list[list[Example]]] = [[] for _ in range(plan.world_size)]
-    for index, example in enumerate(longest_first):
-        own = passes[index % plan.world_size]
-        if own and _fits(own[-1], example, plan):
-            own[-1].append(example)
-        else:
-            own.append([example])
-    return passes[rank] + [[] for _ in range(max(map(len, passes)) - len(passes[rank]))]
-
-
-def collate(examples: Sequence[Example], device: torch.device) -> Batch:
-    """Padding goes on the right, so no position has only padding to attend to.
-
-    The mask is boolean and comes from lengths, never from a pad id, which is often the stop token.
-    With no examples, the batch is two tokens with no loss.
+    Padding goes on the right, so no position has only padding to attend to.
     """
-    lengths = np.array([len(example.input_ids) for example in examples] or [2])
+    real = [side for example in examples for side in sides(example)]
+    sequences = real or [_FILLER]
+    lengths = np.array([len(sequence.input_ids) for sequence in sequences])
+    ids = np.concatenate([sequence.input_ids for sequence in sequences])
     mask = np.arange(lengths.max()) < lengths[:, None]
-    input_ids, labels = np.zeros(mask.shape, np.int64), np.full(mask.shape, IGNORED, np.int64)
-    if examples:
-        input_ids[mask] = np.concatenate([example.input_ids for example in examples])
-        labels[mask] = np.concatenate([example.labels for example in examples])
-    inputs = {"input_ids": input_ids, "attention_mask": mask}
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(device, non_blocking=True)
+
+    inputs: dict[str, Any]
+    if packed:
+        starts = lengths.cumsum() - lengths
+        inputs = {
+            "input_ids": tensor(ids[None]),
+            "position_ids": tensor(mask.nonzero()[1][None].copy()),
+            "packed_lengths": lengths.tolist(),
+            "packed_bounds": tensor(np.append(starts, len(ids)).astype(np.int32)),
+        }
+    else:
+        starts, padded = np.arange(len(lengths)) * lengths.max(), np.zeros(mask.shape, np.int64)
+        padded[mask] = ids
+        inputs = {"input_ids": tensor(padded), "attention_mask": tensor(mask)}
+    places = [np.flatnonzero(sequence.labels[1:] != IGNORED) for sequence in sequences]
     return Batch(
-        {name: torch.from_numpy(array).to(device) for name, array in inputs.items()},
-        torch.from_numpy(labels).to(device),
+        inputs,
+        tensor(np.concatenate([own + start for own, start in zip(places, starts, strict=True)])),
+        tensor(np.concatenate([s.labels[own + 1] for own, s in zip(places, sequences, strict=True)])),
+        [len(own) for own in places[: len(real)]],
+        tensor((starts + lengths - 1)[: len(real)]),
     )

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.files import remove, sync
 from workbench.runs.checkpoints import Manifest, point_latest_at, prune
-from workbench.runs.layout import Run
 from workbench.runs.outcome import DISK_ADVICE
-from workbench.worker.engine import Engine, shape_of
+from workbench.worker.engine import shape_of
+from workbench.worker.objectives.base import Objective
 
 MOMENT_BYTES, MASTER_BYTES, OTHER_BYTES = 8, 4, 1 << 20
 
@@ -23,15 +22,17 @@ MOMENT_BYTES, MASTER_BYTES, OTHER_BYTES = 8, 4, 1 << 20
 class Checkpoints:
     """Every method is called on all ranks."""
 
-    def __init__(self, engine: Engine, run: Run, plan: Plan, keep: int) -> None:
-        self.engine, self.run, self.plan, self.keep = engine, run, plan, keep
+    def __init__(self, objective: Objective) -> None:
+        context, self.objective, self.engine = objective.context, objective, objective.engine
+        self.run, self.plan, self.keep = context.run, context.plan, context.settings.train.keep_checkpoints
         self.is_first_rank = dist.get_rank() == 0
-        count = sum(shape_of(parameter).numel() for parameter in engine.module.parameters())
-        self.model_bytes = count * DTYPES[plan.dtype].bytes + OTHER_BYTES
-        masters = MASTER_BYTES if plan.zero_stage else 0
-        self.bytes = count * (MOMENT_BYTES + masters) + (
-            self.model_bytes if plan.zero_stage < 3 else OTHER_BYTES
+        count = sum(
+            shape_of(weight).numel() for weight in self.engine.module.parameters() if weight.requires_grad
         )
+        self.model_bytes = count * DTYPES[self.plan.dtype].bytes + OTHER_BYTES
+        masters = MASTER_BYTES if self.plan.zero_stage else 0
+        weights = self.model_bytes if self.plan.zero_stage < 3 else OTHER_BYTES
+        self.bytes = count * (MOMENT_BYTES + masters) + weights + objective.state_bytes
 
     def require_space(self, needed: int, purpose: str) -> None:
         free = shutil.disk_usage(self.run.path).free
@@ -45,6 +46,7 @@ class Checkpoints:
         target = self.run.checkpoint(step)
         folder = self.run.checkpoint_folder / ".saving.tmp" / target.name
         self.engine.save(folder.parent, folder.name)
+        self.objective.save_state(folder)
         # Each host flushes what it wrote.
         sync(*folder.iterdir())
         dist.barrier()
@@ -68,6 +70,7 @@ class Checkpoints:
     def load(self, step: int) -> Manifest:
         folder = self.run.checkpoint(step)
         manifest = Manifest.read(folder)
+        self.objective.load_state(folder)
         if manifest.world_size == self.plan.world_size or self.plan.zero_stage == 0:
             self.engine.load(folder, universal=False)
             return manifest

@@ -1,7 +1,7 @@
 """DeepSpeed's engine behind the loop's few calls. Its private names stay here and in setup.py."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,9 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-Batch = TypeVar("Batch")
+from workbench.worker.forward import as_forward_of
+
+T = TypeVar("T")
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
@@ -19,14 +21,31 @@ def shape_of(parameter: torch.Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
+def _own_range(count: int) -> range:
+    size = math.ceil(count / dist.get_world_size())
+    return range(count)[size * dist.get_rank() :][:size]
+
+
+def share_of(whole: torch.Tensor) -> torch.Tensor:
+    own = _own_range(whole.numel())
+    return whole.reshape(-1)[own.start : own.stop]
+
+
 def own_share(parameter: torch.Tensor) -> torch.Tensor:
     """This rank's slice of the flattened parameter, without padding. The slices cover it exactly once."""
-    count = shape_of(parameter).numel()
-    size = math.ceil(count / dist.get_world_size())
-    start = size * dist.get_rank()
     if (shard := getattr(parameter, "ds_tensor", None)) is not None:
-        return shard.detach()[: max(min(size, count - start), 0)]
-    return parameter.detach().reshape(-1)[start : start + size]
+        return shard.detach()[: len(_own_range(shape_of(parameter).numel()))]
+    return share_of(parameter.detach())
+
+
+@dataclass(frozen=True)
+class Work:
+    """One optimizer update."""
+
+    passes: Sequence[Callable[[], torch.Tensor]]
+    """Each gives a sum of loss terms. All ranks have equally many."""
+    weight: int
+    """How many terms there are on all ranks."""
 
 
 @dataclass(frozen=True)
@@ -37,27 +56,60 @@ class Update:
     applied: bool
 
 
-class Engine:
-    def __init__(self, module: torch.nn.Module, config: dict[str, Any]) -> None:
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if len(shape_of(p)) >= 2]},
-            {"params": [p for p in trained if len(shape_of(p)) < 2], "weight_decay": 0.0},  # biases and norms
-        ]
+class Runner:
+    """An engine that only runs its model."""
+
+    def __init__(self, module: torch.nn.Module, config: dict[str, Any], groups: Any = None) -> None:
         self.module = module
-        self._engine, *_ = deepspeed.initialize(
-            model=module, model_parameters=[group for group in groups if group["params"]], config=config
-        )
+        self._engine, *_ = deepspeed.initialize(model=module, model_parameters=groups, config=config)
         self.device: torch.device = self._engine.device
+        self._is_running = False
+
+    def run(self, compute: Callable[[], T]) -> T:
+        """As the engine's forward pass, in which `compute` may call any part of the module."""
+        if self._is_running:
+            return compute()
+        self._is_running = True
+        try:
+            return as_forward_of(self.module, self._engine, compute)
+        finally:
+            self._is_running = False
+
+    def sum_over_ranks(self, value: torch.Tensor | float) -> float:
+        total = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
+        dist.all_reduce(total)
+        return total.item()
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+
+class Engine(Runner):
+    def __init__(
+        self, module: torch.nn.Module, config: dict[str, Any], rates: Mapping[Any, float] | None = None
+    ) -> None:
+        """`rates` gives parts of the module their share of the learning rate."""
+        groups, self._rates = [], []
+        for part, rate in (rates or {module: 1.0}).items():
+            for is_matrix, options in (
+                (True, {}),
+                (False, {"weight_decay": 0.0}),
+            ):  # none on biases and norms
+                own = [
+                    p for p in part.parameters() if p.requires_grad and (len(shape_of(p)) > 1) == is_matrix
+                ]
+                if own:
+                    groups.append({"params": own, **options})
+                    self._rates.append(rate)
+        # They are the base model's, which every start loads anyway.
+        self._omits_frozen = not all(parameter.requires_grad for parameter in module.parameters())
+        super().__init__(module, config, groups)
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the loop gives up, and says why
 
     @property
     def _scaler(self) -> Any:
         return self._engine.optimizer.loss_scaler if self._engine.fp16_enabled() else None
-
-    def __call__(self, **inputs: Any) -> Any:
-        return self._engine(**inputs)
 
     @property
     def loss_scale(self) -> float | None:
@@ -67,27 +119,20 @@ class Engine:
     def can_lower_loss_scale(self) -> bool:
         return bool(self._scaler and self._scaler.dynamic and self._scaler.cur_scale > self._scaler.min_scale)
 
-    def sum_over_ranks(self, value: torch.Tensor | float) -> float:
-        total = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
-        dist.all_reduce(total)
-        return total.item()
-
-    def update(
-        self, batches: Sequence[Batch], loss_of: Callable[[Batch], torch.Tensor], weight: int, lr: float
-    ) -> Update:
-        """One step on the mean loss: `loss_of` gives sums, of `weight` terms over all ranks."""
-        engine = self._engine
-        for group in engine.optimizer.param_groups:
-            group["lr"] = lr
+    def update(self, work: Work, lr: float) -> Update:
+        """One step on the mean loss."""
+        engine, weight = self._engine, work.weight
+        for group, rate in zip(engine.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = lr * rate
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for number, batch in enumerate(batches, 1):
-            engine.set_gradient_accumulation_boundary(number == len(batches))
-            loss = loss_of(batch)
+        for number, loss_sum in enumerate(work.passes, 1):
+            engine.set_gradient_accumulation_boundary(number == len(work.passes))
+            loss = loss_sum()
             total += loss.detach()
             # DeepSpeed averages over ranks. It skips only on a bad gradient, so a bad loss must make one.
             factor = torch.where(loss.isfinite(), dist.get_world_size() / weight, torch.nan)
             engine.backward(loss * factor, scale_wrt_gas=False)
-            if number < len(batches):
+            if number < len(work.passes):
                 engine.step()
         grad_norm, applied = self._step()
         return Update(self.sum_over_ranks(total) / weight, grad_norm, applied)
@@ -108,7 +153,9 @@ class Engine:
         return norm, True
 
     def save(self, folder: Path, tag: str) -> None:
-        self._engine.save_checkpoint(str(folder), tag=tag, save_latest=False)
+        self._engine.save_checkpoint(
+            str(folder), tag=tag, save_latest=False, exclude_frozen_parameters=self._omits_frozen
+        )
 
     def load(self, folder: Path, universal: bool) -> None:
         optimizer = self._engine.basic_optimizer
@@ -118,7 +165,9 @@ class Engine:
         ]
         self._engine._config.load_universal_checkpoint = universal
         with chdir(folder.parent):  # DeepSpeed globs the path, so a `[` anywhere above would hide the files
-            loaded, _ = self._engine.load_checkpoint(".", tag=folder.name)
+            loaded, _ = self._engine.load_checkpoint(
+                ".", tag=folder.name, load_module_strict=not self._omits_frozen
+            )
         self._engine._config.load_universal_checkpoint = False
         if loaded is None:  # DeepSpeed only warns
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
@@ -133,8 +182,5 @@ class Engine:
     def whole_weights(self) -> dict[str, torch.Tensor] | None:
         """Called on every rank; whole on rank 0. ZeRO-3's own state_dict holds empty tensors."""
         if self._engine.zero_optimization_partition_weights():
-            return self._engine._zero3_consolidated_16bit_state_dict()
+            return self._engine._zero3_consolidated_16bit_state_dict(self._omits_frozen)
         return self.module.state_dict()
-
-    def close(self) -> None:
-        self._engine.destroy()

@@ -1,36 +1,34 @@
-"""The loss on held-out examples: a mean over tokens, never over batches."""
+"""The objective's metrics on held-out examples: means over tokens or pairs, never over batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from workbench.data.dataset import Example
-from workbench.worker import objective
-from workbench.worker.batches import Batch
-from workbench.worker.engine import Engine
+from workbench.worker.objectives.base import Objective
+from workbench.worker.tally import Tally, means
 
 
 @torch.no_grad()
-def evaluate(
-    engine: Engine,
-    sources: Mapping[str, Sequence[Example]],
-    batches_of: Callable[[Sequence[Example]], list[Batch]],
-    batch_size: int,
-    is_cancelled: Callable[[], bool],
-) -> tuple[float, dict[str, float]] | None:
-    """Over all sources, and for each; or None if it was cancelled."""
-    engine.module.eval()
-    sums, weights = {}, dict.fromkeys(sources, 0)
-    for source, held_out in sources.items():
-        own = torch.zeros((), dtype=torch.float64, device=engine.device)
-        for start in range(0, len(held_out), batch_size):
-            if is_cancelled():
-                engine.module.train()
-                return None
-            examples = held_out[start : start + batch_size]
-            weights[source] += objective.weight(examples)
-            for batch in batches_of(examples):
-                own += objective.loss_sum(engine, batch)
-        sums[source] = engine.sum_over_ranks(own)
-    engine.module.train()
-    return sum(sums.values()) / sum(weights.values()), {name: sums[name] / weights[name] for name in sources}
+def evaluate(objective: Objective, is_cancelled: Callable[[], bool]) -> dict[str, Any] | None:
+    """`eval_loss` and the rest over all sources; or None if it was cancelled."""
+    sources, size = objective.context.dataset.eval, objective.context.settings.train.batch_size
+    overall: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+    losses = {}
+    objective.module.eval()
+    try:
+        for source, held_out in sources.items():
+            tally = Tally(objective.engine.device)
+            for start in range(0, len(held_out), size):
+                if is_cancelled():
+                    return None
+                objective.evaluate(held_out[start : start + size], tally)
+            totals, _ = tally.reduce()
+            losses[source] = means(totals)["loss"]
+            for name, (total, count) in totals.items():
+                overall[name] = overall[name][0] + total, overall[name][1] + count
+    finally:
+        objective.module.train()
+    metrics: dict[str, Any] = {f"eval_{name}": value for name, value in means(overall).items()}
+    return metrics | ({"eval_loss_by_source": losses} if len(losses) > 1 else {})

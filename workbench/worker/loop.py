@@ -3,58 +3,49 @@
 A step's examples, learning rate and randomness follow from its number: resuming loads only the engine.
 """
 
-import json
 import time
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from workbench.config.project import Project
-from workbench.config.schema import Settings
-from workbench.data.dataset import Example, open_dataset
-from workbench.data.tokenizer import load_tokenizer
-from workbench.ds.plan import Plan
+from workbench.data.dataset import Example
 from workbench.ds.schedule import is_evaluated, learning_rate
 from workbench.errors import WorkbenchError
-from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
-from workbench.worker import objective, probes
-from workbench.worker.batches import Batch, collate, split
+from workbench.worker import probes
 from workbench.worker.checkpoints import Checkpoints
+from workbench.worker.context import Context
 from workbench.worker.emulation import sums_in_fp32
-from workbench.worker.engine import Engine
+from workbench.worker.engine import Update
 from workbench.worker.evaluation import evaluate
 from workbench.worker.guard import SkipGuard
-from workbench.worker.model import Pretrained
+from workbench.worker.objectives import OBJECTIVES
+from workbench.worker.postmortem import keep_for_replay
 from workbench.worker.recorder import Recorder
+from workbench.worker.tally import Tally, means
 
 
 def train(attempt: Attempt) -> None:
     trainer = Trainer(attempt)
     with sums_in_fp32(trainer.plan):
         trainer.run()
-    trainer.engine.close()
+    trainer.objective.close()
 
 
 class Trainer:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt, self.rank = attempt, dist.get_rank()
-        self.job = job = Job.read(attempt)
-        project = Project(Path(job.project), Settings.model_validate(job.settings))
-        self.seed, self.train, self.plan = project.settings.seed, project.settings.train, Plan(**job.plan)
-        print(*job.notes, f"loading {project.settings.model}", sep="\n")
-        self.dataset = open_dataset(job.data, project.cache)
-        self.tokenizer = load_tokenizer(project, job.model)
-        config = json.loads(attempt.run.deepspeed_json.read_bytes())
-        self.model = Pretrained(job.model, self.plan.dtype, self.train, config)
-        self.engine = Engine(self.model.module, config)
-        self.checkpoints = Checkpoints(self.engine, attempt.run, self.plan, self.train.keep_checkpoints)
-        self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps)
         self.recorder = Recorder(attempt)
+        context = Context(attempt, self.recorder.progress)
+        self.job, self.plan, self.dataset = context.job, context.plan, context.dataset
+        self.seed, self.train = context.settings.seed, context.settings.train
+        print(*self.job.notes, f"loading {context.settings.model}", sep="\n")
+        self.objective = OBJECTIVES[context.settings.objective](context)
+        self.engine = self.objective.engine
+        self.checkpoints = Checkpoints(self.objective)
+        self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps)
 
     def run(self) -> None:
         start, steps = self.job.start_step, self.job.steps
@@ -80,10 +71,7 @@ class Trainer:
                 return
         self.guard.require_progress()
         self.recorder.progress(saving=True)
-        weights = self.engine.whole_weights()
-        if self.rank == 0 and not self.attempt.run.model.exists():
-            self.model.save(self.attempt.run.model, weights, self.tokenizer, self.dataset.stop_token_ids)
-        dist.barrier()
+        self.objective.save_result()
         print("finished: the model is in model/")
 
     def _due(self, step: int, every: int) -> bool:
@@ -95,8 +83,16 @@ class Trainer:
         examples = [self.dataset.train[index] for index in self.dataset.batch(step)]
         lr, loss_scale = learning_rate(self.train, step, self.job.steps), self.engine.loss_scale
         searching_for_scale = self.engine.can_lower_loss_scale
-        loss_of = partial(objective.loss_sum, self.engine)
-        update = self.engine.update(self._batches(examples), loss_of, objective.weight(examples), lr)
+        tally = Tally(self.engine.device, len(examples))
+        updates = [self.engine.update(work, lr) for work in self.objective.updates(step, examples, tally)]
+        update = Update(
+            sum(update.loss for update in updates) / len(updates),
+            max(update.grad_norm for update in updates),
+            all(update.applied for update in updates),
+        )
+        totals, row_losses = tally.reduce()
+        self.recorder.rows(step, self.dataset.batch(step), examples, row_losses, tally.row_rewards)
+        self.recorder.samples(step, "rollout", tally.samples)
         if step == 1 or self._due(step, self.train.stats_every):
             self._record_parameters(step)
         self.recorder.record(
@@ -105,20 +101,29 @@ class Trainer:
             loss=update.loss,
             lr=lr,
             grad_norm=update.grad_norm,
-            tokens=sum(len(example.input_ids) for example in examples),
+            tokens=tally.tokens,
             seconds=time.perf_counter() - started,
             skipped=not update.applied,
             loss_scale=loss_scale,
             time=time.time(),
+            **means(totals),
         )
         if not update.applied:
             scale = "" if loss_scale is None else f" at loss scale {loss_scale:g}"
             print(f"step {step}: skipped, the gradient is not finite{scale}")
-        self.guard.observe(update, step, searching_for_scale)
+        self._guard(update, step, searching_for_scale, examples, loss_scale)
 
-    def _batches(self, examples: Sequence[Example]) -> list[Batch]:
-        self.recorder.progress()
-        return [collate(group, self.engine.device) for group in split(examples, self.plan, self.rank)]
+    def _guard(
+        self, update: Update, step: int, searching: bool, examples: Sequence[Example], scale: float | None
+    ) -> None:
+        try:
+            self.guard.observe(update, step, searching)
+            if step == self.job.steps:
+                self.guard.require_progress()
+        except WorkbenchError:
+            self.recorder.progress(saving=True)
+            keep_for_replay(self.objective, step, examples, scale)
+            raise
 
     def _record_parameters(self, step: int) -> None:
         if self.train.stats_every:
@@ -128,12 +133,11 @@ class Trainer:
         """False if a request to stop cut it short; the resumed run then does it."""
         if not self.dataset.eval or not is_evaluated(self.train, step, self.job.steps):
             return True
-        size = self.train.batch_size
-        result = evaluate(self.engine, self.dataset.eval, self._batches, size, self._stop_requested)
+        result = evaluate(self.objective, self._stop_requested)
         if result is None:
             return False
-        loss, by_source = result[0], result[1] if len(result[1]) > 1 else {}
-        self.recorder.record("eval", step=step, eval_loss=loss, eval_loss_by_source=by_source or None)
+        loss, by_source = result["eval_loss"], result.get("eval_loss_by_source", {})
+        self.recorder.record("eval", step=step, **result)
         print(f"step {step}: evaluation loss {loss:.4f}")
         for source, value in by_source.items():
             print(f"  {source}: {value:.4f}")

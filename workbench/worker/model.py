@@ -1,102 +1,137 @@
-"""Loading a Hugging Face causal model for training, and saving the result."""
+"""A model of the run, trained or frozen, bound to the engine that runs it."""
 
 import copy
-import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from transformers.integrations import HfDeepSpeedConfig
+import torch.distributed as dist
+from transformers import BitsAndBytesConfig
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from workbench.config.schema import Train
-from workbench.dtypes import DTYPES
-from workbench.errors import WorkbenchError
-from workbench.files import atomic, sync
+from workbench.adapters import adapter_config
+from workbench.data.dataset import Example
+from workbench.data.tokenizer import model_config
+from workbench.models.packing import why_padded
+from workbench.worker import forward, loading
 from workbench.worker.allocator import releasing_freed_memory
+from workbench.worker.attention import PACKED
+from workbench.worker.batches import Batch, collate, split
+from workbench.worker.context import Context
+from workbench.worker.engine import Runner
+from workbench.worker.sampling import Answer, sample
+from workbench.worker.saving import save_model
 
 
-def _dropout_rates(config: Any) -> Iterator[tuple[Any, str, float]]:
-    for name, value in vars(config).items():
-        if isinstance(value, transformers.PreTrainedConfig):
-            yield from _dropout_rates(value)
-        elif re.search("dropout|pdrop", name) and type(value) in (int, float):
-            yield config, name, value
+@contextmanager
+def sharding(deepspeed_config: dict[str, Any]) -> Iterator[None]:
+    """Within it, from_pretrained shards each layer as it is made under ZeRO-3."""
+    _kept_alive = HfDeepSpeedConfig(copy.deepcopy(deepspeed_config))
+    try:
+        with releasing_freed_memory():
+            yield
+    finally:
+        unset_hf_deepspeed_config()
 
 
-def _refuse_unless_causal(config: Any, name: str) -> None:
-    # transformers loads BERT and its kin as "causal" models, in which every token sees the answer.
-    sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", 0
-    )
-    if (
-        sees_ahead
-        or config.is_encoder_decoder
-        or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise WorkbenchError(
-            f"{config.model_type} is not a causal language model",
-            where=name,
-            fix="Set `model` to a decoder-only one, such as a Llama, Qwen or GPT-2.",
-        )
+class Model:
+    engine: Runner
+    """Set once the engine exists."""
 
+    def __init__(self, context: Context, name: str, head: loading.Head, trained: bool = True) -> None:
+        self.context, self.name = context, name
+        settings, train = context.settings, context.settings.train
+        longest = 10**9 if head == "classifier" else context.dataset.block_size
+        self.is_packed = not why_padded(model_config(context.project, name), train, longest)
+        self.has_adapter = trained and settings.lora.rank > 0
+        own_attention = None if train.attention == "auto" or head == "classifier" else train.attention
+        options = {
+            "head": head,
+            "dropout": 0.0 if settings.has_reference else train.dropout,
+            "attn_implementation": PACKED if self.is_packed else own_attention,
+        }
+        config = context.deepspeed if trained else context.frozen_deepspeed
+        torch.manual_seed(settings.seed)
+        if self.has_adapter:
+            self.module = self._with_adapter(options, config)
+        else:
+            with nullcontext() if adapter_config(name) else sharding(config):  # merging needs whole weights
+                self.module = loading.load_model(name, context.plan.dtype, **options)
+        self.network = self.module.get_base_model() if self.has_adapter else self.module
+        if trained and train.gradient_checkpointing:
+            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        self.module.train(trained)
+        if not trained:
+            self.engine = Runner(self.module.requires_grad_(False), config)
 
-class Pretrained:
-    @releasing_freed_memory()
-    def __init__(self, name: str, dtype: str, train: Train, deepspeed_config: dict[str, Any]) -> None:
-        # While this object lives, from_pretrained shards each layer as it is made under ZeRO-3.
-        self._sharding = HfDeepSpeedConfig(copy.deepcopy(deepspeed_config))
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        _refuse_unless_causal(config, name)
-        self._own_dropout = {key: rate for _, key, rate in _dropout_rates(config)}
-        if train.dropout is not None:
-            for holder, key, _ in list(_dropout_rates(config)):
-                vars(holder)[key] = train.dropout  # setattr would refuse a float where the default is 0
-        self.module, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=getattr(torch, DTYPES[dtype].torch_name),
-            attn_implementation=None if train.attention == "auto" else train.attention,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if missing := sorted(loading["missing_keys"]):
-            raise WorkbenchError(
-                f"{len(missing)} of its weights are missing and would start at random, such as {missing[0]}",
-                where=name,
-                fix="Use a whole checkpoint of a causal language model.",
+    def _with_adapter(self, options: dict[str, Any], config: dict[str, Any]) -> Any:
+        from workbench.worker import lora
+
+        settings, plan = self.context.settings, self.context.plan
+        if settings.lora.base_4bit:
+            options["device_map"] = {"": torch.cuda.current_device() if plan.device == "cuda" else "cpu"}
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=loading.torch_dtype(plan.dtype),
             )
-        if loading["error_msgs"]:
-            raise WorkbenchError(
-                loading["error_msgs"][0], where=name, fix="Its weights and config.json disagree."
-            )
-        self.module.train()
+        with sharding(config):
+            base = loading.load_base(self.name, plan.dtype, **options)
+        torch.manual_seed(settings.seed)
+        if not adapter_config(self.name):
+            return lora.with_new_adapter(base, settings.lora)
+        return lora.with_saved_adapter(base, self.name, settings.has_reference and options["head"] == "lm")
 
-    def save(self, folder: Path, weights: Any, tokenizer: Any, stop_token_ids: list[int]) -> None:
-        for holder, key, rate in list(_dropout_rates(self.module.config)):
-            vars(holder)[key] = self._own_dropout.get(key, rate)
-        generation = self.module.generation_config
-        known = generation.eos_token_id
-        stops = list(dict.fromkeys([*(known if isinstance(known, list) else [known]), *stop_token_ids]))
-        stops = [token for token in stops if token is not None]
-        generation.eos_token_id = stops[0] if len(stops) == 1 else stops
-        try:
-            generation.validate(strict=True)
-        except ValueError:
-            # Published models carry flags that transformers loads but refuses to save; they have no effect.
-            self.module.generation_config = transformers.GenerationConfig(
-                **{
-                    f"{name}_token_id": getattr(generation, f"{name}_token_id")
-                    for name in ("bos", "eos", "pad")
-                }
-            )
-        with atomic(folder) as temporary:
-            self.module.save_pretrained(temporary, state_dict=weights)
-            tokenizer.save_pretrained(temporary)
-            for weights_file in temporary.glob(
-                "*.safetensors"
-            ):  # which are made readable to their owner alone
-                shutil.copymode(temporary / "config.json", weights_file)
-            sync(*temporary.rglob("*"), temporary)
+    def split(self, examples: Sequence[Example]) -> list[list[int]]:
+        return split(examples, self.context.plan, dist.get_rank(), self.is_packed)
+
+    def collate(self, examples: Sequence[Example], chosen: Sequence[int]) -> Batch:
+        self.context.progress()
+        return collate([examples[index] for index in chosen], self.engine.device, self.is_packed)
+
+    def predict(self, batch: Batch, temperature: float = 1.0, entropy: bool = False) -> forward.Predictions:
+        outputs = self.engine.run(lambda: list(forward.predict(self.network, batch, temperature, entropy)))
+        return forward.Predictions(*outputs)
+
+    def scores(self, batch: Batch) -> torch.Tensor:
+        return self.engine.run(lambda: forward.scores(self.network, batch))
+
+    def values(self, batch: Batch) -> torch.Tensor:
+        return self.engine.run(lambda: forward.values(self.network, batch))
+
+    def sample(self, answers: Sequence[Answer], temperature: float = 1.0) -> None:
+        """Called on every rank, with its own answers or with none."""
+        context, was_training = self.context, self.module.training
+
+        def anyone(has_work: bool) -> bool:
+            context.progress()
+            return self.engine.sum_over_ranks(has_work) > 0 if context.plan.zero_stage == 3 else has_work
+
+        self.module.eval()  # gradient checkpointing would turn the cache off
+        stops = {*context.dataset.stop_token_ids, context.tokenizer.eos_token_id}
+        sample(self.network, answers, stops, self.engine.device, temperature, self.engine.run, anyone)
+        self.module.train(was_training)
+
+    def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
+        own_rates = {key: rate for _, key, rate in loading.dropout_rates(loading.read_config(self.name))}
+        for holder, key, rate in list(loading.dropout_rates(self.network.config)):
+            vars(holder)[key] = own_rates.get(key, rate)
+        save_model(self.module, folder, weights, self.context.tokenizer, self.context.dataset.stop_token_ids)
+
+
+class Reference:
+    """The model as the run began. Under LoRA it is the same model, and otherwise a frozen copy."""
+
+    def __init__(self, trained: Model) -> None:
+        self.model = trained if trained.has_adapter else Model(trained.context, trained.name, "lm", False)
+
+    @torch.no_grad()
+    def log_probs(self, batch: Batch, temperature: float = 1.0) -> torch.Tensor:
+        if not self.model.has_adapter:
+            return self.model.predict(batch, temperature).log_probs
+        from workbench.worker.lora import as_it_started
+
+        with as_it_started(self.model.module):
+            return self.model.predict(batch, temperature).log_probs

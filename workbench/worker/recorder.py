@@ -1,13 +1,16 @@
 """What a rank writes into the run's folder."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from workbench.data.dataset import Example
 from workbench.files import sync
 from workbench.runs import lines
 from workbench.runs.layout import Attempt
+from workbench.worker.batches import count_tokens
 
 
 class Recorder:
@@ -32,6 +35,30 @@ class Recorder:
     def parameters(self, columns: dict[str, Any]) -> None:
         if self._is_writer:
             lines.append(self.attempt.parameters, columns)
+
+    def rows(
+        self,
+        step: int,
+        indices: list[int],
+        examples: Sequence[Example],
+        losses: list[float],
+        rewards: list[float],
+    ) -> None:
+        if self._is_writer:
+            columns = {
+                "index": indices,
+                "file": [example.file for example in examples],
+                "line": [example.line for example in examples],
+                "loss": losses,
+                "tokens": [count_tokens([example]) for example in examples],
+            }
+            lines.append(
+                self.attempt.rows, {"step": step, **columns, **({"reward": rewards} if rewards else {})}
+            )
+
+    def samples(self, step: int, kind: str, samples: list[dict[str, Any]]) -> None:
+        if self._is_writer and samples:
+            lines.append(self.attempt.samples, {"step": step, "kind": kind, "samples": samples})
 
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the curve."""

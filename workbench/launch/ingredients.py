@@ -1,0 +1,101 @@
+"""Whether the models and data suit the objective, and what it needs besides them."""
+
+from dataclasses import replace
+from typing import Any
+
+from workbench.adapters import adapter_config
+from workbench.config.project import Project
+from workbench.config.schema import Data
+from workbench.data.dataset import Dataset
+from workbench.data.encoding import Progress
+from workbench.data.prepare import prepare
+from workbench.data.tokenizer import model_config
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.models.kinds import class_names, is_classifier, reward_class
+from workbench.models.locate import locate_model
+from workbench.models.packing import why_padded
+
+
+def check_model(project: Project, model: str) -> None:
+    settings, where = project.settings, project.where("model")
+    if is_classifier(project, model):
+        if settings.objective != "reward":
+            raise WorkbenchError(
+                f"{settings.model} scores text and cannot write it",
+                where=where,
+                fix="Name a language model here; a reward model belongs in ppo.reward_model.",
+            )
+        if (classes := len(class_names(project, model))) != 1:
+            message = f"{settings.model} has {classes} classes, and a reward model has one score"
+            raise WorkbenchError(message, where=where, fix="Start from a language model.")
+    adapter = adapter_config(model)
+    if adapter and settings.lora.rank not in (0, adapter.get("r")):
+        raise WorkbenchError(
+            f"the adapter {settings.model} is trained further, and its rank is {adapter.get('r')}",
+            where=project.where("lora.rank"),
+            fix="Use that rank, or 0 to train all weights; or start from a `wb export` of it.",
+        )
+
+
+def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
+    settings, findings = project.settings, []
+    if reason := why_padded(model_config(project, model), settings.train, dataset.block_size):
+        findings.append(Finding("note", "", f"examples are padded, which is slower: {reason}"))
+    if settings.has_reference and settings.train.dropout != 0:
+        message = (
+            f"dropout is off under {settings.objective}, or the model would differ from its own reference"
+        )
+        findings.append(Finding("note", project.where("train.dropout"), message))
+    if settings.lora.rank and adapter_config(model):
+        message = "its adapter is trained further, with the alpha and targets that it has"
+        findings.append(Finding("note", project.where("model"), message))
+    return findings
+
+
+def gather_extras(
+    project: Project, model: str, dataset: Dataset, progress: Progress | None
+) -> dict[str, Any]:
+    """The job's `extras`."""
+    settings, extras = project.settings, dict[str, Any]()
+    if not (rollouts := settings.rollouts):
+        return extras
+    if any(reward.check for reward in rollouts.rewards):
+        _require_references(dataset)
+    if rollouts.reward_model:
+        key = f"{settings.objective}.reward_model"
+        judge = extras["reward_model"] = locate_model(project, key)
+        if not is_classifier(project, judge):
+            message = f"{rollouts.reward_model} is not a reward model or a classifier"
+            raise WorkbenchError(message, where=project.where(key), fix="Train one with objective: reward.")
+        extras["reward_class"] = reward_class(project, judge)
+    if settings.objective == "ppo" and settings.ppo.pretrain_data:
+        extras["pretrain"] = prepare(_pretraining(project, dataset), model, progress).manifest
+    return extras
+
+
+def _pretraining(project: Project, dataset: Dataset) -> Project:
+    settings = project.settings
+    data = Data(
+        train=str(settings.ppo.pretrain_data),
+        eval_fraction=0,
+        block_size=dataset.block_size,
+        encoding=settings.data.encoding,
+    )
+    train = settings.train.model_copy(update={"steps": dataset.steps})
+    return replace(
+        project,
+        settings=settings.model_copy(update={"objective": "pretrain", "data": data, "train": train}),
+        origins={("data", "train"): project.where("ppo.pretrain_data")},
+    )
+
+
+def _require_references(dataset: Dataset) -> None:
+    for store in (*dataset.stores, *dataset.eval_stores):
+        for example in (store[index] for index in range(len(store))):
+            if example.reference is None:
+                raise WorkbenchError(
+                    "has no reference answer for the exact or number check",
+                    where=f"{example.file}:{example.line}",
+                    fix="Add one, or name its column in data.columns.reference.",
+                )
