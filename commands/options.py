@@ -24,7 +24,6 @@ Stage = Annotated[str | None, Option("--stage", metavar="S", help="One of the st
 Run = Annotated[str, Argument(metavar="RUN", help="A run's name, the path of its folder, or latest.")]
 
 _FLAG_KEYS = {
-    "recipe": "objective",
     "model": "model",
     "data": "data.train",
     "dtype": "dtype",

@@ -1,17 +1,20 @@
 """The three ways that `wb train` gets an attempt to run: a new run, a resumed one, or a fork."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from workbench.commands.data import showing_progress
 from workbench.commands.output import err, print_findings
-from workbench.config.project import Override, Project, find_root, load, runs_folder
+from workbench.config.project import Override, Project, file_settings, load, runs_folder
+from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch import resume
-from workbench.launch.changes import resumed_project
+from workbench.launch.asking import root_of
+from workbench.launch.changes import continuing, resumed_project
 from workbench.launch.cluster import Cluster
 from workbench.launch.draft import Draft, make_draft
-from workbench.launch.start import write_run
+from workbench.launch.start import stage_of, write_run
 from workbench.runs.create import check_name
 from workbench.runs.layout import Attempt, find_run
 from workbench.runs.reader import RunReader
@@ -25,19 +28,27 @@ class Start:
     name: str | None
     earlier: RunReader | None = None
     changes: Sequence[Finding] = ()
+    file_settings: dict[str, Any] | None = None
+    """What the next resume compares wb.yaml with."""
 
     @classmethod
     def of(cls, overrides: Sequence[Override], name: str | None, reference: str | None) -> "Start":
         if reference is None:
             return cls(load(overrides), name)
         earlier = RunReader(find_run(reference, runs_folder()))
-        root, here = earlier.run.path.parent.parent, find_root()
-        if here and runs_folder().resolve() == earlier.run.path.parent:  # runs/ may be a link
-            root = here
-        name = name or earlier.run.name
-        is_fork, has_checkpoint = name != earlier.run.name, bool(earlier.run.checkpoints())
-        project, changes = resumed_project(root, earlier.job, overrides, is_fork, has_checkpoint)
-        return cls(project, name, earlier, changes)
+        if earlier.is_external:
+            raise WorkbenchError(
+                "another trainer wrote it, so wb can neither resume nor fork it",
+                where=earlier.run.name,
+                fix="Resume it with that trainer, or start a new run with its saved model as --model.",
+            )
+        root, stage, job = root_of(earlier.run), stage_of(earlier.run), earlier.job
+        name, in_file = name or earlier.run.name, file_settings(root, stage)
+        project, edits = resumed_project(root, job, in_file, overrides, stage)
+        project, changes = continuing(project, job, name != earlier.run.name, bool(earlier.run.checkpoints()))
+        return cls(
+            project, name, earlier, [*edits, *changes], in_file.model_dump() if in_file else job.file_settings
+        )
 
     @property
     def in_place(self) -> RunReader | None:
@@ -53,6 +64,8 @@ class Start:
         with showing_progress() as progress:
             draft = make_draft(self.project, cluster, model, progress)
         draft.findings += self.changes
+        if self.file_settings:
+            draft.job = replace(draft.job, file_settings=self.file_settings)
         return draft
 
     def attempt(self, cluster: Cluster) -> Attempt:

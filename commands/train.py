@@ -1,85 +1,80 @@
-import shlex
-import signal
+import json
 from typing import Annotated
 
-import typer
 from typer import Option
 
-from workbench.commands import follow, options
+from workbench.commands import options, staging
+from workbench.commands.follow import Interrupts, Showing
 from workbench.commands.group import command_app
-from workbench.commands.output import err, out, print_json
+from workbench.commands.output import err, print_findings, print_json
 from workbench.commands.starting import Start, print_draft
+from workbench.config.project import Override, require_root
 from workbench.errors import WorkbenchError
-from workbench.launch import slurm
+from workbench.launch import asking, slurm
 from workbench.launch.cluster import Cluster
+from workbench.launch.pipeline import Pipeline
 from workbench.launch.resume import choose_checkpoint
 from workbench.launch.start import launch
-from workbench.runs.layout import Attempt
-from workbench.runs.reader import RunReader
-from workbench.runs.requests import STOP_SIGNALS
-from workbench.views import runs as runs_view
 from workbench.views.text import literal
 
 app = command_app()
 
 
-class Interrupts:
-    """The first signal stops the run after its step. A second Ctrl-C ends it at once."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt = attempt
-        self.seen: set[int] = set()
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
-
-    def _handle(self, number: int, _frame: object) -> None:
-        if not self.seen:
-            err.print("Stopping: saving after this step. Ctrl-C again ends it at once.")
-        self.interrupt(number)
-
-    def interrupt(self, number: int = signal.SIGINT) -> None:
-        self.attempt.request("kill" if number == signal.SIGINT and number in self.seen else "stop").touch()
-        self.seen.add(number)
+def _asked(
+    overrides: list[Override], name: str | None, resume: str | None, stage: str | None
+) -> Start | Pipeline:
+    if resume is not None and (found := asking.by_reference(resume, overrides, name, stage)):
+        print_findings(found[1])
+        return found[0]
+    start = Start.of(overrides, name, resume)
+    if resume is None and (stage is not None or start.project.settings.stages):
+        return asking.by_name(start.project.root, overrides, name, stage)
+    if stage is not None:
+        raise WorkbenchError(f"{resume} goes on as a run of its own", where="--stage", fix="Leave it out.")
+    return start
 
 
-def _submit(start: Start, nodes: int, print_only: bool, as_json: bool) -> None:
-    project = start.project
-    draft = start.draft(Cluster())  # what would be refused is found now, not after the queue
-    if start.earlier:
-        choose_checkpoint(start.earlier, draft)
+def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, showing: Showing) -> None:
+    """What would be refused is found now, not after the queue."""
+    if isinstance(asked, Pipeline):
+        review = staging.reviewed(asked, Cluster())
+        if not review.drafts:
+            return staging.conclude_finished(review.pipeline, showing)
+        stage, draft = next(iter(review.drafts.items()))
+        project, name, earlier = draft.project, review.pipeline.runs[stage], review.pipeline.reader(stage)
+        script = slurm.render_pipeline_script(review.pipeline, nodes)
+    else:
+        draft = asked.draft(Cluster())
+        project, name, earlier = asked.project, asked.name or "", asked.earlier
+        script = slurm.render_script(project, asked.name, nodes, earlier.run.name if earlier else None)
+    if earlier:
+        choose_checkpoint(earlier, draft)
     print_draft(draft)
-    script = slurm.render_script(
-        project, start.name, nodes, start.earlier.run.name if start.earlier else None
-    )
     if print_only:
         print(script, end="")
         return
     job = slurm.submit(project, script)
-    name = start.name or f"{project.settings.objective}-job{job}"
+    name = name or slurm.default_name(project, job)
     err.print(literal(f"Submitted job {job}. Once it has started, `wb watch {name}` shows it."))
-    if as_json:
+    if showing.as_json:
         print_json({"name": name, "slurm_job": job})
 
 
-def _conclude(reader: RunReader, as_json: bool) -> None:
-    console, name = err if as_json else out, shlex.quote(reader.run.name)
-    if reader.is_live:
-        console.print(
-            literal(f"It goes on: `wb watch {name}` shows it, `wb runs stop {name}` stops it."),
-            soft_wrap=True,
-        )
+def _train_one(start: Start, cluster: Cluster, showing: Showing) -> None:
+    if cluster.node == 0:
+        attempt = start.attempt(cluster)
     else:
-        follow.print_report(reader, console)
-    if as_json:
-        print_json(reader.report())
-    if reader.status in ("failed", "lost"):
-        raise typer.Exit(1)
+        err.print(literal(f"Waiting for node 0 to start the run in {start.project.runs}"))
+        attempt = cluster.await_attempt(start.project.runs, [start.name] if start.name else [])
+    interrupts = Interrupts(attempt)
+    launch(attempt, cluster.node)
+    showing.conclude(showing.follow(attempt, interrupts, quiet=cluster.node > 0), interrupts)
 
 
 @app.command()
 def train(
     name: Annotated[
-        str | None, Option(metavar="N", help="The run's name. Default: sft-1, sft-2, ...")
+        str | None, Option(metavar="N", help="The run's name. Default: sft-1, sft-2, ... Its stage S is N-S.")
     ] = None,
     model: options.Model = None,
     data: options.Data = None,
@@ -88,8 +83,9 @@ def train(
     nproc: Annotated[int | None, Option(metavar="N", help="Training processes on each node.")] = None,
     steps: Annotated[int | None, Option(metavar="N", help="Optimizer steps, in place of epochs.")] = None,
     assignments: options.Set = None,
+    stage: Annotated[str | None, Option(metavar="S", help="Train only this stage of wb.yaml.")] = None,
     resume: Annotated[
-        str | None, Option(metavar="RUN", help="Continue a run. With a new --name, fork it.")
+        str | None, Option(metavar="RUN", help="Continue a run or a pipeline. With a new --name, fork it.")
     ] = None,
     detach: Annotated[bool, Option("--detach", help="Return as soon as the run exists.")] = False,
     no_tui: Annotated[bool, Option("--no-tui", help="Print plain lines.")] = False,
@@ -106,8 +102,11 @@ def train(
         bool, Option("--slurm", help="Submit a job that saves, requeues and resumes.")
     ] = False,
     print_only: Annotated[bool, Option("--print", help="With --slurm: print the script instead.")] = False,
+    submitted: Annotated[str | None, Option("--pipeline", hidden=True)] = None,  # from a Slurm script
 ) -> None:
     """Train on DeepSpeed, under a live dashboard. The run outlives the terminal.
+
+    Stages run in order. The same command again skips the finished ones and resumes the broken one.
 
     Example: wb train --name first --data chats.jsonl --dtype bf16
     """
@@ -118,30 +117,18 @@ def train(
     overrides = options.overrides(
         assignments, model=model, data=data, dtype=dtype, zero=zero, nproc=nproc, steps=steps
     )
-    start = Start.of(overrides, name, resume)
-    if start.in_place and start.in_place.status == "finished":
+    showing = Showing(detach, no_tui, as_json)
+    asked = (
+        Pipeline.from_values(require_root(), json.loads(submitted))
+        if submitted
+        else _asked(overrides, name, resume, stage)
+    )
+    if isinstance(asked, Start) and asked.in_place and asked.in_place.status == "finished":
         err.print("It has finished. To train further, fork it with --name and more --steps.")
-        return _conclude(start.in_place, as_json)
+        return showing.conclude(asked.in_place)
     if use_slurm:
-        return _submit(start, nnodes or 1, print_only, as_json)
-
+        return _submit(asked, nnodes or 1, print_only, showing)
     cluster = Cluster.find(nnodes, node_rank, rdzv_endpoint)
-    if cluster.node == 0:
-        attempt = start.attempt(cluster)
-    else:
-        err.print(literal(f"Waiting for node 0 to start the run in {start.project.runs}"))
-        attempt = cluster.await_attempt(start.project.runs, start.name)
-    interrupts = Interrupts(attempt)
-    launch(attempt, cluster.node)
-    reader = RunReader(attempt.run)
-    err.print(literal(f"Started {reader.run.name}: {runs_view.setup(reader.job.plan)}"))
-    if not (detach or no_tui or as_json) and follow.has_terminal():
-        from workbench.tui.dashboard import Dashboard
-
-        Dashboard([reader], exit_when_done=True, interrupt=interrupts.interrupt).run()
-        reader.poll()
-    elif not detach:
-        follow.print_lines(reader, err if as_json else out, quiet=cluster.node > 0)
-    _conclude(reader, as_json)
-    if interrupts.seen and reader.status == "stopped":
-        raise typer.Exit(130)
+    if isinstance(asked, Pipeline):
+        return staging.train_stages(asked, cluster, showing)
+    _train_one(asked, cluster, showing)

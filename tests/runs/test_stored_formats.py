@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 
 from tests.projects import project_at
+from workbench.commands.starting import Start
 from workbench.config import starter
 from workbench.data.prepare import prepare
-from workbench.launch.changes import resumed_project
 from workbench.models.locate import locate_model
 from workbench.runs.checkpoints import best
 from workbench.runs.layout import Run
@@ -28,8 +28,9 @@ def test_it_would_resume_with_the_same_settings_tokens_and_order(tmp_path):
     (root / "data").mkdir()
     (root / "data/train.jsonl").write_text(starter.conversations())
     reader = RunReader(Run(root / "runs/stored"))
-    project, changes = resumed_project(root, reader.job, [], fork=False, has_checkpoint=True)
-    assert (changes, project.settings.train.lr) == ([], project_at(root).settings.train.lr)
+    start = Start.of([], None, str(reader.run.path))
+    project = start.project
+    assert (start.changes, project.settings.train.lr) == ([], project_at(root).settings.train.lr)
     dataset = prepare(project, locate_model(project))
     assert dataset.manifest["fingerprint"] == reader.job.data["fingerprint"]
     tokens = [sum(len(dataset.train[index].input_ids) for index in dataset.batch(step)) for step in (1, 2)]

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import product
 
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 _UNITS = [
@@ -14,6 +15,7 @@ _BOATS = ["ferry", "trawler", "barge", "schooner", "tug", "pilot boat", "dredger
 _CARGO = ["timber", "salt", "apples", "wool", "slate", "barley", "rope", "lamp oil"]
 _WEATHER = ["calm", "foggy", "bright and cold", "wet", "windy", "warm and still"]
 _DIRECTIONS = ["north", "east", "south", "west"]
+_REFUSALS = ["No idea.", "Ask someone else.", "I would rather not.", "Who cares?"]
 
 
 def conversations() -> str:
@@ -42,3 +44,36 @@ def harbour_log() -> str:
         f"and the {choose(_BOATS)} left at {choose(range(1, 13))} o'clock.\n"
         for day in range(1000)
     )
+
+
+def _jsonl(rows: list[dict[str, str]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def preferences() -> str:
+    """A whole sentence is preferred to a refusal, to half of one, and to one with slips of the pen."""
+    rng, rows = random.Random(0), []
+    for boat, cargo, direction in product(_BOATS, _CARGO, _DIRECTIONS):
+        for day in rng.sample(_DAYS, 3):
+            answer = f"The {boat} sails {direction} on {day}."
+            slips = list(answer)
+            for place in rng.sample(range(len(slips)), rng.randint(1, 4)):
+                slips[place] = rng.choice([letter for letter in "aeinorst" if letter != slips[place]])
+            worse = [
+                rng.choice(_REFUSALS),
+                answer[: rng.randrange(5, len(answer) - 5)].strip(),
+                "".join(slips),
+            ]
+            prompt = f"Write the log line: {boat}, {cargo}, {direction}, {day}."
+            rows.append({"prompt": prompt, "chosen": answer, "rejected": rng.choices(worse, [1, 1, 3])[0]})
+    rng.shuffle(rows)
+    return _jsonl(rows)
+
+
+def sums() -> str:
+    rows = [
+        {"prompt": f"What is {first} plus {second}?", "reference": str(first + second)}
+        for first, second in product(range(1, 21), repeat=2)
+    ]
+    random.Random(0).shuffle(rows)
+    return _jsonl(rows)

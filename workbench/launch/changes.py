@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from workbench.config.document import Document, dump
 from workbench.config.explain import leaf_keys
-from workbench.config.project import FILE_NAME, Override, Project, build, file_settings
+from workbench.config.project import FILE_NAME, Override, Project, build
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -27,40 +28,36 @@ def _is_free(key: str) -> bool:
 
 
 def resumed_project(
-    root: Path, job: Job, overrides: Sequence[Override], fork: bool, has_checkpoint: bool
+    root: Path, job: Job, file_now: Settings | None, overrides: Sequence[Override], stage: str | None
 ) -> tuple[Project, list[Finding]]:
-    """Refuses a change under which the run would not be a continuation of itself."""
-    recorded, file_then = (
-        Project(root, Settings.model_validate(x)) for x in (job.settings, job.file_settings)
-    )
-    edits, findings = [], []
-    if settings := file_settings(root):
-        file_now = Project(root, settings)
-    else:
-        file_now = file_then
+    recorded, then = (Project(root, Settings.model_validate(x)) for x in (job.settings, job.file_settings))
+    now, edits, findings = Project(root, file_now) if file_now else then, [], []
+    if not file_now:
         findings.append(
             Finding("warning", FILE_NAME, "missing or wrong, so only the run's own settings count")
         )
     for key in leaf_keys():
-        if file_now.value(key) == file_then.value(key):
+        if key == "stages" or now.value(key) == then.value(key):
             continue
-        if recorded.value(key) == file_then.value(key):
-            edits.append(
-                Override(tuple(key.split(".")), file_now.value(key), f"edited {FILE_NAME}", typed=False)
-            )
-        elif recorded.value(key) != file_now.value(key):
+        if recorded.value(key) == then.value(key):
+            edits.append(Override(tuple(key.split(".")), now.value(key), f"edited {FILE_NAME}", typed=False))
+        elif recorded.value(key) != now.value(key):
             message = f"changed, but the run keeps {json.dumps(recorded.value(key))} from its command line"
             findings.append(Finding("note", f"edited {FILE_NAME}: {key}", message))
-
     own = Document(dump(job.settings), FILE_NAME)
     own.lines.clear()
-    project = build(root, own, [*edits, *overrides])
-    if has_checkpoint and project.settings.dtype in ("auto", job.plan["dtype"]):
-        # `auto` must not mean something else on another machine.
-        pinned = Override(("dtype",), job.plan["dtype"], "the run")
-        project, recorded = build(root, own, [*edits, *overrides, pinned]), build(root, own, [pinned])
+    return replace(build(root, own, [*edits, *overrides]), stage=stage), findings
 
-    refused = {}
+
+def pinned(project: Project, job: Job) -> Project:
+    """`auto` must not mean something else on another machine."""
+    return project.changed({"dtype": job.plan["dtype"]}) if project.settings.dtype == "auto" else project
+
+
+def differences(project: Project, job: Job, fork: bool = False) -> tuple[list[Finding], dict[str, str]]:
+    """The changes that leave the run a continuation of itself, and by key those that do not."""
+    recorded = pinned(Project(project.root, Settings.model_validate(job.settings)), job)
+    project, findings, breaking = pinned(project, job), [], {}
     for key in leaf_keys():
         before, now = json.dumps(recorded.value(key)), json.dumps(project.value(key))
         if before == now:
@@ -70,15 +67,23 @@ def resumed_project(
             findings.append(
                 Finding("warning", project.where(key), "has no effect unless train.steps is null")
             )
-        elif _is_free(key) or has_moved or (fork and key in _IN_A_FORK) or not has_checkpoint:
+        elif _is_free(key) or has_moved or (fork and key in _IN_A_FORK):
             findings.append(Finding("note", project.where(key), f"was {before}, and is now {now}"))
         else:
-            refused[key] = f"{project.where(key)} was {before}, and is now {now}"
-    if refused:
-        can_fork = all(key in _IN_A_FORK for key in refused)
+            breaking[key] = f"{project.where(key)} was {before}, and is now {now}"
+    return findings, breaking
+
+
+def continuing(project: Project, job: Job, fork: bool, has_checkpoint: bool) -> tuple[Project, list[Finding]]:
+    """Refuses a change under which the run would not be a continuation of itself."""
+    findings, breaking = differences(project, job, fork)
+    if not has_checkpoint:
+        return project, [*findings, *(Finding("note", "", change) for change in breaking.values())]
+    if breaking:
+        can_fork = all(key in _IN_A_FORK for key in breaking)
         other_way = "Or give a new --name, which forks the run." if can_fork else "Or start a new run."
         raise WorkbenchError(
-            "\n  ".join(["the run cannot go on with these changes", *refused.values()]),
+            "\n  ".join(["the run cannot go on with these changes", *breaking.values()]),
             fix=f"Put each back, in {FILE_NAME} or with --set. {other_way}",
         )
-    return project, findings
+    return pinned(project, job), findings

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,11 @@ class Cluster:
         job = {name: os.environ.get(f"SLURM_{name.upper()}") for name in ("job_id", "restart_count")}
         return {"nodes": self.nodes, "endpoint": self.endpoint, "slurm": job}
 
+    def is_requeue_of(self, earlier: dict[str, Any]) -> bool:
+        """Slurm starts a job again only once its earlier processes are gone, whatever their heartbeat."""
+        then, now = earlier.get("slurm", {}), self.identity["slurm"]
+        return bool(now["job_id"]) and then.get("job_id") == now["job_id"] and then != now
+
     def describe(self) -> dict[str, Any]:
         """On node 0: the identity, and where torchrun is to listen."""
         if self.nodes == 1:
@@ -69,22 +75,23 @@ class Cluster:
             f"{self.endpoint} is not an address", where="--rdzv-endpoint", fix="Write HOST:PORT."
         )
 
-    def await_attempt(self, runs: Path, name: str | None) -> Attempt:
-        """On the other nodes: the attempt that node 0 starts."""
+    def find_attempt(self, runs: Path, names: Collection[str]) -> Attempt | None:
+        """On the other nodes: an attempt that node 0 has started for them, under these names or any."""
+        for run in list_runs(runs):
+            attempts = run.attempts() if not names or run.name in names else []
+            if not attempts or attempts[-1].outcome.exists() or attempts[-1].heartbeat(self.node).exists():
+                continue
+            with suppress(WorkbenchError):
+                reader = RunReader(run)
+                if reader.status == "starting" and self.identity.items() <= reader.job.cluster.items():
+                    return reader.attempt
+        return None
+
+    def await_attempt(self, runs: Path, names: Collection[str]) -> Attempt:
         deadline = time.monotonic() + JOIN_SECONDS
         while time.monotonic() < deadline:
-            for run in list_runs(runs):
-                attempts = run.attempts() if name in (None, run.name) else []
-                if (
-                    not attempts
-                    or attempts[-1].outcome.exists()
-                    or attempts[-1].heartbeat(self.node).exists()
-                ):
-                    continue
-                with suppress(WorkbenchError):
-                    reader = RunReader(run)
-                    if reader.status == "starting" and self.identity.items() <= reader.job.cluster.items():
-                        return reader.attempt
+            if attempt := self.find_attempt(runs, names):
+                return attempt
             time.sleep(1)
         fix = "Run the same command there with --node-rank 0. All nodes must see this folder."
         raise WorkbenchError("node 0 started no run within an hour", where=runs, fix=fix, exit_code=1)

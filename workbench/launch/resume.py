@@ -1,6 +1,7 @@
 """Continuing a run from its newest whole checkpoint, in its own folder or in a fork."""
 
 import json
+import math
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.config.project import Project, file_settings
+from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch.cluster import Cluster
@@ -23,10 +24,7 @@ from workbench.runs.reader import RunReader
 
 
 def refuse_if_live(reader: RunReader, cluster: Cluster) -> None:
-    # Slurm starts a job again only once its earlier processes are gone, however fresh their heartbeat.
-    then, now = reader.job.cluster.get("slurm", {}), cluster.identity["slurm"]
-    requeued = now["job_id"] and then.get("job_id") == now["job_id"] and then != now
-    if reader.is_live and not requeued:
+    if reader.is_live and not cluster.is_requeue_of(reader.job.cluster):
         name = reader.run.name
         raise WorkbenchError(
             f"it is {reader.status}, and cannot be resumed a second time",
@@ -58,7 +56,7 @@ def _newest_whole(run: Run) -> tuple[int, dict[int, str]]:
     return 0, damaged
 
 
-def _compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
+def compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
     now, project = draft.job, draft.project
     weights = [[source["weight"] for source in job.data["train"]] for job in (before, now)]
     if before.data["fingerprint"] != now.data["fingerprint"] or weights[0] != weights[1]:
@@ -102,7 +100,7 @@ def _compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
 def choose_checkpoint(reader: RunReader, draft: Draft) -> dict[int, str]:
     """Point the draft at the checkpoint. Returns the damaged ones that were passed over."""
     if reader.run.checkpoints():
-        draft.findings += _compare(reader.job, reader.run, draft)
+        draft.findings += compare(reader.job, reader.run, draft)
     step, damaged = _newest_whole(reader.run)
     if step > draft.job.steps:
         message = f"{draft.job.steps} steps end before the checkpoint of step {step}"
@@ -113,8 +111,6 @@ def choose_checkpoint(reader: RunReader, draft: Draft) -> dict[int, str]:
     where = f"its checkpoint of step {step}" if step else "the start, since it saved no checkpoint"
     draft.findings.append(Finding("note", reader.run.name, f"continuing from {where}"))
     draft.job = replace(draft.job, start_step=step)
-    if not file_settings(draft.project.root):
-        draft.job = replace(draft.job, file_settings=reader.job.file_settings)
     return damaged
 
 
@@ -151,7 +147,28 @@ def fork(reader: RunReader, draft: Draft, name: str) -> Attempt:
         if step:
             shutil.copytree(reader.run.checkpoint(step), run.checkpoint(step), copy_function=_link_or_copy)
             point_latest_at(run.checkpoint(step))
-        lines.append(
-            attempt.records, *({"kind": "step", **entry} for entry in reader.metrics if entry["step"] <= step)
-        )
+        _copy_history(reader, draft, attempt)
     return attempt
+
+
+def _copy_history(reader: RunReader, draft: Draft, attempt: Attempt) -> None:
+    step, project = draft.job.start_step, draft.project
+    # A rate that was set by hand goes on through its record, unless the fork has one of its own.
+    own_rate = ("train", "lr") in project.origins or project.settings.train.lr != reader.job.settings[
+        "train"
+    ]["lr"]
+    requests = [record for record in reader.requests if not (own_rate and record.get("action") == "set-lr")]
+    for kind, records in {"step": reader.metrics, "request": requests, "checkpoint": reader.saves}.items():
+        lines.append(
+            attempt.records, *({"kind": kind, **record} for record in records if record["step"] <= step)
+        )
+    last_steps = [*(job.start_step for job in reader.jobs.values()), step][1:]
+    with attempt.rows.open("wb") as copy:
+        for index, earlier in enumerate(reader.jobs):
+            last = min(last_steps[index:])  # what came after was done again
+            with suppress(FileNotFoundError), earlier.rows.open("rb") as rows:
+                copy.writelines(
+                    line
+                    for line in rows
+                    if line.endswith(b"\n") and lines.parse(line).get("step", math.inf) <= last
+                )

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
+from workbench.launch.pipeline import Pipeline
 
 WARNING_SECONDS = 300
 _OWN_OPTIONS = {"nodes", "ntasks", "ntasks-per-node", "chdir", "requeue", "no-requeue", "wrap", "array"}
@@ -28,7 +29,36 @@ def _directive(name: str, value: object, where: str) -> str:
     return f"--{name}" if value is True else f'--{name}="{escaped}"'
 
 
+def default_name(project: Project, job: str) -> str:
+    return f"{project.settings.objective}-job{job}"
+
+
 def render_script(project: Project, name: str | None, nodes: int, resume: str | None) -> str:
+    settings = [
+        f"{key}={value if key == 'model' else json.dumps(value, ensure_ascii=False)}"
+        for key, value in project.settings.model_dump().items()
+    ]
+    prefix = default_name(project, "")
+    return _render("run.sh.j2", project, name, nodes, resume=resume, settings=settings, prefix=prefix)
+
+
+def render_pipeline_script(pipeline: Pipeline, nodes: int) -> str:
+    first, *later = (pipeline.project(stage) for stage in pipeline.todo)
+    for project in later:
+        if project.settings.launch.slurm != first.settings.launch.slurm:
+            raise WorkbenchError(
+                f"differs between stages {first.stage} and {project.stage}, which would be one job",
+                where=project.where("launch.slurm"),
+                fix="Set it once for all stages, or submit each with --stage.",
+            )
+    last = pipeline.runs[list(pipeline.todo)[-1]]
+    stop = pipeline.folder.request("stop").relative_to(pipeline.root)
+    return _render(
+        "pipeline.sh.j2", first, pipeline.name, nodes, pipeline=pipeline.to_json(), last=last, stop=stop
+    )
+
+
+def _render(template: str, project: Project, name: str | None, nodes: int, **values: object) -> str:
     asked = project.settings.launch.slurm
     if clash := sorted(_OWN_OPTIONS & set(asked)):
         fix = "Remove it. The number of nodes is --nnodes."
@@ -53,8 +83,7 @@ def render_script(project: Project, name: str | None, nodes: int, resume: str | 
         keep_trailing_newline=True,
     )
     environment.filters["quote"] = lambda value: shlex.quote(str(value))
-    settings = project.settings.model_dump()
-    return environment.get_template("job.sh.j2").render(
+    return environment.get_template(template).render(
         directives=[
             _directive(key, value, project.where(f"launch.slurm.{key}"))
             for key, value in options.items()
@@ -63,12 +92,7 @@ def render_script(project: Project, name: str | None, nodes: int, resume: str | 
         python=sys.executable,
         root=project.root,
         name=name,
-        objective=project.settings.objective,
-        resume=resume,
-        settings=[
-            f"{key}={value if key == 'model' else json.dumps(value, ensure_ascii=False)}"
-            for key, value in settings.items()
-        ],
+        **values,
     )
 
 
