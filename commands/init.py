@@ -10,7 +10,7 @@ from workbench.commands import options
 from workbench.commands.group import command_app
 from workbench.commands.output import out, print_error, print_findings
 from workbench.config.document import Document
-from workbench.config.project import FILE_NAME, Project, build, exists_from_here
+from workbench.config.project import FILE_NAME, Override, Project, build, exists_from_here
 from workbench.config.scaffold import RECIPES, refuse_existing, scaffold
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError, nearest
@@ -72,6 +72,14 @@ def _suit(flags: dict[str, str]) -> tuple[str, str | None]:
     return asked, found.check
 
 
+def _imported(path: Path, flags: dict[str, str]) -> list[Override]:
+    from workbench.ds.importing import settings_from
+
+    overrides, findings = settings_from(path.expanduser())
+    print_findings(findings)
+    return [override for override in overrides if not ("dtype" in flags and override.key == ("dtype",))]
+
+
 def _ask(root: Path) -> dict[str, str]:
     answers: dict[str, str] = {}
     for flag, (question, default) in _QUESTIONS.items():
@@ -98,6 +106,10 @@ def init(
     model: options.Model = None,
     dtype: options.Dtype = None,
     data: options.Data = None,
+    deepspeed_file: Annotated[
+        Path | None,
+        typer.Option("--from-deepspeed", metavar="FILE", help="Take over a DeepSpeed JSON's values."),
+    ] = None,
 ) -> None:
     """Scaffold a project that trains as it stands. In a terminal and with no flags, it asks.
 
@@ -107,11 +119,12 @@ def init(
     refuse_existing(root)
     given = {"recipe": recipe, "model": model, "dtype": dtype, "data": data}
     flags = {flag: value for flag, value in given.items() if value is not None}
-    if not flags and sys.stdin.isatty() and sys.stdout.isatty():
+    if not (flags or deepspeed_file) and sys.stdin.isatty() and sys.stdout.isatty():
         flags = _ask(root)
     settings = _check(root, flags).settings
+    imported = _imported(deepspeed_file, flags) if deepspeed_file else []
     recipe, check = _suit(flags)
-    for name, written in scaffold(root, recipe, settings, "data" in flags, check).items():
+    for name, written in scaffold(root, recipe, settings, "data" in flags, check, imported).items():
         advice = "; add runs/ and .wb/ to it" if name == ".gitignore" else "; training will use it"
         line = f"wrote {folder / name}" if written else f"kept {folder / name} as it is{advice}"
         out.print(literal(line), soft_wrap=True)

@@ -25,11 +25,17 @@ def reviewed(asked: Pipeline, cluster: Cluster) -> Review:
     with showing_progress() as progress:
         review = Review(asked, cluster, progress)
     print_findings(review.findings)
+    return review
+
+
+def print_drafts(review: Review) -> None:
+    first, draft = next(iter(review.drafts.items()))
+    err.print(literal(f"Stage {first} is {review.pipeline.runs[first]}", "bold"))
+    print_draft(draft)
     for stage, draft in list(review.drafts.items())[1:]:
         err.print(literal(f"Stage {stage} will follow as {review.pipeline.runs[stage]}", "bold"))
         print_findings(finding for finding in draft.findings if finding.level != "note")
         err.print(literal(data_view.summary(draft.dataset)))
-    return review
 
 
 def conclude_finished(pipeline: Pipeline, showing: Showing) -> None:
@@ -46,8 +52,7 @@ def _begin(review: Review, cluster: Cluster) -> Attempt:
     except BaseException:
         Outcome("failed").write(pipeline.folder.outcome)
         raise
-    err.print(literal(f"Stage {stage} begins as {attempt.run.name}", "bold"))
-    print_draft(draft)
+    print_drafts(review)
     return attempt
 
 

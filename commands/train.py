@@ -41,20 +41,22 @@ def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, showing: Show
         if not review.drafts:
             return staging.conclude_finished(review.pipeline, showing)
         stage, draft = next(iter(review.drafts.items()))
-        project, name, earlier = draft.project, review.pipeline.runs[stage], review.pipeline.reader(stage)
-        script = slurm.render_pipeline_script(review.pipeline, nodes)
+        if earlier := review.pipeline.reader(stage):
+            choose_checkpoint(earlier, draft)
+        staging.print_drafts(review)
+        name, script = review.pipeline.runs[stage], slurm.render_pipeline_script(review.pipeline, nodes)
     else:
-        draft = asked.draft(Cluster())
-        project, name, earlier = asked.project, asked.name or "", asked.earlier
-        script = slurm.render_script(project, asked.name, nodes, earlier.run.name if earlier else None)
-    if earlier:
-        choose_checkpoint(earlier, draft)
-    print_draft(draft)
+        draft, earlier = asked.draft(Cluster()), asked.earlier
+        if earlier:
+            choose_checkpoint(earlier, draft)
+        print_draft(draft)
+        name = asked.name or ""
+        script = slurm.render_script(asked.project, asked.name, nodes, earlier.run.name if earlier else None)
     if print_only:
         print(script, end="")
         return
-    job = slurm.submit(project, script)
-    name = name or slurm.default_name(project, job)
+    job = slurm.submit(draft.project, script)
+    name = name or slurm.default_name(draft.project, job)
     err.print(literal(f"Submitted job {job}. Once it has started, `wb watch {name}` shows it."))
     if showing.as_json:
         print_json({"name": name, "slurm_job": job})

@@ -29,6 +29,64 @@ def test_a_scaffold_has_data_that_its_recipe_accepts(run, tmp_path, recipe):
     assert stats["dropped"] == stats["truncated"] == 0
 
 
+@pytest.mark.parametrize("model", ["tiny", "owner/real"])
+@pytest.mark.parametrize("recipe", ["dpo", "rlhf", "grpo"])
+def test_a_post_training_recipe_has_right_settings_and_whole_rows(run, recipe, model):
+    assert run("init", "--recipe", recipe.upper(), "--model", model)[0] == 0
+    stages = json.loads(run("config", "get", "stages")[1])
+    assert list(stages) == (["sft", "reward", "ppo"] if recipe == "rlhf" else [])
+    for stage in stages or [None]:
+        flags = ["--stage", stage] * bool(stage)
+        assert run("config", "get", "objective", *flags)[1] == f"{stage or recipe}\n"
+        code, out, err = run("data", "stats", "--json", "--model", "tiny", *flags)
+        assert (code, "warning" in err, json.loads(out)["train_examples"] > 100) == (0, False, True)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "objective", "reward"),
+    [
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, [], "dpo", None),
+        ({"prompt": "q", "completion": "a"}, [], "sft", None),
+        ({"text": "a"}, [], "pretrain", None),
+        ({"prompt": "q", "reference": "Oslo"}, [], "grpo", "exact"),
+        ({"question": "q", "answer": "2 + 2\n#### 1,004"}, ["--recipe", "grpo"], "grpo", "number"),
+        ({"prompt": "q"}, [], "grpo", "rewards.py:reward"),
+    ],
+)
+def test_init_suits_the_recipe_and_the_reward_to_the_data(run, tmp_path, row, flags, objective, reward):
+    (tmp_path / "own.json").write_text(json.dumps([row] * 3))
+    code, _, err = run("init", "--data", "own.json", *flags)
+    settings = json.loads(run("config", "show", "--json")[1])
+    rewards = [each["check"] or each["function"] for each in settings["grpo"]["rewards"]]
+    assert (code, "warning" in err, settings["objective"], rewards) == (
+        0,
+        False,
+        objective,
+        [reward] * bool(reward),
+    )
+    assert (tmp_path / "rewards.py").exists() == (reward == "rewards.py:reward")
+
+
+def test_init_warns_of_data_that_the_recipe_cannot_use(run, tmp_path):
+    (tmp_path / "own.jsonl").write_text('{"prompt": "q", "completion": "a"}')
+    assert (
+        "holds conversations, which rlhf cannot" in run("init", "--recipe", "rlhf", "--data", "own.jsonl")[2]
+    )
+
+
+def test_init_takes_over_a_deepspeed_config(run, tmp_path):
+    zero = {"stage": 3, "reduce_bucket_size": 1000}
+    config = {"train_batch_size": 32, "fp16": {"enabled": True}, "zero_optimization": zero}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    assert run("init", "p", "--recipe", "rlhf", "--model", "tiny", "--from-deepspeed", "ds.json")[0] == 0
+    rendered = json.loads(run("config", "render", "--stage", "reward", folder="p")[1])
+    assert (rendered["train_batch_size"], rendered["fp16"]["enabled"]) == (32, True)
+    assert zero.items() <= rendered["zero_optimization"].items()
+    assert run("init", "q", "--dtype", "bf16", "--from-deepspeed", "ds.json")[0] == 0
+    assert run("config", "get", "dtype", folder="q")[1] == "bf16\n"
+    assert (run("init", "r", "--from-deepspeed", "absent.json")[0], (tmp_path / "r").exists()) == (2, False)
+
+
 def test_init_never_overwrites(run, tmp_path):
     (tmp_path / ".gitignore").write_text("mine")
     assert run("init")[0] == 0

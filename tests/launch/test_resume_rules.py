@@ -16,6 +16,7 @@ from workbench.commands.starting import Start
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
 from workbench.models.locate import locate_model
+from workbench.runs import lines
 from workbench.runs.checkpoints import Manifest, damage
 from workbench.runs.job import Job
 from workbench.runs.outcome import Outcome
@@ -182,3 +183,28 @@ def test_a_slurm_job_that_could_not_resume_is_not_submitted(root, stopped, monke
     with (root / "data/train.jsonl").open("a") as data:
         data.write('{"prompt": "a", "completion": "b"}')
     assert call(monkeypatch, capsys, root, "train", "--resume", "a", "--slurm", "--print")[0] == 2
+
+
+def test_a_fork_takes_the_requests_saves_and_rows_up_to_its_step(root, stopped):
+    (first,) = stopped.attempts()
+    rates = [{"step": step, "action": "set-lr", "value": step / 100} for step in (2, 7)]
+    lines.append(first.records, *({"kind": "request", **x} for x in rates), {"kind": "checkpoint", "step": 6})
+    lines.append(first.rows, *({"step": step, "attempt": 1} for step in range(1, 8)))
+    shutil.rmtree(stopped.checkpoint(6))
+    second = begin(root, resume="a")
+    lines.append(second.rows, *({"step": step, "attempt": 2} for step in range(4, 8)))
+    lines.append(second.records, {"kind": "checkpoint", "step": 5})
+    add_checkpoint(stopped, 5)
+    fork = begin(root, resume="a", name="b")
+    rows = [tuple(json.loads(line).values()) for line in fork.rows.read_text().splitlines()]
+    assert rows == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
+    assert (RunReader(fork.run).requests, RunReader(fork.run).saves) == (rates[:1], [{"step": 5}])
+    assert RunReader(begin(root, "train.lr=0.003", resume="a", name="c").run).requests == []
+
+
+@pytest.mark.parametrize("name", [None, "fork"])
+def test_another_trainers_run_is_not_resumed(root, stopped, name):
+    (attempt,) = stopped.attempts()
+    Job({"objective": "external", "max_steps": 3}, {}, "m", {}, 0, []).write(attempt)
+    with pytest.raises(WorkbenchError, match="another trainer wrote it"):
+        begin(root, resume="a", name=name)

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.config.project import FILE_NAME, Project, build
+from workbench.config.stages import LINK_KEYS
 from workbench.data.encoding import Progress
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding, Level
 from workbench.launch import resume
 from workbench.launch.changes import continuing, differences, pinned
@@ -16,7 +17,7 @@ from workbench.launch.draft import Draft, make_draft
 from workbench.launch.pipeline import Pipeline
 from workbench.launch.start import stage_of, write_run
 from workbench.runs.create import check_name
-from workbench.runs.layout import Attempt
+from workbench.runs.layout import Attempt, lookup_run
 from workbench.runs.reader import RunReader
 
 
@@ -139,10 +140,20 @@ class Review:
                     where=project.where(key),
                     fix=f"Train it first, or name another run with --set {key}=run:NAME.",
                 )
+        self._refuse_misspelt_links(project)
         self._warn_of_cut_links(project)
         self.drafts[stage] = draft_stage(pipeline, project.changed(stand_ins), self._cluster, self._progress)
         reader = pipeline.reader(stage)
         pipeline.todo[stage] = reader.attempt.number + 1 if reader else 1
+
+    def _refuse_misspelt_links(self, project: Project) -> None:
+        for key in LINK_KEYS:
+            name = str(self.pipeline.written(str(project.stage)).value(key))
+            reference = name.removeprefix("run:")
+            match = nearest(reference, self.pipeline.runs) if name != reference else None
+            if match not in (None, reference) and not lookup_run(reference, project.runs):
+                message = f"no stage or run {reference!r}"
+                raise WorkbenchError(message, where=project.where(key), fix=f"Did you mean run:{match}?")
 
     def _warn_of_cut_links(self, project: Project) -> None:
         """`--model` beats every stage's own, which is seldom what is meant."""
