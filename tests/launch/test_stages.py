@@ -1,4 +1,4 @@
-"""What a pipeline skips, resumes and refuses, and how it goes from stage to stage. None of it needs a worker."""
+"""What a pipeline skips, resumes and refuses, and how it goes on. None of it needs a worker."""
 
 import json
 import shutil
