@@ -133,6 +133,7 @@ def _named(prefix, *constants):
 def _read_later():
     """Keys that are read only once training starts, and limits that are code rather than declarations."""
     count, section = {"types": ["int", "null"], "ge": 1}, {"types": ["dict"]}
+    whole = {"types": ["int"], "strict": True}
     dtype = {"types": ["str", "null"], "choices": [x for d in ds.DtypeEnum for x in d._all_values[1:]]}
     wire = {"types": ["str", "null"], "choices": ["fp16", "bf16", "fp32"], "any_case": True}
     sampling, ltd = "data_efficiency.data_sampling", "data_efficiency.data_routing.random_ltd"
@@ -165,9 +166,16 @@ def _read_later():
         },
         **{f"quantization.subchannel.{x}.block_size": {"choices": [0, *SUBCHANNEL_BLOCK_SIZES]}
            for x in ("forward", "dx", "dw")},
-        **{f"zero_optimization.zenflow.{x}_interval": {"types": ["int"]} for x in ("select", "update")},
+        **{f"zero_optimization.zenflow.{x}_interval": whole for x in ("select", "update")},
+        **dict.fromkeys(["fp16.loss_scale_window", "fp16.min_loss_scale"], whole),
+        **{f"zero_optimization.leaf_module.{x}": {"types": ["list", "str"]}
+           for x in ("classes", "names", "name_suffixes")},
+        **{f"{sampling}.dynamic_batching.max_{x}": whole for x in ("batch_size", "tokens")},
+        "zero_optimization.leaf_module": {"types": ["dict", "null"]},
+        "deterministic_mode": {"strict": True},
+        "expert_parallel.load_balance_coeff": {"types": ["null"]},
         "zero_optimization.zenflow.select_strategy": {"choices": ["auto", "step", "epoch"]},
-        "zero_optimization": {"types": ["dict", "bool"]},
+        "zero_optimization": {"types": ["dict", "bool"], "strict": True},
         "allgather_size": {"types": ["int"]},
         "datastates_ckpt": {"types": ["dict", "bool"]},
         "optimizer.legacy_fusion": {"types": ["bool"]},
@@ -179,7 +187,7 @@ def _read_later():
         "torch_autocast.dtype": dtype | {"types": ["str"]},
         "torch_autocast.lower_precision_safe_modules": {"types": ["list"], "items": {"types": ["str"]}},
         "data_types.keep_in_fp32_modules": {"types": ["list"], "items": {"types": ["str"]}},
-        "fp16.loss_scale": {"ge": 0},
+        "fp16.loss_scale": {"ge": 0, "strict": True},
     }  # fmt: skip
 
 

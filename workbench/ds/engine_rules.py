@@ -38,7 +38,7 @@ def _sharding(config: Reading) -> Iterator[Rule]:
     is_needed = stage not in (1, 2) or _number(config, "gradient_clipping", 0) > 0 or offloads
     why = "can be false only at stage 1 or 2, with gradient_clipping 0 and no offload"
     yield key, config[key] is False and is_needed, why
-    extras = config[f"{ZERO}zenflow"] or config["compile.deepcompile"] is True
+    extras = isinstance(config[f"{ZERO}zenflow"], dict) or config["compile.deepcompile"] is True
     why = "sum works with none of ZeRO stage 3, ZenFlow and DeepCompile"
     yield "gradient_allreduce_op", config["gradient_allreduce_op"] == "sum" and (stage == 3 or extras), why
     key = "managed_gradient_accumulation"
@@ -57,6 +57,8 @@ def _sharding(config: Reading) -> Iterator[Rule]:
             "needs stage 3, a whole optimizer offload, and 16-bit weights and gradients",
         )
         rivals = extras or optimizer == "muon" or config["torch_autocast.enabled"] is True
+        masters = ("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads")
+        yield f"{ZERO}reflow", any(config[key] is True for key in masters), "needs fp32 master weights"
         rivals = rivals or config[f"{ZERO}offload_optimizer.super_offload"] is True
         yield (
             f"{ZERO}reflow",
@@ -87,7 +89,10 @@ def _optimizer(config: Reading) -> Iterator[Rule]:
     yield key, steps < 1 or steps % 1, "should be a whole number above 0: DeepSpeed has no warm-up of zero"
 
 
-def _quantization(config: Reading) -> Iterator[Rule]:
+def _extras(config: Reading) -> Iterator[Rule]:
+    for name, needed in (("curriculum_learning", "curriculum_metrics"), ("dynamic_batching", "max_tokens")):
+        at = f"data_efficiency.data_sampling.{name}."
+        yield f"{at}enabled", config[f"{at}enabled"] is True and not config[at + needed], f"needs {needed}"
     for product in ("forward", "dx", "dw"):
         at = f"quantization.subchannel.{product}."
         block, size = (int(_number(config, at + name, 0)) for name in ("block_size", "hadamard_size"))
@@ -101,7 +106,7 @@ def _quantization(config: Reading) -> Iterator[Rule]:
 
 
 def check_engine(config: Reading) -> None:
-    for key, is_refused, why in [*_sharding(config), *_optimizer(config), *_quantization(config)]:
+    for key, is_refused, why in [*_sharding(config), *_optimizer(config), *_extras(config)]:
         if is_refused:
             config.say("error", key, why)
     key = "scheduler.params.total_num_steps"

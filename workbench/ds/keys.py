@@ -13,8 +13,8 @@ from typing import Any
 KEYS_FILE = Path(__file__).with_name("keys.json")
 
 Spec = dict[str, Any]
-"""What a key may be: `types`, `choices`, bounds, `default`. A `lax` value is converted by pydantic, and a
-`closed` section refuses keys that it does not know."""
+"""What a key may be: `types`, `choices`, bounds, `default`. A `lax` value is converted by pydantic unless
+it is `strict`, and a `closed` section refuses keys that it does not know."""
 
 
 @cache

@@ -36,14 +36,14 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _as_type(value: Any, name: str, lax: bool) -> Any:
+def _as_type(value: Any, name: str, spec: Spec) -> Any:
     kind = _TYPES[name][0]
     is_number = type(value) in (int, float)
     if (isinstance(value, kind) and (kind is not int or is_number)) or (kind is float and is_number):
         return value
     # Outside its pydantic models DeepSpeed converts nothing: "false" is true, and "8" fails in a later sum.
-    converts = kind in (bool, int, float) and (is_number or (lax and isinstance(value, str)))
-    if converts or (lax and kind is int and isinstance(value, bool)):
+    converts = (is_number or spec.get("lax")) and not spec.get("strict")
+    if (kind is int and is_number) or (kind in (bool, int, float) and converts):
         return _adapter(kind).validate_python(value)
     raise ValueError
 
@@ -53,11 +53,11 @@ def checked(value: Any, spec: Spec) -> Any:
     if types := spec.get("types"):
         for name in types:
             with suppress(ValueError):
-                value = _as_type(value, name, spec.get("lax", False))
+                value = _as_type(value, name, spec)
                 break
         else:
             if "choices" not in spec:
-                raise ValueError(" or ".join(_TYPES[name][1] for name in types if name != "null"))
+                raise ValueError(" or ".join(_TYPES[name][1] for name in types if name != "null") or "null")
             raise ValueError(_one_of(spec["choices"], value))
     if value is None:
         return None
