@@ -155,7 +155,9 @@ def test_a_project_is_checked_stage_by_stage_at_the_lines_that_caused_it(run, tm
     ]
     assert len(json.loads(run("check", "--json", "--stage", "a")[1])["findings"]) == 1
     status, _, errors = run("set", "deepspeed.overrides.gradient_cliping", "1")
-    assert status == 2 and "cliping" not in (tmp_path / "wb.yaml").read_text()
+    assert (
+        status == 2 and "gradient_clipping?" in errors and "cliping" not in (tmp_path / "wb.yaml").read_text()
+    )
 
 
 def test_each_wrong_setting_of_wb_yaml_is_a_finding(run, tmp_path):

@@ -90,6 +90,6 @@ def test_every_public_config_becomes_a_project_that_trains(tmp_path):
 
 
 OWNED = {
-    "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", "lr", "weight_decay", "enabled",
-    "stage", "device", "cpu_offload", "torch_adam",
+    "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", "lr", "weight_decay",
+    "enabled", "stage", "device", "cpu_offload", "torch_adam",
 }  # fmt: skip
