@@ -10,7 +10,7 @@ _WHAT_TO_GIVE = "Give a checkpoint's file or folder, a run, a Hugging Face name,
 _FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json")
 
 
-def _of_run(run: Run, step: int | None, needs_optimizer: bool) -> Path:
+def weights_of_run(run: Run, step: int | None, needs_optimizer: bool = False) -> Path:
     if step is None and not needs_optimizer and run.model.is_dir():
         return run.model
     checkpoints = run.checkpoints()
@@ -75,17 +75,20 @@ def _by_name(name: str) -> Run | Path:
     return _download(name, fix)
 
 
-def locate_weights(reference: str, *, step: int | None = None, needs_optimizer: bool = False) -> Path:
+def find_weights(reference: str, step: int | None = None) -> Run | Path:
     """A path that exists wins over a run of that name, and a run over a model on Hugging Face."""
     found: Run | Path = Path(os.path.expanduser(reference))
     if not reference or not os.path.lexists(str(found)):
         found = _by_name(reference)
     if isinstance(found, Path) and os.path.isfile(Run(found).marker):
         found = Run(found)
-    if isinstance(found, Run):
-        return _of_run(found, step, needs_optimizer)
-    if step is not None:
+    if isinstance(found, Path) and step is not None:
         raise WorkbenchError(
             "not a run", where=reference, fix="Leave out --step, and give that step's folder."
         )
     return found
+
+
+def locate_weights(reference: str, *, step: int | None = None, needs_optimizer: bool = False) -> Path:
+    found = find_weights(reference, step)
+    return weights_of_run(found, step, needs_optimizer) if isinstance(found, Run) else found

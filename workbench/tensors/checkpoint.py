@@ -117,6 +117,12 @@ def sizes(value: Any) -> tuple[int, ...]:
 
 
 _NUMBER = re.compile(r"[0-9]+")
+_ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default\b((?<=magnitude_vector\.default)\.weight)?")
+
+
+def as_peft_saves(name: str) -> str:
+    """A live adapter's tensors carry its name, which PEFT's files leave out."""
+    return _ADAPTER_NAME.sub("", name)
 
 
 def natural(name: str) -> str:

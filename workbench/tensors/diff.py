@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.tensors.checkpoint import Checkpoint, Tensor
+from workbench.tensors.checkpoint import Checkpoint, Tensor, as_peft_saves
 from workbench.tensors.elements import Element
 from workbench.tensors.stats import Stats, summarise
 
@@ -16,6 +16,7 @@ MAX_WRAPPERS = 6
 _WRAPPERS = frozenset(
     {"module", "model", "state_dict", "model_state_dict", "net", "_orig_mod", "_forward_module", "base_model"}
     | {
+        "actor",
         "pretrained_model",
         "language_model",
         "backbone",
@@ -98,10 +99,11 @@ def pair(checkpoint: Checkpoint, other: Checkpoint) -> Pairing:
     names = {name: name for name in mine if name in theirs}
     prefixes = ("", "")
     if len(names) * 2 <= min(len(mine), len(theirs)):
-        prefixes = _prefixes(mine, theirs)
-        for name in mine:
-            if name.startswith(prefixes[0]) and (renamed := prefixes[1] + name[len(prefixes[0]) :]) in theirs:
-                names[name] = renamed
+        own, others = ({as_peft_saves(name): name for name in side} for side in (mine, theirs))
+        prefixes = _prefixes(own, others)
+        for name in own:
+            if name.startswith(prefixes[0]) and (renamed := prefixes[1] + name[len(prefixes[0]) :]) in others:
+                names[own[name]] = others[renamed]
     # safetensors keeps one name of a tied tensor: its other names are not missing.
     twins = {mine[name].identity(): theirs[partner] for name, partner in names.items()}
     partners = {name: theirs[partner] for name, partner in names.items()}

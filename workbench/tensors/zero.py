@@ -88,6 +88,8 @@ def _partitioned(files: ZeroFiles, model: Any, module: Tensors, state: str) -> T
     for alias, name in (model.get("shared_params") or {}).items():
         if name in found and found[name].count:
             found[alias] = found[name]
+        elif name not in module:  # exclude_frozen_parameters forgets a tied weight's other name
+            found.pop(alias, None)
     return found
 
 

@@ -1,0 +1,126 @@
+"""`wb chat`."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Exit, Option
+
+from workbench.commands.group import command_app
+from workbench.commands.options import Dtype, Json, Set, overrides
+from workbench.commands.output import err, print_error, print_findings, print_json
+from workbench.commands.using import AnyModel, Step, working
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.use.source import find_source
+from workbench.views.text import printable
+
+app = command_app()
+
+_CUT_SHORT = {
+    "length": "cut short by --max-new-tokens",
+    "context": "cut short by the end of the model's context",
+}
+
+
+def _checked(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise WorkbenchError("not UTF-8", where=where, fix="Convert the text to UTF-8.") from None
+    return text
+
+
+def _piped() -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        yield _checked(line.decode("utf-8-sig", "surrogateescape"), f"line {number} of stdin").rstrip("\r\n")
+
+
+def _typed() -> Iterator[str]:
+    if sys.stdout.isatty():
+        import readline  # noqa: F401 (it gives `input` editing and history)
+
+    err.print("Ctrl-C ends an answer, /new forgets the conversation, and Ctrl-D leaves.", style="dim")
+    try:
+        while True:
+            if not sys.stdout.isatty():
+                err.print("> ", end="")
+            yield input("> " * sys.stdout.isatty())
+    except EOFError:
+        err.print()
+
+
+def _show(text: str) -> None:
+    print(printable(text), end="", flush=True)
+
+
+@app.command()
+def chat(
+    model: AnyModel,
+    prompt: Annotated[
+        str | None, Option("--prompt", metavar="TEXT", help="Answer this and leave. -: all of stdin.")
+    ] = None,
+    system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system prompt.")] = None,
+    temperature: Annotated[
+        float, Option("--temperature", metavar="T", help="Sample at this temperature. 0: greedy.")
+    ] = 0.0,
+    seed: Annotated[
+        int | None, Option("--seed", min=0, max=2**32 - 1, metavar="N", help="Makes samples repeatable.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int, Option("--max-new-tokens", min=1, metavar="N", help="The longest answer.")
+    ] = 512,
+    plain: Annotated[bool, Option("--plain", help="Continue the text, with no chat template.")] = False,
+    step: Step = None,
+    dtype: Dtype = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Talk to a model, with the prompt format and stop tokens of its training. Piped lines are turns.
+
+    Example: wb chat latest --prompt "Name three rivers."
+    """
+    if temperature and not 0.001 <= temperature <= 1000:
+        raise WorkbenchError("out of range", where="--temperature", fix="Give 0, or 0.001 to 1000.")
+    if prompt == "-":
+        prompt = "\n".join(_piped())
+    if prompt is not None and not _checked(prompt, "--prompt").strip():
+        raise WorkbenchError("is empty", where="--prompt", fix="Give the text to answer.")
+    system = None if system is None else _checked(system, "--system")
+    source = find_source(model, overrides(assignments, dtype=dtype), step=step)
+    print_findings(source.findings)
+    with working(f"Loading {source.name}"):
+        from workbench.use.conversation import Conversation
+
+        conversation = Conversation(source, system, plain, seed, lambda finding: print_findings([finding]))
+    if source.checkpoint:
+        print_findings([Finding("note", "", f"talking to {source.name}")])
+    if conversation.prompting.is_text and not plain:
+        print_findings([Finding("note", source.name, "not trained on conversations: it continues the text")])
+
+    is_typed, answers = prompt is None and sys.stdin.isatty(), []
+    for text in [prompt] if prompt is not None else _typed() if is_typed else _piped():
+        if prompt is None and text.strip() in ("/exit", "/quit"):
+            break
+        if prompt is None and text.strip() == "/new":
+            conversation.turns = []
+        elif text.strip():
+            try:
+                answer = conversation.reply(
+                    _checked(text, "stdin"), max_new_tokens, temperature, None if as_json else _show
+                )
+            except WorkbenchError as error:
+                if not is_typed:
+                    raise
+                print_error(error)
+                continue
+            answers.append(asdict(answer))
+            if not as_json:
+                print(flush=True)
+            if answer.ended_by in _CUT_SHORT:
+                print_findings([Finding("note", "", _CUT_SHORT[answer.ended_by])])
+            if answer.ended_by == "interrupt" and not is_typed:
+                raise Exit(130)
+    if as_json:
+        print_json({"answers": answers})

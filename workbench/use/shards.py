@@ -1,0 +1,67 @@
+"""A model's tensors, out of a DeepSpeed checkpoint of any stage and number of ranks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.adapters import ADAPTER_CONFIG
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.tensors.checkpoint import Checkpoint, as_peft_saves
+from workbench.tensors.opening import open_checkpoint
+from workbench.tensors.survey import survey
+from workbench.tensors.torch_file import verify
+from workbench.tensors.verdict import PLACEHOLDER, missing_shards
+from workbench.use.source import Source
+
+
+def _whole(checkpoint: Checkpoint) -> Checkpoint:
+    empty = [name for name, tensor in checkpoint.tensors.items() if not tensor.count and "weight" in name]
+    placeholders = [Finding("error", f"{checkpoint.where}: {name}", PLACEHOLDER) for name in empty[:1]]
+    for fault in [*missing_shards(checkpoint), *checkpoint.findings, *placeholders]:
+        if fault.level == "error":
+            fix = "Restore it from a copy, or use another of the run's checkpoints."
+            raise WorkbenchError(fault.message, where=fault.where, fix=fix)
+    return checkpoint
+
+
+def refuse_damaged(folder: Path) -> None:
+    """A model's own files, whose faults transformers would not name."""
+    if folder.is_absolute():
+        _whole(open_checkpoint(folder))
+
+
+def open_masters(folder: Path) -> Checkpoint:
+    """Under the names of the model or its adapter; of a PPO run, the actor's."""
+    checkpoint = open_checkpoint(folder, "master")
+    if any(name.startswith("actor.") for name in checkpoint.tensors):
+        tensors = checkpoint.tensors.items()
+        checkpoint.tensors = {name[6:]: tensor for name, tensor in tensors if name.startswith("actor.")}
+    if (folder / ADAPTER_CONFIG).is_file():
+        tensors = checkpoint.tensors.items()
+        checkpoint.tensors = {as_peft_saves(name): x for name, x in tensors if as_peft_saves(name) != name}
+    return _whole(checkpoint)
+
+
+def most_exact(source: Source) -> Source:
+    """The source with its checksums verified; for a finished 16-bit run, its fp32 masters."""
+    if source.checkpoint:
+        verify(open_masters(source.checkpoint).checksums, lambda *_: None)
+        return source
+    run, job = source.run, source.job
+    if not (run and job) or job.plan["dtype"] == "fp32" or Path(source.model) != run.model.resolve():
+        return source
+    last = run.checkpoint(job.steps)
+    try:
+        masters = open_masters(last)
+        verify(masters.checksums, lambda *_: None)
+        rows = survey(masters, other=open_checkpoint(run.model)).rows
+        if not any(row.measures.change and row.measures.change.moved for row in rows):
+            return replace(
+                source, name=str(Path(source.name).parent / "checkpoints" / last.name), checkpoint=last
+            )
+        cause = "model/ has changed since"
+    except (WorkbenchError, OSError) as error:
+        cause = str(error) if last.exists() else "it is gone"
+    message = f"using the {job.plan['dtype']} weights, not the last checkpoint's fp32 masters: {cause}"
+    source.findings.append(Finding("note", source.name, message))
+    return source

@@ -1,0 +1,156 @@
+"""What `wb eval`, `chat` and `export` are pointed at: its weights, and the settings it was trained with."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from workbench.adapters import ADAPTER_CONFIG
+from workbench.config import project as projects
+from workbench.config.document import Document
+from workbench.config.project import FILE_NAME, Override, Project
+from workbench.data.dataset import Dataset, open_dataset
+from workbench.data.tokenizer import BUILT_IN
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.launch.resume import recorded_model
+from workbench.models.kinds import is_classifier
+from workbench.models.locate import locate_model
+from workbench.models.weights import find_weights, weights_of_run
+from workbench.runs.job import Job
+from workbench.runs.layout import Run
+from workbench.tensors.shards import WEIGHT_FILES
+
+
+@dataclass
+class Source:
+    name: str
+    """For messages."""
+    project: Project
+    model: str
+    """A folder or Hugging Face name with its config and tokenizer."""
+    checkpoint: Path | None = None
+    """A DeepSpeed checkpoint, whose weights replace the model's."""
+    run: Run | None = None
+    job: Job | None = None
+    """Only for a run that wb trained."""
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def objective(self) -> str | None:
+        return self.project.settings.objective if self.job else None
+
+    @cached_property
+    def is_classifier(self) -> bool:
+        return self.objective == "reward" if self.job else is_classifier(self.project, self.model)
+
+    @cached_property
+    def dataset(self) -> Dataset | None:
+        """What the run was trained on, if its tokens are still in the cache."""
+        with suppress(WorkbenchError):
+            return open_dataset(self.job.data, self.project.cache) if self.job else None
+        return None
+
+
+def _job_of(run: Run | None) -> Job | None:
+    if run is None or not (attempts := run.attempts()):
+        return None
+    run.created()
+    job = Job.read(attempts[-1])
+    return None if job.settings["objective"] == "external" else job
+
+
+def _owner(folder: Path) -> Run | None:
+    """The run whose model or checkpoint this is."""
+    is_deep = folder.parent.name in ("checkpoints", "replay")
+    run = Run(folder.parent.parent if is_deep else folder.parent)
+    is_own = is_deep or folder.name in ("model", "model-ema", "checkpoints")
+    return run if is_own and run.marker.is_file() else None
+
+
+def _as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Override]) -> Project:
+    settings = job.settings | {"dtype": job.plan["dtype"], "stages": {}}
+    if has_tokenizer:  # which holds the template, whatever has become of its file
+        settings["data"] = settings["data"] | {"chat_template": None}
+    recorded = [Override((key,), value, f"run {run.name}", typed=False) for key, value in settings.items()]
+    around = run.path.parent.parent  # the project may have moved
+    root = around if (around / FILE_NAME).is_file() or not os.path.isdir(job.project) else Path(job.project)
+    return projects.build(root, Document("", FILE_NAME), [*recorded, *overrides])
+
+
+def starting_model(project: Project, job: Job) -> str:
+    """What the run began from."""
+    if os.path.isdir(job.model) or not os.path.isabs(job.model):
+        return job.model
+    if project.settings.model == "tiny" or project.path(project.settings.model).is_dir():
+        return locate_model(project)
+    if (moved := recorded_model(job, project)) and os.path.isdir(moved):
+        return moved
+    raise WorkbenchError("the model that the run began from is gone", where=job.model, fix="Put it back.")
+
+
+def _of_run(run: Run, job: Job, folder: Path, is_model: bool, overrides: Sequence[Override]) -> Source:
+    own = folder if is_model else run.model if run.model.is_dir() else None
+    project = _as_trained(run, job, own is not None, overrides)
+    model = str(own) if own else starting_model(project, job)
+    source = Source(os.path.relpath(folder), project, model, None if is_model else folder, run, job)
+    if own is None and (name := job.settings["data"]["chat_template"]) not in (None, *BUILT_IN):
+        template, launched = project.path(name), run.attempts()[-1].job
+        if template.is_file() and template.stat().st_mtime > launched.stat().st_mtime:
+            message = "written to since the run was launched, so it may not be the template of training"
+            source.findings.append(Finding("warning", name, message))
+    if project.settings.lora.base_4bit:
+        message = "trained on a 4-bit base; here the adapter is put on the base as it is stored"
+        source.findings.append(Finding("note", run.name, message))
+    return source
+
+
+def _ema_of(found: Run | Path, step: int | None) -> Path:
+    if isinstance(found, Run) and step is None and (found.path / "model-ema").is_dir():
+        return found.path / "model-ema"
+    fix = "A PPO run with ppo.ema_decay writes one when it finishes. Give such a run, and no --step."
+    raise WorkbenchError("there is no model-ema/", where=getattr(found, "path", found), fix=fix)
+
+
+def find_source(
+    reference: str,
+    overrides: Sequence[Override] = (),
+    *,
+    step: int | None = None,
+    ema: bool = False,
+    base: str | None = None,
+    reads_project: bool = False,
+) -> Source:
+    """A run has its own settings. Any other model has the project's with `reads_project`, or the defaults."""
+    found = find_weights(reference, step)
+    if isinstance(found, Path) and not found.is_dir() and os.path.lexists(os.path.expanduser(reference)):
+        raise WorkbenchError("not a folder", where=reference, fix="Give the model's or checkpoint's folder.")
+    if ema:
+        found = _ema_of(found, step)
+    folder = weights_of_run(found, step) if isinstance(found, Run) else found
+    if is_local := folder.is_dir():  # a download is named by its weights' file
+        folder = folder.resolve()
+    is_model = not is_local or any((folder / name).is_file() for name in WEIGHT_FILES)
+    run = found if isinstance(found, Run) else _owner(folder)
+    job = _job_of(run)
+    if base is not None and (is_model or job):
+        raise WorkbenchError("is only for a checkpoint outside a run", where="--model", fix="Leave it out.")
+    if run and job:
+        return _of_run(run, job, folder, is_model, overrides)
+
+    model = str(folder) if is_local else reference
+    if reads_project:
+        project = projects.load(overrides, required=False)
+        project.origins.pop(("model",), None)  # or a fault of this model would be blamed on that line
+    else:
+        project = projects.build(Path.cwd(), Document("", FILE_NAME), overrides)
+    if is_model:
+        return Source(reference, project, model)
+    if not any(folder.glob("*_states.pt")) and not any(folder.glob("*/*_states.pt")):
+        raise WorkbenchError("holds no model", where=reference, fix="Give a model, a run or a checkpoint.")
+    if base is None and not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
+        fix = "Name the model that it was trained from: wb export CHECKPOINT OUT --model MODEL"
+        raise WorkbenchError("a checkpoint with no run or config.json beside it", where=reference, fix=fix)
+    return Source(reference, project, locate_model(project.changed({"model": base or model})), folder)
