@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.config.document import Document, dotted
+from workbench.config.links import with_stand_ins
 from workbench.config.project import (
     FILE_NAME,
     Override,
@@ -12,7 +13,6 @@ from workbench.config.project import (
     build,
     build_stages,
     read_document,
-    with_stand_ins,
 )
 from workbench.errors import WorkbenchError
 from workbench.files import write_text

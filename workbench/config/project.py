@@ -13,12 +13,12 @@ from pydantic import ValidationError
 
 from workbench.config.document import Document, Key, dotted, put
 from workbench.config.explain import explain, suggest_key
+from workbench.config.links import LINK_KEYS, check_links, with_stand_ins
+from workbench.config.origins import FILE_NAME, forget, place_of
 from workbench.config.schema import PATH_KEYS, Settings
-from workbench.config.stages import LINK_KEYS, STAGE_NAME, forget, lay_over, within_stage
+from workbench.config.stages import check_stages, lay_over, within_stage
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
-
-FILE_NAME = "wb.yaml"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Project:
 
     def where(self, key: str) -> str:
         """Where a setting got its value, for messages: `wb.yaml:12: train.lr` or `--set: train.lr`."""
-        return _where(self.origins, tuple(key.split(".")))
+        return place_of(self.origins, tuple(key.split(".")))
 
     def value(self, key: str) -> Any:
         """A setting by its dotted key, as plain data."""
@@ -117,15 +117,6 @@ class Project:
     @property
     def runs(self) -> Path:
         return self.root / "runs"
-
-
-def _where(origins: dict[Key, str], key: Key) -> str:
-    for length in range(len(key), 0, -1):
-        origin = origins.get(key[:length])
-        # A key that the file leaves out has no line, even if its section has one.
-        if origin and (length == len(key) or not origin.startswith(FILE_NAME)):
-            return f"{origin}: {dotted(key)}"
-    return dotted(key)
 
 
 def find_root() -> Path | None:
@@ -176,7 +167,7 @@ def build(
     for override, early in zip(overrides, is_early, strict=True):
         if early:
             apply(override)
-    _check_stages(values.get("stages"), origins)
+    check_stages(values.get("stages"), origins)
     if stage is not None:
         lay_over(values, origins, stage)
     for override, early in zip(overrides, is_early, strict=True):
@@ -185,23 +176,7 @@ def build(
     try:
         return Project(root, Settings.model_validate(values), origins, stage)
     except ValidationError as error:
-        raise explain(error, values, lambda key: _where(origins, key)) from None
-
-
-def _check_stages(stages: Any, origins: dict[Key, str]) -> None:
-    if not isinstance(stages or {}, dict):
-        fix = "Write each stage's name as a key, with its settings indented below."
-        raise WorkbenchError("not a mapping", where=_where(origins, ("stages",)), fix=fix)
-    for name, own in (stages or {}).items():
-        where = _where(origins, ("stages", name))
-        if not STAGE_NAME.fullmatch(name) or name == "latest":
-            fix = "Use up to 40 letters, digits, _ and -. `latest` is reserved."
-            raise WorkbenchError("cannot name a stage", where=where, fix=fix)
-        if own is None:
-            stages[name] = {}
-        elif not isinstance(own, dict) or "stages" in own:
-            fix = "Indent its settings below its name. A stage has no stages of its own."
-            raise WorkbenchError("should hold the settings that it changes", where=where, fix=fix)
+        raise explain(error, values, lambda key: place_of(origins, key)) from None
 
 
 def build_stages(root: Path, document: Document, overrides: Sequence[Override] = ()) -> dict[str, Project]:
@@ -210,35 +185,6 @@ def build_stages(root: Path, document: Document, overrides: Sequence[Override] =
     stages = {name: build(root, document, overrides, name) for name in whole.settings.stages}
     check_links(stages)
     return stages
-
-
-def check_links(stages: dict[str, Project]) -> None:
-    order = list(stages)
-    for name, project in stages.items():
-        for key, stage in project.links(order).items():
-            where, objective = project.where(key), stages[stage].settings.objective
-            if order.index(stage) >= order.index(name):
-                fix = f"Reorder the stages, or name another run by its path, as in run:runs/{stage}."
-                raise WorkbenchError(f"stage {stage} does not come before stage {name}", where=where, fix=fix)
-            wants_scores = key != "model"
-            if wants_scores != (objective == "reward") and project.settings.objective != "reward":
-                wanted = "a reward model" if wants_scores else "a model that writes text"
-                message = f"stage {stage} has objective {objective}, so it does not make {wanted}"
-                raise WorkbenchError(message, where=where, fix="Name another stage.")
-            ranks = stages[stage].settings.lora.rank, project.settings.lora.rank
-            if key == "model" and all(ranks) and ranks[0] != ranks[1]:
-                message = f"the adapter of stage {stage} is trained further, and its rank is {ranks[0]}"
-                fix = "Use that rank, or 0 to train all weights."
-                raise WorkbenchError(message, where=project.where("lora.rank"), fix=fix)
-
-
-def with_stand_ins(stages: dict[str, Project]) -> dict[str, Project]:
-    """`run:STAGE` becomes the model that that stage starts from, which has the same shape and tokenizer."""
-    found: dict[str, Project] = {}
-    for name, project in stages.items():
-        links = project.links(found)
-        found[name] = project.changed({key: found[stage].settings.model for key, stage in links.items()})
-    return found
 
 
 def file_settings(root: Path, stage: str | None = None) -> Settings | None:

@@ -4,10 +4,9 @@ import re
 from typing import Any
 
 from workbench.config.document import Key
+from workbench.config.origins import forget, place_of
 from workbench.errors import WorkbenchError, nearest
 
-# Where `run:STAGE` means an earlier stage of the same pipeline.
-LINK_KEYS = ("model", "ppo.reward_model", "grpo.reward_model")
 STAGE_NAME = re.compile(r"\w[\w+=@-]{0,39}")
 
 
@@ -16,9 +15,20 @@ def within_stage(key: Key) -> Key:
     return key[2:] if key[:1] == ("stages",) and len(key) > 2 else key
 
 
-def forget(origins: dict[Key, str], key: Key) -> None:
-    for known in [known for known in origins if known[: len(key)] == key]:
-        del origins[known]
+def check_stages(stages: Any, origins: dict[Key, str]) -> None:
+    if not isinstance(stages or {}, dict):
+        fix = "Write each stage's name as a key, with its settings indented below."
+        raise WorkbenchError("not a mapping", where=place_of(origins, ("stages",)), fix=fix)
+    for name, own in (stages or {}).items():
+        where = place_of(origins, ("stages", name))
+        if not STAGE_NAME.fullmatch(name) or name == "latest":
+            fix = "Use up to 40 letters, digits, _ and -. `latest` is reserved."
+            raise WorkbenchError("cannot name a stage", where=where, fix=fix)
+        if own is None:
+            stages[name] = {}
+        elif not isinstance(own, dict) or "stages" in own:
+            fix = "Indent its settings below its name. A stage has no stages of its own."
+            raise WorkbenchError("should hold the settings that it changes", where=where, fix=fix)
 
 
 def lay_over(values: dict[str, Any], origins: dict[Key, str], stage: str) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from workbench.config.links import check_links
 from workbench.config.project import (
     FILE_NAME,
     Override,
     Project,
     build,
-    check_links,
     file_settings,
     find_root,
     runs_folder,

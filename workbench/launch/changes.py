@@ -50,8 +50,13 @@ def resumed_project(
 
 
 def pinned(project: Project, job: Job) -> Project:
-    """`auto` must not mean something else on another machine."""
-    return project.changed({"dtype": job.plan["dtype"]}) if project.settings.dtype == "auto" else project
+    """`auto` must not mean something else on another machine, nor `run:latest` on another day."""
+    settings, pins = project.settings, {}
+    if settings.dtype == "auto":
+        pins["dtype"] = job.plan["dtype"]
+    if settings.rollouts and settings.rollouts.reward_model == "run:latest" and "reward_model" in job.extras:
+        pins[f"{settings.objective}.reward_model"] = f"run:{Path(job.extras['reward_model']).parent.name}"
+    return project.changed(pins)
 
 
 def differences(project: Project, job: Job, fork: bool = False) -> tuple[list[Finding], dict[str, str]]:

@@ -82,7 +82,7 @@ class Pipeline:
             stage: [Override(**(override | {"key": tuple(override["key"])})) for override in given]
             for stage, given in values["overrides"].items()
         }
-        return cls(root, **(values | {"overrides": overrides}))
+        return replace(cls(root, **values), overrides=overrides)
 
     @classmethod
     def read(cls, root: Path, name: str) -> "Pipeline | None":

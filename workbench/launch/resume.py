@@ -65,6 +65,11 @@ def compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
             where=project.where("data.train"),
             fix="Put back the files that it began with, or start a new run.",
         )
+    if len({job.extras.get("pretrain", {}).get("fingerprint") for job in (before, now)}) > 1:
+        fix = "Put back the files that it began with, or start a new run."
+        raise WorkbenchError(
+            "has changed since the run began", where=project.where("ppo.pretrain_data"), fix=fix
+        )
     if before.model_digest != now.model_digest:
         raise WorkbenchError(
             "its config.json is not the one that the run began with",

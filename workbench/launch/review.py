@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from workbench.config.links import LINK_KEYS
 from workbench.config.project import FILE_NAME, Project, build
-from workbench.config.stages import LINK_KEYS
 from workbench.data.encoding import Progress
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding, Level
