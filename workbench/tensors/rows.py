@@ -77,11 +77,15 @@ def combine(name: str, rows: Sequence[Row]) -> Row:
     )
 
 
+def group_name(name: str) -> str:
+    return _INDEX.sub(lambda match: f"{match[1]}*", name)
+
+
 def grouped(rows: Iterable[Row]) -> list[Row]:
     """Repeated layers and experts as one row each, named as in `layers.*.mlp.weight`."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        groups.setdefault(_INDEX.sub(lambda match: f"{match[1]}*", row.name), []).append(row)
+        groups.setdefault(group_name(row.name), []).append(row)
     return [combine(name, members) if members[1:] else members[0] for name, members in groups.items()]
 
 

@@ -12,6 +12,7 @@ from workbench.worker.engine import Update
 class SkipGuard:
     dtype: str
     limit: int
+    run: str
     applied: int = 0
     in_a_row: int = 0
     failures: int = 0
@@ -36,8 +37,9 @@ class SkipGuard:
 
     def _error(self, message: str) -> WorkbenchError:
         dtype = DTYPES[self.dtype]
+        usual = "Often train.lr is too high"
         if dtype.loss_scaling:
-            return WorkbenchError(
-                message, fix=f"{dtype.name} ends at {dtype.largest:,.0f}: set dtype to bf16 or fp32."
-            )
-        return WorkbenchError(message, fix="Lower train.lr, and check the model's weights with `wb inspect`.")
+            usual = f"{dtype.name} ends at {dtype.largest:,.0f}, so bf16 or fp32 may do"
+        return WorkbenchError(
+            message, fix=f"`wb doctor run:{self.run}` replays the step and names the cause. {usual}."
+        )

@@ -45,7 +45,7 @@ class Trainer:
         self.objective = OBJECTIVES[context.settings.objective](context)
         self.engine = self.objective.engine
         self.checkpoints = Checkpoints(self.objective)
-        self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps)
+        self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps, attempt.run.name)
 
     def run(self) -> None:
         start, steps = self.job.start_step, self.job.steps

@@ -1,0 +1,49 @@
+"""The time and memory of `wb doctor` on SmolLM2-135M, from the start of the process. Linux only.
+
+It examines blocks of 1,024 tokens, which is the most that it runs by default, in a scratch folder.
+
+Usage: python benchmarks/doctor.py [MODEL]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from huggingface_hub import snapshot_download
+
+TARGET_SECONDS = 120
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M") -> None:
+    snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    docs = Path(__file__).parents[1] / "docs"
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "text.txt").write_bytes(b"".join(map(Path.read_bytes, sorted(docs.glob("*.md")))))
+        Path(scratch, "wb.yaml").write_text(
+            f"model: {model}\nobjective: pretrain\ndata: {{train: text.txt}}\n"
+        )
+        started, peak = time.perf_counter(), 0
+        with Path(scratch, "report.json").open("w+") as output:
+            command = [sys.executable, "-m", "workbench", "doctor", "--json"]
+            environment = os.environ | {"OMP_NUM_THREADS": os.environ.get("THREADS", "2")}
+            doctor = psutil.Popen(command, cwd=scratch, stdout=output, env=environment)
+            while doctor.poll() is None:
+                peak = max(peak, doctor.memory_info().rss)
+                time.sleep(0.05)
+            seconds, used = time.perf_counter() - started, os.times()
+            output.seek(0)
+            report = json.load(output)
+    print(f"{report['tokens']:,} tokens; native dtypes: {', '.join(report['machine']['native_dtypes'])}")
+    print(f"{seconds:.0f} s, {seconds / TARGET_SECONDS:.0%} of the target of {TARGET_SECONDS} s")
+    print(f"{used.children_user + used.children_system:.0f} CPU seconds, peak memory {peak / 1e9:.1f} GB")
+    for name, verdict in report["dtypes"].items():
+        print(name, {key: value for key, value in verdict.items() if key != "modules" and value is not None})
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,92 @@
+"""`wb doctor`: which dtypes are safe."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from workbench.commands.group import command_app
+from workbench.commands.options import Data, Json, Set, Stage, load_stages, overrides
+from workbench.commands.output import err, out, print_json
+from workbench.config.project import find_root, runs_folder
+from workbench.doctor.report import Report
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.runs.layout import find_run
+from workbench.views.text import literal
+
+Model = Annotated[
+    str | None, Argument(metavar="[MODEL]", help="A Hugging Face name, a folder, run:NAME, or tiny.")
+]
+Batches = Annotated[
+    int | None, Option("--batches", min=1, max=64, metavar="N", help="How many to run. Default: up to 4.")
+]
+
+app = command_app()
+
+
+def _report(
+    model: str | None,
+    data: str | None,
+    stage: str | None,
+    assignments: list[str] | None,
+    batches: int | None,
+    say: Callable[[str], None],
+) -> Report:
+    from workbench.doctor import case as cases
+
+    def progress(name: str, done: int) -> None:
+        say(f"Tokenizing {name}: {done:,} examples")
+
+    if model and model.startswith("run:"):
+        run = find_run(model.removeprefix("run:"), runs_folder())
+        if stage:
+            raise WorkbenchError("a run has its own settings", where="--stage", fix="Leave it out.")
+        if cases.has_replay(run) and data is None:
+            from workbench.doctor.replay import replay
+
+            return replay(run, overrides(assignments), say)
+        case = cases.of_run(run, overrides(assignments, data=data), progress)
+    else:
+        first, *later = load_stages(assignments, required=not model, stage=stage, model=model, data=data)
+        case = cases.of_project(first, bool(find_root()) or ("data", "train") in first.origins, progress)
+        if later:
+            message = f"only {first.stage}, the first of {len(later) + 1}, was examined"
+            case.notes.append(Finding("note", "stages", message, f"wb doctor --stage {later[0].stage}"))
+    from workbench.doctor.examine import examine
+
+    return examine(case, say, batches)
+
+
+@app.command()
+def doctor(
+    model: Model = None,
+    data: Data = None,
+    stage: Stage = None,
+    assignments: Set = None,
+    batches: Batches = None,
+    every_module: Annotated[bool, Option("--modules", help="List every layer, not the worst.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Tell which dtypes are safe for this model, data and machine.
+
+    Runs a few batches forward and backward in fp32, bf16 and fp16, and compares them module by module.
+    Given run:NAME of a run that failed on steps that were not finite, it replays the last one and names
+    the cause. Exits 1 if a dtype that the project may use is unsafe.
+
+    Example: wb doctor HuggingFaceTB/SmolLM2-135M --data chats.jsonl
+    """
+    # Libraries print, and stdout is the report's.
+    with err.status("Preparing the data") as status, redirect_stdout(sys.stderr):
+        report = _report(model, data, stage, assignments, batches, lambda text: status.update(literal(text)))
+    if as_json:
+        print_json(asdict(report))
+    else:
+        from workbench.views.doctor import parts
+
+        for part in parts(report, every_module, out.width):
+            out.print(part)
+    sys.exit(int(any(finding.level == "error" for finding in report.findings)))

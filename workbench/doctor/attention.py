@@ -1,0 +1,117 @@
+"""Attention under each kind of mask and padding: the model's own, and torch.nn.MultiheadAttention."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.doctor.report import TORCH, Probe
+from workbench.doctor.trial import first_line, is_out_of_memory
+from workbench.doctor.watch import FORWARD, Watch
+from workbench.worker.attention import PACKED
+from workbench.worker.loading import torch_dtype
+
+PADDINGS = {"none": [1, 1, 1, 1], "right": [1, 1, 0, 0], "left": [0, 0, 1, 1], "all": [0, 0, 0, 0]}
+_ON_GPUS = ("flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+_CUSTOMARY_FILL = -1e9
+
+Attend = Callable[[torch.Tensor], torch.Tensor]
+"""Which tokens are real -> whether each row's values and gradients are finite."""
+
+
+def _visible(real: torch.Tensor) -> torch.Tensor:
+    return (real[:, None, None, :] & real.new_ones(real.shape[1], real.shape[1]).tril()).contiguous()
+
+
+def _filled(visible: torch.Tensor, dtype: torch.dtype, fill: float | None = None) -> torch.Tensor:
+    return torch.where(visible, 0.0, fill or torch.finfo(dtype).min).to(dtype)
+
+
+def _finite_rows(output: torch.Tensor, inputs: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    # Padding counts: its NaN reaches the weights' gradients, though it has no loss.
+    (gradient,) = torch.autograd.grad(output[real].float().mean() / 64, inputs)
+    return output.isfinite().flatten(1).all(1) & gradient.isfinite().flatten(1).all(1)
+
+
+def _own(body: Any, tokens: torch.Tensor, mask: str, real: torch.Tensor) -> torch.Tensor:
+    embedded: list[torch.Tensor] = []
+
+    def tap(module: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[0].clone()
+
+    embedding = body.get_input_embeddings()
+    given = real if mask == "boolean" else _filled(_visible(real), embedding.weight.dtype)
+    with embedding.register_forward_hook(tap):
+        output = body(input_ids=tokens.expand(len(real), -1), attention_mask=given, use_cache=False)[0]
+    return _finite_rows(output, embedded[0], real)
+
+
+def _probe(attend: Attend, model: torch.nn.Module, *labels: str) -> list[Probe]:
+    rows = torch.tensor(list(PADDINGS.values()), dtype=torch.bool, device=next(model.parameters()).device)
+    implementation, dtype, mask = labels
+    found = partial(Probe, implementation, dtype, mask)
+    sides = list(PADDINGS)[1:]
+    with suppress(Exception):  # watching is slow, and is needed only to find where a fault is
+        if attend(rows).all():
+            return [found(side, "ok") for side in sides]
+    with Watch(model, sample_size=0) as watch:
+        try:
+            unpadded, *finite = attend(rows).tolist()
+        except Exception as error:  # models refuse a mask with errors of every kind
+            if is_out_of_memory(error):
+                raise
+            result: Any = "fill overflows" if "without overflow" in str(error) else "rejected"
+            return [found(side, result, watch.running, first_line(error)) for side in sides]
+    first = watch.first_not_finite(*FORWARD) or watch.first_not_finite("input_gradient")
+    return [
+        found(side, "ok") if is_finite else found(side, "nan", first.module if first else None)
+        for side, is_finite in zip(sides, finite, strict=True)
+        if is_finite or unpadded  # or else the fault is not the mask's
+    ]
+
+
+def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[Probe]:
+    """The implementation in use comes first. The model is left with the last."""
+    own = model.config._attn_implementation.replace(PACKED, "sdpa")
+    tokens = torch.tensor(np.resize(ids, (1, len(PADDINGS["none"]))), device=model.device)
+    for name in dict.fromkeys([own, "sdpa", "eager", *(_ON_GPUS if tokens.is_cuda else ())]):
+        with suppress(ImportError, ValueError):  # not installed, or not for this model
+            model.set_attn_implementation(name)
+        if model.config._attn_implementation == name:
+            for mask in ("boolean", "additive"):
+                yield from _probe(partial(_own, model.base_model, tokens, mask), model, name, dtype, mask)
+
+
+def probe_torch(dtype: str, device: torch.device) -> Iterator[Probe]:
+    kind = torch_dtype(dtype)
+    torch.manual_seed(0)
+    layer = torch.nn.MultiheadAttention(16, 1, batch_first=True).to(device, kind)
+    masks: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        "boolean": torch.logical_not,
+        "additive": partial(_filled, dtype=kind),
+        "additive -1e9": partial(_filled, dtype=kind, fill=_CUSTOMARY_FILL),
+        "additive fp32": partial(_filled, dtype=torch.float32),
+    }
+
+    def attend(mask: str, real: torch.Tensor) -> torch.Tensor:
+        x = torch.randn(*real.shape, 16, device=device).to(kind).requires_grad_()
+        return _finite_rows(layer(x, x, x, attn_mask=masks[mask](_visible(real)[:, 0]))[0], x, real)
+
+    for mask in masks:
+        yield from _probe(partial(attend, mask), layer, TORCH, dtype, mask)
+
+
+def blame_fills(probes: list[Probe], in_fp32: list[Probe]) -> list[Probe]:
+    """NaN where a position sees only padding, and none in fp32: the fill, or a score plus it, became -inf."""
+    passed = {(p.implementation, p.mask, p.padding) for p in in_fp32 if p.result == "ok"}
+    return [
+        replace(p, result="fill overflows")
+        if p.result == "nan" and p.padding != "right" and (p.implementation, p.mask, p.padding) in passed
+        else p
+        for p in probes
+    ]

@@ -1,0 +1,133 @@
+"""What is to be examined: a model, the settings, and examples as training would draw them."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from workbench.adapters import adapter_config
+from workbench.config.document import Document, dump
+from workbench.config.project import Override, Project, build
+from workbench.data.dataset import Dataset, Example, open_dataset
+from workbench.data.encoding import Progress
+from workbench.data.prepare import prepare
+from workbench.data.tokenizer import load_tokenizer, model_config, model_limits, opening_ids
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.models.locate import locate_model
+from workbench.runs.job import Job
+from workbench.runs.layout import Run, read_json
+
+BUILT_IN = "built-in text"
+_ANY_LENGTH = 100_000  # steps, for a run of unknown length
+
+
+@dataclass(frozen=True)
+class Case:
+    project: Project
+    name: str
+    model: str
+    """A folder or a Hugging Face name."""
+    dataset: Dataset | None
+    source: str
+    """What the examples are, in words."""
+    length: int
+    """The run's steps."""
+    notes: list[Finding] = field(default_factory=list)
+
+    @classmethod
+    def of_data(cls, project: Project, model: str, dataset: Dataset) -> "Case":
+        source = ", ".join(store.name for store in dataset.stores)
+        return cls(project, project.settings.model, model, dataset, source, dataset.steps)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.dataset is None and self.source == BUILT_IN
+
+    def steps(self) -> Iterator[list[Example]]:
+        if self.dataset is None:
+            yield _built_in(self.project, self.model)
+            return
+        for step in range(1, self.dataset.steps + 1):
+            yield [self.dataset.train[index] for index in self.dataset.batch(step)]
+
+
+def _built_in(project: Project, model: str) -> list[Example]:
+    tokenizer, (positions, _) = load_tokenizer(project, model), model_limits(project, model)
+    texts = json.loads(resources.files("workbench.doctor").joinpath("texts.json").read_bytes())
+    examples = []
+    for line, text in enumerate(texts, 1):
+        ids = np.array(
+            [*opening_ids(tokenizer), *tokenizer.encode(text, add_special_tokens=False)][:positions]
+        )
+        examples.append(Example(ids, ids, BUILT_IN, line))
+    if project.settings.objective in ("reward", "dpo"):
+        return [
+            replace(first, rejected=second)
+            for first, second in zip(examples[::2], examples[1::2], strict=True)
+        ]
+    return examples
+
+
+def of_project(project: Project, has_data: bool, progress: Progress, model: str | None = None) -> Case:
+    model = model or locate_model(project)
+    if has_data:
+        return Case.of_data(project, model, prepare(project, model, progress))
+    kinds = model_config(project, model).get("architectures") or []
+    is_adapted_scorer = (adapter_config(model) or {}).get("task_type") == "SEQ_CLS"
+    if is_adapted_scorer or any(kind.endswith("ForSequenceClassification") for kind in kinds):
+        project = project.changed({"objective": "reward"})
+    message = f"none was given, so the verdicts are for {BUILT_IN}. Yours may overflow where this does not"
+    note, length = (
+        Finding("note", "data", message, "Add --data FILE."),
+        project.settings.train.steps or _ANY_LENGTH,
+    )
+    return Case(project, project.settings.model, model, None, BUILT_IN, length, [note])
+
+
+def project_of(run: Run, overrides: Sequence[Override]) -> tuple[Project, Job]:
+    """The run's last settings. Its project is where the run lies now, if that is in one."""
+    run.created()
+    if not (attempts := run.attempts()):
+        raise WorkbenchError("has no attempts", where=run.path, fix="Restore it from a copy.")
+    job = Job.read(attempts[-1])
+    beside = run.path.parent.parent
+    root = beside if (beside / "wb.yaml").is_file() or not os.path.isdir(job.project) else Path(job.project)
+    settings = {} if job.settings["objective"] == "external" else job.settings | {"dtype": job.plan["dtype"]}
+    return replace(build(root, Document(dump(settings), f"run {run.name}"), overrides), origins={}), job
+
+
+def has_replay(run: Run) -> bool:
+    """One that is older than the last attempt has been overtaken by a resume."""
+    kept, attempts = run.replay / "step.json", run.attempts()
+    if not (kept.is_file() and attempts):
+        return False
+    return read_json(kept, lambda step: step["attempt"] == attempts[-1].number)
+
+
+def cached_dataset(project: Project, job: Job) -> Dataset | None:
+    try:
+        return open_dataset(job.data, project.cache) if job.data else None
+    except WorkbenchError:
+        return None
+
+
+def of_run(run: Run, overrides: Sequence[Override], progress: Progress) -> Case:
+    project, job = project_of(run, overrides)
+    model = str(run.model) if run.model.is_dir() else job.model
+    if not model:
+        fix = "Give the folder of one of its checkpoints as MODEL."
+        raise WorkbenchError("was written by another trainer, and names no model", where=run.path, fix=fix)
+    changed = {override.key[0] for override in overrides}
+    dataset = None if changed & {"data", "train", "objective", "seed"} else cached_dataset(project, job)
+    has_data = bool(job.data) or "data" in changed
+    case = (
+        Case.of_data(project, model, dataset) if dataset else of_project(project, has_data, progress, model)
+    )
+    message = "has not finished, so these are the weights that it started from"
+    notes = [] if run.model.is_dir() else [Finding("note", f"run {run.name}", message)]
+    return replace(case, name=f"run:{run.name}", notes=[*notes, *case.notes])

@@ -1,0 +1,133 @@
+"""A case as `wb train` would compute it: its model in any dtype, its loss, and fp16's loss scaling."""
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+
+from workbench.adapters import adapter_config
+from workbench.data.dataset import Example
+from workbench.data.tokenizer import model_config
+from workbench.doctor.case import Case
+from workbench.doctor.trial import Pass, Scaling, first_line, is_out_of_memory
+from workbench.ds.hardware import detect
+from workbench.ds.plan import Plan, make_plan
+from workbench.ds.render import render
+from workbench.errors import WorkbenchError
+from workbench.models.packing import why_padded
+from workbench.worker import forward, loading, losses
+from workbench.worker.attention import PACKED
+from workbench.worker.batches import Batch, collate, count_labels
+from workbench.worker.emulation import sums_in_fp32
+
+T = TypeVar("T")
+
+
+def log_probs(model: Any, batch: Batch) -> torch.Tensor:
+    if not batch.is_packed:
+        return forward.predict(model, batch).log_probs
+    # Training applies the head in chunks, where no hook sees it.
+    hidden = model.base_model(**batch.inputs, use_cache=False).last_hidden_state[0, batch.predicting]
+    return -cross_entropy(model.get_output_embeddings()(hidden).float(), batch.targets, reduction="none")
+
+
+class Training:
+    def __init__(self, case: Case, plan: Plan | None = None) -> None:
+        self.case, self.settings, self.hardware = case, case.project.settings, detect()
+        self.plan = plan or make_plan(case.project, self.hardware)[0]
+        self.device = torch.device("cuda" if self.hardware.gpus else "cpu")
+        block_size = case.dataset.block_size if case.dataset else self.settings.data.block_size or 1024
+        self.is_packed = not why_padded(
+            model_config(case.project, case.model), self.settings.train, block_size
+        )
+
+    def scaling(self, dtype: str) -> Scaling:
+        project = self.case.project
+        plan = replace(self.plan, dtype=dtype, zero_stage=max(self.plan.zero_stage, 1))
+        try:
+            config, _ = render(project, plan)
+        except WorkbenchError:  # the project's own DeepSpeed settings are for another dtype
+            config, _ = render(project.changed({"deepspeed.template": None, "deepspeed.overrides": {}}), plan)
+        return Scaling.of(config[dtype], self.case.length)
+
+    def with_model(self, dtype: str, use: Callable[[Any], T], name: str | None = None) -> T:
+        """The model is gone when this returns, so `use` must keep none of it."""
+        is_emulated = dtype not in self.hardware.native_dtypes
+        try:
+            with sums_in_fp32(replace(self.plan, device=self.device.type, dtype=dtype, emulated=is_emulated)):
+                model = self._load(name or self.case.model, dtype)
+                result, weights = use(model), [*map(weakref.ref, model.parameters())]
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            fix = "Lower data.block_size or train.micro_batch_size with --set, or use a larger machine."
+            if self.hardware.gpus:
+                fix += " With CUDA_VISIBLE_DEVICES= it runs on the CPU."
+            message = f"memory ran out in {dtype} ({first_line(error)})"
+            raise WorkbenchError(message, where=self.case.name, fix=fix) from None
+        del model
+        if any(weight() is not None for weight in weights):  # held by a cycle
+            gc.collect()
+        return result
+
+    def _load(self, name: str, dtype: str) -> Any:
+        """With the adapter's layers in it, if it trains one. Dropout is off until `train()`."""
+        settings, train = self.settings, self.settings.train
+        options = {
+            "head": "score" if settings.objective == "reward" else "lm",
+            "dropout": 0.0 if settings.has_reference else train.dropout,
+            "attn_implementation": PACKED
+            if self.is_packed
+            else {"auto": None}.get(train.attention, train.attention),
+            "device_map": {"": self.device},
+        }
+        transformers.logging.disable_progress_bar()
+        torch.manual_seed(settings.seed)
+        try:
+            if not settings.lora.rank:
+                return loading.load_model(name, dtype, **options).eval()
+            from workbench.worker import lora
+
+            base = loading.load_base(name, dtype, **options)
+            torch.manual_seed(settings.seed)
+            is_saved = adapter_config(name)
+            wrapped = (
+                lora.with_saved_adapter(base, name)
+                if is_saved
+                else lora.with_new_adapter(base, settings.lora)
+            )
+            return wrapped.get_base_model().eval()
+        except Exception as error:  # Hugging Face's libraries raise many kinds
+            if isinstance(error, WorkbenchError) or is_out_of_memory(error):
+                raise
+            fix = "Check the name and the network, or the files with `wb inspect --check`."
+            raise WorkbenchError(f"cannot be loaded: {first_line(error)}", where=name, fix=fix) from None
+
+    def terms(self, examples: Sequence[Example]) -> int:
+        return len(examples) if self.settings.objective in ("reward", "dpo") else count_labels(examples)
+
+    def loss_sum(self, examples: Sequence[Example], model: Any) -> torch.Tensor:
+        """DPO's reference is the model itself, as at the first step. An answer's advantage is 1."""
+        batch, objective, dpo = (
+            collate(examples, self.device, self.is_packed),
+            self.settings.objective,
+            self.settings.dpo,
+        )
+        if objective == "reward":
+            chosen, rejected = forward.scores(model, batch)[:, 0].view(-1, 2).T
+            return losses.preference(chosen - rejected).sum()
+        if objective != "dpo":
+            return -log_probs(model, batch).sum()
+        sums = batch.sums(log_probs(model, batch))
+        chosen, rejected = (dpo.beta * (sums - sums.detach())).view(-1, 2).T
+        return losses.preference(chosen - rejected, dpo.label_smoothing).sum().float()
+
+    def as_pass(self, examples: Sequence[Example], step: Sequence[Example]) -> Pass:
+        factor = self.plan.world_size / max(self.terms(step), 1)
+        return Pass(partial(self.loss_sum, examples), self.terms(examples), factor)
