@@ -1,5 +1,6 @@
 """Trains many runs in one set of real DeepSpeed workers, since a worker takes ten seconds to start."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -62,6 +63,14 @@ def _with_faults(attempt):
         )
 
     def loss_sum(real):
+        if "critic-overflow" in name and step[0] == 2:
+            score = real.func.__self__.critic.network.score
+            hook = score.register_forward_hook(
+                lambda _, __, out: out.register_hook(lambda x: x * torch.inf) and None
+            )
+            loss = real()
+            hook.remove()
+            return loss
         loss = real()
         last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
         if loss.requires_grad and last_rank:
@@ -89,6 +98,35 @@ def _with_faults(attempt):
         yield
 
 
+@contextmanager
+def _noting_engines(attempt):
+    from workbench.worker.engine import Runner
+
+    real, seen = Runner.close, []
+
+    def close(runner):
+        engine, weights = runner._engine, list(runner.module.parameters())
+        seen.append(
+            {
+                "precision": "fp16"
+                if engine.fp16_enabled()
+                else "bf16"
+                if engine.bfloat16_enabled()
+                else "fp32",
+                "dtypes": sorted({str(weight.dtype) for weight in weights}),
+                "stage": int(engine.zero_optimization_stage()),
+                "trained": any(weight.requires_grad for weight in weights),
+                "gathered": sum(weight.numel() for weight in weights),
+            }
+        )
+        real(runner)
+
+    with patch.object(Runner, "close", close):
+        yield
+    if os.environ["RANK"] == "0":
+        (attempt.path / "engines.json").write_text(json.dumps(seen))
+
+
 def main(paths):
     from workbench.worker import loop, setup
 
@@ -96,7 +134,7 @@ def main(paths):
     for attempt in (Attempt(Path(path)) for path in paths):
         print("RUN", attempt.run.name)
         try:
-            with _with_faults(attempt):
+            with _with_faults(attempt), _noting_engines(attempt):
                 loop.train(attempt)
             outcome = Outcome("finished" if attempt.run.model.is_dir() else "stopped")
         except WorkbenchError as error:

@@ -27,10 +27,10 @@ def clipped_value(
     return torch.maximum((values - returns).square(), (held - returns).square()) / 2
 
 
-def kl_penalty(log_probs: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
-    """An estimate of KL(policy, reference) that is never negative."""
+def kl_penalty(log_probs: torch.Tensor, old: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """An estimate of KL(policy, reference) that is never negative. The ratio makes its gradient right too."""
     gap = reference - log_probs
-    return gap.expm1() - gap
+    return (gap.expm1() - gap) * (log_probs - old).exp()
 
 
 def advantage_estimates(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:

@@ -59,7 +59,11 @@ def sample(
 
     def forward(ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         new = slice(None) if cache is None else slice(-1, None)
-        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
+        optional: dict[str, Any] = {
+            "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new],
+            "logits_to_keep": 1,
+        }
+        optional["output_router_logits"] = False  # their loss fails on cached passes
         inputs = {name: value for name, value in optional.items() if name in accepted}
         inputs |= {"input_ids": ids[:, new], "attention_mask": mask, "use_cache": True}
         output = run(lambda: model.forward(**inputs, **({} if cache is None else {"past_key_values": cache})))

@@ -39,7 +39,7 @@ class Grpo(Online):
             )
             terms = self.policy_loss(log_probs, old[number], per_token, tally)
             if reference is not None:
-                terms = terms + self.settings.kl_coef * losses.kl_penalty(log_probs, reference)
+                terms = terms + self.settings.kl_coef * losses.kl_penalty(log_probs, old[number], reference)
             tally.add_rows([place // size for place in chosen], batch.sums(terms.detach()), batch.counts)
             return terms.sum()
 

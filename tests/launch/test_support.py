@@ -1,0 +1,79 @@
+"""What is refused before anything loads."""
+
+import json
+import re
+
+import pytest
+
+from tests.projects import create, project_at
+from tests.worker.post import case, save_classifier, write_post_training_project
+from workbench.adapters import base_of
+from workbench.errors import WorkbenchError
+from workbench.launch.support import REFUSALS
+from workbench.runs.job import Job
+
+REFUSED = {
+    "only an adapter": case("sft", lora__base_4bit=True),
+    "cannot shard 4-bit.*zero_stage to 2": case("sft", zero=3, lora__base_4bit=True, lora__rank=2),
+    "grpo.reward_model: nothing rewards.*grpo.rewards": case("grpo", grpo__rewards=[]),
+    "eager attention": case("ppo", "fp16", train__attention="eager"),
+    "train.lr is 0": case("ppo", train__lr=0),
+    "at least 0.01": case("ppo", ppo__temperature=0),
+    "at least 2": case("grpo", grpo__group_size=1),
+    "regular expression": case("grpo", grpo__rewards={"pattern": "("}),
+    "one of check, pattern and function": case("grpo", grpo__rewards={"weight": 2}),
+    "file.py:name": case("grpo", grpo__rewards="exatc"),
+    "no file gone.py": case("grpo", grpo__rewards="gone.py:f"),
+    "defines no function vowel": case("grpo", grpo__rewards="rewards.py:vowel"),
+    "trl.py:1: .*no `completions`": case("grpo", grpo__rewards="trl.py:f"),
+    "bad.py:2": case("grpo", grpo__rewards="bad.py:f"),
+    "prompts.jsonl:1: has no reference": case("grpo", grpo__rewards="number"),
+    "not a reward model": case("ppo", ppo__reward_model="tiny"),
+    "reward_label: .*LABEL_0, LABEL_1, LABEL_2": case("ppo", ppo__reward_model="classifier"),
+    "cannot write": case("dpo", model="classifier"),
+    "has 3 classes": case("reward", model="classifier"),
+    "its rank is 4": case("sft", model="adapter", lora__rank=2),
+    "ppo.pretrain_data": case("ppo", ppo__pretrain_data="gone.txt"),
+}
+
+
+def write_adapter(folder, base):
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base), "r": 4}))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = write_post_training_project(tmp_path_factory.mktemp("support"))
+    save_classifier(root / "classifier")
+    write_adapter(root / "adapter", root / "terse")
+    (root / "trl.py").write_text("def f(completions, **more): ...\nraise SystemExit")
+    (root / "bad.py").write_text("\ndef f(:")
+    return root
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_it_is_refused_with_the_cause_and_no_run_is_made(root, message):
+    with pytest.raises(WorkbenchError) as caught:
+        create(project_at(root, REFUSED[message]), "refused")
+    assert re.search(message, f"{caught.value} {caught.value.fix}")
+    assert not (root / "runs/refused").exists()
+
+
+def test_the_manual_lists_every_refusal(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/post-training.md").read_text()
+    assert [refusal.why for refusal in REFUSALS if refusal.why not in page] == []
+
+
+def test_a_run_says_when_it_takes_the_plain_path(root):
+    notes = [
+        Job.read(create(project_at(root, case("sft", train__packing=x)), str(x))).notes for x in (True, False)
+    ]
+    assert [any("padded" in note for note in own) for own in notes] == [False, True]
+
+
+def test_an_adapter_finds_its_base_after_the_project_has_moved(root, tmp_path):
+    assert base_of(write_adapter(root / "runs/moved/model", "/before/terse")) == str(root / "terse")
+    with pytest.raises(WorkbenchError, match="/before/terse is gone"):
+        base_of(write_adapter(tmp_path / "runs/lost/model", "/before/terse"))

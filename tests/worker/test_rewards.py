@@ -1,0 +1,67 @@
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.projects import project_at
+from tests.worker.post_reference import direct_advantages
+from workbench.data.dataset import Example
+from workbench.errors import WorkbenchError
+from workbench.worker.losses import advantage_estimates, group_advantages
+from workbench.worker.rewards import Checks, final_number
+
+SHARE = st.floats(0, 1)
+
+
+@given(
+    steps=st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), min_size=1, max_size=30),
+    gamma=SHARE,
+    lam=SHARE,
+)
+def test_gae_equals_the_direct_sum(steps, gamma, lam):
+    rewards, values = np.array(steps).T
+    expected = direct_advantages(rewards, values, gamma, lam)
+    assert advantage_estimates(rewards, values, gamma, lam) == pytest.approx(expected, abs=1e-9)
+
+
+def test_rounding_does_not_become_an_advantage():
+    equal, odd = group_advantages(np.array([[0.35] * 8, [0.35] * 7 + [0.95]], np.float32))
+    assert equal.tolist() == [0] * 8
+    assert odd == pytest.approx([-(8**-0.5)] * 7 + [7 * 8**-0.5], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("48/2 = 24\n#### 72", "72"), ("It costs $1,234.50.", "1234.5"), ("so x = -3", "-3"), ("10-3", "3"),
+        ("a loss of -$5", "-5"), ("−7 degrees", "-7"), ("1,2,3", "3"), ("about .5", "0.5"), ("Done.5", "5"),
+        ("\\boxed{18}", "18"), ("none", None),
+    ],
+)  # fmt: skip
+def test_the_final_number(text, number):
+    assert final_number(text) == (number and Decimal(number))
+
+
+def checks(root, *rewards):
+    project = project_at(root, {"grpo.rewards": list(rewards)})
+    return Checks(project, project.settings.grpo.rewards)
+
+
+PROMPT = Example(np.ones(1), np.ones(1), "p.jsonl", 4, reference="#### 1,200", messages=[{"content": "Sum?"}])
+
+
+@pytest.mark.parametrize(
+    ("completion", "reward"), [(" #### 1,200\n", 3.5), ("1200.0", 2), ("#### 12", 0.5), ("no idea", 0)]
+)
+def test_checks_add_up_by_weight(tmp_path, completion, reward):
+    own = checks(tmp_path, "Exact", {"check": "number", "weight": 2}, {"pattern": "####", "weight": 0.5})
+    assert own.reward(PROMPT, completion) == reward
+
+
+@pytest.mark.parametrize("result", ["None", "float('nan')", "'1'", "[1.0]"])
+def test_a_function_must_return_a_finite_number(tmp_path, result):
+    (tmp_path / "r.py").write_text(f"def f(reference, messages): return {result}")
+    with pytest.raises(WorkbenchError, match=r"r\.py:f: returned .* p\.jsonl:4"):
+        checks(tmp_path, "r.py:f").reward(PROMPT, "")
