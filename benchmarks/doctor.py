@@ -7,7 +7,6 @@ Usage: python benchmarks/doctor.py [MODEL]
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -31,7 +30,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M") -> None:
         started, peak = time.perf_counter(), 0
         with Path(scratch, "report.json").open("w+") as output:
             command = [sys.executable, "-m", "workbench", "doctor", "--json"]
-            environment = os.environ | {"OMP_NUM_THREADS": os.environ.get("THREADS", "2")}
+            environment = os.environ | {"OMP_NUM_THREADS": "2"}
             doctor = psutil.Popen(command, cwd=scratch, stdout=output, env=environment)
             while doctor.poll() is None:
                 peak = max(peak, doctor.memory_info().rss)
