@@ -1,7 +1,7 @@
 import csv
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -115,7 +115,7 @@ def evaluate(run: options.Run) -> None:
     """
     reader = _live(run, "evaluate")
     step = _steer(reader, "eval")
-    entry = next((entry for entry in reversed(reader.metrics) if entry["step"] == step), {})
+    entry: dict[str, Any] = next((entry for entry in reversed(reader.metrics) if entry["step"] == step), {})
     results = (
         f"{key} {number(value)}"
         for key, value in entry.items()

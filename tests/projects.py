@@ -10,7 +10,12 @@ from workbench.config.project import Override, build
 from workbench.launch.cluster import Cluster
 from workbench.models.locate import locate_model
 
-SETTINGS = {"model": "tiny", "dtype": "fp32", "train": {"lr": 3e-3, "batch_size": 4, "steps": 10}}
+SETTINGS = {
+    "model": "tiny",
+    "dtype": "fp32",
+    "train": {"lr": 3e-3, "batch_size": 4, "steps": 10},
+    "samples": {"every": 0},
+}
 
 
 def ragged_rows(count=24):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-from tests.integrations.oracle import assert_rows, expected_row, tables
 from tests.launch.live import ends
 from tests.projects import project_at, write_project
+from tests.worker.oracle import assert_rows, expected_row, tables
 from workbench import WorkbenchCallback
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
@@ -144,6 +144,7 @@ def test_an_error_that_the_script_catches_still_ends_the_run(tiny, tmp_path):
     assert (reader.status, reader.step) == ("failed", 2)
 
 
+@pytest.mark.slow
 def test_trl_rewards_are_recorded(tiny, tmp_path):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.cli import call
-from tests.integrations.oracle import assert_rows, expected_row, tables
 from tests.launch.live import until
+from tests.worker.oracle import assert_rows, expected_row, tables
 from workbench import Recorder
 from workbench.errors import WorkbenchError
 from workbench.runs import requests

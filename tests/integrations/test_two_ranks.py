@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.oracle import assert_rows, tables
 from tests.integrations.test_callback import assert_statistics_of_a_first_step, make_trainer, read
 from tests.integrations.test_recorder import OPTIMIZERS, checked_step, network
 from tests.projects import project_at, write_project
+from tests.worker.oracle import assert_rows, tables
 from workbench import Recorder
 from workbench.launch.ranks import local_environment
 from workbench.models.locate import locate_model

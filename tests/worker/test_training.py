@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from tests.projects import create, project_at, ragged_rows, save_gpt2, write_project
 from tests.worker.many import REALLY_PARTITIONED, train_all
+from tests.worker.oracle import expected_row, read_lines, tables
 from tests.worker.reference import mean_loss, train_plainly
 from workbench.data.prepare import prepare
 from workbench.models.locate import locate_model
+from workbench.runs import requests
 
 BASE = {
     "train.schedule": "constant",
@@ -54,6 +57,20 @@ GPT2 = {f"gpt2-zero{zero}": case("fp32", zero, 2, steps=3) | {"model": "gpt2-sma
 GPT2["gpt2-no-gather"] = GPT2["gpt2-zero3"] | {
     "deepspeed.overrides.zero_optimization.stage3_gather_16bit_weights_on_model_save": False
 }
+GPT2["gpt2-round-robin"] = GPT2["gpt2-zero2"] | {
+    "deepspeed.overrides.zero_optimization.round_robin_gradients": True
+}
+LORA = {
+    f"lora-zero{zero}-{steps}": case("fp32", zero, 2, steps=steps) | {"lora.rank": 3}
+    for zero, steps in [(2, 1), (2, 2), (3, 2)]
+}
+WATCHED = case("fp32", 3, 2, steps=2, dropout=0.1, stats_every=0) | {"model": "gpt2-small"}
+WATCHING = {
+    "unwatched": WATCHED,
+    "watched": WATCHED
+    | {"train.stats_every": 1, "samples": {"every": 1, "max_new_tokens": 5, "prompts": ["Hi", "q" * 200]}},
+    "steered": case(ranks=2, steps=4, schedule="linear") | {"samples": {"max_new_tokens": 3}},
+}
 MIXED = case(ranks=2, steps=2) | {"data.train": ["data/train.jsonl", "second.jsonl"]}
 UNTRAINED = {
     f"untrained-zero{zero}": case("bf16", zero, 2, steps=1, lr=0) | {"model": "wide"} for zero in (1, 2, 3)
@@ -71,11 +88,14 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(root):
     (root / "second.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ragged_rows(7)))
-    cases = EXACT | HALF | UNEVEN | GPT2 | UNTRAINED | {"mixed": MIXED}
+    cases = EXACT | HALF | UNEVEN | GPT2 | UNTRAINED | LORA | WATCHING | {"mixed": MIXED}
     found = {}
     for ranks in (1, 2):
         chosen = {name: changes for name, changes in cases.items() if changes["launch.nproc"] == ranks}
-        found |= train_all([create(project_at(root, BASE | c), name) for name, c in chosen.items()], root)
+        attempts = {name: create(project_at(root, BASE | changes), name) for name, changes in chosen.items()}
+        for request in [("set-lr", 1.0), ("set-lr", 6e-4), ("save",), ("eval",)] * ("steered" in attempts):
+            requests.send(attempts["steered"], *request)
+        found |= train_all(list(attempts.values()), root)
     return found
 
 
@@ -155,6 +175,86 @@ def test_live_statistics_equal_float64_of_the_saved_weights(runs, name):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-12 * abs(values).max())
         assert (row["shape"], row["nonfinite"]) == (list(values.shape), 0)
         assert f"torch.{row['dtype']}" == str(saved[row["name"]].dtype)
+
+
+def rows_of_a_step(project, step, before, after):
+    dataset = prepare(project, locate_model(project))
+    mean_loss(before, [dataset.train[index] for index in dataset.batch(step)], backward=True)
+    later = dict(after.named_parameters())
+    return {
+        name: expected_row(weight, later[name], weight.grad) for name, weight in before.named_parameters()
+    }
+
+
+@cache
+def rows_of_plain_training(root, model, step):
+    project = project_at(root, BASE | {"model": model})
+    return rows_of_a_step(project, step, *(train_plainly(project, steps)[0] for steps in (step - 1, step)))
+
+
+def assert_gradients_and_updates(run, expected, rel):
+    table = tables(run.attempt)[run.step]
+    for key in ("grad_norm", "update_ratio"):
+        close = {name: row[key] and pytest.approx(row[key], rel=rel) for name, row in expected.items()}
+        assert {name: row[key] for name, row in table.items()} == close, key
+
+
+@pytest.mark.parametrize("name", EXACT | HALF | GPT2)
+def test_each_tensors_gradient_and_update_equal_float64(runs, root, name):
+    run = runs[name]
+    expected = rows_of_plain_training(root, run.job.settings["model"], run.step)
+    assert_gradients_and_updates(
+        run, expected, {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.04}[run.job.plan["dtype"]]
+    )
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_an_adapters_gradients_and_updates_equal_float64_and_its_base_has_none(runs, root, zero):
+    from peft import AutoPeftModelForCausalLM
+
+    folders = (runs[f"lora-zero2-{steps}"].run.model for steps in (1, 2))
+    models = (AutoPeftModelForCausalLM.from_pretrained(path, is_trainable=True).double() for path in folders)
+    expected = rows_of_a_step(project_at(root, BASE), 2, *models)
+    assert {row["grad_norm"] is None for row in expected.values()} == {True, False}
+    assert_gradients_and_updates(runs[f"lora-zero{zero}-2"], expected, 1e-4)
+
+
+def test_statistics_and_samples_leave_training_bit_identical(runs):
+    files = [(runs[name].run.model / "model.safetensors").read_bytes() for name in ("watched", "unwatched")]
+    assert files[0] == files[1]
+    assert not runs["unwatched"].attempt.samples.exists() and not tables(runs["unwatched"].attempt)
+
+
+def test_samples_are_the_greedy_answers_of_the_model_at_that_step(runs):
+    folder, lines = runs["watched"].run.model, read_lines(runs["watched"].attempt.samples)
+    assert [(line["step"], line["kind"]) for line in lines] == [(1, "fixed"), (2, "fixed")]
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    turns = [{"role": "user", "content": "Hi"}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**prompt, do_sample=False, max_new_tokens=5)[0, prompt["input_ids"].shape[1] :]
+    short, too_long = lines[-1]["samples"]
+    assert short == {"prompt": "Hi", "answer": tokenizer.decode(ids, skip_special_tokens=True)}
+    assert 100 < too_long["prompt"].count("q") < 128
+    held_out = read_lines(runs["steered"].attempt.samples)[-1]
+    assert (held_out["step"], [sample["prompt"].count("q") for sample in held_out["samples"]]) == (
+        4,
+        [1, 1, 1],
+    )
+
+
+def test_two_ranks_serve_requests_together(runs):
+    run = runs["steered"]
+    assert column(run, "lr") == pytest.approx([3e-3, 6e-4, 4e-4, 2e-4])
+    assert [(done["action"], done["step"]) for done in run.requests] == [
+        (action, 1) for action in ("set-lr", "set-lr", "save", "eval")
+    ]
+    assert 1 in run.run.checkpoints() and "eval_loss" in run.metrics[0]
+
+
+def test_phases_add_up_to_the_step(runs):
+    for entry in runs["watched"].metrics:
+        assert entry["phases"].keys() == {"data", "forward", "backward", "optimizer", "statistics"}
+        assert sum(entry["phases"].values()) == pytest.approx(entry["seconds"], abs=0.05)
 
 
 @pytest.mark.parametrize("name", UNTRAINED)

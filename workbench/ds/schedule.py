@@ -22,11 +22,11 @@ def warmup_steps(train: Train, steps: int) -> int:
     return int(train.warmup) if train.warmup >= 1 else math.ceil(round(train.warmup * steps, 9))
 
 
-def learning_rate(train: Train, step: int, steps: int) -> float:
-    """For `step` in 1..`steps`. The decay would reach zero one step after the last."""
+def _decay(train: Train, step: int, steps: int) -> float:
+    """It would reach zero one step after the last."""
     warmup = warmup_steps(train, steps)
     if step <= warmup:
-        return train.lr * step / warmup
+        return 1.0
     progress = (step - warmup - 1) / (steps - warmup)
     factors = {
         "constant": 1.0,
@@ -34,4 +34,15 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "wsd": min(1.0, (1 - progress) / WSD_DECAY_SHARE),
     }
-    return train.lr * factors[train.schedule]
+    return factors[train.schedule]
+
+
+def learning_rate(train: Train, step: int, steps: int) -> float:
+    """For `step` in 1..`steps`."""
+    warmup = warmup_steps(train, steps)
+    return train.lr * step / warmup if step <= warmup else train.lr * _decay(train, step, steps)
+
+
+def rate_after_change(train: Train, step: int, steps: int, changed_after: int, value: float) -> float:
+    """`value` at the next step, and the rest of the decay from there. A warm-up would climb past it."""
+    return value * (_decay(train, step, steps) / _decay(train, changed_after + 1, steps))

@@ -16,7 +16,7 @@ class _Stop(BaseException):
     """Leaves the `with` block, past any `except Exception` in it."""
 
 
-def _numbers(metrics: Mapping[str, SupportsFloat | None]) -> dict[str, Any]:
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
     plain = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
     for name, value in plain.items():
         if not isinstance(value, int | float | None):

@@ -80,6 +80,7 @@ def make_draft(
         data=dataset.manifest,
         steps=dataset.steps,
         notes=[],
+        refusals={} if dataset.eval else {"eval": "it has no evaluation data"},
         model_digest=sha256((model_folder(project, base_of(model)) / "config.json").read_bytes()).hexdigest(),
         project=str(project.root),
         file_settings=(file_settings(project.root) or project.settings).model_dump(),

@@ -9,6 +9,7 @@ from workbench.config.post_training import REWARD_ARGUMENTS
 from workbench.config.project import Project
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
+from workbench.launch.monitors import require_monitors
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def refuse_unsupported(project: Project) -> None:
                 text.replace("OBJECTIVE", settings.objective) for text in (refusal.key, refusal.nearest)
             )
             raise WorkbenchError(refusal.why, where=project.where(key), fix=fix)
+    require_monitors(project)
     for reward in settings.rollouts.rewards if settings.rollouts else []:
         if reward.function:
             _check_function(project, reward.function)

@@ -11,8 +11,8 @@ from typing import Any
 from workbench.errors import WorkbenchError
 from workbench.files import write_text
 from workbench.runs.job import Job
-from workbench.runs.layout import Attempt
-from workbench.runs.lines import parse
+from workbench.runs.layout import Attempt, Run
+from workbench.runs.lines import Tail, parse
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 ACTIONS = ("save", "eval", "set-lr")
@@ -26,9 +26,11 @@ def send(attempt: Attempt, action: str, value: float | None = None) -> str:
     """Leave one of ACTIONS for the run's next pause between steps. Refuses what this run cannot do."""
     if action == "set-lr" and not _is_rate(value):
         raise WorkbenchError(f"{value} is not a learning rate", fix="Give 0 or more, such as 1e-5.")
-    if reason := Job.read(attempt).refusals.get(action):
+    job = Job.read(attempt)
+    is_older = "monitor" not in job.settings and job.settings["objective"] != "external"
+    if reason := "an older wb started it; stop and resume it first" if is_older else job.refusals.get(action):
         raise WorkbenchError(f"it cannot take `{action}`: {reason}", where=attempt.run.name)
-    request = {"id": f"{time.time_ns()}-{uuid.uuid4().hex[:8]}", "action": action}
+    request: dict[str, Any] = {"id": f"{time.time_ns()}-{uuid.uuid4().hex[:8]}", "action": action}
     if action == "set-lr":
         request["value"] = value
     attempt.inbox.mkdir(exist_ok=True)
@@ -47,6 +49,21 @@ def take(attempt: Attempt) -> list[dict[str, Any]]:
             if action in ACTIONS and (action != "set-lr" or _is_rate(value)):
                 taken.append({"id": path.stem, "action": action, "value": value})
     return taken
+
+
+def rate_changes(run: Run) -> list[dict[str, Any]]:
+    """The set-lr records that count, by step. Each replaces older ones that apply from a later step."""
+    changes: list[dict[str, Any]] = []
+    seen, rate = set(), None
+    for attempt in run.attempts():
+        before, rate = rate, Job.read(attempt).settings["train"]["lr"]
+        if rate != before:  # a run with no checkpoint may start again with another train.lr
+            changes = []
+        for record in (parse(line) for line in Tail(attempt.records).read() if b'"set-lr"' in line):
+            if record.pop("kind", None) == "request" and record["id"] not in seen:
+                seen.add(record["id"])
+                changes = [*(change for change in changes if change["step"] < record["step"]), record]
+    return changes
 
 
 def stop_on_signals(attempt: Attempt) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from workbench.worker.engine import own_share, shape_of, share_of
+from workbench.worker.shards import own_share, shape_of
 
 
 class MovingAverage:
@@ -30,7 +30,7 @@ class MovingAverage:
             torch.load(path, "cpu", mmap=True, weights_only=True) for path in sorted(folder.glob("ema-*.pt"))
         ]
         for name, share in self._shares.items():
-            share.copy_(share_of(torch.cat([file[name] for file in files])))
+            share.copy_(own_share(torch.cat([file[name] for file in files])))
 
     def whole(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Called on every rank. On rank 0, `weights` with the averages in place of the trained ones."""

@@ -1,4 +1,4 @@
-"""DeepSpeed's engine behind the loop's few calls. Its private names stay here and in setup.py."""
+"""DeepSpeed's engine behind a few calls. Its private names stay here, in setup.py and shards.py."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,30 +12,10 @@ import torch
 import torch.distributed as dist
 
 from workbench.worker.forward import as_forward_of
+from workbench.worker.phases import Phases
+from workbench.worker.shards import shape_of
 
 T = TypeVar("T")
-
-
-def shape_of(parameter: torch.Tensor) -> torch.Size:
-    """Under ZeRO-3 a parameter's own shape is empty."""
-    return getattr(parameter, "ds_shape", parameter.shape)
-
-
-def _own_range(count: int) -> range:
-    size = math.ceil(count / dist.get_world_size())
-    return range(count)[size * dist.get_rank() :][:size]
-
-
-def share_of(whole: torch.Tensor) -> torch.Tensor:
-    own = _own_range(whole.numel())
-    return whole.reshape(-1)[own.start : own.stop]
-
-
-def own_share(parameter: torch.Tensor) -> torch.Tensor:
-    """This rank's slice of the flattened parameter, without padding. The slices cover it exactly once."""
-    if (shard := getattr(parameter, "ds_tensor", None)) is not None:
-        return shard.detach()[: len(_own_range(shape_of(parameter).numel()))]
-    return share_of(parameter.detach())
 
 
 @dataclass(frozen=True)
@@ -54,6 +34,14 @@ class Update:
     grad_norm: float
     """Unscaled, and before clipping."""
     applied: bool
+
+    @classmethod
+    def of(cls, updates: Sequence["Update"]) -> "Update":
+        """A step's updates as one."""
+        loss = sum(update.loss for update in updates) / len(updates)
+        return cls(
+            loss, max(update.grad_norm for update in updates), all(update.applied for update in updates)
+        )
 
 
 class Runner:
@@ -104,6 +92,7 @@ class Engine(Runner):
         # They are the base model's, which every start loads anyway.
         self._omits_frozen = not all(parameter.requires_grad for parameter in module.parameters())
         super().__init__(module, config, groups)
+        self.optimizer, self.phases = self._engine.optimizer, Phases(self.device)
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the loop gives up, and says why
 
@@ -127,13 +116,16 @@ class Engine(Runner):
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for number, loss_sum in enumerate(work.passes, 1):
             engine.set_gradient_accumulation_boundary(number == len(work.passes))
+            self.phases.begin("forward")
             loss = loss_sum()
+            self.phases.begin("backward")
             total += loss.detach()
             # DeepSpeed averages over ranks. It skips only on a bad gradient, so a bad loss must make one.
             factor = torch.where(loss.isfinite(), dist.get_world_size() / weight, torch.nan)
             engine.backward(loss * factor, scale_wrt_gas=False)
             if number < len(work.passes):
                 engine.step()
+        self.phases.begin("optimizer")
         grad_norm, applied = self._step()
         return Update(self.sum_over_ranks(total) / weight, grad_norm, applied)
 

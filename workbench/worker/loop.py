@@ -4,17 +4,14 @@ A step's examples, learning rate and randomness follow from its number: resuming
 """
 
 import time
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from workbench.data.dataset import Example
 from workbench.ds.schedule import is_evaluated, learning_rate
 from workbench.errors import WorkbenchError
 from workbench.runs.layout import Attempt
-from workbench.worker import probes
 from workbench.worker.checkpoints import Checkpoints
 from workbench.worker.context import Context
 from workbench.worker.emulation import sums_in_fp32
@@ -24,77 +21,78 @@ from workbench.worker.guard import SkipGuard
 from workbench.worker.objectives import OBJECTIVES
 from workbench.worker.postmortem import keep_for_replay
 from workbench.worker.recorder import Recorder
+from workbench.worker.samples import Samples
+from workbench.worker.statistics import Statistics
+from workbench.worker.steering import Steering
 from workbench.worker.tally import Tally, means
 
 
 def train(attempt: Attempt) -> None:
-    trainer = Trainer(attempt)
-    with sums_in_fp32(trainer.plan):
-        trainer.run()
-    trainer.objective.close()
+    with Recorder(attempt) as recorder:
+        trainer = Trainer(attempt, recorder)
+        with sums_in_fp32(trainer.plan):
+            trainer.run()
+        trainer.objective.close()
 
 
 class Trainer:
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt, self.rank = attempt, dist.get_rank()
-        self.recorder = Recorder(attempt)
-        context = Context(attempt, self.recorder.progress)
+    def __init__(self, attempt: Attempt, recorder: Recorder) -> None:
+        context = Context(attempt, recorder.progress)
         self.job, self.plan, self.dataset = context.job, context.plan, context.dataset
-        self.seed, self.train = context.settings.seed, context.settings.train
-        print(*self.job.notes, f"loading {context.settings.model}", sep="\n")
-        self.objective = OBJECTIVES[context.settings.objective](context)
+        self.recorder, self.settings, self.train = recorder, context.settings, context.settings.train
+        print(*self.job.notes, f"loading {self.settings.model}", sep="\n")
+        self.objective = OBJECTIVES[self.settings.objective](context)
         self.engine = self.objective.engine
         self.checkpoints = Checkpoints(self.objective)
         self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps, attempt.run.name)
+        self.statistics = Statistics(self.engine, recorder, self.train.stats_every, self.job.steps)
+        self.steering = Steering(attempt, recorder, self.train, self.job.steps)
+        self.samples = Samples(self.objective, recorder)
+        self._saved = self._evaluated = 0
 
     def run(self) -> None:
         start, steps = self.job.start_step, self.job.steps
         needed = self.checkpoints.model_bytes + (self.checkpoints.bytes if start < steps else 0)
         self.checkpoints.require_space(needed, "finishing the run")
-        self.recorder.parameters(probes.parameter_layout(self.engine))
         if start:
             manifest = self.checkpoints.load(start)
-            self.guard.applied = manifest.updates
-            self._record_parameters(start)
-            if manifest.eval_loss is None and not self._evaluate_if_due(start):
-                return
+            self.guard.applied, self._saved = manifest.updates, start
+            self.statistics.record(start)
+            owes_evaluation = manifest.eval_loss is None and is_evaluated(self.train, start, steps)
+            if owes_evaluation and not self._evaluate(start):
+                return self._stop(start)
         print(f"training from step {start + 1} to {steps}")
         for step in range(start + 1, steps + 1):
-            self._train_step(step)
-            # Saving goes first: an evaluation can outlast a scheduler's patience, or fail.
-            if is_saved := self._due(step, self.train.save_every):
-                self._save(step)
-            if not self._evaluate_if_due(step) or (step < steps and self._stop_requested()):
-                if not is_saved:
-                    self._save(step)
-                print(f"step {step}: stopped on request")
-                return
+            seconds = self._train_step(step)
+            if not self._between_steps(step, seconds):
+                return self._stop(step)
         self.guard.require_progress()
         self.recorder.progress(saving=True)
         self.objective.save_result()
         print("finished: the model is in model/")
 
-    def _due(self, step: int, every: int) -> bool:
-        return step == self.job.steps or (every > 0 and step % every == 0)
-
-    def _train_step(self, step: int) -> None:
-        started = time.perf_counter()
-        torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.rank]).generate_state(1)[0]))
-        examples = [self.dataset.train[index] for index in self.dataset.batch(step)]
-        lr, loss_scale = learning_rate(self.train, step, self.job.steps), self.engine.loss_scale
-        searching_for_scale = self.engine.can_lower_loss_scale
+    def _train_step(self, step: int) -> float:
+        """Returns its seconds."""
+        started, phases = time.perf_counter(), self.engine.phases
+        phases.begin("data")
+        seeds = np.random.SeedSequence([self.settings.seed, step, dist.get_rank()])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        indices = self.dataset.batch(step)
+        examples = [self.dataset.train[index] for index in indices]
+        lr = self.steering.rate(step, learning_rate(self.train, step, self.job.steps))
+        loss_scale, searching_for_scale = self.engine.loss_scale, self.engine.can_lower_loss_scale
         tally = Tally(self.engine.device, len(examples))
+        self.statistics.before_step(step)
+
+        phases.begin("rollout" if self.settings.rollouts else "forward")
         updates = [self.engine.update(work, lr) for work in self.objective.updates(step, examples, tally)]
-        update = Update(
-            sum(update.loss for update in updates) / len(updates),
-            max(update.grad_norm for update in updates),
-            all(update.applied for update in updates),
-        )
+        update = Update.of(updates)
+
+        phases.begin("statistics")
         totals, row_losses = tally.reduce()
-        self.recorder.rows(step, self.dataset.batch(step), examples, row_losses, tally.row_rewards)
+        self.recorder.rows(step, indices, examples, row_losses, tally.row_rewards)
         self.recorder.samples(step, "rollout", tally.samples)
-        if step == 1 or self._due(step, self.train.stats_every):
-            self._record_parameters(step)
+        self.statistics.after_step(step, updates[-1])
         self.recorder.record(
             "step",
             step=step,
@@ -102,7 +100,8 @@ class Trainer:
             lr=lr,
             grad_norm=update.grad_norm,
             tokens=tally.tokens,
-            seconds=time.perf_counter() - started,
+            phases=phases.end(),
+            seconds=(seconds := time.perf_counter() - started),
             skipped=not update.applied,
             loss_scale=loss_scale,
             time=time.time(),
@@ -111,42 +110,53 @@ class Trainer:
         if not update.applied:
             scale = "" if loss_scale is None else f" at loss scale {loss_scale:g}"
             print(f"step {step}: skipped, the gradient is not finite{scale}")
-        self._guard(update, step, searching_for_scale, examples, loss_scale)
-
-    def _guard(
-        self, update: Update, step: int, searching: bool, examples: Sequence[Example], scale: float | None
-    ) -> None:
         try:
-            self.guard.observe(update, step, searching)
+            self.guard.observe(update, step, searching_for_scale)
             if step == self.job.steps:
                 self.guard.require_progress()
         except WorkbenchError:
             self.recorder.progress(saving=True)
-            keep_for_replay(self.objective, step, examples, scale)
+            keep_for_replay(self.objective, step, examples, loss_scale)
             raise
+        return seconds
 
-    def _record_parameters(self, step: int) -> None:
-        if self.train.stats_every:
-            self.recorder.parameters({"step": step, **probes.parameter_statistics(self.engine)})
+    def _between_steps(self, step: int, seconds: float) -> bool:
+        """What is due, and then what was asked for. False if the run is to stop."""
+        steps, save_every = self.job.steps, self.train.save_every
+        # Saving goes first: an evaluation can outlast a scheduler's patience, or fail.
+        if step == steps or (save_every and step % save_every == 0):
+            self._save(step)
+        is_whole = not is_evaluated(self.train, step, steps) or self._evaluate(step)
+        asked = self.steering.poll(step)
+        if asked.save:
+            self._save(step)
+            self.steering.done("save", step)
+        if asked.eval and self._evaluate(step):
+            self.steering.done("eval", step)
+        if not asked.stop:
+            self.samples.draw_if_due(step, seconds)
+        return is_whole and (step == steps or not asked.stop)
 
-    def _evaluate_if_due(self, step: int) -> bool:
+    def _evaluate(self, step: int) -> bool:
         """False if a request to stop cut it short; the resumed run then does it."""
-        if not self.dataset.eval or not is_evaluated(self.train, step, self.job.steps):
+        if not self.dataset.eval or self._evaluated == step:
             return True
-        result = evaluate(self.objective, self._stop_requested)
+        result = evaluate(self.objective, self.steering.is_stopping)
         if result is None:
             return False
-        loss, by_source = result["eval_loss"], result.get("eval_loss_by_source", {})
         self.recorder.record("eval", step=step, **result)
-        print(f"step {step}: evaluation loss {loss:.4f}")
-        for source, value in by_source.items():
+        print(f"step {step}: evaluation loss {result['eval_loss']:.4f}")
+        for source, value in result.get("eval_loss_by_source", {}).items():
             print(f"  {source}: {value:.4f}")
-        self.checkpoints.note_evaluation(step, loss)
+        self.checkpoints.note_evaluation(step, result["eval_loss"])
+        self._evaluated = step
         return True
 
     def _save(self, step: int) -> None:
+        if self._saved == step:
+            return
         self.recorder.progress(saving=True)
-        if bad := sum(probes.parameter_statistics(self.engine)["nonfinite"]):
+        if bad := self.statistics.nonfinite():
             raise WorkbenchError(
                 f"{bad:,} weights are not finite after step {step}, so they were not saved",
                 fix="Lower train.lr, or use a dtype with more range.",
@@ -154,7 +164,10 @@ class Trainer:
         self.recorder.flush()
         self.checkpoints.save(step, self.guard.applied)
         self.recorder.record("checkpoint", step=step)
-        print(f"step {step}: saved checkpoints/{self.attempt.run.checkpoint(step).name}")
+        print(f"step {step}: saved checkpoints/step-{step}")
+        self._saved = step
 
-    def _stop_requested(self) -> bool:
-        return self.engine.sum_over_ranks(self.rank == 0 and self.attempt.request("stop").exists()) > 0
+    def _stop(self, step: int) -> None:
+        self._save(step)
+        self.steering.done("save", step)
+        self.steering.done("stop", step)

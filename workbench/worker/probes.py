@@ -101,11 +101,3 @@ class Probe:
             pairs = zip(column.tolist(), seen.tolist(), strict=True)
             columns[name] = [value if was_stepped else None for value, was_stepped in pairs]
         return columns
-
-
-def parameter_layout(engine: Any) -> dict[str, list[Any]]:
-    return Probe(engine.module).layout()
-
-
-def parameter_statistics(engine: Any) -> dict[str, list[Any]]:
-    return Probe(engine.module).statistics()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch.distributed as dist
 
@@ -11,12 +11,14 @@ from workbench.files import sync
 from workbench.runs import lines
 from workbench.runs.layout import Attempt
 from workbench.worker.batches import count_tokens
+from workbench.worker.monitors import Monitors
 
 
 class Recorder:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self._is_writer = dist.get_rank() == 0
+        self._monitors = Monitors(attempt) if self._is_writer else None
         self._progress = (
             attempt.progress(int(os.environ["WB_NODE"])) if os.environ["LOCAL_RANK"] == "0" else None
         )
@@ -28,9 +30,10 @@ class Recorder:
     def record(self, kind: str, **values: Any) -> None:
         """A value of None is left out."""
         self.progress()
-        if self._is_writer:
+        if self._monitors:
             given = {name: value for name, value in values.items() if value is not None}
             lines.append(self.attempt.records, {"kind": kind, **given})
+            self._monitors.write(kind, given)
 
     def parameters(self, columns: dict[str, Any]) -> None:
         if self._is_writer:
@@ -64,3 +67,10 @@ class Recorder:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the curve."""
         if self._is_writer:
             sync(self.attempt.records)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if self._monitors:
+            self._monitors.close(failed=error is not None)
