@@ -1,4 +1,4 @@
-"""`wb config check` and `wb config plan`, which commands/config.py registers."""
+"""`wb config check`, which commands/config.py registers."""
 
 import os
 from collections import Counter

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from workbench.commands import checking, options
+from workbench.commands import checking, options, planning
 from workbench.commands.group import command_app
 from workbench.commands.output import out, print_findings, print_json
 from workbench.config.document import dump
@@ -93,3 +93,4 @@ def render(
 
 
 app.command()(checking.check)
+app.command()(planning.plan)

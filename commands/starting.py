@@ -62,7 +62,9 @@ class Start:
             check_name(self.project.runs, self.name)
         model = resume.recorded_model(self.earlier.job, self.project) if self.earlier else None
         with showing_progress() as progress:
-            draft = make_draft(self.project, cluster, model, progress)
+            draft = make_draft(
+                self.project, cluster, model, progress, self.earlier.run if self.earlier else None
+            )
         draft.findings += self.changes
         if self.file_settings:
             draft.job = replace(draft.job, file_settings=self.file_settings)

@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import pynvml
 import pytest
@@ -38,6 +39,7 @@ def test_only_visible_gpus_count(monkeypatch, visible, count):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", int)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetName", str)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCudaComputeCapability", lambda handle: (8, 0))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle: Mock(total=2**30))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -2,11 +2,13 @@
 
 import os
 import runpy
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 
+import psutil
 import pynvml
 
 _CPU_FLAGS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
@@ -18,15 +20,24 @@ class Hardware:
     native_dtypes: frozenset[str] = frozenset({"fp32"})
     unusable_gpus: int = 0
     """Present, but the installed torch has no CUDA."""
+    gpu_memory: int = 0
+    """Of the smallest, in bytes. Totals, so that what else is running changes no decision."""
+    host_memory: int = 0
+    """0: unknown."""
 
 
-def _visible_gpus() -> list[tuple[str, int]]:
-    """Each one's name and major compute capability."""
+def _visible_gpus() -> list[tuple[str, int, int]]:
+    """Each one's name, major compute capability and memory."""
     try:
         pynvml.nvmlInit()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         gpus = [
-            (pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetCudaComputeCapability(h)[0]) for h in handles
+            (
+                pynvml.nvmlDeviceGetName(h),
+                pynvml.nvmlDeviceGetCudaComputeCapability(h)[0],
+                pynvml.nvmlDeviceGetMemoryInfo(h).total,
+            )
+            for h in handles
         ]
     except pynvml.NVMLError:
         return []
@@ -48,12 +59,23 @@ def _torch_has_cuda() -> bool:
     )
 
 
+def _host_memory() -> int:
+    """The machine's, or less where a container or Slurm sets a limit on this process's group or a parent."""
+    groups, sizes = Path("/proc/self/cgroup"), [psutil.virtual_memory().total]
+    own = Path(groups.read_text().rpartition("0::/")[2].strip() if groups.exists() else "")
+    for group in (own, *own.parents):
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            sizes.append(int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
+    return min(sizes)
+
+
 def detect() -> Hardware:
     gpus = _visible_gpus()
     if gpus and _torch_has_cuda():
-        native = {"fp32", "fp16", "bf16"} if all(major >= 8 for _, major in gpus) else {"fp32", "fp16"}
-        return Hardware(tuple(name for name, _ in gpus), frozenset(native))
+        native = {"fp32", "fp16", "bf16"} if all(major >= 8 for _, major, _ in gpus) else {"fp32", "fp16"}
+        names, _, sizes = zip(*gpus, strict=True)
+        return Hardware(names, frozenset(native), 0, min(sizes), _host_memory())
     cpuinfo = Path("/proc/cpuinfo")
     flags = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
     native = {"fp32"} | {dtype for dtype, needed in _CPU_FLAGS.items() if needed & flags}
-    return Hardware((), frozenset(native), unusable_gpus=len(gpus))
+    return Hardware((), frozenset(native), len(gpus), 0, _host_memory())

@@ -8,8 +8,9 @@ from workbench.ds.hardware import Hardware
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 
-AUTO_PASS_TOKENS = {"cpu": 1024, "cuda": 4096}
-_LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
+AUTO_PASS_TOKENS = {"cpu": 2048, "cuda": 16384}
+"""Larger passes are no faster. ds/fitting.py lowers these until the run fits."""
+LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,11 @@ def _choose_dtype(project: Project, hardware: Hardware) -> tuple[str, list[Findi
 
 def _choose_stage(project: Project, dtype: str) -> tuple[int, list[Finding]]:
     stage, offload = project.settings.deepspeed.zero_stage, project.settings.deepspeed.offload
-    if stage < _LOWEST_STAGE[offload]:
+    if stage < LOWEST_STAGE[offload]:
         raise WorkbenchError(
             f"`{offload}` does nothing at ZeRO stage {stage} ({project.where('deepspeed.zero_stage')})",
             where=project.where("deepspeed.offload"),
-            fix=f"Set deepspeed.zero_stage to {_LOWEST_STAGE[offload]}, or offload less.",
+            fix=f"Set deepspeed.zero_stage to {LOWEST_STAGE[offload]}, or offload less.",
         )
     if stage == 0 and dtype != "fp32":
         fault = "gets fp16's loss scale wrong" if dtype == "fp16" else f"sums gradients in {dtype}"

@@ -14,6 +14,7 @@ from workbench.ds.plan import make_plan
 from workbench.ds.render import assemble
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.launch.support import refuse_unsupported
 from workbench.models.locate import locate_model
 from workbench.models.sizes import hidden_size_of
 
@@ -55,7 +56,13 @@ def check_project(project: Project, hardware: Hardware, world_size: int | None =
         findings += [_with_line(replace(choice, where=project.where(choice.where))) for choice in choices]
         findings += assemble(project, plan, hidden_size=hidden_size_of(project))[1]
     with noting_errors():
-        locate_model(project)
+        refuse_unsupported(project)
+    rollouts = project.settings.rollouts
+    for key in ["model"] + [f"{project.settings.objective}.reward_model"] * bool(
+        rollouts and rollouts.reward_model
+    ):
+        with noting_errors():
+            locate_model(project, key)
     with noting_errors():
         chosen_template(project)
     data = project.settings.data

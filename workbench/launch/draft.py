@@ -2,7 +2,8 @@
 
 import platform
 import socket
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -14,9 +15,11 @@ from workbench.config.project import Project, file_settings
 from workbench.data.dataset import Dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
+from workbench.data.stats import lengths
 from workbench.data.tokenizer import model_folder
+from workbench.ds.fitting import FEWEST_TOKENS, GIB, fit
 from workbench.ds.hardware import Hardware, detect
-from workbench.ds.plan import make_plan
+from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -24,7 +27,9 @@ from workbench.launch.cluster import Cluster
 from workbench.launch.ingredients import check_model, gather_extras, remarks
 from workbench.launch.support import refuse_unsupported
 from workbench.models.locate import locate_model
+from workbench.models.sizes import hidden_size_of, workload_of
 from workbench.runs.job import Job
+from workbench.runs.layout import Run, read_json
 
 LIBRARIES = ("wb-workbench", "torch", "deepspeed", "transformers", "tokenizers", "numpy")
 
@@ -56,10 +61,32 @@ def environment(hardware: Hardware) -> dict[str, Any]:
     }
 
 
+def _fitted(
+    project: Project, plan: Plan, model: str, dataset: Dataset, hardware: Hardware, deepspeed: dict[str, Any]
+) -> tuple[Plan, list[Finding]]:
+    rollouts = project.settings.rollouts
+    longest = int(lengths(dataset).max(initial=2)) + (rollouts.max_new_tokens if rollouts else 0)
+    try:
+        workload = workload_of(project, model, min(longest, dataset.block_size))
+    except WorkbenchError:  # its sizes are not a transformer's, so passes stay small
+        return replace(plan, pass_tokens=plan.pass_tokens and FEWEST_TOKENS * 4), []
+    option = fit(project, plan, workload, hardware, deepspeed["zero_optimization"])
+    if option.fits:
+        return option.plan, []
+    message = (
+        f"this may not fit in memory: each rank needs about {option.estimate.device_bytes / GIB:.1f} GiB"
+    )
+    return option.plan, [Finding("warning", "", message, "`wb config plan` shows what does fit.")]
+
+
 def make_draft(
-    project: Project, cluster: Cluster, model: str | None = None, progress: Progress | None = None
+    project: Project,
+    cluster: Cluster,
+    model: str | None = None,
+    progress: Progress | None = None,
+    earlier: Run | None = None,
 ) -> Draft:
-    """The quickest checks come first."""
+    """The quickest checks come first. `earlier` is the run that this one continues."""
     refuse_unsupported(project)
     hardware, meeting = detect(), cluster.describe()
     plan, choices = make_plan(project, hardware, cluster.nodes)
@@ -68,11 +95,16 @@ def make_draft(
         raise WorkbenchError(
             message, where=project.where("launch.nproc"), fix="Lower it, or leave it at auto."
         )
-    render(project, plan)
+    before = read_json(earlier.deepspeed_json, dict) if earlier and earlier.checkpoints() else None
+    render(project, plan, trained_with=before)
     model = model or locate_model(project)
     check_model(project, model)
     dataset = prepare(project, model, progress)
-    deepspeed, rendering = render(project, plan, steps=dataset.steps)
+    rendered = partial(
+        render, project, steps=dataset.steps, hidden_size=hidden_size_of(project, model), trained_with=before
+    )
+    plan, warnings = _fitted(project, plan, model, dataset, hardware, rendered(plan)[0])
+    deepspeed, rendering = rendered(plan)
     job = Job(
         settings=project.settings.model_dump(),
         plan=asdict(plan),
@@ -93,5 +125,5 @@ def make_draft(
         job,
         deepspeed,
         dataset,
-        [*choices, *dataset.findings, *rendering, *remarks(project, model, dataset)],
+        [*choices, *dataset.findings, *rendering, *warnings, *remarks(project, model, dataset)],
     )
