@@ -68,6 +68,12 @@ def test_bad_input_gets_a_message(doctor, root, tmp_path):
     assert "cut: cannot be loaded" in doctor("cut", expect=2)
 
 
+def test_a_model_too_large_for_the_machine_is_refused_before_it_is_loaded(doctor, root):
+    config = root / changed(root, "vast", {}) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 10**10}))
+    assert "vast: takes 15,360.0 GB in fp32" in doctor("vast", expect=2)
+
+
 def test_the_report_fits_80_columns_and_ends_with_the_verdict(monkeypatch, capsys, root):
     shutil.move(root / overflowing(root), root / "[red]big")
     monkeypatch.setattr("workbench.commands.output.out._width", 80)

@@ -7,8 +7,10 @@ import statistics
 import pytest
 
 from tests.doctor.planted import POISON, SAFE, alarms, changed, overflowing, poisoned, verdicts
-from tests.projects import create, project_at, ragged_rows
+from tests.projects import create, project_at, ragged_rows, save_gpt2
 from tests.worker.many import train_all
+
+pytestmark = pytest.mark.slow
 
 FP16 = {"dtype": "fp16", "train.steps": 12, "train.max_skipped_steps": 3, "data.eval_fraction": 0}
 GENTLE = {"deepspeed.overrides": {"fp16": {"initial_scale_power": 4}}}
@@ -25,6 +27,7 @@ def runs(root):
     (root / "some.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     some = GENTLE | {"model": poisoned(root), "data.train": "some.jsonl", "train.lr": 1e-5}
     big = overflowing(root)
+    save_gpt2(root, "gpt2", n_embd=12, n_layer=1)
     cases = {
         "overflow": {"model": big},
         "overflow-lora": {"model": big, "lora.rank": 2},
@@ -33,7 +36,12 @@ def runs(root):
         "one-row": some | {"train.max_skipped_steps": 1, "train.batch_size": 1, "train.steps": 24},
         "diverged": GENTLE | STEEP | {"train.lr": 30},
         "high-scale": {"deepspeed.overrides": {"fp16": {"initial_scale_power": 40}}, "train.steps": 3},
-        "always-inf-gradient": {"dtype": "bf16"},
+        "always-inf-gradient": {
+            "dtype": "fp32",
+            "model": "gpt2",
+            "train.dropout": 0.3,
+            "train.micro_batch_size": 1,
+        },
         "healthy": {
             "deepspeed.overrides": {"fp16": {"initial_scale_power": 24}},
             "train.lr": 0,
@@ -54,7 +62,14 @@ def runs(root):
 def test_a_model_that_overflows_fp16_blames_the_dtype(doctor, runs, name, module):
     assert f"`wb doctor run:{name}`" in runs[name].summary()["error"]
     report = doctor(f"run:{name}", expect=1)
-    assert report["replay"] == {"run": name, "step": 3, "dtype": "fp16", "cause": "dtype", "rows": []}
+    assert report["replay"] == {
+        "run": name,
+        "step": 3,
+        "dtype": "fp16",
+        "loss": None,
+        "cause": "dtype",
+        "rows": [],
+    }
     assert (verdicts(report), alarms(report)) == (SAFE | {"fp16": (False, module)}, [("error", module)])
     assert report["recommended"] == "bf16"
 
@@ -85,6 +100,8 @@ def test_a_loss_scale_that_had_no_time_to_come_down(doctor, runs):
 def test_a_fault_from_outside_the_model_is_not_given_a_cause(doctor, runs):
     report = doctor("run:always-inf-gradient")
     assert (report["replay"]["cause"], alarms(report)) == (None, [("warning", "step 3")])
+    # Four passes with dropout give the run's own loss only if they draw the run's own random numbers.
+    assert report["replay"]["loss"] == pytest.approx(runs["always-inf-gradient"].last("loss"), rel=1e-6)
 
 
 def test_a_finished_run_is_examined_and_its_loss_scale_foreseen(doctor, runs):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from workbench.doctor.report import TORCH, Probe
 from workbench.doctor.trial import first_line, is_out_of_memory
@@ -51,28 +52,39 @@ def _own(body: Any, tokens: torch.Tensor, mask: str, real: torch.Tensor) -> torc
     return _finite_rows(output, embedded[0], real)
 
 
+def _watched(attend: Attend, model: torch.nn.Module, rows: torch.Tensor) -> tuple[Any, ...] | None:
+    """The result, module and detail for a padded row beside a whole one. None if neither is finite."""
+    with Watch(model, sample_size=0) as watch:
+        try:
+            whole, padded = attend(rows).tolist()
+        except Exception as error:  # models refuse a mask with errors of every kind
+            if is_out_of_memory(error):
+                raise
+            result = "fill overflows" if "without overflow" in str(error) else "rejected"
+            return result, watch.running, first_line(error)
+    first = watch.first_not_finite(*FORWARD) or watch.first_not_finite("input_gradient")
+    return ("ok",) if padded else ("nan", first and first.module) if whole else None
+
+
 def _probe(attend: Attend, model: torch.nn.Module, *labels: str) -> list[Probe]:
     rows = torch.tensor(list(PADDINGS.values()), dtype=torch.bool, device=next(model.parameters()).device)
     implementation, dtype, mask = labels
     found = partial(Probe, implementation, dtype, mask)
     sides = list(PADDINGS)[1:]
-    with suppress(Exception):  # watching is slow, and is needed only to find where a fault is
+    with suppress(Exception):  # one pass will do, unless there is a fault to find
         if attend(rows).all():
             return [found(side, "ok") for side in sides]
-    with Watch(model, sample_size=0) as watch:
-        try:
-            unpadded, *finite = attend(rows).tolist()
-        except Exception as error:  # models refuse a mask with errors of every kind
-            if is_out_of_memory(error):
-                raise
-            result: Any = "fill overflows" if "without overflow" in str(error) else "rejected"
-            return [found(side, result, watch.running, first_line(error)) for side in sides]
-    first = watch.first_not_finite(*FORWARD) or watch.first_not_finite("input_gradient")
-    return [
-        found(side, "ok") if is_finite else found(side, "nan", first.module if first else None)
-        for side, is_finite in zip(sides, finite, strict=True)
-        if is_finite or unpadded  # or else the fault is not the mask's
-    ]
+    outcomes = {side: _watched(attend, model, rows[[0, row]]) for row, side in enumerate(sides, 1)}
+    return [found(side, *outcome) for side, outcome in outcomes.items() if outcome]
+
+
+def _switch(model: Any, implementation: str) -> None:
+    """transformers warns or raises if it is not installed, or not for this model."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    with suppress(ImportError, ValueError):
+        model.set_attn_implementation(implementation)
+    transformers.logging.set_verbosity(verbosity)
 
 
 def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[Probe]:
@@ -80,8 +92,7 @@ def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[Probe]:
     own = model.config._attn_implementation.replace(PACKED, "sdpa")
     tokens = torch.tensor(np.resize(ids, (1, len(PADDINGS["none"]))), device=model.device)
     for name in dict.fromkeys([own, "sdpa", "eager", *(_ON_GPUS if tokens.is_cuda else ())]):
-        with suppress(ImportError, ValueError):  # not installed, or not for this model
-            model.set_attn_implementation(name)
+        _switch(model, name)
         if model.config._attn_implementation == name:
             for mask in ("boolean", "additive"):
                 yield from _probe(partial(_own, model.base_model, tokens, mask), model, name, dtype, mask)

@@ -73,10 +73,10 @@ def blame(evidence: Evidence) -> tuple[Cause | None, Finding]:
         return Finding("error", module, message, fix)
 
     if losses := _divergence(evidence.losses):
-        now = f"{losses[1]:.3g}" if math.isfinite(losses[1]) else "not finite"
+        now = f"{losses[1]:,.1f}" if math.isfinite(losses[1]) else "not finite"
         return "weights", error(
             f"the weights had diverged by {step}: even in fp32 a typical row's loss is {now}, and it was "
-            f"{losses[0]:.3g} with the weights that the run started from. Another dtype would not help",
+            f"{losses[0]:,.1f} with the weights that the run started from. Another dtype would not help",
             "Lower train.lr or lengthen train.warmup, and start again, or resume from before the loss rose.",
         )
     if evidence.module is None:

@@ -46,4 +46,4 @@ def torch_findings(probes: list[Probe]) -> Iterator[Finding]:
         if probe.implementation == TORCH and probe.result != "ok":
             dtypes.setdefault((probe.mask, _WHAT[probe.result]), {})[probe.dtype] = None
     if said := [f"{what} ({mask}) in {', '.join(names)}" for (mask, what), names in dtypes.items()]:
-        yield Finding("note", TORCH, f"{'; '.join(said)}. This matters only to code of your own that uses it")
+        yield Finding("note", TORCH, f"{'; '.join(said)}. This is for your own code, and changes no verdict")

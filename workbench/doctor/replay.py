@@ -15,7 +15,7 @@ from workbench.doctor.blame import Evidence, Row, blame
 from workbench.doctor.case import Case, cached_dataset, project_of
 from workbench.doctor.comparison import Comparison
 from workbench.doctor.examine import Examination, Say
-from workbench.doctor.report import Replay, Report
+from workbench.doctor.report import TORCH, Replay, Report
 from workbench.doctor.training import Training, log_probs
 from workbench.doctor.trial import run_trial
 from workbench.ds.plan import Plan
@@ -34,7 +34,7 @@ class _Repeat:
         self.training, self.step, self.examples = training, step, step.examples
         self.failed, self.passed = Batches(), Batches()
         self.module: str | None = None
-        self.fails_unscaled = False
+        self.fails_unscaled, self.loss = False, 0.0
         self.rows: list[Row] = []
 
     def run(self, model: Any) -> None:
@@ -57,6 +57,7 @@ class _Repeat:
     def _pass(self, model: Any, group: list[Example]) -> None:
         batch, scale = self.training.as_pass(group, self.examples), self.step.loss_scale or 1.0
         trial = run_trial(model, [batch], scale)
+        self.loss += trial.loss * batch.terms * batch.factor / self.training.plan.world_size
         if len((kept := self.failed if trial.fault else self.passed).passes) < MOST_BATCHES:
             kept.add(batch, group)
         if not trial.fault:
@@ -133,14 +134,19 @@ def replay(run: Run, overrides: Sequence[Override], say: Say) -> Report:
     cause, finding = blame(evidence)
     rows = evidence.failing if cause == "rows" else []
     report = examination.report(used=None)
-    report.findings = [*(found for found in report.findings if found.level == "note"), finding]
-    report.replay = Replay(
-        run.name, step.step, dtype, cause, [{"file": file, "line": line} for file, line in rows]
-    )
-    blamed = {"dtype": dtype, "rows": "particular rows", "weights": "its weights", None: "something else"}[
-        cause
+    report.findings = [
+        *(note for note in report.findings if note.level == "note" and note.where != TORCH),
+        finding,
     ]
-    report.recommendation = f"Run {run.name} failed because of {blamed}."
+    report.replay = Replay(
+        run.name, step.step, dtype, repeat.loss, cause, [{"file": file, "line": line} for file, line in rows]
+    )
+    blamed = {"dtype": dtype, "rows": "particular rows", "weights": "its weights"}
+    report.recommendation = (
+        f"Run {run.name} failed because of {blamed[cause]}."
+        if cause
+        else "The failure did not happen again here."
+    )
     report.recommended = (
         evidence.other_dtype if cause in ("dtype", "rows") and repeat.fails_unscaled else None
     )

@@ -70,6 +70,8 @@ class Replay:
     run: str
     step: int
     dtype: str
+    loss: float
+    """The step's, as it came out here. DPO, PPO and GRPO have only a stand-in for theirs."""
     cause: Literal["dtype", "rows", "weights"] | None
     """None: the step does not fail here."""
     rows: list[dict[str, str | int]]

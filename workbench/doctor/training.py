@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
@@ -46,6 +47,19 @@ class Training:
         self.is_packed = not why_padded(
             model_config(case.project, case.model), self.settings.train, block_size
         )
+
+    def _require_memory(self) -> None:
+        """A CPU's process would be killed with no word, and after the download."""
+        config = loading.read_config(self.case.model)
+        if self.hardware.gpus or not loading.is_causal(config):
+            return
+        with torch.device("meta"):
+            needed = 4 * transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        if needed > (total := psutil.virtual_memory().total):
+            message = (
+                f"takes {needed / 1e9:,.1f} GB in fp32, and this machine has {total / 1e9:,.1f} GB of memory"
+            )
+            raise WorkbenchError(message, where=self.case.name, fix="Run the doctor on a larger machine.")
 
     def scaling(self, dtype: str) -> Scaling:
         project = self.case.project
@@ -90,6 +104,8 @@ class Training:
         transformers.logging.disable_progress_bar()
         torch.manual_seed(settings.seed)
         try:
+            if dtype == "fp32":
+                self._require_memory()
             if not settings.lora.rank:
                 return loading.load_model(name, dtype, **options).eval()
             from workbench.worker import lora

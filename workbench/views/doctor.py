@@ -48,15 +48,15 @@ def _headroom(value: float | None) -> Text:
 def _about(report: Report) -> Table:
     machine, batches = report.machine, f"{report.batches} batch{'es' * (report.batches != 1)}"
     devices = [f"{len(list(same))} × {name}".removeprefix("1 × ") for name, same in groupby(machine.devices)]
+    python, *libraries = (f"{name} {version}" for name, version in machine.versions.items())
+    compilers = [f"{name} {'found' if path else 'missing'}" for name, path in machine.compilers.items()]
     lines = {
         "model": report.model,
         "data": f"{report.data} · {report.objective} · {batches}, {counted(report.tokens, 'token')}",
         "machine": f"{', '.join(devices)} · native: {', '.join(machine.native_dtypes)}",
         "room": f"{size_text(machine.memory_bytes)} memory · {size_text(machine.disk_free_bytes)} free disk",
-        "versions": " · ".join(f"{name} {version}" for name, version in machine.versions.items()),
-        "compiler": " · ".join(
-            f"{name} {'found' if at else 'missing'}" for name, at in machine.compilers.items()
-        ),
+        "versions": " · ".join(libraries),
+        "tools": " · ".join([python, *compilers]),
     }
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
@@ -80,15 +80,8 @@ def _modules(report: Report, every: bool, width: int) -> Table:
         return float("nan") if is_nan else (min if figure == "headroom" else max)(known, default=None)
 
     columns = [(dtype, figure) for dtype in ("bf16", "fp16") for figure in ("output_error", "gradient_error")]
-    headings = [
-        "bf16\noutput",
-        "error\ngrad",
-        "fp16\noutput",
-        "error\ngrad",
-        "fp16\nheadroom",
-        "fp16\nunderflow",
-    ]
-    table = _table("\nmodule", figures=headings)
+    headings = [f"{dtype}\n{part}" for dtype in ("bf16", "fp16") for part in ("output", "grad")]
+    table = _table("\nmodule", figures=[*headings, "fp16\nheadroom", "fp16\nunderflow"])
     bad = {verdict.first_bad_module for verdict in report.dtypes.values()}
     names = shorten(list(groups), max(width - _FIGURES_WIDTH - 1, 16))
     for name, members in zip(names, groups.values(), strict=True):
@@ -122,9 +115,11 @@ def _verdicts(report: Report) -> Table:
     table = _table("", "verdict", figures=["loss", "grad error", "headroom", "underflow", "scale"])
     for dtype, verdict in report.dtypes.items():
         word = Text("✓ safe", "green") if verdict.safe else Text("✗ unsafe", "bold red")
+        if verdict.safe and verdict.problem:
+            word.append(f", but {verdict.problem}", "yellow")
         table.add_row(
             Text(dtype, "bold"),
-            word.append(f", but {verdict.problem}", "yellow") if verdict.safe and verdict.problem else word,
+            word,
             number(verdict.loss),
             _share(verdict.gradient_error),
             _headroom(verdict.headroom),
@@ -152,12 +147,15 @@ def _findings(findings: list[Finding]) -> Table:
 
 def parts(report: Report, every_module: bool, width: int) -> Iterator[RenderableType]:
     yield _about(report)
-    yield _heading("Modules", "against fp32" + ("" if every_module else "; * is the worst of the layers"))
+    yield _heading(
+        "Modules", "errors against fp32" + ("" if every_module else "; * is the worst of the layers")
+    )
     yield _modules(report, every_module, width)
     yield _heading("Attention", "rows padded right, left, and empty; fill: the mask's fill overflows")
     yield _attention(report)
     yield _heading("Dtypes", "")
     yield _verdicts(report)
-    yield Text()
-    yield _findings(report.findings)
+    if report.findings:
+        yield Text()
+        yield _findings(report.findings)
     yield literal(f"\n{report.recommendation}", "bold")
