@@ -1,6 +1,6 @@
-"""Whether each post-training objective learns on real input: `learning.py DATA_FOLDER WORK_FOLDER [OBJECTIVE...]`.
+"""Whether each post-training objective learns on real input: `learning.py DATA WORK [OBJECTIVE...]`.
 
-DATA_FOLDER holds preference-alpaca.json and sst2.tsv. Continuations are drawn and judged by plain transformers.
+The folder DATA holds preference-alpaca.json and sst2.tsv. Plain transformers draws and judges continuations.
 """
 
 import csv

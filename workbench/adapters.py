@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,18 @@ def adapter_config(model: str | Path) -> dict[str, Any] | None:
         raise WorkbenchError(
             "is damaged, or names no base model", where=folder / ADAPTER_CONFIG, fix="Restore it from a copy."
         )
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        raise WorkbenchError(f"is a {kind} adapter, not LoRA", where=folder, fix="Merge it with peft first.")
     return config
+
+
+def _after_a_move(base: Path, adapter: Path) -> Path:
+    """Where a base that was inside the adapter's project is now."""
+    for run in adapter.parents[:3]:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            project_then = json.loads((run / "attempts/1/job.json").read_bytes())["project"]
+            return run.parents[1] / base.relative_to(project_then)
+    return base
 
 
 def base_of(model: str) -> str:
@@ -36,12 +48,9 @@ def base_of(model: str) -> str:
     if config is None:
         return model
     base: str = config["base_model_name_or_path"]
-    # A run's base is often in the same project, which may have moved since.
-    inside_project = Path(model).parents[2:3] or [Path(model)]
-    tails = (Path(*Path(base).parts[-length:]) for length in (3, 2, 1))
-    places = [Path(base), *(inside_project[0] / tail for tail in tails if Path(base).is_absolute())]
-    if found := next((place for place in places if os.path.isfile(place / "config.json")), None):
-        return str(found.resolve())
+    for place in (Path(base), _after_a_move(Path(base), Path(model))):
+        if os.path.isfile(place / "config.json"):
+            return str(place.resolve())
     if Path(base).is_absolute():
         raise WorkbenchError(
             f"its base model {base} is gone",

@@ -73,7 +73,10 @@ def test_a_run_says_when_it_takes_the_plain_path(root):
     assert [any("padded" in note for note in own) for own in notes] == [False, True]
 
 
-def test_an_adapter_finds_its_base_after_the_project_has_moved(root, tmp_path):
-    assert base_of(write_adapter(root / "runs/moved/model", "/before/terse")) == str(root / "terse")
+def test_an_adapter_finds_its_base_after_the_project_has_moved(root):
+    moved = write_adapter(root / "runs/moved/model", "/before/terse")
+    (root / "runs/moved/attempts/1").mkdir(parents=True)
+    (root / "runs/moved/attempts/1/job.json").write_text('{"project": "/before"}')
+    assert base_of(moved) == str(root / "terse")
     with pytest.raises(WorkbenchError, match="/before/terse is gone"):
-        base_of(write_adapter(tmp_path / "runs/lost/model", "/before/terse"))
+        base_of(write_adapter(root / "runs/lost/model", "/before/terse"))

@@ -16,7 +16,8 @@ from workbench.worker.sampling import Answer, sample
 CPU, BLOCK, VOCABULARY = torch.device("cpu"), 32, 64
 SIZES = {
     "vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "intermediate_size": 48, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None,
+    "intermediate_size": 48, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0,
+    "pad_token_id": None,
 }  # fmt: skip
 GROUPED = {"num_key_value_heads": 2}
 FAST = {family: (family, {} if family.startswith("gpt") else GROUPED) for family in sorted(FAMILIES)}

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from tests.projects import project_at
 from tests.worker.post_reference import direct_advantages
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
+from workbench.models.locate import locate_model
+from workbench.worker.judge import encode
 from workbench.worker.losses import advantage_estimates, group_advantages
 from workbench.worker.rewards import Checks, final_number
 
@@ -65,3 +68,17 @@ def test_a_function_must_return_a_finite_number(tmp_path, result):
     (tmp_path / "r.py").write_text(f"def f(reference, messages): return {result}")
     with pytest.raises(WorkbenchError, match=r"r\.py:f: returned .* p\.jsonl:4"):
         checks(tmp_path, "r.py:f").reward(PROMPT, "")
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ bos_token }}{{ messages | map(attribute='content') | join }}", None]
+)
+def test_a_reward_model_reads_one_bos_and_the_end_of_a_long_text(tmp_path, template):
+    tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(tmp_path, {"model": "tiny"})))
+    tokenizer.bos_token, tokenizer.chat_template = "<|system|>", template
+    tokenizer.add_bos_token = True
+    assert tokenizer("a").input_ids == [257, 97]
+    turns = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "cd"}]
+    whole, cut = (encode(tokenizer, [turns], "", most)[0] for most in (9, 3))
+    assert (whole.ids, bool(whole.overflowing)) == ([257, *b"abcd"], False)
+    assert (cut.ids[-2:], bool(cut.overflowing)) == ([*b"cd"], True)

@@ -47,7 +47,7 @@ class Model:
         self.is_packed = not why_padded(model_config(context.project, name), train, longest)
         self.has_adapter = trained and settings.lora.rank > 0
         own_attention = None if train.attention == "auto" or head == "classifier" else train.attention
-        options = {
+        options: dict[str, Any] = {
             "head": head,
             "dropout": 0.0 if settings.has_reference else train.dropout,
             "attn_implementation": PACKED if self.is_packed else own_attention,
@@ -92,7 +92,9 @@ class Model:
         return collate([examples[index] for index in chosen], self.engine.device, self.is_packed)
 
     def predict(self, batch: Batch, temperature: float = 1.0, entropy: bool = False) -> forward.Predictions:
-        outputs = self.engine.run(lambda: list(forward.predict(self.network, batch, temperature, entropy)))
+        outputs: list[Any] = self.engine.run(
+            lambda: list(forward.predict(self.network, batch, temperature, entropy))
+        )
         return forward.Predictions(*outputs)
 
     def scores(self, batch: Batch) -> torch.Tensor:

@@ -12,9 +12,10 @@ from workbench.data.dataset import IGNORED, Example
 from workbench.worker import losses
 from workbench.worker.batches import Batch, count_tokens
 from workbench.worker.context import Context
+from workbench.worker.judge import Judge
 from workbench.worker.model import Reference
 from workbench.worker.objectives.base import Objective
-from workbench.worker.rewards import Checks, Judge
+from workbench.worker.rewards import Checks
 from workbench.worker.sampling import Answer
 from workbench.worker.tally import Tally
 
