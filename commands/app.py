@@ -14,7 +14,7 @@ COMMANDS = {
     "data": "Show what the model will see.",
     "doctor": "Tell which dtypes are safe for this model, data and machine.",
     "train": "Train or resume, under a live dashboard.",
-    "watch": "Open the dashboard on a run, live or finished.",
+    "watch": "Open the dashboard on runs, live or finished, or on their list.",
     "runs": "List, report and steer runs.",
     "inspect": "Tabulate the tensors of a checkpoint, model or run.",
     "eval": "Measure the loss or preference accuracy of a model or run.",
@@ -24,7 +24,16 @@ COMMANDS = {
 SUMMARY = "A terminal workbench for training language models on DeepSpeed.\n\nStart with: wb init my-project"
 
 
+def _has_dashboard() -> bool:
+    from workbench.commands.follow import has_terminal
+    from workbench.config.project import find_root
+
+    return has_terminal() and find_root() is not None
+
+
 def _dispatch(arguments: list[str]) -> None:
+    if not arguments and _has_dashboard():
+        arguments = ["watch"]
     if arguments and arguments[0] in COMMANDS:
         name, *rest = arguments
         import_module(f"workbench.commands.{name}").app(rest, prog_name=f"wb {name}")

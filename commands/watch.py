@@ -1,3 +1,4 @@
+import gc
 from typing import Annotated
 
 import typer
@@ -5,7 +6,7 @@ import typer
 from workbench.commands import follow
 from workbench.commands.group import command_app
 from workbench.commands.output import out
-from workbench.config.project import runs_folder
+from workbench.config.project import find_root, runs_folder
 from workbench.runs.layout import find_run
 from workbench.runs.reader import RunReader
 
@@ -15,19 +16,29 @@ app = command_app()
 @app.command()
 def watch(
     runs: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="Names or folders. Default: latest.")
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Names or folders. Several are overlaid.")
     ] = None,
 ) -> None:
-    """Open the dashboard on runs, live or finished. With no terminal, print lines until they end.
+    """Open the dashboard on runs, live or finished; with none named, on the list of runs.
 
-    Example: wb watch sft-1
+    With no terminal, print lines until the runs, or the latest one, have ended.
+
+    Example: wb watch sft-1 sft-2
     """
-    readers = [RunReader(find_run(name, runs_folder())) for name in runs or ["latest"]]
+    folder = runs_folder()
+    shows_list = follow.has_terminal() and not runs and (folder.is_dir() or find_root())
+    found = [] if shows_list else [find_run(name, folder) for name in runs or ["latest"]]
+    gc.disable()  # what is loaded now stays, and looking through it for garbage takes a third of the time
+    readers = [RunReader(run) for run in dict.fromkeys(found)]
     if follow.has_terminal():
         from workbench.tui.dashboard import Dashboard
 
-        Dashboard(readers).run()
-        return
+        dashboard = Dashboard(readers, folder=folder if shows_list else None)
+        gc.freeze()
+        gc.enable()
+        dashboard.run()
+        raise typer.Exit(dashboard.return_code or 0)
+    gc.enable()
     for reader in readers:
         follow.print_lines(reader, out)
         follow.print_report(reader, out)

@@ -10,7 +10,7 @@ from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
 from workbench.tui.dashboard import Dashboard
 
-STEPS, PICTURE_AT = 400, 260
+STEPS, SAVE_AT, PICTURE_AT = 400, 150, 260
 
 
 def wb(folder: str, *arguments: str) -> None:
@@ -19,10 +19,15 @@ def wb(folder: str, *arguments: str) -> None:
 
 async def picture(reader: RunReader) -> str:
     app = Dashboard([reader])
-    async with app.run_test(size=(140, 40)) as pilot:
-        while reader.is_live and reader.step < PICTURE_AT:
-            await pilot.pause(0.5)
-        await pilot.pause(0.2)
+    async with app.run_test(size=(140, 44)) as pilot:
+
+        async def reach(step: int) -> None:
+            while reader.is_live and reader.step < step:
+                await pilot.pause(0.2)
+
+        await reach(SAVE_AT)
+        await pilot.press("S")
+        await reach(PICTURE_AT)
         return app.export_screenshot(title="wb train", simplify=True)
 
 

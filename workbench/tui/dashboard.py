@@ -1,109 +1,50 @@
-"""The training dashboard. It reads a run's folder, and writes nothing there but a request to stop."""
+"""The training dashboard. It reads runs' folders, and writes nothing there but requests."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from textual.app import App, ComposeResult
+from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
-from textual.containers import Container, Horizontal
 from textual.screen import Screen
-from textual.widgets import Footer
 
-from workbench.runs.lines import last_lines
+from workbench.errors import WorkbenchError
+from workbench.files import write_text
+from workbench.runs.curves import Curves
+from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
-from workbench.tui import log, palette
-from workbench.tui.banner import Banner
-from workbench.tui.curve import Curve, Series
-from workbench.tui.parameters import Parameters
-from workbench.tui.quit import QuitDialog
+from workbench.tui import steering, themes
+from workbench.tui.canvas import Drawn
+from workbench.tui.dialogs import Choice, Page
+from workbench.tui.help import help_page, key_of, sections
+from workbench.tui.launching import Launcher
+from workbench.tui.run_list import RunList
+from workbench.tui.run_screen import RunScreen
+from workbench.views.text import printable
 
 POLL_SECONDS = 0.5
 LINGER_SECONDS = 2.0
-VIEWS = ("overview", "curves", "parameters", "log")
-
-
-def _series(reader: RunReader, name: str, label: str, colour: str, marked: bool = False) -> Series:
-    entries = [entry for entry in reader.metrics if name in entry]
-    return Series(
-        label, colour, [entry["step"] for entry in entries], [entry[name] for entry in entries], marked
-    )
-
-
-class RunScreen(Screen[None]):
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
-    BINDINGS: ClassVar[list[BindingType]] = [
-        (str(number), f"view('{view}')", view) for number, view in enumerate(VIEWS, 1)
-    ]
-
-    def __init__(self, reader: RunReader) -> None:
-        super().__init__(classes=VIEWS[0])
-        self.reader = reader
-        self._sizes: dict[Path, int] = {}
-
-    def compose(self) -> ComposeResult:
-        yield Banner()
-        with Horizontal(id="charts"):
-            yield Curve(id="loss")
-            with Container(id="minor"):
-                yield from (Curve(id=name) for name in ("lr", "grad_norm", "speed", "loss_scale"))
-        with Container(id="details"):
-            yield Parameters(id="parameters")
-            yield log.LogTail(id="log")
-        yield Footer(show_command_palette=False)
-
-    def on_mount(self) -> None:
-        self.show(new_records=True)
-
-    def action_view(self, view: str) -> None:
-        self.remove_class(*VIEWS).add_class(view)
-        self.query_one("#log" if view == "log" else "#parameters").focus()
-
-    def _grew(self, path: Path) -> bool:
-        before = self._sizes.get(path, 0)
-        with suppress(OSError):
-            self._sizes[path] = path.stat().st_size
-        return self._sizes.get(path, 0) != before
-
-    def show(self, new_records: bool) -> None:
-        attempt = self.reader.attempt
-        self.query_one(Banner).show(self.reader)
-        if new_records:
-            self._show_curves()
-        if self._grew(attempt.parameters):
-            self.query_one(Parameters).show(*self.reader.parameters())
-        if self._grew(attempt.log(0)):
-            self.query_one(log.LogTail).show(last_lines(attempt.log(0), log.LINES))
-
-    def _show_curves(self) -> None:
-        reader = self.reader
-        steps = [entry["step"] for entry in reader.metrics]
-        speeds = [entry["tokens"] / entry["seconds"] for entry in reader.metrics]
-        scale = _series(reader, "loss_scale", "loss scale", palette.SCALE)
-        curves = {
-            "loss": [
-                _series(reader, "loss", "training loss", palette.TRAIN),
-                _series(reader, "eval_loss", "evaluation loss", palette.EVAL, marked=True),
-            ],
-            "lr": [_series(reader, "lr", "learning rate", palette.RATE)],
-            "grad_norm": [_series(reader, "grad_norm", "grad norm", palette.GRADIENT)],
-            "speed": [Series("tokens/s", palette.SPEED, steps, speeds)],
-            "loss_scale": [scale],
-        }
-        self.query_one("#loss_scale").display = bool(scale.values)
-        self.query_one("#speed").styles.column_span = 1 if scale.values else 2
-        for name, series in curves.items():
-            self.query_one(f"#{name}", Curve).show(*series)
 
 
 class Dashboard(App[None]):
     CSS_PATH = "dashboard.tcss"
-    ENABLE_COMMAND_PALETTE = False
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
-        ("n", "next_run", "next run"),
-        ("q", "quit", "quit"),
+        Binding("t", "toggle_dark", "theme", tooltip="Switch between dark and light"),
+        Binding("p", "picture", "picture", tooltip="Save this view as an SVG picture"),
+        Binding(
+            "ctrl+p",
+            "command_palette",
+            "commands",
+            key_display="^p",
+            priority=True,
+            tooltip="Find any command by name",
+        ),
+        Binding("question_mark", "help", "help", key_display="?", tooltip="List the keys"),
+        Binding("q", "quit", "quit", tooltip="Quit; a live run can go on"),
         Binding("ctrl+c", "interrupt", show=False, priority=True),
     ]
 
@@ -112,58 +53,114 @@ class Dashboard(App[None]):
         readers: Sequence[RunReader],
         exit_when_done: bool = False,
         interrupt: Callable[[], None] | None = None,
+        folder: Path | None = None,
     ) -> None:
+        """With no readers it opens on the list of the runs in `folder`."""
         super().__init__()
-        self.readers = readers
-        self.exit_when_done = exit_when_done
-        self.interrupt = interrupt
-        self.run_screen = RunScreen(readers[0])
+        self.runs, self.interrupt = [Curves(reader) for reader in readers], interrupt
+        self.own = self.runs[0] if self.runs else None
+        self.exit_after = self.own if exit_when_done else None
+        self.steerer = steering.Steering(self)
+        self.launcher = Launcher(self, folder or readers[0].run.path.parent, self._started)
+        self._trouble, self.animation_level = "", "none"
+        themes.install(self)
 
     def on_mount(self) -> None:
-        self.push_screen(self.run_screen)
+        self.run_list = RunList(self.launcher, self.runs, self.open_runs)
+        self.install_screen(self.run_list, "runs")
+        self.base: RunScreen | RunList = RunScreen(self.runs, self.steerer) if self.runs else self.run_list
+        self.push_screen(self.base)
         self._timer = self.set_interval(POLL_SECONDS, self._poll)
+        self.theme_changed_signal.subscribe(self, self._recolour)
+
+    def _recolour(self, _: object) -> None:
+        for screen in self.screen_stack:
+            for widget in screen.query(Drawn):
+                widget.call_after_refresh(widget.show)
+
+    def _switch(self, screen: RunScreen | RunList) -> None:
+        self.base = screen
+        self.switch_screen(screen)
+
+    def open_runs(self, runs: Sequence[Curves]) -> None:
+        self._switch(RunScreen(runs, self.steerer))
+
+    def action_runs(self) -> None:
+        self._switch(self.run_list)
+
+    def _started(self, run: Run) -> None:
+        self.notify(printable(f"{run.name} has started."), markup=False)
+        if self.screen is self.run_list:
+            self.open_runs([self.run_list.runs.setdefault(run.path, Curves(RunReader(run)))])
 
     def _poll(self) -> None:
-        if not self.is_running:  # the timer can fire while the widgets are being taken down
+        if not (self.is_running and self.base.is_mounted):  # the timer can fire while widgets are taken down
             return
-        reader = self.run_screen.reader
-        before = reader.outcome
-        changed = reader.poll()  # also once it has ended, since it may be resumed
-        if self.run_screen.is_mounted and (changed or reader.is_live or reader.outcome != before):
-            self.run_screen.show(changed)
-        if self.exit_when_done and not reader.is_live:
+        try:
+            for run in {*self.steerer.runs, *filter(None, [self.own])}:
+                run.poll()
+            self.steerer.confirm()
+            self.base.poll()
+        except (WorkbenchError, OSError) as error:  # a network file system may be away for a while
+            if self._trouble != str(error):
+                self._trouble = str(error)
+                self.notify(printable(self._trouble), severity="error", markup=False)
+        if self.exit_after and not self.exit_after.reader.is_live:
             self._timer.stop()
             self.set_timer(LINGER_SECONDS, self.exit)
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "next_run" or len(self.readers) > 1
+    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
+        for node, binding, *_ in {
+            each.binding.action: each for each in screen.active_bindings.values()
+        }.values():
+            if binding.tooltip and binding.action != "command_palette":
+                yield SystemCommand(
+                    binding.tooltip, f"key: {key_of(binding)}", partial(self.run_action, binding.action, node)
+                )
 
-    def action_next_run(self) -> None:
-        following = self.readers.index(self.run_screen.reader) + 1
-        self.run_screen = RunScreen(self.readers[following % len(self.readers)])
-        self.switch_screen(self.run_screen)
+    def action_toggle_dark(self) -> None:
+        self.theme = themes.LIGHT if self.current_theme.dark else themes.DARK
+
+    def action_help(self) -> None:
+        first = self.base.pane
+        self.push_screen(Page("keys", partial(help_page, sections(type(first), self.BINDINGS))))
+
+    def action_picture(self) -> None:
+        name = (
+            f"{self.base.watched.reader.run.name}-{self.base.banner.view}"
+            if isinstance(self.base, RunScreen)
+            else "runs"
+        )
+        path = next(path for number in count(1) if not (path := Path(f"wb-{name}-{number}.svg")).exists())
+        try:
+            write_text(path, self.export_screenshot(title=printable(name), simplify=True))
+        except OSError as error:
+            self.notify(
+                printable(f"Could not save {path}: {error.strerror}."), severity="error", markup=False
+            )
+        else:
+            self.notify(printable(f"Saved {path.resolve()}"), markup=False)
 
     async def action_interrupt(self) -> None:
-        """Ctrl-C stops the run of the command that started it. A watcher is asked first."""
-        if self.interrupt and self.run_screen.reader.is_live:
+        """Ctrl-C stops the run that this command started, while it is shown. A watcher is asked first."""
+        is_shown = isinstance(self.base, RunScreen) and self.base.watched.run is self.own
+        if self.interrupt and is_shown and self.own and self.own.reader.is_live:
             self.interrupt()
             self.notify("Saving after this step. Ctrl-C again ends it at once.")
         else:
             await self.action_quit()
 
     async def action_quit(self) -> None:
-        reader = self.run_screen.reader
-        stopping = reader.attempt.request("stop").exists()
+        run = self.base.watched.run if isinstance(self.base, RunScreen) else None
 
         def answered(answer: str | None) -> None:
-            if answer == "leave":
+            if answer == "l":
                 self.exit()
-            elif answer == "stop":
-                with suppress(FileNotFoundError):
-                    reader.attempt.request("kill" if stopping else "stop").touch()
-                self.exit_when_done = True
+            elif answer and run and self.steerer.stop(run):
+                self.exit_after = run
 
-        if not reader.is_live:
+        if not (run and run.reader.is_live and "stop" not in run.reader.job.refusals):
             self.exit()
-        elif not isinstance(self.screen, QuitDialog):
-            self.push_screen(QuitDialog(reader.run.name, stopping), answered)
+        elif not isinstance(self.screen, Choice):
+            answers = {"l": "Leave it running", "s": steering.stop_answer(run.reader)}
+            self.push_screen(Choice(steering.state(run.reader), answers), answered)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -12,6 +13,7 @@ from workbench.runs.reader import RunReader
 from workbench.views.text import compact, duration, literal, number
 
 STATUS_STYLES = {"finished": "green", "running": "cyan", "starting": "cyan", "failed": "red", "lost": "red"}
+_TRENDS = ("reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy")
 _STEP_FORMS = {
     "loss": "loss {:.4f}",
     "accuracy": "accuracy {:.2f}",
@@ -30,7 +32,7 @@ def setup(plan: dict[str, Any]) -> str:
     count, stage = plan.get("world_size", 1), plan.get("zero_stage")
     parts = [
         plan.get("dtype") and plan["dtype"] + (" (emulated)" if plan.get("emulated") else ""),
-        stage is not None and f"ZeRO-{stage}",
+        None if stage is None else f"ZeRO-{stage}",
         f"{count} {'GPU' if plan.get('device') == 'cuda' else 'CPU rank'}{'s' if count > 1 else ''}",
     ]
     return " · ".join(filter(None, parts))
@@ -66,7 +68,33 @@ def _trend(reader: RunReader, name: str) -> str | None:
     return " → ".join(f"{number(entry[name])} at step {entry['step']}" for entry in ends) or None
 
 
-def report(reader: RunReader) -> Text:
+def _request(record: dict[str, Any]) -> str:
+    done = {"save": "saved", "eval": "evaluated", "stop": "stopped"}
+    return done.get(record["action"]) or f"lr set to {number(record.get('value'))}"
+
+
+def request_done(reader: RunReader, record: dict[str, Any]) -> str:
+    losses = (entry.get("eval_loss") for entry in reversed(reader.metrics) if entry["step"] == record["step"])
+    loss = next(losses, None) if record["action"] == "eval" else None
+    return f"{_request(record)} at step {record['step']:,}" + (
+        "" if loss is None else f", loss {number(loss)}"
+    )
+
+
+def happenings(reader: RunReader, entry: dict[str, Any]) -> list[str]:
+    step = entry["step"]
+    facts = {
+        "skipped": entry.get("skipped"),
+        "saved": any(save["step"] == step for save in reader.saves),
+        **{_request(record): True for record in reader.requests if record["step"] == step},
+        "resumed": any(job.start_step == step > 0 for job in reader.jobs.values()),
+    }
+    return [fact for fact, holds in facts.items() if holds]
+
+
+def report(reader: RunReader) -> RenderableType:
+    from workbench.views.run_report import RunReport  # numpy would double the time that `runs list` takes
+
     metrics, job, best_step = reader.metrics, reader.job, best(reader.run)
     tokens, seconds = (sum(entry.get(name, 0) for entry in metrics) for name in ("tokens", "seconds"))
     by_source = reader.last("eval_loss_by_source") or {}
@@ -75,12 +103,12 @@ def report(reader: RunReader) -> Text:
         "setup": setup(job.plan),
         "steps": f"{reader.step} of {job.steps or '?'}"
         + (f", {reader.skipped} skipped" if reader.skipped else ""),
-        "loss": _trend(reader, "loss"),
-        "eval loss": _trend(reader, "eval_loss"),
+        **{name.replace("_", " "): _trend(reader, name) for name in _TRENDS},
         "by source": ", ".join(f"{name} {number(loss)}" for name, loss in by_source.items()),
         "speed": seconds
         and tokens
         and f"{compact(tokens / seconds)} tokens/s; {compact(tokens)} tokens in {duration(seconds)}",
+        "by hand": "; ".join(request_done(reader, record) for record in reader.requests),
         "checkpoints": ", ".join(
             path.name + (" (best)" if step == best_step else "")
             for step, path in reader.run.checkpoints().items()
@@ -89,25 +117,25 @@ def report(reader: RunReader) -> Text:
             reader.run.model if reader.run.model.is_dir() else reader.run.path
         ),
     }
-    lines = [Text.assemble((f"  {name:<13}", "dim"), literal(value)) for name, value in rows.items() if value]
-    return Text("\n").join(
-        [Text.assemble(literal(reader.run.name, "bold"), " ", status(reader.status)), *lines]
-    )
+    lines = [Text.assemble((f"  {name:<14}", "dim"), literal(value)) for name, value in rows.items() if value]
+    heading = Text.assemble(literal(reader.run.name, "bold"), " ", status(reader.status))
+    return RunReport([heading, *lines], reader)
 
 
 def listing(readers: Sequence[RunReader], width: int) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("name", overflow="fold")
     table.add_column("status", no_wrap=True)
-    for heading in ("step", "loss", "eval", "dtype", "started"):
+    leads = ["reward" if reader.metrics and "reward" in reader.metrics[0] else "loss" for reader in readers]
+    for heading in ("step", "/".join(sorted(set(leads))), "eval", "dtype", "started"):
         table.add_column(heading, justify="right", no_wrap=True)
     if show_model := width >= 110:
         table.add_column("model", overflow="fold")
-    for reader in readers:
+    for reader, lead in zip(readers, leads, strict=True):
         cells = [
             steps_of(reader),
-            number(reader.last("loss")),
-            number(reader.last("eval_loss")),
+            number(reader.last(lead)),
+            number(reader.last(f"eval_{lead}")),
             reader.job.plan.get("dtype") or "-",
             time.strftime("%b %d %H:%M", time.localtime(reader.created)),
             *([model_of(reader)] if show_model else []),

@@ -19,6 +19,10 @@ def literal(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style=style)
 
 
+def inline(text: object, style: str = "") -> Text:
+    return literal(str(text).replace("\n", "↵").replace("\t", " "), style)
+
+
 def number(value: float | None, digits: int = 4) -> str:
     if value is None:
         return "-"
@@ -45,3 +49,7 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
