@@ -51,6 +51,7 @@ def test_under_lora_only_the_adapter_has_gradients(doctor):
     assert alarms(report) == []
 
 
+@pytest.mark.slow
 def test_a_stage_has_its_own_objective_and_data(doctor, pairs):
     stages = f"{{first: {{}}, second: {{objective: dpo, model: 'run:first', data: {{train: {pairs}}}}}}}"
     report = doctor(*ONE, stages=stages)

@@ -55,6 +55,7 @@ def test_a_gradient_underflow(doctor, root):
     assert "underflow" in report["findings"][-1]["message"]
 
 
+@pytest.mark.slow
 def test_underflow_is_judged_at_the_scale_that_the_run_reaches(doctor, root):
     model, fixed = faint(root, "fainter", 1e-4), "{fp16: {loss_scale: 1}}"
     stuck = doctor(model, *ONE, dtype="fp16", deepspeed__overrides=fixed, expect=1)
@@ -109,6 +110,7 @@ def test_a_mask_fill_that_becomes_infinite_shows_where_a_position_sees_only_padd
     assert alarms(doctor(*ONE, dtype="fp16")) == []  # sdpa is in use
 
 
+@pytest.mark.slow
 def test_scores_that_overflow_the_fill_make_fp16_unsafe_for_a_run_that_samples(doctor, root):
     def opposed(bias):
         bias[:12], bias[12:24] = 5, -5  # of queries and keys: scores are near -50

@@ -46,7 +46,7 @@ class Examination:
 
     def _in_dtype(self, dtype: str, model: torch.nn.Module) -> None:
         if self.training.settings.objective == "reward":
-            self.has_new_head |= _fill_if_zero(model.score)
+            self.has_new_head |= _fill_if_zero(model.get_submodule("score"))
         if dtype == "fp32":
             self.batches = self.choose(model)
             self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)

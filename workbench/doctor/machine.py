@@ -16,6 +16,7 @@ from workbench.ds.hardware import Hardware
 from workbench.dtypes import DTYPES
 from workbench.findings import Finding
 
+_LIBRARIES = ("torch", "deepspeed", "transformers")
 _STATE_BYTES = 12  # fp32 masters and Adam's two moments
 
 
@@ -25,14 +26,14 @@ def describe(hardware: Hardware, root: Path) -> Machine:
     cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     folders = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable), str(cuda)])
     return Machine(
-        devices=[f"{device.name} ({device.total_memory / 2**30:.0f} GiB)" for device in devices]
+        devices=[
+            f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda})" for gpu in devices
+        ]
         or [f"CPU ({platform.machine()}, {psutil.cpu_count()} threads)"],
         native_dtypes=[name for name in DTYPES if name in hardware.native_dtypes],
         memory_bytes=psutil.virtual_memory().total,
         disk_free_bytes=shutil.disk_usage(root).free,
-        versions={"python": platform.python_version()}
-        | {name: version(name) for name in ("torch", "deepspeed", "transformers")}
-        | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
+        versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
         compilers={name: shutil.which(program, path=folders) for name, program in tools.items()},
     )
 

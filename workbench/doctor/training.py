@@ -93,7 +93,7 @@ class Training:
     def _load(self, name: str, dtype: str) -> Any:
         """With the adapter's layers in it, if it trains one. Dropout is off until `train()`."""
         settings, train = self.settings, self.settings.train
-        options = {
+        options: dict[str, Any] = {
             "head": "score" if settings.objective == "reward" else "lm",
             "dropout": 0.0 if settings.has_reference else train.dropout,
             "attn_implementation": PACKED

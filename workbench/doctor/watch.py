@@ -12,7 +12,7 @@ import torch
 
 Kind = Literal["value", "output", "output_gradient", "input_gradient", "weight_gradient"]
 """A `value` is what a module computes between its children, and hands to one of them."""
-FORWARD = ("value", "output")
+FORWARD: tuple[Kind, ...] = ("value", "output")
 ROOT = "(model)"
 
 

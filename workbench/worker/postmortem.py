@@ -56,8 +56,14 @@ def keep_for_replay(
     run, settings = objective.context.run, objective.context.settings
     weights = objective.weights()
     if dist.get_rank() == 0:
-        facts = {"step": step, "seed": settings.seed, "loss_scale": scale, "objective": settings.objective}
-        facts |= {"attempt": run.attempts()[-1].number, "examples": [*map(_described, examples)]}
+        facts = {
+            "step": step,
+            "seed": settings.seed,
+            "loss_scale": scale,
+            "objective": settings.objective,
+            "attempt": run.attempts()[-1].number,
+            "examples": [*map(_described, examples)],
+        }
         remove(run.replay)
         try:
             with atomic(run.replay) as folder:
