@@ -263,6 +263,22 @@ def test_a_stage_that_cannot_start_leaves_the_reason(root, wb):
     assert (outcome.status, "stage two: data.train: there is no file" in outcome.error) == ("failed", True)
 
 
+def test_rows_added_between_stages_do_not_make_slices_overlap(root, wb):
+    started(wb, "--name=a")
+    end(root, "a-one", pipeline=None)
+    with (root / "data/train.jsonl").open("a") as data:
+        data.write('{"prompt": "a", "completion": "b"}')
+    folder = Pipeline(root, "a").folder
+    conductor.Conductor(folder, 0).begin_here("two")
+    assert "would overlap" in Outcome.read(folder.outcome).error
+    assert not (root / "runs/a-two").exists()
+
+
+def test_a_misspelt_stage_on_the_command_line_adds_none(wb):
+    assert "Did you mean two?" in refused(wb, "--set=stages.twoo.train.lr=1")
+    assert "Did you mean two?" in refused(wb, "--stage=twoo")
+
+
 def test_another_node_joins_each_stage_as_it_was_launched(root, wb, monkeypatch):
     started(wb, "--name=a", "--nnodes=2", "--node-rank=0")
     end(root, "a-one", pipeline=None)

@@ -16,7 +16,7 @@ from workbench.config.explain import explain, suggest_key
 from workbench.config.links import LINK_KEYS, check_links, with_stand_ins
 from workbench.config.origins import FILE_NAME, forget, place_of
 from workbench.config.schema import PATH_KEYS, Settings
-from workbench.config.stages import check_stages, lay_over, within_stage
+from workbench.config.stages import check_stages, lay_over, require_stage, within_stage
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 
@@ -166,6 +166,10 @@ def build(
     is_early = [override.in_file or override.key[0] == "stages" for override in overrides]
     for override, early in zip(overrides, is_early, strict=True):
         if early:
+            if not override.in_file and len(override.key) > 2 and isinstance(values.get("stages"), dict):
+                require_stage(
+                    values["stages"], str(override.key[1]), override.flag
+                )  # or a slip would add one
             apply(override)
     check_stages(values.get("stages"), origins)
     if stage is not None:

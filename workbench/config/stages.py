@@ -31,15 +31,19 @@ def check_stages(stages: Any, origins: dict[Key, str]) -> None:
             raise WorkbenchError("should hold the settings that it changes", where=where, fix=fix)
 
 
-def lay_over(values: dict[str, Any], origins: dict[Key, str], stage: str) -> None:
-    """Turn the file's values, and the places that they came from, into the stage's."""
-    stages = values.pop("stages", None) or {}
+def require_stage(stages: dict[str, Any], stage: str, flag: str) -> None:
     if stage not in stages:
         match = nearest(stage, stages)
         listed = f"The stages are {', '.join(stages)}." if stages else "wb.yaml has no stages."
         raise WorkbenchError(
-            f"no stage {stage!r}", where="--stage", fix=f"Did you mean {match}?" if match else listed
+            f"no stage {stage!r}", where=flag, fix=f"Did you mean {match}?" if match else listed
         )
+
+
+def lay_over(values: dict[str, Any], origins: dict[Key, str], stage: str) -> None:
+    """Turn the file's values, and the places that they came from, into the stage's."""
+    stages = values.pop("stages", None) or {}
+    require_stage(stages, stage, "--stage")
     head = ("stages", stage)
 
     def merge(target: dict[str, Any], changes: dict[str, Any], section: Key) -> None:

@@ -106,6 +106,7 @@ class Conductor:
 if __name__ == "__main__":
     conductor = Conductor(Attempt(Path(sys.argv[1])), int(sys.argv[2]))
     if sys.argv[3:]:
-        conductor.begin_here(sys.argv[3])
+        with suppress(KeyboardInterrupt):  # the pipeline was stopped
+            conductor.begin_here(sys.argv[3])
     else:
         conductor.run()

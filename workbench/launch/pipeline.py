@@ -38,6 +38,8 @@ class Pipeline:
     """The stages that were asked for."""
     todo: dict[str, int] = field(default_factory=dict)
     """Those of them that have not finished, each with the number of the attempt that it will get."""
+    rows: dict[str, list[int]] = field(default_factory=dict)
+    """The size of each source that a stage slices. With any other, its slice would meet the others'."""
     cluster: dict[str, Any] = field(default_factory=dict)
 
     @cached_property

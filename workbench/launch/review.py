@@ -49,8 +49,18 @@ def draft_stage(pipeline: Pipeline, project: Project, cluster: Cluster, progress
     return draft
 
 
+def _sliced_rows(draft: Draft) -> list[int]:
+    return [store.facts["rows"] for store in draft.dataset.stores if "slice" in draft.dataset.manifest]
+
+
 def begin_stage(pipeline: Pipeline, draft: Draft) -> Attempt:
     stage = str(draft.project.stage)
+    if _sliced_rows(draft) != pipeline.rows[stage]:
+        raise WorkbenchError(
+            "has gained or lost rows since the launch, so this slice would overlap the earlier stages'",
+            where=draft.project.where("data.train"),
+            fix="Put back the files that the pipeline began with, and run it again.",
+        )
     reader = pipeline.reader(stage)
     return resume.resume(reader, draft) if reader else write_run(draft, pipeline.runs[stage])
 
@@ -58,7 +68,7 @@ def begin_stage(pipeline: Pipeline, draft: Draft) -> Attempt:
 class Review:
     def __init__(self, asked: Pipeline, cluster: Cluster, progress: Progress | None = None) -> None:
         asked.refuse_if_live(cluster)
-        self.pipeline = replace(asked, runs=dict(asked.runs), todo={})
+        self.pipeline = replace(asked, runs=dict(asked.runs), todo={}, rows={})
         self.drafts: dict[str, Draft] = {}
         """Of the stages to train. Only the first can be begun, since the others may hold stand-ins."""
         self.findings: list[Finding] = []
@@ -143,6 +153,7 @@ class Review:
         self._refuse_misspelt_links(project)
         self._warn_of_cut_links(project)
         self.drafts[stage] = draft_stage(pipeline, project.changed(stand_ins), self._cluster, self._progress)
+        pipeline.rows[stage] = _sliced_rows(self.drafts[stage])
         reader = pipeline.reader(stage)
         pipeline.todo[stage] = reader.attempt.number + 1 if reader else 1
 
@@ -161,9 +172,8 @@ class Review:
         own = [override for override in pipeline.overrides[stage] if override.key[0] == "stages"]
         with suppress(WorkbenchError):
             links = build(pipeline.root, pipeline.document, own, stage).links(pipeline.runs)
-            if len(pipeline.scope) > 1 and "model" in links.keys() - pipeline.written(stage).links(
-                pipeline.runs
-            ):
+            kept = pipeline.written(stage).links(pipeline.runs)
+            if len(pipeline.scope) > 1 and "model" in links and "model" not in kept:
                 first = next(iter(pipeline.runs))
                 message = (
                     f"starts from {project.settings.model}, not from stage {links['model']}, since the "
