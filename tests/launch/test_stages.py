@@ -34,8 +34,7 @@ stages:
 @pytest.fixture
 def wb(root, monkeypatch, capsys):
     """`wb`, with this process standing in for each supervisor and conductor."""
-    with (root / "wb.yaml").open("a") as file:
-        file.write(STAGES)
+    (root / "wb.yaml").write_text(STAGES + (root / "wb.yaml").read_text())
     monkeypatch.setattr(staging, "launch", lambda *_: None)
     monkeypatch.setattr(conductor, "launch", lambda *_: None)
     monkeypatch.setattr(conductor, "stop_on_signals", lambda _: None)
@@ -108,10 +107,10 @@ def test_the_command_line_beats_the_stage_which_beats_the_file(wb):
 @pytest.mark.parametrize(
     ("old", "new", "told"),
     [
-        ("lr: 0.001", "lrr: 0.001", "wb.yaml:14: train.lrr: unknown key"),
-        ("[0.5, 1]", "[1, 0.5]", "wb.yaml:12: data.slice"),
-        ("[0.5, 1]", "[0.5, 1], train: gone.jsonl", "stage two: wb.yaml:12: data.train: there is no file"),
-        ("run:one", "run:two", "wb.yaml:11: model: stage two does not come before"),
+        ("lr: 0.001", "lrr: 0.001", "wb.yaml:8: train.lrr: unknown key"),
+        ("[0.5, 1]", "[1, 0.5]", "wb.yaml:6: data.slice"),
+        ("[0.5, 1]", "[0.5, 1], train: gone.jsonl", "stage two: wb.yaml:6: data.train: there is no file"),
+        ("run:one", "run:two", "wb.yaml:5: model: stage two does not come before"),
         ("run:one", "run:onr", "Did you mean run:one?"),
         ("  one:\n", "  one:\n    objective: reward\n", "does not make a model that writes text"),
         (
@@ -119,12 +118,12 @@ def test_the_command_line_beats_the_stage_which_beats_the_file(wb):
             "objective: ppo\n    ppo: {reward_model: run:one}",
             "does not make a reward model",
         ),
-        ("  two:", "  t/o:", "wb.yaml:10: stages.t/o: cannot name a stage"),
+        ("  two:", "  t/o:", "wb.yaml:4: stages.t/o: cannot name a stage"),
         ("model: run:one", "stages: {}", "no stages of its own"),
         (
             "model: run:one",
             "deepspeed: {zero_stage: 0, offload: all}",
-            "stage two: wb.yaml:11: deepspeed.offload",
+            "stage two: wb.yaml:5: deepspeed.offload",
         ),
     ],
 )
