@@ -64,7 +64,9 @@ def scaffold(
     files[".gitignore"] = templates.get_template("gitignore").render()
     if recipe == "grpo" and own_data and not check:
         files["rewards.py"] = templates.get_template("rewards.py.j2").render()
-    text = templates.select_template([f"{recipe}.yaml.j2", "wb.yaml.j2"]).render(
+    text = templates.select_template(
+        [f"{recipe}.yaml.j2", "wb.yaml.j2"]
+    ).render(
         line=_line,
         recipe=recipe,
         model=settings.model,
@@ -73,6 +75,7 @@ def scaffold(
         tiny=settings.model == "tiny",  # it starts from nothing, so it takes high rates
         starter=not own_data,
         check=check,
+        has_overrides=any(override.key[:2] == ("deepspeed", "overrides") for override in imported),
     )
     for override in imported:
         text = Document(text, FILE_NAME).with_value(override.key, override.value)
