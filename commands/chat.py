@@ -49,6 +49,9 @@ def _typed() -> Iterator[str]:
             yield input("> " * sys.stdout.isatty())
     except EOFError:
         err.print()
+    except KeyboardInterrupt:
+        err.print()
+        raise
 
 
 def _show(text: str) -> None:
@@ -89,11 +92,11 @@ def chat(
         raise WorkbenchError("is empty", where="--prompt", fix="Give the text to answer.")
     system = None if system is None else _checked(system, "--system")
     source = find_source(model, overrides(assignments, dtype=dtype), step=step)
-    print_findings(source.findings)
     with working(f"Loading {source.name}"):
         from workbench.use.conversation import Conversation
 
         conversation = Conversation(source, system, plain, seed, lambda finding: print_findings([finding]))
+    print_findings(source.findings)
     if source.checkpoint:
         print_findings([Finding("note", "", f"talking to {source.name}")])
     if conversation.prompting.is_text and not plain:

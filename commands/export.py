@@ -1,5 +1,8 @@
 """`wb export`."""
 
+import os
+import signal
+import sys
 from dataclasses import asdict
 from typing import Annotated
 
@@ -41,6 +44,10 @@ def export(
     """
     source = find_source(run, overrides(assignments, dtype=dtype), step=step, ema=ema, base=base)
     target = claim(folder)
+    for ending in (signal.SIGHUP, signal.SIGTERM):  # so that a half-written folder is removed
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving imports DeepSpeed, which would look for a GPU
     with working(f"Reading {source.name}") as say:
         from workbench.use import exporting
 

@@ -1,7 +1,8 @@
 """What `wb eval`, `chat` and `export` have in common."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 from typer import Argument, Option
@@ -19,5 +20,5 @@ Step = Annotated[int | None, Option("--step", metavar="N", help="Use a run's che
 @contextmanager
 def working(first: str) -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal's stderr. Yields a function that changes its words."""
-    with err.status(literal(first)) as status:
+    with err.status(literal(first)) as status, redirect_stdout(sys.stderr):  # libraries log to stdout
         yield lambda words: status.update(literal(words))

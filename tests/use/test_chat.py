@@ -58,10 +58,11 @@ def test_the_prompt_is_a_prefix_of_the_training_example(run, trained, tmp_path, 
     )
 
 
-def test_it_answers_as_plain_transformers_does_with_the_export(run, trained, tmp_path):
-    run(trained, "export", "dpo", tmp_path / "out")
+@pytest.mark.parametrize("name", ["lora", "dpo"])
+def test_it_answers_as_plain_transformers_does_with_the_export(run, trained, tmp_path, name):
+    run(trained, "export", name, tmp_path / "out")
     ids = tokens(AutoTokenizer.from_pretrained(tmp_path / "out"), turns("say hi"), prompting=True)
-    (answer,) = run(trained, "chat", "dpo", "--prompt", "say hi", "--max-new-tokens", 12, "--json")["answers"]
+    (answer,) = run(trained, "chat", name, "--prompt", "say hi", "--max-new-tokens", 12, "--json")["answers"]
     assert (answer["prompt_ids"], answer["answer_ids"]) == (ids, greedy(load(tmp_path / "out"), ids, 12))
 
 

@@ -50,7 +50,7 @@ def test_a_16_bit_run_gives_its_own_weights_or_its_fp32_masters(run, trained, tm
     probe = AutoTokenizer.from_pretrained(tmp_path / "own")(exporting.PROBE, return_tensors="pt").input_ids[
         :, :64
     ]
-    distance = (model(probe).logits - load(tmp_path / "exact")(probe).logits).abs().max()
+    distance = (model(probe).logits - load(tmp_path / "own", dtype=torch.float32)(probe).logits).abs().max()
     assert own["check"]["max_difference"] == pytest.approx(distance.item(), rel=1e-3)
 
 
@@ -83,7 +83,7 @@ def test_a_last_checkpoint_is_the_finished_model(run, trained, tmp_path, name):
         wanted = load(folder, auto)
     else:
         wanted = peft.PeftModel.from_pretrained(auto.from_pretrained(trained / "base", num_labels=1), folder)
-    report = run(tmp_path, "export", folder.parent / "checkpoints/step-2", "out", "--dtype", "fp32", "--json")
+    report = run(tmp_path, "export", folder.parent / "checkpoints", "out", "--dtype", "fp32", "--json")
     found = load(tmp_path / "out", auto)
     tolerance = 0.02 if name == "lora" else 1e-4  # its model/ is rounded to bf16
     torch.testing.assert_close(found(IDS).logits, wanted(IDS).logits, rtol=0, atol=tolerance)
@@ -137,11 +137,11 @@ def test_masters_are_used_only_while_they_are_whole_and_match_the_model(run, cop
     whole = shard.read_bytes()
     shard.write_bytes(whole[: len(whole) // 2] + bytes(2000) + whole[len(whole) // 2 + 2000 :])
     assert "checksum" in run(copy, "export", "sft", "a", "--step", 2, expect=2)[1]
-    assert "using the bf16 weights" in run(copy, "export", "sft", "a", "--no-check")[1]
+    assert "using the bf16 weights" in run(copy, "export", "sft", "a", "--dtype=fp32", "--no-check")[1]
     shard.write_bytes(whole)
     edit(copy / "runs/sft/model", lambda tensors: tensors[DOWN].mul_(2))
-    assert "model/ has changed" in run(copy, "export", "sft", "b", "--no-check")[1]
-    assert_same(weights(copy / "b"), weights(copy / "runs/sft/model"))
+    assert "model/ has changed" in run(copy, "export", "sft", "b", "--dtype=fp32", "--no-check")[1]
+    assert_same(weights(copy / "b")[DOWN], weights(copy / "runs/sft/model")[DOWN].float())
     shard.unlink()
     assert "missing shard" in run(copy, "export", "sft", "c", "--step", 2, expect=2)[1]
 

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from tests.cli import wb
+from tests.cli import wb_json
 from tests.use.support import greedy, load, tokens, turns, write_rows
 
 pytestmark = pytest.mark.real
@@ -12,18 +12,9 @@ SETTINGS = ["lora.rank=8", "train.lr=3e-3", "train.batch_size=2", "data.eval_fra
 
 def test_an_exported_lora_run_answers_in_plain_transformers_as_in_chat(run, tmp_path):
     rows = [{"prompt": f"Name a {thing}.", "completion": "Ask the ferryman."} for thing in ("river", "town")]
-    wb(
-        "init",
-        "--model",
-        MODEL,
-        "--data",
-        write_rows(tmp_path / "a.jsonl", rows),
-        "--dtype",
-        "fp32",
-        cwd=tmp_path,
-    )
-    wb("train", "--steps", 6, *(f"--set={setting}" for setting in SETTINGS), cwd=tmp_path)
-    assert run(tmp_path, "export", "latest", "out", "--json")["check"]["max_difference"] < 1e-3
+    run(tmp_path, "init", "--model", MODEL, "--data", write_rows(tmp_path / "a.jsonl", rows), "--dtype=fp32")
+    run(tmp_path, "train", "--steps", 6, *(f"--set={setting}" for setting in SETTINGS))
+    assert wb_json("export", "latest", "out", cwd=tmp_path)["check"]["max_difference"] < 1e-3
     model, tokenizer = load(tmp_path / "out"), AutoTokenizer.from_pretrained(tmp_path / "out")
     for prompt in ("What is the capital of France?", "Name a river."):
         written = greedy(model, tokens(tokenizer, turns(prompt), prompting=True), 12)

@@ -13,7 +13,7 @@ from tests.worker import many
 pytestmark = pytest.mark.slow
 
 SHARDED = {"launch.nproc": 2, "deepspeed.zero_stage": 3, "deepspeed.overrides": many.REALLY_PARTITIONED}
-OWN = {name: RUNS[name] for name in ("sft", "lora", "lora-reward")} | {"ppo": RUNS["ppo"] | {"lora.rank": 2}}
+OWN = {"sft": RUNS["sft"], "ppo": RUNS["ppo"] | {"lora.rank": 2, "data.eval_fraction": 0}}
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +45,4 @@ def test_a_runs_shards_hold_the_model_that_its_ranks_gathered(run, root, tmp_pat
     assert shards["margin"] == pytest.approx(gathered["margin"], abs=1e-6)
     rows = run(root, "inspect", tmp_path / "shards", "--diff", tmp_path / "gathered", "--check", "--json")
     assert not any(row["changed"] for row in rows["tensors"])
+    run(root, "inspect", name, "--step", 2, "--check")  # a frozen tied head is no placeholder

@@ -12,6 +12,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.use import loading
 from workbench.use.prompting import Prompting
+from workbench.use.shards import most_exact
 from workbench.use.source import Source
 from workbench.use.streaming import Answer, Streamer
 
@@ -48,7 +49,7 @@ class Conversation:
         self.turns: list[Message] = []
         plan = loading.plan_for(source)
         with loading.explaining("load it", source.name):
-            self._model = loading.load(source, plan.dtype).to(plan.device)
+            self._model = loading.load(most_exact(source, plan.dtype), plan.dtype).to(plan.device)
         known = self._model.generation_config.eos_token_id
         known = known if isinstance(known, list) else [known]
         self._stops = [

@@ -51,7 +51,7 @@ def _read(
     with loading.explaining("run it", source.name), torch.no_grad(), sums_in_fp32(plan):
         model.to(plan.device)
         for start in range(0, len(examples), WINDOW):
-            window, found = examples[start : start + WINDOW], {}
+            window, found = examples[start : start + WINDOW], dict[int, torch.Tensor]()
             for group in split(window, plan, 0, packed):
                 say(f"Evaluating {source.name}: {start + len(found):,} of {len(examples):,}")
                 batch = collate([window[index] for index in group], model.device, packed)

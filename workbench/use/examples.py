@@ -1,7 +1,7 @@
 """The examples that `wb eval` measures a model on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,8 @@ def held_out(source: Source, is_changed: bool, progress: Progress) -> Chosen:
     project, data = source.project, source.project.settings.data
     if not source.job and not (project.root / FILE_NAME).is_file():
         raise WorkbenchError("there is no project here whose held-out rows to use", fix=GIVE_DATA)
+    if source.job:  # as a stage, an sft run may have learnt the chosen side of pairs
+        project = replace(project, stage=source.name)
     bare = _bare_tokenizer(source)
     if is_changed or not (dataset := source.dataset):
         dataset = examine(project, locate_model(project) if bare else source.model, progress)

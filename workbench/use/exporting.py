@@ -17,7 +17,7 @@ from workbench.files import atomic, sync
 from workbench.findings import Finding
 from workbench.use import loading
 from workbench.use.prompting import Prompting
-from workbench.use.shards import most_exact
+from workbench.use.shards import most_exact, open_masters, refuse_corrupt
 from workbench.use.source import Source
 from workbench.worker.allocator import releasing_freed_memory
 from workbench.worker.saving import save_model
@@ -117,7 +117,9 @@ def _compare(source: Source, tokenizer: Any, folder: Path, dtype: str) -> Check:
 @releasing_freed_memory()
 def export(source: Source, target: Path, checked: bool, say: Callable[[str], None]) -> Export:
     dtype, prompting, check = _dtype_of(source), Prompting(source), None
-    source = most_exact(source)
+    if source.checkpoint:
+        refuse_corrupt(open_masters(source.checkpoint))
+    source = most_exact(source, dtype)
     gc.freeze()  # so that collecting a model does not search the libraries
     with atomic(target) as folder:
         say(f"Writing {target.name} in {dtype}")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.adapters import ADAPTER_CONFIG
+from workbench.adapters import ADAPTER_CONFIG, adapter_config
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.tensors.checkpoint import Checkpoint, as_peft_saves
@@ -42,18 +42,21 @@ def open_masters(folder: Path) -> Checkpoint:
     return _whole(checkpoint)
 
 
-def most_exact(source: Source) -> Source:
-    """The source with its checksums verified; for a finished 16-bit run, its fp32 masters."""
-    if source.checkpoint:
-        verify(open_masters(source.checkpoint).checksums, lambda *_: None)
-        return source
+def refuse_corrupt(checkpoint: Checkpoint) -> None:
+    verify(checkpoint.checksums, lambda done, total: None)
+
+
+def most_exact(source: Source, dtype: str) -> Source:
+    """A finished 16-bit run's last checkpoint, if its fp32 masters would give other weights in `dtype`."""
     run, job = source.run, source.job
-    if not (run and job) or job.plan["dtype"] == "fp32" or Path(source.model) != run.model.resolve():
+    if not (run and job) or source.checkpoint or Path(source.model) != run.model.resolve():
+        return source
+    if job.plan["dtype"] == "fp32" or (job.plan["dtype"] == dtype and not adapter_config(source.model)):
         return source
     last = run.checkpoint(job.steps)
     try:
         masters = open_masters(last)
-        verify(masters.checksums, lambda *_: None)
+        refuse_corrupt(masters)
         rows = survey(masters, other=open_checkpoint(run.model)).rows
         if not any(row.measures.change and row.measures.change.moved for row in rows):
             return replace(

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from workbench.adapters import ADAPTER_CONFIG
 from workbench.config import project as projects
@@ -71,7 +72,7 @@ def _owner(folder: Path) -> Run | None:
 
 
 def _as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Override]) -> Project:
-    settings = job.settings | {"dtype": job.plan["dtype"], "stages": {}}
+    settings: dict[str, Any] = job.settings | {"dtype": job.plan["dtype"], "stages": {}}
     if has_tokenizer:  # which holds the template, whatever has become of its file
         settings["data"] = settings["data"] | {"chat_template": None}
     recorded = [Override((key,), value, f"run {run.name}", typed=False) for key, value in settings.items()]
@@ -135,6 +136,8 @@ def find_source(
     is_model = not is_local or any((folder / name).is_file() for name in WEIGHT_FILES)
     run = found if isinstance(found, Run) else _owner(folder)
     job = _job_of(run)
+    if run and folder == run.checkpoint_folder:
+        folder = weights_of_run(run, None, needs_optimizer=True)
     if base is not None and (is_model or job):
         raise WorkbenchError("is only for a checkpoint outside a run", where="--model", fix="Leave it out.")
     if run and job:
@@ -147,6 +150,8 @@ def find_source(
     else:
         project = projects.build(Path.cwd(), Document("", FILE_NAME), overrides)
     if is_model:
+        if is_classifier(project, model):  # it reads its own template, whatever the project trains with
+            project = project.changed({"data.chat_template": None})
         return Source(reference, project, model)
     if not any(folder.glob("*_states.pt")) and not any(folder.glob("*/*_states.pt")):
         raise WorkbenchError("holds no model", where=reference, fix="Give a model, a run or a checkpoint.")
