@@ -1,5 +1,6 @@
 """`wb eval`."""
 
+import os
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -62,7 +63,10 @@ def evaluate(
     """
     changes = overrides(assignments, dtype=dtype)
     is_changed = any(change.key[0] in ("data", "seed", "objective") for change in changes)
-    changes += [] if data is None else [Override(("data", "eval"), data, "--data")]
+    if data is not None:
+        changes.append(
+            Override(("data", "eval"), os.path.abspath(data) if os.path.exists(data) else data, "--data")
+        )
     source = find_source(model, changes, step=step, reads_project=True)
     if label is not None and not source.is_classifier:
         raise WorkbenchError(f"{source.name} is not a classifier", where="--label", fix="Leave it out.")

@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
+from rich.filesize import decimal
 from typer import Argument, Option
 
 from workbench.commands.group import command_app
@@ -56,7 +57,7 @@ def export(
     if as_json:
         print_json(asdict(result))
         return
-    size = f"{compact(result.parameters)} parameters in {result.dtype}, {result.bytes / 1e6:,.1f} MB"
+    size = f"{compact(result.parameters)} parameters in {result.dtype}, {decimal(result.bytes)}"
     out.print(literal(f"{folder}: {size}, from {result.source}"), soft_wrap=True)
     if check := result.check:
         out.print(

@@ -119,6 +119,15 @@ def test_an_overflow_is_a_fault_and_no_number(run, tmp_path):
         )
 
 
+def test_a_folder_that_is_not_whole_is_named(run, tmp_path):
+    config = write_llama(tmp_path / "odd", intermediate_size=25) / "config.json"
+    arguments = ["eval", "odd", "--data", write_rows(tmp_path / "a.jsonl", CHATS)]
+    config.write_text(config.read_text().replace(": 25,", ": 26,"))
+    assert "do not have the shapes" in run(tmp_path, *arguments, expect=2)[1]
+    config.unlink()
+    assert "no config.json" in run(tmp_path, *arguments, expect=2)[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

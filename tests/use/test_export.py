@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from unittest.mock import Mock
 
 import peft
@@ -163,3 +164,9 @@ def test_too_little_disk_stops_it_and_too_little_memory_stops_only_the_check(run
     assert "not checked" in run(tmp_path, "export", "tiny", "a")[1]
     monkeypatch.setattr("shutil.disk_usage", lambda _: Mock(free=1000))
     assert "not enough disk space" in run(tmp_path, "export", "tiny", "b", expect=2)[1]
+
+
+def test_a_terminated_export_leaves_nothing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "_compare", lambda *_: signal.raise_signal(signal.SIGTERM))
+    run(tmp_path, "export", "tiny", "out", expect=143)
+    assert not list(tmp_path.iterdir())

@@ -13,4 +13,7 @@ def claim(name: str) -> Path:
         raise WorkbenchError("exists, and is never overwritten", where=name or "''", fix="Name a new folder.")
     if target == Path.cwd() or target.is_mount():
         raise WorkbenchError("cannot be replaced in one step", where=name, fix="Name a new folder inside it.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(target.parent, os.W_OK):
+        raise WorkbenchError("cannot be written to", where=target.parent, fix="Name another folder.")
     return target

@@ -22,7 +22,6 @@ from workbench.worker import forward
 from workbench.worker.attention import PACKED
 from workbench.worker.batches import Batch, collate, sides, split
 from workbench.worker.emulation import sums_in_fp32
-from workbench.worker.rewards import log_odds
 
 WINDOW = 256
 """How many examples are sorted into passes at a time."""
@@ -36,7 +35,10 @@ def _log_probabilities(model: Any, batch: Batch) -> torch.Tensor:
 
 
 def _scores(wanted: int, model: Any, batch: Batch) -> torch.Tensor:
-    return log_odds(forward.scores(model, batch).double(), wanted)
+    """The log-odds of one class. A single logit is that already."""
+    logits = forward.scores(model, batch).double()
+    others = [index for index in range(logits.shape[1]) if index != wanted]
+    return logits[:, wanted] - (logits[:, others].logsumexp(1) if others else 0)
 
 
 def _read(

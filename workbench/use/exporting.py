@@ -77,7 +77,6 @@ def _refuse_unless_finite(model: Any, source: Source, dtype: str) -> None:
 def _write(source: Source, prompting: Prompting, dtype: str, folder: Path) -> int:
     model = loading.load(source, dtype)
     _refuse_unless_finite(model, source, dtype)
-    folder.parent.mkdir(parents=True, exist_ok=True)
     needed, free = model.get_memory_footprint(), shutil.disk_usage(folder.parent).free
     if needed > free:
         message = f"not enough disk space: it needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free"

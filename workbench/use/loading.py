@@ -40,6 +40,8 @@ def explaining(what: str, where: object) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:400] or type(error).__name__
+        if "ignore_mismatched_sizes" in cause:
+            cause = "its weights do not have the shapes that its config.json gives"
         is_memory = isinstance(error, MemoryError) or "memory" in cause
         fix = "Use a 16-bit --dtype, or a machine with more memory." if is_memory else ""
         raise WorkbenchError(f"cannot {what}: {cause}", where=where, fix=fix) from None

@@ -71,6 +71,24 @@ def _owner(folder: Path) -> Run | None:
     return run if is_own and run.marker.is_file() else None
 
 
+def _has_config(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+
+
+def _holds_model(folder: Path) -> bool:
+    """False for a DeepSpeed checkpoint."""
+    where = os.path.relpath(folder)
+    if any((folder / name).is_file() for name in WEIGHT_FILES):
+        if not _has_config(folder):
+            raise WorkbenchError(
+                "has weights, but no config.json", where=where, fix="Copy the model's into it."
+            )
+        return True
+    if not any(folder.glob("*_states.pt")) and not any(folder.glob("*/*_states.pt")):
+        raise WorkbenchError("holds no model", where=where, fix="Give a model, a run or a checkpoint.")
+    return False
+
+
 def _as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Override]) -> Project:
     settings: dict[str, Any] = job.settings | {"dtype": job.plan["dtype"], "stages": {}}
     if has_tokenizer:  # which holds the template, whatever has become of its file
@@ -133,11 +151,11 @@ def find_source(
     folder = weights_of_run(found, step) if isinstance(found, Run) else found
     if is_local := folder.is_dir():  # a download is named by its weights' file
         folder = folder.resolve()
-    is_model = not is_local or any((folder / name).is_file() for name in WEIGHT_FILES)
     run = found if isinstance(found, Run) else _owner(folder)
     job = _job_of(run)
     if run and folder == run.checkpoint_folder:
         folder = weights_of_run(run, None, needs_optimizer=True)
+    is_model = not is_local or _holds_model(folder)
     if base is not None and (is_model or job):
         raise WorkbenchError("is only for a checkpoint outside a run", where="--model", fix="Leave it out.")
     if run and job:
@@ -153,9 +171,7 @@ def find_source(
         if is_classifier(project, model):  # it reads its own template, whatever the project trains with
             project = project.changed({"data.chat_template": None})
         return Source(reference, project, model)
-    if not any(folder.glob("*_states.pt")) and not any(folder.glob("*/*_states.pt")):
-        raise WorkbenchError("holds no model", where=reference, fix="Give a model, a run or a checkpoint.")
-    if base is None and not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
+    if base is None and not _has_config(folder):
         fix = "Name the model that it was trained from: wb export CHECKPOINT OUT --model MODEL"
         raise WorkbenchError("a checkpoint with no run or config.json beside it", where=reference, fix=fix)
     return Source(reference, project, locate_model(project.changed({"model": base or model})), folder)
