@@ -83,7 +83,7 @@ def _steer(reader: RunReader, action: str, value: float | None = None) -> int:
     attempt, name, warned = reader.attempt, reader.run.name, False
     request = requests.send(attempt, action, value)
     with err.status("Waiting for the step to end"):
-        while not (done := [record for record in reader.requests if record["id"] == request]):
+        while not (done := [record for record in reader.requests if record.get("id") == request]):
             if not reader.is_live or reader.attempt != attempt:
                 ending = "was resumed" if reader.is_live else f"is {reader.status}"
                 message = f"it ended before it came to `{action}`, and {ending}"

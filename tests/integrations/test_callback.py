@@ -144,6 +144,14 @@ def test_an_error_that_the_script_catches_still_ends_the_run(tiny, tmp_path):
     assert (reader.status, reader.step) == ("failed", 2)
 
 
+def test_another_trainer_can_resume_at_once_after_an_error(tiny, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(tiny, tmp_path, {3: lambda: 1 / 0}, save_strategy="steps", save_steps=2).train()
+    make_trainer(tiny, tmp_path, max_steps=3).train(True)
+    reader = read(tmp_path)
+    assert (reader.status, list(recorded(reader, "loss")), reader.pids) == ("finished", [1, 2, 3], [])
+
+
 @pytest.mark.slow
 def test_trl_rewards_are_recorded(tiny, tmp_path):
     from datasets import Dataset

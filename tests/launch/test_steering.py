@@ -1,5 +1,6 @@
 """Steering a real run with the commands, and the monitors that follow it."""
 
+import json
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from functools import partial
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.cli import call, wb
+from tests.cli import call, wb_json
 from tests.launch.live import ends, reaches, start
 from tests.worker.oracle import read_lines
 from workbench.runs import requests
@@ -69,14 +70,44 @@ def test_requests_are_served_recorded_and_kept_across_a_resume_from_before_them(
     assert 0 < load["ranks"][0]["memory"] < load["memory_used"] <= load["memory_total"]
 
 
+# An offline run is a log of protocol buffers: 7 bytes of heading, then records in blocks of 32 KiB.
+READ_WANDB = """
+import json, struct, sys
+from wandb.proto.wandb_internal_pb2 import Record
+content, at, whole, rows = open(sys.argv[1], "rb").read(), 7, b"", []
+while at < len(content):
+    _, size, part = struct.unpack_from("<IHB", content, at)
+    whole, at = whole + content[at + 7 : at + 7 + size], at + 7 + size
+    at += left if (left := -at % 32768) < 7 else 0
+    if part in (1, 4):
+        items, whole = Record.FromString(whole).history.item, b""
+        rows.append({item.key or item.nested_key[0]: json.loads(item.value_json) for item in items})
+print(json.dumps([row for row in rows if row]))
+"""
+
+
 @pytest.mark.real
 def test_wandb_gets_the_same_losses_offline(root, tmp_path):
-    packages = tmp_path / "packages"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", packages, "wandb"], check=True)
-    private = ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")
-    env = dict.fromkeys(private, str(tmp_path / "wandb-home")) | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(packages)])),
-        "WANDB_MODE": "offline",
-        "WANDB_ERROR_REPORTING": "false",
-    }
-    wb("train", "--name", "a", "--steps", 3, "--set", "monitor.wandb=trial", cwd=root, env=env)
+    packages = tmp_path / "packages"  # apart, since its `wb` would replace ours
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--target",
+        packages,
+        "wandb",
+    ]
+    subprocess.run(install, check=True)
+    env = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
+    env |= {f"WANDB_X_DISABLE_{name}": "true" for name in ("STATS", "META", "MACHINE_INFO", "VIEWER")}
+    env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}  # which turns its telemetry off too
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(packages)]))
+    report = wb_json("train", "--name", "a", "--steps", 3, "--set", "monitor.wandb=trial", cwd=root, env=env)
+    (log,) = root.glob("runs/a/wandb/offline-run-*/*.wandb")
+    rows = json.loads(subprocess.check_output([sys.executable, "-c", READ_WANDB, log], env=os.environ | env))
+    assert [(row["_step"], row["train/loss"], row["eval/loss"]) for row in rows] == [
+        (entry["step"], entry["loss"], entry["eval_loss"]) for entry in report["metrics"]
+    ]

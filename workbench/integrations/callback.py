@@ -1,21 +1,18 @@
 """Recording a transformers or TRL trainer."""
 
-import atexit
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from workbench.integrations.describe import describe
-from workbench.integrations.ending import TrainCall
+from workbench.integrations.ending import TrainCall, end_the_broken
 from workbench.integrations.writer import Writer
 from workbench.runs.job import Job
 from workbench.runs.outcome import Outcome
 
 DEFAULT_LOGGING_STEPS, LOG_EVERY = 500, 10
-_ENDING = threading.Lock()  # the interpreter's exit must wait for the thread that writes the outcome
 # wb's name for what a trainer logs under another. The trainer's own is kept too.
 NAMES = {
     "learning_rate": "lr",
@@ -49,39 +46,19 @@ class WorkbenchCallback(TrainerCallback):
     def __init__(self, folder: str | os.PathLike[str], stats_every: int = 10) -> None:
         self._folder, self._stats_every = Path(folder).expanduser().resolve(), stats_every
         self._writer: Writer | None = None
-        self._call: TrainCall | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        self._abort()
+        end_the_broken()
         args.logging_nan_inf_filter = False  # or it logs a made-up loss in place of NaN
         call = TrainCall()
         job = _job(args, state, model, call.trainer)
-
-        def check() -> None:
-            if call.has_ended() and self._call is call:
-                self._abort()
-
-        self._writer, self._call = (
-            Writer(self._folder, job, model if self._stats_every else None, check),
-            call,
-        )
-        atexit.register(self._abort)
+        self._writer = Writer(self._folder, job, model if self._stats_every else None, end_the_broken)
+        call.watch(self._writer)
         logs_often = args.logging_strategy == "steps" and state.logging_steps < DEFAULT_LOGGING_STEPS
         self._log_every = state.logging_steps if logs_often else LOG_EVERY
         self._next_statistics, self._is_measured = 0, False
         self._tokens = None if state.global_step else 0
         self._is_stopping = self._was_skipped = False
-
-    def _end(self) -> Writer | None:
-        writer, self._writer, self._call = self._writer, None, None
-        atexit.unregister(self._abort)
-        return writer
-
-    def _abort(self) -> None:
-        with _ENDING:
-            if self._writer and self._call:
-                self._writer.abort(self._call.error)
-                self._end()
 
     def _is_logged(self, step: int, state: Any) -> bool:
         return step % self._log_every == 0 or step == state.max_steps
@@ -109,7 +86,7 @@ class WorkbenchCallback(TrainerCallback):
         values = {name: value for name, value in (logs or {}).items() if isinstance(value, int | float)}
         values |= {NAMES[name]: value for name, value in values.items() if name in NAMES}
         writer, step = self._writer, state.global_step
-        if not writer:
+        if not writer or writer.is_closed:
             return
         writer.say(f"step {step}: " + ", ".join(f"{name} {value}" for name, value in logs.items()))
         if evaluation := {name: value for name, value in values.items() if name.startswith("eval_")}:
@@ -147,7 +124,9 @@ class WorkbenchCallback(TrainerCallback):
             self._writer.progress()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if writer := self._end():
+        writer, self._writer = self._writer, None
+        if writer:
             if self._is_stopping:
                 writer.acknowledge("stop", state.global_step)
             writer.close(Outcome("stopped" if self._is_stopping else "finished"))
+        end_the_broken()  # which lets go of the trainer

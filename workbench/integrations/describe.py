@@ -21,7 +21,9 @@ def _plain(value: Any) -> Any:
     """As JSON can hold it. Run folders get shared, so credentials are left out."""
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items() if not _SECRET.search(str(key))}
-    return json.loads(json.dumps(value, default=str, skipkeys=True))
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return json.loads(json.dumps(value, default=str))
 
 
 def describe(

@@ -11,7 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.runs.create import add_attempt, mark, new_run
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run
-from workbench.runs.liveness import BEAT_SECONDS, Heartbeat
+from workbench.runs.liveness import BEAT_SECONDS, LOST_SECONDS, Heartbeat
 from workbench.runs.reader import RunReader
 from workbench.runs.system import SystemLog
 
@@ -32,7 +32,13 @@ def claim(folder: Path, job: Job) -> Attempt:
     """A new run, or with a `start_step` the next attempt of the one that is there."""
     run = Run(folder)
     if run.marker.exists():
-        reader = RunReader(run)
+        reader, deadline = RunReader(run), time.monotonic() + LOST_SECONDS
+        # A job that was pre-empted on another host looks alive until its heartbeat is stale.
+        while (
+            reader.is_live and not Heartbeat.read(reader.attempt, 0).is_local and time.monotonic() < deadline
+        ):
+            time.sleep(POLL_SECONDS)
+            reader.poll()
         if reader.is_live or not reader.is_external:
             what = "is still going" if reader.is_live else "`wb train` made"
             raise WorkbenchError(f"holds a run that {what}", where=folder, fix="Give another folder.")

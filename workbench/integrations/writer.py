@@ -18,6 +18,7 @@ from workbench.integrations.folder import Pulse, claim
 from workbench.runs import lines
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
+from workbench.runs.liveness import Heartbeat
 from workbench.runs.outcome import Outcome
 from workbench.worker.inbox import Inbox
 from workbench.worker.probes import Probe
@@ -58,7 +59,7 @@ class Writer:
         self.inbox = Inbox(self.attempt)
         self._probe = None if model is None or _is_fsdp1(model) else Probe(model)
         self._watch: UpdateWatch | None = None
-        self.last_step = job.start_step
+        self.last_step, self.is_closed = job.start_step, False
         self._busy_seconds, self._since = 0.0, time.perf_counter()
         if self._probe:
             self._append(self.attempt.parameters, self._probe.layout())
@@ -119,6 +120,9 @@ class Writer:
         with suppress(OSError):
             if (self.rank == 0 or outcome.error) and not self.attempt.outcome.exists():
                 outcome.write(self.attempt.outcome)
+            if self.rank == 0:  # the processes may live on, but no longer as its workers
+                Heartbeat.now(self.attempt).write(self.attempt, 0)
+        self.is_closed = True
 
     def abort(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):

@@ -39,7 +39,8 @@ class Supervisor:
                 reserve.write_bytes(bytes(RESERVE_BYTES))
                 self.ranks.start(Path(scratch))
                 self.pids = self.ranks.pids()
-                SystemLog(self.attempt, self.node, lambda: self.pids).start()
+                with suppress(RuntimeError):  # no thread can be had
+                    SystemLog(self.attempt, self.node, lambda: self.pids).start()
                 outcome = self._watch()
             except OSError as error:
                 outcome = Outcome("failed", f"the supervisor failed: {error}")
