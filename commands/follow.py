@@ -70,7 +70,7 @@ def print_report(reader: RunReader, console: Console) -> None:
     console.print(runs.report(reader), soft_wrap=True)
     if reader.outcome.error:
         print_error(WorkbenchError(reader.outcome.error, fix=reader.outcome.fix or ""))
-    elif reader.status == "stopped":
+    elif reader.status == "stopped" and not reader.is_external:
         console.print(literal(resume_advice(reader.run)), soft_wrap=True)
 
 
