@@ -56,6 +56,9 @@ def sample(
     Under ZeRO-3 every pass needs all ranks, so each goes on while `anyone` has an answer to finish.
     """
     accepted = inspect.signature(model.forward).parameters
+    cache_name = "cache" if "cache" in accepted else "past_key_values"  # transformers renamed it
+    # A mixture of experts' router loss fails on a cached pass.
+    fixed = {"output_router_logits": False} if getattr(model.config, "output_router_logits", False) else {}
 
     def forward(ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         new = slice(None) if cache is None else slice(-1, None)
@@ -63,11 +66,12 @@ def sample(
             "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new],
             "logits_to_keep": 1,
         }
-        optional["output_router_logits"] = False  # their loss fails on cached passes
         inputs = {name: value for name, value in optional.items() if name in accepted}
         inputs |= {"input_ids": ids[:, new], "attention_mask": mask, "use_cache": True}
-        output = run(lambda: model.forward(**inputs, **({} if cache is None else {"past_key_values": cache})))
-        return output.logits[:, -1], getattr(output, "past_key_values", None)
+        output = run(
+            lambda: model.forward(**inputs, **fixed, **({} if cache is None else {cache_name: cache}))
+        )
+        return output.logits[:, -1], output.get(cache_name)
 
     active = list(answers)
     prompts = {answer.prompt.tobytes(): answer.prompt for answer in active}
