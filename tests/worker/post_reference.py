@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from tests.projects import project_at
 from workbench.data.prepare import prepare
 from workbench.models.locate import locate_model
 
@@ -176,10 +177,9 @@ class Ppo(Drawing):
     def pretraining_loss(self, step):
         if not self.own.pretrain_data:
             return 0
-        from tests.projects import project_at
-
         changes = {"objective": "pretrain", "data.train": self.own.pretrain_data, "data.eval_fraction": 0}
         changes |= {"data.block_size": self.dataset.block_size, "train.steps": self.dataset.steps}
+        changes["train.batch_size"] = self.settings.train.batch_size
         text = prepare(project_at(self.project.root, changes), self.name)
         return -torch.cat(
             [log_probs(self.model, text.train[n].input_ids, 1) for n in text.batch(step)]
@@ -196,7 +196,7 @@ class Ppo(Drawing):
         advantages, values = torch.tensor(advantages, dtype=torch.float64), torch.cat(values)
         returns = advantages + values
         if own.whiten:
-            advantages = (advantages - advantages.mean()) / (advantages.var() + 1e-8).sqrt()
+            advantages = (advantages - advantages.mean()) / (advantages.var().nan_to_num() + 1e-8).sqrt()
         for _ in range(own.epochs):
             policy = self.policy_terms(
                 torch.cat(self.log_probs(self.model, drawn)), torch.cat(old), advantages

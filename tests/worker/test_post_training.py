@@ -49,7 +49,7 @@ HALF = {
 }
 HALF = {name: changes | {"ppo.epochs": 1, "grpo.epochs": 1} for name, changes in HALF.items()}
 OTHERS = {
-    "sft": case("sft"),
+    "sft": case("sft", train__lr=1e-6),  # so that its answers still end at many lengths
     "ppo-critic-overflow": case("ppo", "fp16", train__steps=2, train__save_every=1),
     "sft-4bit": case("sft", **LORA, lora__base_4bit=True, train__gradient_checkpointing=True),
     "sft-lora-typo": case("sft", **LORA, lora__targets=["q_proj", "v_prj"]),

@@ -29,6 +29,8 @@ FIRST = {
     for x in ("sft", "reward", "dpo", "grpo")
 }
 FIRST |= {f"{x}-lora": case(x, zero=3, ranks=2, **LORA, **CHECKPOINTING) for x in ("sft", "reward")}
+for name in ("sft-2", "sft-3"):
+    FIRST[name]["train.lr"] = 1e-6  # so that its answers still end at many lengths
 
 
 def rlhf(zero, dtype="fp32", ranks=2):
