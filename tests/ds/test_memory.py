@@ -79,7 +79,7 @@ def test_an_adapter_has_the_parameters_that_peft_gives_it(tmp_path, config, targ
     assert workload_of(project).networks[0].trained == real
 
 
-@pytest.mark.parametrize("config", [CONFIGS[0], CONFIGS[5]], ids=["llama", "gpt2"])
+@pytest.mark.parametrize("config", [CONFIGS[0], CONFIGS[5], CONFIGS[7]], ids=["llama", "gpt2", "qwen3"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_layers_activations_are_what_autograd_keeps(tmp_path, config, dtype):
     from workbench.worker.attention import PACKED
@@ -102,7 +102,7 @@ def test_a_layers_activations_are_what_autograd_keeps(tmp_path, config, dtype):
     assert 80 * network.layer_bytes(dtype.itemsize, 0) == pytest.approx(kept(2) - kept(1), rel=0.03)
 
 
-def test_model_states_are_deepspeeds_estimate_with_gradients_summed_in_fp32(tmp_path):
+def test_model_states_are_deepspeeds_own_estimate(tmp_path):
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs as zero3
     from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as zero2
 
@@ -113,9 +113,11 @@ def test_model_states_are_deepspeeds_estimate_with_gradients_summed_in_fp32(tmp_
 
     with_model(tmp_path)
     share = COUNT_7B // 8
-    assert states(2, "none") == zero2(COUNT_7B, 8, cpu_offload=False)[1] + 2 * share
+    assert (
+        states(2, "none") == zero2(COUNT_7B, 8, cpu_offload=False)[1] - 2 * share
+    )  # it counts a 16-bit gradient too
     assert states(2, "optimizer") == zero2(COUNT_7B, 8)[1]
-    assert states(3, "none") == zero3(COUNT_7B, 0, 8, cpu_offload=False)[1] + 4 * share
+    assert states(3, "none") == zero3(COUNT_7B, 0, 8, cpu_offload=False)[1]
     assert states(3, "optimizer") == zero3(COUNT_7B, 0, 8, cpu_offload_params=False)[1]
     assert states(3, "all") == zero3(COUNT_7B, 0, 8)[1]
 

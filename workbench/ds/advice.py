@@ -47,7 +47,7 @@ class Advice:
         return {
             "stage": project.stage,
             "parameters": networks[0].base,
-            "trained_parameters": sum(network.trained for network in networks),
+            "trained_parameters": self.workload.trained,
             "exact": all(network.shape.exact for network in networks),
             "models": [{"role": x.name, "parameters": x.base, "trained": x.trained} for x in networks],
             "dtype": self.current.plan.dtype,

@@ -13,6 +13,8 @@ from workbench.config.document import MAX_DEPTH
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 
+MAX_KEYS = 2000
+
 
 @dataclass
 class ConfigFile:
@@ -79,6 +81,10 @@ def parse(text: str, name: str) -> ConfigFile:
                 message = f"duplicate key, also on line {file.lines[prefix + key]}"
                 file.findings.append(Finding("error", prefix + key, message, "Keep one.", name, line))
             file.lines[prefix + key] = line
+            if len(file.lines) + len(file.findings) > MAX_KEYS:
+                raise UnreadableError(
+                    name, f"past the limit of {MAX_KEYS:,} keys", "Is it the right file?", line
+                )
             mapping[key] = plain(value, f"{prefix}{key}.", depth + 1)
         return mapping
 

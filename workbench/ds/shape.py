@@ -25,6 +25,8 @@ _UNGATED = (
     "phi",
     "starcoder2",
 )
+_NORM_QUERIES = ("qwen3", "qwen3_moe", "olmo2", "gemma3", "gemma3_text")
+_NORM_OUTPUTS = ("gemma2", "gemma3", "gemma3_text")
 _TIED = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "gemma", "gemma2", "gemma3_text")
 
 
@@ -46,6 +48,8 @@ class Shape:
     """Of the keys, and again of the values."""
     inner: int
     """The width of the MLP, over the experts that one token visits."""
+    more_normed: int
+    """The width of a layer's norms beyond the usual two."""
     gated: bool
     slow_gelu: bool
     """GPT-2's GELU is a chain of operations, each of which keeps its input."""
@@ -115,6 +119,7 @@ def shape_from(config: dict[str, Any]) -> Shape:
         query_width=query,
         key_width=key,
         inner=inner * (size("num_experts_per_tok", default=2) if experts else 1) + shared,
+        more_normed=(query + key) * (family in _NORM_QUERIES) + 2 * hidden * (family in _NORM_OUTPUTS),
         gated=gated,
         slow_gelu=config.get("activation_function", "gelu_new" if family == "gpt2" else "") == "gelu_new",
         vocabulary=vocabulary,

@@ -55,7 +55,8 @@ class Network:
         keys = shape.key_width if self.is_packed else shape.query_width
         attention = width * ((3 if self.is_packed else 2) * shape.query_width + 2 * keys)
         mlp = width * shape.inner * (5 if shape.slow_gelu else 4 if shape.gated else 2)
-        return 2 * norm * shape.hidden + attention + mlp + shape.heads * scores * (4 + 2 * (width < 4))
+        norms = 2 * norm * shape.hidden + (4 + width) * shape.more_normed
+        return norms + attention + mlp + shape.heads * scores * (4 + 2 * (width < 4))
 
     def logit_bytes(self, tokens: int, device: str) -> float:
         """In fp32: the log-probabilities, their gradient, and that of the logits."""
@@ -69,3 +70,7 @@ class Workload:
     """The first is the one that is saved."""
     block_size: int
     """The longest sequence."""
+
+    @property
+    def trained(self) -> int:
+        return sum(network.trained for network in self.networks)

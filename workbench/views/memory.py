@@ -46,7 +46,7 @@ def _table(advice: Advice, options: list[Option]) -> Table:
     def size(count: int) -> str:
         return f"{count / unit:,.{1 if count < 100 * unit else 0}f}"
 
-    caption = f"{name} a rank{', and for host a node' * has_host}. ckpt: gradient checkpointing. *: set now"
+    caption = f"{name} a rank{' (host: a node)' * has_host}. ckpt: gradient checkpointing. *: set now"
     table = Table(
         box=box.SIMPLE_HEAD,
         padding=0,
