@@ -31,7 +31,7 @@ from workbench.models.sizes import workload_of
 from workbench.runs.layout import Run
 from workbench.worker import loop, setup
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2")
+MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
 BATCH_SIZES = (1, 4)
 SETTINGS = """
 objective: pretrain

@@ -107,9 +107,11 @@ def _rest(config: Reading, values: dict[str, Any], faults: dict[str, Finding]) -
         if offload_device(config, what) != "cpu":
             unused[f"{ZERO}offload_{what}"] = "its device is not cpu"
     unused["scheduler"] = "the rate follows train.schedule and train.warmup"
-    rest, said = {}, set()
+    rest: dict[Key, Any] = {}
+    said = set()
     for key, value in leaves(values):
-        key = ("bf16", *key[1:]) if key[0] == "bfloat16" else key
+        if key[0] == "bfloat16":
+            key = ("bf16", *key[1:])
         name = dotted(key)
         if _within(name, [*faults, *_MOVED]) or name == "zero_optimization":
             continue

@@ -101,10 +101,9 @@ def shape_from(config: dict[str, Any]) -> Shape:
         mlp = [("mlp.c_fc", hidden, inner), ("mlp.c_proj", inner, hidden)]
         small, outside = 9 * hidden + inner, (2 + positions) * hidden
     else:
-        attention = [("q_proj", hidden, query), ("k_proj", hidden, key), ("v_proj", hidden, key)]
-        attention = [
-            (f"self_attn.{name}", *sides) for name, *sides in [*attention, ("o_proj", query, hidden)]
-        ]
+        widths_of = {"q_proj": query, "k_proj": key, "v_proj": key}
+        attention = [(f"self_attn.{name}", hidden, width) for name, width in widths_of.items()]
+        attention += [("self_attn.o_proj", query, hidden)]
         mlp = [("mlp.gate_proj", hidden, inner)] * gated
         mlp += [("mlp.up_proj", hidden, inner), ("mlp.down_proj", inner, hidden)]
         small, outside = 2 * hidden + (2 * head if family == "qwen3" else 0), hidden
