@@ -58,7 +58,7 @@ def _advice(project: Project, machine: Hardware, gpus: int | None) -> Advice:
 def plan(
     gpus: Annotated[
         int | None,
-        Option(metavar="N", min=0, max=1024, help="Plan for this many GPUs, not for this machine."),
+        Option(metavar="N", min=0, max=1024, help="Plan for so many GPUs; 0 is the CPU."),
     ] = None,
     gpu_memory: Annotated[
         float | None, Option(metavar="GIB", help=f"Of each GPU. Default: this machine's, or {ASSUMED_GIB}.")

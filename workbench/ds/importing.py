@@ -127,7 +127,7 @@ def _rest(config: Reading, values: dict[str, Any], faults: dict[str, Finding]) -
 
 
 def _overrides(owned: dict[str, Any], rest: dict[Key, Any]) -> list[Override]:
-    pairs = [(tuple(key.split(".")), value) for key, value in owned.items()]
+    pairs: list[tuple[Key, Any]] = [(tuple(key.split(".")), value) for key, value in owned.items()]
     pairs += [((*OVERRIDES, *key), value) for key, value in rest.items()]
     return [Override(key, value, FLAG, typed=False) for key, value in pairs]
 

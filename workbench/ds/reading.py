@@ -126,7 +126,9 @@ class Reading:
             name = "torch_adam"
         known = classes.get(name)
         if known is None:  # any class's argument may be meant, so only spelling can be judged
-            everything: dict[str, Spec] = {key: {} for arguments in classes.values() for key in arguments or ()}
+            everything: dict[str, Spec] = {
+                key: {} for arguments in classes.values() for key in arguments or ()
+            }
             self._section(params, f"{section}.params", f"{section}.params", everything, closed=False)
             return
         # A scheduler takes a rate for each parameter group.
