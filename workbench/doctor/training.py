@@ -54,8 +54,8 @@ class Training:
         if self.hardware.gpus or not loading.is_causal(config):
             return
         with torch.device("meta"):
-            needed = 4 * transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-        if needed > (total := psutil.virtual_memory().total):
+            hollow = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        if (needed := 4 * hollow.num_parameters()) > (total := psutil.virtual_memory().total):
             message = (
                 f"takes {needed / 1e9:,.1f} GB in fp32, and this machine has {total / 1e9:,.1f} GB of memory"
             )

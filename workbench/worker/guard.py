@@ -1,6 +1,7 @@
 """Ends a run that has stopped learning because its steps are not finite."""
 
 import math
+import shlex
 from dataclasses import dataclass
 
 from workbench.dtypes import DTYPES
@@ -40,6 +41,5 @@ class SkipGuard:
         usual = "Often train.lr is too high"
         if dtype.loss_scaling:
             usual = f"{dtype.name} ends at {dtype.largest:,.0f}, so bf16 or fp32 may do"
-        return WorkbenchError(
-            message, fix=f"`wb doctor run:{self.run}` replays the step and names the cause. {usual}."
-        )
+        command = f"wb doctor {shlex.quote(f'run:{self.run}')}"
+        return WorkbenchError(message, fix=f"`{command}` replays the step and names the cause. {usual}.")
