@@ -26,7 +26,7 @@ SUMMARY = "A terminal workbench for training language models on DeepSpeed.\n\nSt
 
 def _has_dashboard() -> bool:
     from workbench.commands.follow import has_terminal
-    from workbench.config.project import find_root
+    from workbench.config.root import find_root
 
     return has_terminal() and find_root() is not None
 

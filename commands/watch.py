@@ -6,7 +6,7 @@ import typer
 from workbench.commands import follow
 from workbench.commands.group import command_app
 from workbench.commands.output import out
-from workbench.config.project import find_root, runs_folder
+from workbench.config.root import find_root, runs_folder
 from workbench.runs.layout import find_run
 from workbench.runs.reader import RunReader
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -62,6 +63,16 @@ def test_a_resume_undoes_later_requests_and_its_wait_is_not_training_time(tmp_pa
     assert [request["id"] for request in run.reader.requests] == ["1", "2"]
     assert run.axis("time").tolist() == [0.5, 1.5, 2, 4]
     assert run.axis("tokens").tolist() == [100, 200, 300, 400]
+
+
+def test_a_run_that_takes_a_deleted_ones_name_is_not_joined_to_it(tmp_path):
+    add_steps(attempt := live_run(tmp_path), [9.0])
+    run = Curves(RunReader(attempt.run))
+    shutil.rmtree(attempt.run.path)
+    run.poll()
+    add_steps(live_run(tmp_path), [3.0, 2.0, 1.0])
+    run.poll()
+    assert (run.reader.status, run.values("loss").tolist()) == ("running", [3, 2, 1])
 
 
 def test_where_steps_are_missing_their_tokens_still_count(tmp_path):

@@ -1,4 +1,4 @@
-"""A run's metrics as arrays. Each is made when it is first asked for, and then only extended."""
+"""A run's metrics as arrays. They are extended as it goes on."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,10 +13,10 @@ Column = tuple[np.ndarray, np.ndarray]
 """Indices into the reader's metrics, and the values there. A missing value is not a NaN."""
 
 _NUMBERS = {int, float, bool}
+_BLOCK = 512
 
 
 def _extract(entries: list[dict[str, Any]], name: str, start: int) -> Column:
-    entries = entries[start:]
     with suppress(KeyError, TypeError, ValueError):  # most metrics are a number at every step
         return np.arange(len(entries)) + start, np.fromiter(map(itemgetter(name), entries), float)
     kept = [index for index, entry in enumerate(entries) if name in entry and type(entry[name]) in _NUMBERS]
@@ -40,14 +40,22 @@ class Curves:
         if self._entries is not self.reader.metrics:  # it was resumed
             self._entries, self._count = self.reader.metrics, 0
             self._columns: dict[str, Column] = {}
-            self.names: set[str] = set()
         start = max(self._count - 1, 0)  # an evaluation arrives after its step
-        self.names.update(*self._entries[start:])
+        parts = {
+            name: [(indices[: (settled := indices.searchsorted(start))], values[:settled])]
+            for name, (indices, values) in self._columns.items()
+        }
+        # By blocks, which stay in the processor's cache for all their names.
+        for first in range(start, len(self._entries), _BLOCK):
+            block = self._entries[first : first + _BLOCK]
+            for name in set().union(*block):
+                parts.setdefault(name, []).append(_extract(block, name, first))
+        for name, pieces in parts.items():
+            indices, values = map(np.concatenate, zip(*pieces, strict=True))
+            self._columns[name] = indices, values
+        self.names = {name for name, (indices, _) in self._columns.items() if len(indices)}
         if {"tokens", "seconds"} <= self.names:
             self.names.add("speed")
-        for name, (indices, values) in self._columns.items():
-            settled, new = np.searchsorted(indices, start), _extract(self._entries, name, start)
-            self._columns[name] = np.append(indices[:settled], new[0]), np.append(values[:settled], new[1])
         self._count, self._derived = len(self._entries), dict[object, Any]()
         self.version += 1
 
@@ -60,11 +68,7 @@ class Curves:
     def column(self, name: str) -> Column:
         if name not in self.names:
             return np.empty(0, int), np.empty(0)
-        if name == "speed":
-            return self.derived(name, self._speed)
-        if name not in self._columns:
-            self._columns[name] = _extract(self.reader.metrics, name, 0)
-        return self._columns[name]
+        return self.derived(name, self._speed) if name == "speed" else self._columns[name]
 
     def _filled(self, name: str) -> np.ndarray:
         """A value for every entry: 0 where it has none."""

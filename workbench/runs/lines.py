@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-CHUNK_BYTES = 1 << 20
+BATCH_BYTES = 1 << 16
 
 
 def append(path: Path, *records: dict[str, Any]) -> None:
@@ -21,10 +21,12 @@ def append(path: Path, *records: dict[str, Any]) -> None:
 def parse(line: bytes) -> dict[str, Any]:
     """A damaged line is an empty record: it must not hide the rest of the run."""
     try:
-        # from_json is five times as fast, but refuses the lone surrogates of a file name that is not UTF-8.
-        record = json.loads(line) if b"\\ud" in line else from_json(line)
-    except (ValueError, RecursionError):
-        return {}
+        record = from_json(line)  # five times as fast as json.loads
+    except ValueError:
+        record = None
+        # It refuses the lone surrogates of a file name that is not UTF-8.
+        with suppress(ValueError, RecursionError):
+            record = json.loads(line)
     return record if isinstance(record, dict) else {}
 
 
@@ -57,11 +59,13 @@ class Tail:
         self.path = path
         self._offset = 0
 
-    def read(self) -> Iterator[bytes]:
-        with suppress(FileNotFoundError), self.path.open("rb", CHUNK_BYTES) as file:
+    def read(self) -> Iterator[list[bytes]]:
+        """A batch of lines at a time, so that a long file is never in memory whole."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                self._offset += len(line)
-                yield line
+            is_whole = True
+            while is_whole and (lines := file.readlines(BATCH_BYTES)):
+                if not (is_whole := lines[-1].endswith(b"\n")):
+                    lines.pop()
+                self._offset += sum(map(len, lines))
+                yield lines

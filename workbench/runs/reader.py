@@ -1,6 +1,7 @@
 """A run as its folder describes it, kept up to date by polling."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
@@ -19,11 +20,11 @@ _step_of = itemgetter("step")
 class RunReader:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.created = run.created()
         self._open()
         self.poll()
 
     def _open(self) -> None:
+        self.created, self._is_gone = self.run.created(), False
         attempts = self.run.attempts()
         if not attempts:
             raise WorkbenchError("has no attempts", where=self.run.path, fix="Restore it from a copy.")
@@ -43,14 +44,15 @@ class RunReader:
 
     def _read_records(self) -> bool:
         changed = False
-        for line in self._records.read():
-            self._add(parse(line))
-            changed = True
+        for lines in self._records.read():
+            self._add(map(parse, lines))
+            changed |= bool(lines)
         return changed
 
     def poll(self) -> bool:
         """Read what is new. Returns whether the metrics changed."""
         resumed = self.attempt.path.with_name(str(self.attempt.number + 1)).exists()
+        resumed |= self._is_gone and self.run.marker.exists()  # another run has taken the name
         if resumed:
             self._open()
         # Liveness, then outcome, then records: a run that ends in between is seen whole, and never as lost.
@@ -58,6 +60,7 @@ class RunReader:
             beats = heartbeats(self.attempt, self.job.nodes)
             alive, outcome = beats[0].is_alive, Outcome.read(self.attempt.outcome)
         except FileNotFoundError:
+            self._is_gone = not self.run.marker.exists()
             beats, alive, outcome = [], False, Outcome("lost", "its folder was deleted or moved")
         changed = self._read_records() or resumed
         self.pids = [pid for beat in beats for pid in beat.pids]
@@ -73,21 +76,22 @@ class RunReader:
             self.outcome = Outcome("running" if self.step > self.job.start_step else "starting")
         return changed
 
-    def _add(self, record: dict[str, Any]) -> None:
-        kind, step, metrics = record.pop("kind", None), record.get("step"), self.metrics
-        if not isinstance(step, int):
-            return
-        if kind == "request":
-            self.requests.append(record)
-        elif kind == "checkpoint":
-            self.saves.append(record)
-        elif metrics and step == metrics[-1]["step"] and kind in ("step", "eval"):
-            metrics[-1].update(record)
-        # Another trainer may evaluate at a step that it does not log.
-        elif kind == "step" or (kind == "eval" and self.is_external and step > self.step):
-            metrics.append(record)
-            if record.get("skipped"):
-                self.skipped += 1
+    def _add(self, records: Iterable[dict[str, Any]]) -> None:
+        metrics, last = self.metrics, self.step
+        for record in records:
+            kind, step = record.pop("kind", None), record.get("step")
+            if type(step) is not int:
+                continue
+            if step == last and metrics and kind in ("step", "eval"):
+                metrics[-1].update(record)
+            # Another trainer may evaluate at a step that it does not log.
+            elif kind == "step" or (kind == "eval" and self.is_external and step > last):
+                metrics.append(record)
+                last = step
+                if record.get("skipped"):
+                    self.skipped += 1
+            elif kind in ("request", "checkpoint"):
+                (self.requests if kind == "request" else self.saves).append(record)
 
     @property
     def is_external(self) -> bool:

@@ -33,11 +33,15 @@ class Tensors:
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name == "largest":
-            return np.maximum(np.abs(self["min"]), np.abs(self["max"]))
+            return self._largest
         return self.values[:, STORED.index(name)]
 
     def is_known(self, name: str) -> np.ndarray:
         return self.known[:, STORED.index("max" if name == "largest" else name)]
+
+    @cached_property
+    def _largest(self) -> np.ndarray:
+        return np.maximum(np.abs(self["min"]), np.abs(self["max"]))
 
     @cached_property
     def sizes(self) -> np.ndarray:

@@ -1,12 +1,11 @@
 """The alerts, above the overview's chart."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from rich.text import Text
 
 from workbench.runs.curves import Curves
-from workbench.tui.canvas import Canvas, Line, clickable, spread
+from workbench.tui.canvas import Canvas, clickable, spread
 from workbench.views.alerts import alerts, as_text
 from workbench.views.palette import Palette
 
@@ -23,8 +22,8 @@ class Alerts(Canvas):
     def _keys(self, keys: str, meaning: str) -> Text:
         return Text.assemble((keys, f"bold {self.palette.orange}"), (f" {meaning}", self.palette.muted))
 
-    def draw(self, width: int, height: int) -> Iterable[Line]:
-        room, lines, is_cut = max(self.screen.size.height // SHARE_OF_SCREEN, 1), list[Text](), False
+    def draw(self, width: int, height: int) -> list[Text]:
+        room, lines, is_cut = max(self.app.size.height // SHARE_OF_SCREEN, 1), list[Text](), False
         for alert in alerts(self.watched.run):
             text = as_text(alert, self.palette)
             if not lines and self.watched.reader.outcome.error:
@@ -38,10 +37,12 @@ class Alerts(Canvas):
         if is_cut or len(lines) > room or any(line.cell_len > width for line in lines):
             lines = lines[:room]
             lines[-1] = spread(lines[-1], clickable(self._keys("a", "more"), "screen.alerts"), width)
-        self.styles.height = len(lines)
         return lines
 
     def show(self) -> None:
-        self.display = bool(alerts(self.watched.run))
-        if self.display:
-            super().show()
+        lines = self.draw(max(self.app.size.width - self.gutter.width, 1), 0)
+        self.display, self.styles.height = bool(lines), len(lines)
+        super().show()
+
+    def on_resize(self) -> None:
+        self.show()

@@ -36,6 +36,8 @@ def spread(left: Text, right: Text, width: int) -> Text:
 class Drawn(Widget):
     ALLOW_SELECT = False
     IS_BAR = False
+    _shown_at = Size()
+    _titles: object = None
 
     def __init__(self, watched: Watched, **options: Any) -> None:
         super().__init__(**options)
@@ -46,16 +48,23 @@ class Drawn(Widget):
         return PALETTES.get(self.app.theme, DARK)
 
     def show(self) -> None:
-        """Draw it again from what is watched."""
+        """Draw it again from what is watched, unless it is hidden."""
+        self._shown_at = self.size
+        if self.size.width > 2 and self.size.height:
+            self.redraw(*self.size)
+
+    def redraw(self, width: int, height: int) -> None:
+        raise NotImplementedError
 
     def stamp(self) -> object:
         """Changes when something that it shows has, other than the metrics and the status."""
 
     def on_resize(self) -> None:
-        self.show()
+        if self.size != self._shown_at:  # a scroll bar that comes or goes sends one too
+            self.show()
 
     def entitle(self, title: Text, subtitle: Text | None = None) -> None:
-        if (titles := (title.markup, subtitle and subtitle.markup)) != getattr(self, "_titles", None):
+        if (titles := (title.markup, subtitle and subtitle.markup)) != self._titles:
             self._titles, self.border_title, self.border_subtitle = titles, title, subtitle or None
 
     def lines_of(self, renderable: RenderableType, width: int) -> list[list[Segment]]:
@@ -84,17 +93,15 @@ class Canvas(Drawn):
     def draw(self, width: int, height: int) -> Iterable[Line]:
         raise NotImplementedError
 
-    def show(self) -> None:
-        width, height = self.size
-        if width and height:
-            strips = [self.strip(line, width) for line in self.draw(width, height)]
-            strips += [self.strip([], width)] * (height - len(strips))
-            changed = [
-                y for y, (new, old) in enumerate(zip_longest(strips, self._strips)) if not old or new != old
-            ]
-            self._strips = strips
-            if changed:
-                self.refresh(Region(0, changed[0], width, changed[-1] - changed[0] + 1))
+    def redraw(self, width: int, height: int) -> None:
+        strips = [self.strip(line, width) for line in self.draw(width, height)]
+        strips += [self.strip([], width)] * (height - len(strips))
+        changed = [
+            y for y, (new, old) in enumerate(zip_longest(strips, self._strips)) if not old or new != old
+        ]
+        self._strips = strips
+        if changed:
+            self.refresh(Region(0, changed[0], width, changed[-1] - changed[0] + 1))
 
     def render_line(self, y: int) -> Strip:
         return self._strips[y] if y < len(self._strips) else self.strip([], self.size.width)
@@ -104,6 +111,7 @@ class Pager(Drawn, ScrollView, can_focus=True):
     """A canvas that is as tall as its lines, and scrolls."""
 
     lines: Sequence[Any] = ()
+    _seen: Sequence[Strip] = ()
 
     def draw(self, width: int, height: int) -> Sequence[Any]:
         raise NotImplementedError
@@ -115,14 +123,19 @@ class Pager(Drawn, ScrollView, can_focus=True):
     def width(self) -> int:
         return self.size.width - self.styles.scrollbar_size_vertical - 1
 
-    def show(self) -> None:
-        if self.width > 0:
-            self.lines = self.draw(self.width, self.size.height)
-            self.resize_to(len(self.lines))
+    def redraw(self, width: int, height: int) -> None:
+        self.lines = self.draw(self.width, height)
+        self.resize_to(len(self.lines))
 
     def resize_to(self, height: int) -> None:
-        self.refresh(layout=height != self.virtual_size.height)
-        self.virtual_size = Size(0, height)
+        """Called when the lines are new. Nothing is sent to the terminal if those in view look the same."""
+        if height != self.virtual_size.height:
+            self.virtual_size = Size(0, height)
+            self.refresh(layout=True)
+        seen = [self.render_line(y) for y in range(self.size.height)]
+        if seen != self._seen:
+            self._seen = seen
+            self.refresh()
 
     def render_line(self, y: int) -> Strip:
         index = self.scroll_offset.y + y

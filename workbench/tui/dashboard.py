@@ -30,8 +30,6 @@ LINGER_SECONDS = 2.0
 
 class Dashboard(App[None]):
     CSS_PATH = "dashboard.tcss"
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("t", "toggle_dark", "theme", tooltip="Switch between dark and light"),
         Binding("p", "picture", "picture", tooltip="Save this view as an SVG picture"),
@@ -110,27 +108,23 @@ class Dashboard(App[None]):
             self.set_timer(LINGER_SECONDS, self.exit)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
-        for node, binding, *_ in {
-            each.binding.action: each for each in screen.active_bindings.values()
-        }.values():
-            if binding.tooltip and binding.action != "command_palette":
+        by_action = {each.binding.action: each for each in screen.active_bindings.values()}
+        for action, (node, binding, *_) in by_action.items():
+            if binding.tooltip and action != "command_palette":
                 yield SystemCommand(
-                    binding.tooltip, f"key: {key_of(binding)}", partial(self.run_action, binding.action, node)
+                    binding.tooltip, f"key: {key_of(binding)}", partial(self.run_action, action, node)
                 )
 
     def action_toggle_dark(self) -> None:
         self.theme = themes.LIGHT if self.current_theme.dark else themes.DARK
 
     def action_help(self) -> None:
-        first = self.base.pane
-        self.push_screen(Page("keys", partial(help_page, sections(type(first), self.BINDINGS))))
+        self.push_screen(Page("keys", partial(help_page, sections(type(self.base.pane), self.BINDINGS))))
 
     def action_picture(self) -> None:
-        name = (
-            f"{self.base.watched.reader.run.name}-{self.base.banner.view}"
-            if isinstance(self.base, RunScreen)
-            else "runs"
-        )
+        name = "runs"
+        if isinstance(self.base, RunScreen):
+            name = f"{self.base.watched.reader.run.name}-{self.base.banner.view}"
         path = next(path for number in count(1) if not (path := Path(f"wb-{name}-{number}.svg")).exists())
         try:
             write_text(path, self.export_screenshot(title=printable(name), simplify=True))

@@ -12,6 +12,7 @@ from typing import Any
 from textual.app import App
 from textual.widgets import Input
 
+from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.runs.create import check_name, free_name
 from workbench.runs.layout import Run
@@ -71,8 +72,6 @@ class Launcher:
         )
 
     async def _launch(self, heading: str, arguments: list[str]) -> None:
-        from workbench.config.project import runs_folder
-
         here = Path.cwd() if runs_folder().resolve() == self.folder.resolve() else self.folder.parent
         self.underway.append(heading)
         # Files and a session of its own, so that it goes on if the dashboard is closed meanwhile.

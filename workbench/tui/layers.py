@@ -14,7 +14,7 @@ from workbench.runs.layers import pooled
 from workbench.runs.step_files import size_of
 from workbench.tui.canvas import Canvas, Line, spread
 from workbench.tui.pane import Pane
-from workbench.tui.parameters import MEANINGS, no_statistics
+from workbench.tui.tensor_table import MEANINGS, no_statistics
 from workbench.views import ticks
 from workbench.views.heat import Heat, middle_of
 from workbench.views.plot import style_of

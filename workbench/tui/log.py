@@ -39,7 +39,7 @@ def _read(path: Path, search: str, count: int) -> list[str]:
 class LogLines(Pager):
     def __init__(self, watched: Watched) -> None:
         super().__init__(watched, classes="panel")
-        self.search, self.choice = "", 0
+        self.search, self.choice, self._end = "", 0, 0
         self._read_from: object = None
 
     @property
@@ -81,10 +81,10 @@ class LogLines(Pager):
             "No line matches" if self.search else "Nothing is logged", width, height
         )
 
-    def show(self) -> None:
-        follows = self.scroll_offset.y >= getattr(self, "_end", 0)
-        super().show()
-        self._end = max(len(self.lines) - self.size.height, 0)
+    def redraw(self, width: int, height: int) -> None:
+        follows = self.scroll_offset.y >= self._end
+        super().redraw(width, height)
+        self._end = max(len(self.lines) - height, 0)
         if follows:
             self.call_after_refresh(self.scroll_to, y=self._end, animate=False)
 

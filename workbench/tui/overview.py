@@ -13,26 +13,16 @@ from workbench.tui.chart import Chart
 from workbench.tui.charting import Charting
 from workbench.tui.comparison import Comparison
 from workbench.tui.log import LogLines
-from workbench.tui.parameters import TensorTable
+from workbench.tui.tensor_table import TensorTable
 from workbench.views import metrics
 from workbench.views.runs import happenings
 from workbench.views.text import inline
 
 SIDE_CHARTS = 3
-MOST_CHARTS = 16
 VITALS = (
-    "reward",
-    "eval_reward",
-    "kl",
-    "loss",
-    "eval_loss",
-    "accuracy",
-    "eval_accuracy",
-    "grad_norm",
-    "lr",
-    "speed",
-    "loss_scale",
-)
+    "reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy",
+    "grad_norm", "lr", "speed", "loss_scale",
+)  # fmt: skip
 CHART_SIZE = (38, 9)
 
 
@@ -45,7 +35,7 @@ class Vitals(Canvas):
         names = [watched.metric, f"eval_{watched.metric}", *(name for name in VITALS if name not in hidden)]
         names = [name for name in dict.fromkeys(names) if name in run.names]
         cells = []
-        if watched.cursor is not None:
+        if watched.cursor is not None and len(run.steps):
             entry = watched.reader.metrics[run.index_of(watched.cursor)]
             said = " · ".join([f"{entry['step']:,}", *happenings(watched.reader, entry)])
             cells.append(("at step", said, palette.text))
@@ -57,11 +47,9 @@ class Vitals(Canvas):
         while sum(sizes) - 2 > width and len(sizes) > 1:
             sizes.pop()
         spare = min((width + 2 - sum(sizes)) // len(sizes), 10)
-        shown = list(zip(cells, sizes, strict=False))
-        yield Text().join(inline(cell[0].ljust(size + spare), palette.muted) for cell, size in shown)[:width]
-        yield Text().join(inline(cell[1].ljust(size + spare), f"bold {cell[2]}") for cell, size in shown)[
-            :width
-        ]
+        shown = [(*cell, size + spare) for cell, size in zip(cells, sizes, strict=False)]
+        yield Text().join(inline(name.ljust(size), palette.muted) for name, _, _, size in shown)[:width]
+        yield Text().join(inline(text.ljust(size), f"bold {look}") for _, text, look, size in shown)[:width]
 
 
 class Overview(Charting):
@@ -90,7 +78,7 @@ class Overview(Charting):
 
 class AllCurves(Charting):
     def compose(self) -> ComposeResult:
-        yield Grid(*(Chart(self.watched) for _ in range(MOST_CHARTS)))
+        yield Grid()
 
     def on_resize(self) -> None:
         self.show()
@@ -106,7 +94,9 @@ class AllCurves(Charting):
         page = names[start : start + count]
         columns = min(most_columns, max(math.ceil(len(page) / most_rows), round(len(page) ** 0.5)))
         grid.styles.grid_size_columns = columns
-        for index, chart in enumerate(self.query(Chart)):
+        charts = [*self.query(Chart)]
+        added = [Chart(self.watched) for _ in page[len(charts) :]]
+        for index, chart in enumerate(charts + added):
             chart.metric, chart.display = page[index] if index < len(page) else "", index < len(page)
             chart.styles.column_span = 1 + (-len(page) % columns if index == 0 else 0)
             chart.set_class(chart.metric == self.watched.metric, "-chosen")
@@ -116,3 +106,4 @@ class AllCurves(Charting):
                 else ""
             )
         super().show()
+        grid.mount_all(added)

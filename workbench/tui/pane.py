@@ -15,6 +15,9 @@ class Pane(Vertical, inherit_bindings=False):
         super().__init__(**options)
         self.watched = watched
 
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        """No style depends on it, and Textual would restyle every child."""
+
     def show(self) -> None:
         for widget in self.query(Drawn):
             widget.show()

@@ -23,6 +23,7 @@ from workbench.tui.settings import Settings
 from workbench.tui.system import System
 from workbench.tui.watched import Watched
 
+WIDTHS, HEIGHTS = [(0, "-narrow"), (130, "-wide")], [(0, "-short"), (34, "-tall")]
 VIEWS: dict[str, type[Pane]] = {
     "overview": Overview,
     "curves": AllCurves,
@@ -37,6 +38,7 @@ VIEWS: dict[str, type[Pane]] = {
 
 class RunScreen(Screen[None]):
     AUTO_FOCUS = ""
+    HORIZONTAL_BREAKPOINTS, VERTICAL_BREAKPOINTS = WIDTHS, HEIGHTS
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
             Binding(str(digit), f"view('{view}')", show=False, tooltip=f"View: {view}")
@@ -66,6 +68,9 @@ class RunScreen(Screen[None]):
         yield from (self.banner, self.pane, KeyBar(self.watched))
 
     def on_mount(self) -> None:
+        # Textual sets these only after a first layout, for which every chart would be drawn in vain.
+        for size, breakpoints in zip(self.app.size, (WIDTHS, HEIGHTS), strict=True):
+            self.add_class(max(each for each in breakpoints if each[0] <= size)[1])
         self.pane.take_focus()
 
     def on_screen_resume(self) -> None:

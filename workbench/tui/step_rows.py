@@ -134,7 +134,7 @@ class StepRows(ModalScreen[None]):
 
     def on_mount(self) -> None:
         if self.watched.reader.job.data:
-            self.run_worker(self._load_texts, thread=True)
+            self.run_worker(self._load_texts, thread=True, exit_on_error=False)
 
     def _load_texts(self) -> None:
         from workbench.views.row_texts import RowTexts  # slow to import, and seldom needed
@@ -152,9 +152,10 @@ class StepRows(ModalScreen[None]):
     def action_step(self, direction: int) -> None:
         run = self.watched.run
         index = run.index_of(self.watched.cursor or 0) + direction
-        self.watched.cursor = int(run.steps[min(max(index, 0), len(run.steps) - 1)])
-        self.rows.show()
-        self.rows.select(0)
+        if 0 <= index < len(run.steps):
+            self.watched.cursor = int(run.steps[index])
+            self.rows.show()
+            self.rows.select(0)
 
     def action_sort(self) -> None:
         if keys := self.rows.keys:

@@ -52,6 +52,7 @@ class Table(Pager):
         Binding("end", "page(1000000)", show=False),
     ]
     cursor, sort, descending = 0, "", False
+    _notice: Sequence[Line] = ()
 
     class Moved(Message):
         pass
@@ -79,25 +80,22 @@ class Table(Pager):
     def row(self) -> Any:
         return self.lines[self.cursor] if self.cursor < len(self.lines) else None
 
-    def show(self) -> None:
-        if self.width > 0:
-            before, self._strips = self.row, dict[int, Strip]()
-            self.lines = self.draw(self.width, self.size.height)
-            self.widths = fit(self.columns(), self.width - 1)
-            self.resize_to(len(self.lines) + 1)
-            self._notice = [] if self.lines else self.notice(self.empty(), self.width, self.size.height)
-            # The cursor stays with its row when the order changes.
-            index = self.lines.index(before) if before is not None and before in self.lines else self.cursor
-            self.select(index, scroll=index != self.cursor)
+    def redraw(self, width: int, height: int) -> None:
+        before, self._strips = self.row, dict[int, Strip]()
+        self.lines = self.draw(self.width, height)
+        self.widths = fit(self.columns(), self.width - 1)
+        self._notice = [] if self.lines else self.notice(self.empty(), self.width, height)
+        self.resize_to(len(self.lines) + 1)
+        # The cursor stays with its row when the order changes.
+        index = self.lines.index(before) if before is not None and before in self.lines else self.cursor
+        self.select(index, scroll=index != self.cursor)
 
     def select(self, index: int, scroll: bool = True) -> None:
-        if not self.size.width:
-            return
         before, self.cursor = self.cursor, max(0, min(index, len(self.lines) - 1))
         if scroll and self.can_focus:
             top = min(self.cursor, max(self.scroll_offset.y, self.cursor - self.size.height + 2))
             self.scroll_to(y=top, animate=False, immediate=True)
-        for moved in (before, self.cursor):
+        for moved in (before, self.cursor) if before != self.cursor else ():
             self._strips.pop(moved, None)
             self.refresh_line(moved + 1)
         self.post_message(self.Moved())
@@ -137,8 +135,7 @@ class Table(Pager):
     def render_line(self, y: int) -> Strip:
         index, width = self.scroll_offset.y + y - 1, self.size.width
         if not self.lines:
-            notice = getattr(self, "_notice", [])
-            return self.strip(notice[y] if y < len(notice) else [], width)
+            return self.strip(self._notice[y] if y < len(self._notice) else [], width)
         if y == 0:
             return self.strip(self._joined([*map(self._heading, self.widths)]), width)
         if index >= len(self.lines):

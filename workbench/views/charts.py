@@ -54,6 +54,15 @@ def events(run: Curves, palette: Palette) -> list[tuple[str, np.ndarray, str, st
     return [(name, np.array(steps, float), glyph, look) for name, steps, glyph, look in kinds if len(steps)]
 
 
+def _smoothed(
+    x: np.ndarray, y: np.ndarray, window: int, view: tuple[float, float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Only what is in view, with the neighbours that it needs."""
+    start, end = np.searchsorted(x, view)
+    part = slice(max(start - window, 0), end + window + 1)
+    return x[part], smooth(y[part], window)
+
+
 def chart(name: str, runs: Sequence[Curves], shown: Curves, framing: Framing, palette: Palette) -> Plot:
     """Of `runs`, `shown` is on top and has its marks on the axis."""
     raw, lines, points = [], [], []
@@ -61,10 +70,11 @@ def chart(name: str, runs: Sequence[Curves], shown: Curves, framing: Framing, pa
     for index, run in sorted(enumerate(runs), key=lambda pair: pair[1] is shown):
         colour = palette.series(index) if len(runs) > 1 else palette.of_metric(name)
         x, (at, y) = run.axis(framing.axis), run.column(name)
+        own = x if len(at) == len(x) else x[at]
         if window > 1 and len(y) > 2:
-            raw.append(Line(x[at], y, palette.faded(colour)))
-            y = smooth(y, window)
-        lines.append(Line(x[at], y, colour))
+            raw.append(Line(own, y, palette.faded(colour)))
+            own, y = _smoothed(own, y, window, framing.window(runs))
+        lines.append(Line(own, y, colour))
         at, y = run.column(f"eval_{name}")
         if name != "loss" or not metrics.learns_from_rewards(run):  # there it is another quantity
             in_view = np.ptp(np.searchsorted(x[at], framing.window(runs)))

@@ -28,7 +28,7 @@ EXACT = ("lr", "loss_scale")
 """Set and not measured, so never smoothed."""
 _SHARES = ("accuracy", "finished", "no_signal", "clipped")
 _NOT_CURVES = {
-    "step", "time", "tokens", "seconds", "skipped", "phases", "loss_by_source",
+    "step", "time", "tokens", "seconds", "skipped",
     # Other trainers' counters, and their own names for metrics that are recorded under wb's too.
     "epoch", "runtime", "samples_per_second", "steps_per_second", "num_tokens", "num_input_tokens_seen",
     "learning_rate", "rewards/accuracies", "rewards/margins", "completions/mean_length",

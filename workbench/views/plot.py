@@ -47,6 +47,12 @@ class Picture:
     def __init__(self, plot: Plot, width: int, height: int) -> None:
         self.plot, self.rows = plot, max(height - 2, 1)
         lines = [(line, *self._in_view(line)) for line in plot.lines]
+        # A log axis has no place for a negative reward. A rate of zero is left out.
+        self.log = (
+            plot.log and not any((y < 0).any() for *_, y in lines) and any((y > 0).any() for *_, y in lines)
+        )
+        if self.log:
+            lines = [(line, x, np.log10(np.where(y > 0, y, np.nan))) for line, x, y in lines]
         self._scale(lines)
         count = min(max(self.rows // 2, 2), 10)
         self._labels = {
@@ -71,16 +77,13 @@ class Picture:
         )
         part = slice(start, end) if line.marker else slice(max(start - 1, 0), end + 1)
         y = line.y[part]
-        return line.x[part], np.where(np.isfinite(y), y.clip(-_LARGEST, _LARGEST), np.nan)
+        if not -_LARGEST < y.min(initial=0) <= y.max(initial=0) < _LARGEST:
+            y = np.where(np.isfinite(y), y.clip(-_LARGEST, _LARGEST), np.nan)
+        return line.x[part], y
 
     def _scale(self, lines: list[tuple[Line, np.ndarray, np.ndarray]]) -> None:
-        # A log axis has no place for a negative reward. A rate of zero is left out.
-        self.log = self.plot.log and not any((y < 0).any() for *_, y in lines)
-        self.log = self.log and any((y > 0).any() for *_, y in lines)
         extremes = []
         for line, x, y in lines:
-            if self.log:
-                y[:] = np.log10(np.where(y > 0, y, np.nan))
             seen = y if line.marker else np.concatenate(raster.spans(x, y, np.array(self.plot.window, float)))
             extremes += [*seen[np.isfinite(seen)]]
         low, high = self.plot.limits or (float(min(extremes, default=0)), float(max(extremes, default=1)))
