@@ -44,8 +44,9 @@ class HeatMap(Canvas):
         name = measures[self.measure % len(measures)]
         source = tensors, name, self.by_kind, self.is_relative, width, height, palette
         if not self.heat or self._drawn_from != source:
-            self._drawn_from, self.steps = source, tensors.steps
-            self.groups, self.values = pooled(tensors, name, self.by_kind)
+            self.groups, values = pooled(tensors, name, self.by_kind)
+            known = tensors.is_known(name).any(1)  # a resume's first record has no gradient
+            self._drawn_from, self.steps, self.values = source, tensors.steps[known], values[:, known]
             self.left = min(max(map(len, self.groups)), width // 4) + 2
             self.heat = Heat(self.values, self.is_relative, width - self.left, height - 2, palette)
         about = " by kind and step" if self.by_kind else " by layer and step"
@@ -74,7 +75,10 @@ class HeatMap(Canvas):
         cells, cursor = [" "] * width, middle_of(heat.columns, self.column % len(steps))
         cells[cursor] = "▴"
         for value, label in ticks.linear(steps[0], max(steps[-1], steps[0] + 1), width // 12, whole=True):
-            start = max(middle_of(heat.columns, int(steps.searchsorted(value))) - len(label) // 2, 0)
+            record = int(np.abs(steps - value).argmin())
+            if abs(steps[record] - value) > (steps[-1] - steps[0]) / 100:
+                label = str(steps[record])
+            start = max(middle_of(heat.columns, record) - len(label) // 2, 0)
             if start + len(label) <= width and set(cells[max(start - 1, 0) : start + len(label) + 1]) == {
                 " "
             }:

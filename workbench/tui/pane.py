@@ -23,7 +23,7 @@ class Pane(Vertical, inherit_bindings=False):
             widget.show()
 
     def stamp(self) -> object:
-        return [widget.stamp() for widget in self.query(Drawn) if widget.size.width]
+        return [widget.stamp() for widget in self.query(Drawn)]
 
     def take_focus(self) -> None:
         self.screen.set_focus(next((each for each in self.query(Drawn) if each.can_focus), self), False)

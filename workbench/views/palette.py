@@ -6,8 +6,11 @@ from functools import cache
 
 from rich.color import Color, blend_rgb
 
-# Cividis, which was made to look the same with any colour vision, and gets lighter all the way.
-_CIVIDIS = ("#00224e", "#2a3f6d", "#575d6d", "#7d7c78", "#a59c74", "#d2c060", "#fee838")
+# Lighter all the way, for any colour vision, and out of the 256 colours that tmux and SSH often leave.
+_RAMP = (
+    "#00005f", "#000087", "#0000af", "#005f87", "#005faf", "#0087af", "#00afaf",
+    "#5fafaf", "#5fd7af", "#87d787", "#afd787", "#d7d787", "#ffff5f",
+)  # fmt: skip
 HEAT_LEVELS = 24
 
 
@@ -17,8 +20,8 @@ def mix(first: str, second: str, share: float) -> str:
 
 
 def heat(level: int) -> str:
-    index, share = divmod(level / HEAT_LEVELS * (len(_CIVIDIS) - 1), 1)
-    return mix(_CIVIDIS[int(index)], _CIVIDIS[int(index) + 1], share)
+    index, share = divmod(level / HEAT_LEVELS * (len(_RAMP) - 1), 1)
+    return mix(_RAMP[int(index)], _RAMP[int(index) + 1], share)
 
 
 @dataclass(frozen=True)
