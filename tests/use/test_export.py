@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from functools import partial
 from unittest.mock import Mock
 
 import peft
@@ -166,7 +167,10 @@ def test_too_little_disk_stops_it_and_too_little_memory_stops_only_the_check(run
     assert "not enough disk space" in run(tmp_path, "export", "tiny", "b", expect=2)[1]
 
 
-def test_a_terminated_export_leaves_nothing(run, tmp_path, monkeypatch):
+def test_a_terminated_export_leaves_nothing(run, tmp_path, monkeypatch, request):
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    )
     monkeypatch.setattr(exporting, "_compare", lambda *_: signal.raise_signal(signal.SIGTERM))
     run(tmp_path, "export", "tiny", "out", expect=143)
     assert not list(tmp_path.iterdir())
