@@ -13,7 +13,7 @@ from workbench.worker.recorder import Recorder
 from workbench.worker.sampling import Answer
 
 PROMPTS, OPENING_TOKENS, TRIAL_TOKENS = 3, 32, 3
-SHARE_OF_RUN, LEAST_SECONDS = 0.005, 1.0  # what `auto` may spend before the last step
+SHARE_OF_RUN, LEAST_SECONDS = 0.01, 1.0  # what `auto` may spend
 
 
 def _prompt_of(example: Example) -> np.ndarray:
@@ -59,7 +59,8 @@ class Samples:
             trial = [Answer(np.array([token]), TRIAL_TOKENS) for token in range(PROMPTS)]
             self._cost = self._answer(trial) * self.settings.max_new_tokens / TRIAL_TOKENS
         allowed = max(SHARE_OF_RUN * step_seconds * self.context.job.steps, LEAST_SECONDS)
-        return not self.objective.engine.sum_over_ranks(self._spent + self._cost > allowed)
+        with_the_last = self._spent + 2 * self._cost
+        return not self.objective.engine.sum_over_ranks(with_the_last > allowed)
 
     def _is_due(self, step: int, step_seconds: float) -> bool:
         every, steps = self.settings.every, self.context.job.steps
