@@ -54,7 +54,8 @@ def take(attempt: Attempt) -> list[dict[str, Any]]:
 def rate_changes(run: Run) -> list[dict[str, Any]]:
     """The set-lr records that count, by step. Each replaces older ones that apply from a later step."""
     changes: list[dict[str, Any]] = []
-    seen, rate = set(), None
+    seen: set[str] = set()
+    rate: float | None = None
     for attempt in run.attempts():
         before, rate = rate, Job.read(attempt).settings["train"]["lr"]
         if rate != before:  # a run with no checkpoint may start again with another train.lr

@@ -4,6 +4,7 @@ They are not the engine's own, which would log one rank's share of the loss agai
 """
 
 import os
+from importlib import import_module
 from typing import Any
 
 from deepspeed.monitor.config import get_monitor_config
@@ -14,7 +15,8 @@ from workbench.runs.layout import Attempt
 
 
 def _events(kind: str, values: dict[str, Any]) -> list[tuple[str, float, int]]:
-    section, flat = {"step": "train", "eval": "eval"}[kind], {}
+    section = {"step": "train", "eval": "eval"}[kind]
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
             flat |= {f"{name}/{part}": number for part, number in value.items()}
@@ -42,10 +44,9 @@ class Monitors:
             # Reopened so that TensorBoard forgets the steps that a resume does again.
             board.summary_writer.close()
             board.summary_writer.purge_step = job.start_step + 1
-        if self._master.wandb_monitor:
-            import wandb
-
-            wandb.config.update(job.settings)
+        self._wandb = import_module("wandb") if self._master.wandb_monitor else None
+        if self._wandb:
+            self._wandb.config.update(job.settings)
 
     def write(self, kind: str, values: dict[str, Any]) -> None:
         if self._master.enabled and kind in ("step", "eval"):
@@ -57,7 +58,5 @@ class Monitors:
 
     def close(self, failed: bool) -> None:
         """The worker ends without running exit handlers."""
-        if self._master.wandb_monitor:
-            import wandb
-
-            wandb.finish(exit_code=int(failed))
+        if self._wandb:
+            self._wandb.finish(exit_code=int(failed))
