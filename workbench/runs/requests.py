@@ -6,6 +6,7 @@ import signal
 import time
 import uuid
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -60,7 +61,8 @@ def rate_changes(run: Run) -> list[dict[str, Any]]:
         before, rate = rate, Job.read(attempt).settings["train"]["lr"]
         if rate != before:  # a run with no checkpoint may start again with another train.lr
             changes = []
-        for record in (parse(line) for line in Tail(attempt.records).read() if b'"set-lr"' in line):
+        written = chain.from_iterable(Tail(attempt.records).read())
+        for record in (parse(line) for line in written if b'"set-lr"' in line):
             if record.pop("kind", None) == "request" and record["id"] not in seen:
                 seen.add(record["id"])
                 changes = [*(change for change in changes if change["step"] < record["step"]), record]
