@@ -1,17 +1,20 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.cli import call, wb
-from tests.projects import project_at, write_project
+from tests.projects import write_project
+from workbench.commands.starting import Start
+from workbench.config import starter
+from workbench.config.project import Override
 from workbench.ds import keys
 from workbench.ds.check import check, check_file
-from workbench.ds.hardware import Hardware
-from workbench.ds.plan import make_plan
-from workbench.ds.render import render
 from workbench.errors import WorkbenchError
+from workbench.launch.cluster import Cluster
 
 BASE = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
 
@@ -173,11 +176,15 @@ def test_auto_bucket_sizes_follow_the_model_and_are_whole(run, tmp_path):
     assert config["zero_optimization"]["stage3_prefetch_bucket_size"] == 3686
 
 
-def test_a_slip_that_a_run_was_trained_with_does_not_stop_it_from_going_on(tmp_path):
-    project = project_at(tmp_path, {"deepspeed.overrides.steps_per_prnt": 5})
-    plan = make_plan(project, Hardware())[0]
-    before = render(project_at(tmp_path), plan)[0]
+def test_a_slip_that_a_stored_run_was_trained_with_does_not_stop_it_from_going_on(tmp_path):
+    root = shutil.copytree(Path(__file__).parents[1] / "runs/format-1", tmp_path / "project")
+    (root / "data").mkdir()
+    (root / "data/train.jsonl").write_text(starter.conversations())
+    slip, run = Override(("deepspeed", "overrides", "steps_per_prnt"), 5, "--set"), root / "runs/stored"
     with pytest.raises(WorkbenchError, match="steps_per_print"):
-        render(project, plan, trained_with=before)
-    (finding,) = render(project, plan, trained_with=before | {"steps_per_prnt": 5})[1]
-    assert finding.level == "warning"
+        Start.of([slip], None, str(run)).draft(Cluster())
+    trained_with = json.loads((run / "deepspeed.json").read_text()) | {"steps_per_prnt": 5}
+    (run / "deepspeed.json").write_text(json.dumps(trained_with))
+    draft = Start.of([slip], None, str(run)).draft(Cluster())
+    assert draft.deepspeed == trained_with
+    assert [x.level for x in draft.findings if "steps_per_print" in x.message] == ["warning"]
