@@ -96,7 +96,7 @@ def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
     if commands:
         yield Text(f"The fastest choice that fits, {passes}:", "bold")
     else:
-        yield Text(f"The present settings are the fastest choice that fits, {passes}.", "bold green")
+        yield Text(f"What is set is the fastest choice that fits, {passes}.", "bold green")
 
 
 def report(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
