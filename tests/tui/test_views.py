@@ -53,8 +53,8 @@ def test_parameters_are_searched_and_sorted_and_faults_come_first(tmp_path):
     lines.append(attempt.parameters, *({"step": step, **values} for step in (1, 2, 3)))
 
     async def script(user):
-        await user.after("3", "1 dead · 1 near overflow · 1 not finite")
-        await listed(user, "dead", "huge", "broken", "fine", "frozen")
+        await user.after("3", "1 not finite · 1 near overflow · 1 dead")
+        await listed(user, "broken", "huge", "dead", "fine", "frozen")
         await user.press("s", "s")
         await listed(user, "fine", "frozen", "broken", "huge", "dead")
         await user.after("down", "Frozen, or not recorded")

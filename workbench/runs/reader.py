@@ -88,7 +88,7 @@ class RunReader:
             elif kind == "step" or (kind == "eval" and self.is_external and step > last):
                 metrics.append(record)
                 last = step
-                if record.get("skipped"):
+                if record.setdefault("skipped", False):
                     self.skipped += 1
             elif kind in ("request", "checkpoint"):
                 (self.requests if kind == "request" else self.saves).append(record)

@@ -16,6 +16,7 @@ from workbench.runs.step_files import Content, line_at, offset_of, size_of, span
 MOST_PROBES = 256
 MOST_BYTES = 12 << 20
 NEAR_OVERFLOW = 0.5
+FAULTS = ("not finite", "near overflow", "bad gradient", "dead")
 STORED = ("mean", "std", "min", "max", "nonfinite", "grad_norm", "update_ratio")
 
 
@@ -53,14 +54,14 @@ class Tensors:
         if not len(self.steps):
             return [""] * len(self.names)
         limits = [DTYPES.get(canonical(dtype), DTYPES["fp32"]).largest for dtype in self.dtypes]
-        tests = {
-            "not finite": self["nonfinite"][-1] > 0,
-            "near overflow": self["largest"][-1] > np.array(limits) * NEAR_OVERFLOW,
-            "bad gradient": self.is_known("grad_norm")[-1] & ~np.isfinite(self["grad_norm"][-1]),
+        tests = [
+            self["nonfinite"][-1] > 0,
+            self["largest"][-1] > np.array(limits) * NEAR_OVERFLOW,
+            self.is_known("grad_norm")[-1] & ~np.isfinite(self["grad_norm"][-1]),
             # One record is not enough: LoRA's A has no gradient until B has left zero.
-            "dead": (self["grad_norm"][-3:] == 0).all(0) & (len(self.steps) > 1),
-        }
-        return np.select(list(tests.values()), list(tests), "").tolist()
+            (self["grad_norm"][-3:] == 0).all(0) & (len(self.steps) > 1),
+        ]
+        return np.select(tests, FAULTS, "").tolist()
 
 
 def _arrays(record: dict[str, Any], count: int) -> tuple[int, np.ndarray, np.ndarray] | None:

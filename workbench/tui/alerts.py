@@ -24,12 +24,14 @@ class Alerts(Canvas):
 
     def draw(self, width: int, height: int) -> list[Text]:
         room, lines, is_cut = max(self.app.size.height // SHARE_OF_SCREEN, 1), list[Text](), False
+        has_keys = False
         for alert in alerts(self.watched.run):
             text = as_text(alert, self.palette)
             if not lines and self.watched.reader.outcome.error:
                 lines += text.wrap(self.app.console, width)
                 continue
-            if alert.has_rows and self.watched.metric == "loss":
+            if alert.has_rows and self.watched.metric == "loss" and not has_keys:
+                has_keys = True
                 text.append("  ").append_text(self._keys("s ⏎", "its rows"))
             if text.cell_len > width:
                 text, is_cut = as_text(replace(alert, advice=""), self.palette), is_cut or bool(alert.advice)

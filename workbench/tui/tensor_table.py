@@ -8,6 +8,7 @@ import numpy as np
 from rich.text import Text
 
 from workbench.runs.step_files import size_of
+from workbench.runs.tensor_history import FAULTS
 from workbench.tui.table import Column, Table
 from workbench.tui.watched import Watched
 from workbench.views.bars import sparkline
@@ -63,7 +64,9 @@ class TensorTable(Table):
             values, known = tensors[self.sort][-1], tensors.is_known(self.sort)[-1]
             keys = np.where(np.isnan(values), np.inf, values) * (-1 if self.descending else 1)
             return sorted(rows, key=lambda row: (not known[row], keys[row]))
-        return sorted(rows[:: -1 if self.descending else 1], key=lambda row: not tensors.faults[row])
+        return sorted(
+            rows[:: -1 if self.descending else 1], key=lambda row: [*FAULTS, ""].index(tensors.faults[row])
+        )
 
     def _entitle(self) -> None:
         tensors, palette = self.tensors, self.palette
@@ -72,9 +75,7 @@ class TensorTable(Table):
             dtypes = ", ".join(sorted(set(tensors.dtypes)))
             about = f" at step {tensors.steps[-1]:,} · {counted(len(tensors.names), 'tensor')} · {dtypes}"
             title.append_text(inline(about, palette.muted))
-            faults = [
-                f"{tensors.faults.count(fault)} {fault}" for fault in sorted(set(tensors.faults) - {""})
-            ]
+            faults = [f"{tensors.faults.count(fault)} {fault}" for fault in FAULTS if fault in tensors.faults]
             verdict = (
                 Text(" · ".join(faults), f"bold {palette.bad}")
                 if faults
@@ -83,19 +84,19 @@ class TensorTable(Table):
         self.entitle(title, verdict)
 
     def columns(self) -> Sequence[Column]:
-        tensors, needs = self.tensors, {"mean": 2, "std": 1, "largest": 1, self.sort: 0}
+        tensors, needs = self.tensors, {"mean": 3, "std": 2, "largest": 1, self.sort: 0}
         longest, fault = max(map(len, tensors.names), default=0), max(map(len, tensors.faults), default=0)
         shape = max((len("×".join(map(str, shape))) for shape in tensors.shapes), default=0)
         return [
             Column("name", "name", 20 if self.width < 95 else min(longest, 34), widest=longest),
             *([Column("fault", "fault", fault)] if fault else []),
-            Column("shape", "shape", max(shape, 5), True, need=4),
+            Column("shape", "shape", max(shape, 5), True, need=5),
             *(
                 Column(key, heading, max(len(heading) + 1, 8 + (key == "mean")), True, needs.get(key, 0))
                 for key, heading in STATISTICS.items()
                 if self._has(key)
             ),
-            Column("history", f"{STATISTICS[self.statistic]} history", 17, need=3, widest=120),
+            Column("history", f"{STATISTICS[self.statistic]} history", 17, need=4, widest=120),
         ]
 
     def cell(self, row: int, key: str, width: int) -> Text:

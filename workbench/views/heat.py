@@ -30,10 +30,8 @@ class Heat:
         self, values: np.ndarray, is_relative: bool, width: int, height: int, palette: Palette
     ) -> None:
         count, self.is_relative = len(values), is_relative
-        if count <= height:
-            self.rows = _starts(count, height).repeat(2)
-        else:
-            self.rows = _starts(count, min(count + count % 2, 2 * height))
+        self.rows = _starts(count, min(count * max(2 * height // count, 1), 2 * height))
+        self.rows = np.pad(self.rows, (0, len(self.rows) % 2), "edge")
         self.columns = _starts(values.shape[1], width)
         pixels = np.maximum.reduceat(np.maximum.reduceat(self._levels(values), self.rows), self.columns, 1)
         colours = [*map(heat, range(HEAT_LEVELS)), palette.bad, palette.background]
