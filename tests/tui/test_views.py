@@ -14,7 +14,7 @@ from workbench.tui import launching
 
 
 def test_the_cursor_lands_on_a_spike_among_thousands_and_the_frame_follows(tmp_path):
-    attempt, losses = live_run(tmp_path, steps=9000), [2 + step % 7 / 100 for step in range(9000)]
+    attempt, losses = live_run(tmp_path, steps=9900), [2 + step % 7 / 100 for step in range(9000)]
     losses[8799], losses[999] = 7.5, 5.5
     add_steps(attempt, losses)
 
@@ -36,6 +36,9 @@ def test_the_cursor_lands_on_a_spike_among_thousands_and_the_frame_follows(tmp_p
         await user.sees("1,000 5.5")
         await user.pilot._post_mouse_events([events.MouseScrollUp], offset=(40, 12))
         await user.sees("zoomed")
+        await user.after("escape plus plus plus plus", "8.5k")
+        add_steps(attempt, [2.0] * 500, first=9001)
+        await user.sees("9.4k", but="8.5k")
         await user.after("2 up up", "loss scale 8", "5 of 5")
 
     drive(script, attempt)

@@ -32,8 +32,12 @@ class Curves:
         self._catch_up()
 
     def poll(self) -> bool:
-        if changed := self.reader.poll():
-            self._catch_up()
+        changed = True  # if it fails, it may have read a part
+        try:
+            changed = self.reader.poll()
+        finally:
+            if changed:
+                self._catch_up()
         return changed
 
     def _catch_up(self) -> None:

@@ -42,6 +42,13 @@ class Charting(Pane, can_focus=True):
     def _x(self) -> np.ndarray:
         return self.watched.run.axis(self.watched.framing.axis)
 
+    def show(self) -> None:
+        watched = self.watched
+        if (zoom := watched.framing.zoom) and watched.cursor is None:  # it keeps to the newest steps
+            end = watched.framing.extent(watched.runs)[1]
+            watched.framing = replace(watched.framing, zoom=(max(end - zoom[1] + zoom[0], 0), end))
+        super().show()
+
     def _frame(self, **changes: Any) -> None:
         self.watched.framing = replace(self.watched.framing, **changes)
         for widget in self.query("Chart, Vitals, Comparison").results(Drawn):

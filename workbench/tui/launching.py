@@ -90,7 +90,7 @@ class Launcher:
             path, said = parse(out.read()).get("path"), err.read().decode(errors="replace").strip()
         self.underway.remove(heading)
         if path:
-            self.started(Run(Path(path)))
+            self.started(Run(Path(path).resolve()))
         if process.returncode or not path or "warning: " in said:
             title = f"{heading}: {'it failed' if process.returncode else 'what wb train said'}"
             self.app.push_screen(Page(printable(title), lambda _: literal(said)))

@@ -82,7 +82,7 @@ class RunList(Screen[None]):
         super().__init__()
         self.folder, self.pane = launcher.folder, Runs(launcher, open_runs)
         self.runs = self.pane.table.runs
-        self.runs.update({run.reader.run.path: run for run in known})
+        self.runs.update({run.reader.run.path.resolve(): run for run in known})
         self._unreadable: set[Path] = set()
         self._polls, self._stamp, self._is_scanning = count(1), object(), False
 
