@@ -99,8 +99,6 @@ def watching(run: Path) -> Iterator[Terminal]:
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
     environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": str(COLUMNS), "LINES": str(ROWS)}
-    # With compiled bytecode, as an installed package has.
-    environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(run.parents[1] / "bytecode")}
     command = [sys.executable, "-m", "workbench", "watch", str(run)]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
         try:
@@ -137,7 +135,7 @@ def main() -> None:
     for steps, rounds in ROUNDS.items():
         with tempfile.TemporaryDirectory() as root:
             run = write_run(Path(root), steps)
-            results = [opening(run, steps) for _ in range(rounds + 1)][1:]
+            results = [opening(run, steps) for _ in range(rounds + (steps == SHORT))][-rounds:]
             wall, cpu, memory = medians[steps] = [*map(statistics.median, zip(*results, strict=True))]
             print(f"{steps:,} steps on screen: {wall:.2f} s ({cpu:.2f} s of CPU), {memory:,.0f} MiB")
             if steps == SHORT:
@@ -147,4 +145,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # With compiled bytecode, as an installed package has. The first opening writes it, and is not counted.
+    with tempfile.TemporaryDirectory() as bytecode:
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=bytecode)
+        main()
