@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -5,15 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import BertConfig, GPTNeoXConfig, T5Config
 
+from tests.projects import project_at
 from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.errors import WorkbenchError
+from workbench.models.locate import locate_model
 from workbench.runs.layout import Attempt
 from workbench.worker import probes
 from workbench.worker.batches import split
 from workbench.worker.emulation import sums_in_fp32
 from workbench.worker.failure import describe
-from workbench.worker.loading import _refuse_unfit
+from workbench.worker.loading import _refuse_unfit, load_model
 
 
 @given(
@@ -77,6 +81,14 @@ def test_models_that_see_ahead_are_refused():
         with pytest.raises(WorkbenchError, match="not a causal"):
             _refuse_unfit(config, "model", "lm")
     _refuse_unfit(GPTNeoXConfig(), "model", "lm")
+
+
+def test_layers_that_the_config_leaves_out_are_not_dropped_silently(tmp_path):
+    (tmp_path / "wb.yaml").write_text("model: tiny")
+    config = Path(locate_model(project_at(tmp_path))) / "config.json"
+    config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 1'))
+    with pytest.raises(WorkbenchError, match=r"more layers .* model\.layers\.1\."):
+        load_model(str(config.parent), "fp32")
 
 
 def test_running_out_of_memory_names_the_setting(tmp_path):

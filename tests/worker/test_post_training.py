@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassificatio
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.projects import project_at
+from tests.projects import project_at, save_gpt2
 from tests.worker.many import train_all
 from tests.worker.post import (
     OBJECTIVES,
@@ -52,6 +52,7 @@ OTHERS = {
     "sft": case("sft", train__lr=1e-6),  # so that its answers still end at many lengths
     "ppo-critic-overflow": case("ppo", "fp16", train__steps=2, train__save_every=1),
     "sft-4bit": case("sft", **LORA, lora__base_4bit=True, train__gradient_checkpointing=True),
+    "sft-lora-tied": case("sft", **LORA, model="tied", train__steps=1),
     "sft-lora-typo": case("sft", **LORA, lora__targets=["q_proj", "v_prj"]),
     "grpo-raises": case("grpo", grpo__rewards=["rewards.py:broken"]),
     "grpo-flat": case("grpo", grpo__rewards=[{"pattern": "^", "weight": 0.35}], train__steps=1),
@@ -78,6 +79,7 @@ RESUMED_LATER = ["dpo-after-lora", "ppo-after-lora"]
 def root(tmp_path_factory):
     root = write_post_training_project(tmp_path_factory.mktemp("post"))
     save_classifier(root / "classifier")
+    save_gpt2(root, "tied", n_embd=12, n_layer=1)
     return root
 
 
@@ -220,10 +222,10 @@ def test_the_reference_is_the_sft_model_and_not_its_base(runs, root, name):
     assert runs[name].last("eval_margin") == pytest.approx(sum(margins) / 3, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", [*ADAPTED, "dpo-after-lora"])
+@pytest.mark.parametrize("name", [*ADAPTED, "dpo-after-lora", "sft-lora-tied"])
 def test_under_lora_the_reference_is_no_second_model_and_checkpoints_hold_no_base(runs, name):
     assert len(engines(runs[name])) == 1
-    (states,) = runs[name].run.checkpoint(3).glob("*model_states.pt")
+    (states,) = runs[name].run.checkpoint(runs[name].step).glob("*model_states.pt")
     kept = torch.load(states, weights_only=False)["module"]
     assert kept and all("lora_" in key or "modules_to_save" in key for key in kept)
     assert json.loads((states.parent / "adapter_config.json").read_text())["r"] == 2

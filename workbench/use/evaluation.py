@@ -35,10 +35,7 @@ def _log_probabilities(model: Any, batch: Batch) -> torch.Tensor:
 
 
 def _scores(wanted: int, model: Any, batch: Batch) -> torch.Tensor:
-    """The log-odds of one class. A single logit is that already."""
-    logits = forward.scores(model, batch).double()
-    others = [index for index in range(logits.shape[1]) if index != wanted]
-    return logits[:, wanted] - (logits[:, others].logsumexp(1) if others else 0)
+    return forward.log_odds(forward.scores(model, batch).double(), wanted)
 
 
 def _read(

@@ -145,9 +145,17 @@ class Engine(Runner):
         return norm, True
 
     def save(self, folder: Path, tag: str) -> None:
-        self._engine.save_checkpoint(
-            str(folder), tag=tag, save_latest=False, exclude_frozen_parameters=self._omits_frozen
-        )
+        named = self.module.named_parameters(remove_duplicate=False)
+        frozen = [name for name, parameter in named if not parameter.requires_grad]
+
+        def leave_out(_module: Any, weights: dict[str, Any], *_: Any) -> None:
+            for name in frozen:  # DeepSpeed forgets a tied weight's second name
+                weights.pop(name, None)
+
+        with self.module.register_state_dict_post_hook(leave_out):
+            self._engine.save_checkpoint(
+                str(folder), tag=tag, save_latest=False, exclude_frozen_parameters=self._omits_frozen
+            )
 
     def load(self, folder: Path, universal: bool) -> None:
         optimizer = self._engine.basic_optimizer

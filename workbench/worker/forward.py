@@ -80,6 +80,12 @@ def scores(model: Any, batch: Batch) -> torch.Tensor:
     return model.score(_hidden(model, batch)[batch.last]).float()
 
 
+def log_odds(logits: torch.Tensor, wanted: int) -> torch.Tensor:
+    """Of one class against the rest. A single logit is that already."""
+    others = torch.cat([logits[:, :wanted], logits[:, wanted + 1 :]], 1)
+    return logits[:, wanted] - others.logsumexp(1) if others.shape[1] else logits[:, 0]
+
+
 def values(model: Any, batch: Batch) -> torch.Tensor:
     """A critic's estimate just before each label."""
     return model.score(_hidden(model, batch)[batch.predicting]).float()[:, 0]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from workbench.data.dataset import IGNORED, Example
 from workbench.data.tokenizer import model_limits, own_tokenizer
 from workbench.worker.context import Context
+from workbench.worker.forward import log_odds
 from workbench.worker.loading import is_causal
 from workbench.worker.model import Model
 from workbench.worker.tally import Tally
@@ -28,12 +29,6 @@ def encode(
     return tokenizer(
         texts, add_special_tokens=not writes_own_bos, truncation=True, max_length=most_tokens
     ).encodings
-
-
-def log_odds(logits: torch.Tensor, wanted: int) -> torch.Tensor:
-    """Of one class against the rest. A single logit is that already."""
-    others = torch.cat([logits[:, :wanted], logits[:, wanted + 1 :]], 1)
-    return logits[:, wanted] - others.logsumexp(1) if others.shape[1] else logits[:, 0]
 
 
 class Judge:

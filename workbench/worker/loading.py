@@ -50,6 +50,11 @@ def _refuse_unfit(config: Any, name: str, head: Head) -> None:
         raise WorkbenchError(message, where=name, fix="Use another model, such as a Llama, Qwen or GPT-2.")
 
 
+def _kind_of(key: str) -> str:
+    """A weight's name from its layer's number on, less that number."""
+    return re.sub(r"^.*?\.\d+\.", "*.", key)
+
+
 def load_base(name: str, dtype: str, head: Head = "lm", dropout: float | None = None, **options: Any) -> Any:
     """Without the adapter, if `name` is one. `options` go to from_pretrained."""
     config = read_config(name)
@@ -85,6 +90,10 @@ def load_base(name: str, dtype: str, head: Head = "lm", dropout: float | None = 
             where=name,
             fix=f"Use a whole checkpoint of a {'causal language model' if head == 'lm' else 'classifier'}.",
         )
+    kinds = {_kind_of(key) for key in model.state_dict()}
+    if spare := sorted(key for key in loading["unexpected_keys"] if _kind_of(key) in kinds):
+        message = f"it has weights for more layers than its config.json states, such as {spare[0]}"
+        raise WorkbenchError(message, where=name, fix="Put back the config.json that belongs to them.")
     if loading["error_msgs"]:
         raise WorkbenchError(
             loading["error_msgs"][0], where=name, fix="Its weights and config.json disagree."
