@@ -52,7 +52,7 @@ class Curves:
         # By blocks, which stay in the processor's cache for all their names.
         for first in range(start, len(self._entries), _BLOCK):
             block = self._entries[first : first + _BLOCK]
-            for name in set().union(*block):
+            for name in set().union(*block) - {"phases"}:
                 parts.setdefault(name, []).append(_extract(block, name, first))
         for name, pieces in parts.items():
             indices, values = map(np.concatenate, zip(*pieces, strict=True))
