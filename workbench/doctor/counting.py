@@ -24,7 +24,8 @@ def counted(config: dict[str, Any], shape: Shape) -> Shape:
     head, linears = model.get_output_embeddings(), []
     for name, layer in model.named_modules():
         if layer is not head and (isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"):
-            linears.append(Linear(name, *layer.weight.shape))  # only their sum and product are used
+            sides = layer.weight.shape[::-1] if isinstance(layer, torch.nn.Linear) else layer.weight.shape
+            linears.append(Linear(name, *sides))
     tied = head is None or head.weight is model.get_input_embeddings().weight
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return replace(shape, parameters=parameters, linears=tuple(linears), tied=tied, exact=True)

@@ -11,7 +11,9 @@ from workbench.dtypes import DTYPES
 
 _UNSHARDED_BUCKET = 5e8
 _CPU_KERNELS = 64 << 20
-"""The parts of torch's libraries that are read in only once training starts."""
+"""The parts of torch's libraries that are read in only once training starts. peft takes as much again."""
+_ADAPTER_HOLES = 1.6
+"""An adapter's freed outputs leave holes that glibc does not fill: this many for each, as measured."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def _activation_bytes(workload: Workload, settings: Settings, plan: Plan, tokens
         layer = network.layer_bytes(width, workload.block_size * (train.attention == "eager"))
         if not network.is_packed:
             layer += width * workload.block_size  # its row of the mask
+        if plan.device == "cpu":
+            layer += _ADAPTER_HOLES * width * sum(x.outputs for x in network.adapted) / shape.layers
         if network.is_trained:
             kept = width * shape.hidden if train.gradient_checkpointing else layer
             total += shape.layers * kept + layer  # one more, for the layer that is being worked on
@@ -121,7 +125,7 @@ def estimate(workload: Workload, settings: Settings, plan: Plan, zero: dict[str,
     if plan.device == "cpu":
         # The allocator keeps what the passes freed, and an offload only adds its copies.
         stepping += _bucket_bytes(workload, plan, zero)
-        lasting += _CPU_KERNELS + 2 * share * (offload != "none")
+        lasting += _CPU_KERNELS * (2 if actor.rank else 1) + 2 * share * (offload != "none")
     elif offload == "none":
         stepping -= parts["activations"]
     else:
