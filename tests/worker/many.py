@@ -1,11 +1,11 @@
 """Trains many runs in one set of real DeepSpeed workers, since a worker takes ten seconds to start."""
 
 import json
+import multiprocessing
 import os
 import pickle
-import subprocess
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock, patch
@@ -32,16 +32,19 @@ def train_all(attempts, folder):
     logs = [folder / f"many-{rank}.log" for rank in range(plan["world_size"])]
     store = folder / "store"
     store.unlink(missing_ok=True)
+    # CUDA does not survive a fork.
+    processes = multiprocessing.get_context("forkserver" if plan["device"] == "cpu" else "spawn")
+    processes.set_forkserver_preload(["tests.worker.preload"])
     workers = []
     try:
         for rank, log in enumerate(logs):
-            with log.open("w") as output:
-                command = [sys.executable, "-m", __name__, *(str(attempt.path) for attempt in attempts)]
-                env = local_environment(rank, len(logs), plan["device"], store) | {"OMP_NUM_THREADS": "1"}
-                root = Path(__file__).parents[2]
-                workers.append(subprocess.Popen(command, env=env, cwd=root, stdout=output, stderr=output))
+            env = local_environment(rank, len(logs), plan["device"], store)
+            workers.append(processes.Process(target=_rank, args=([x.path for x in attempts], env, log)))
+            with chdir(Path(__file__).parents[2]):
+                workers[-1].start()
         for worker in workers:
-            assert worker.wait(900) == 0, "\n".join(log.read_text()[-4000:] for log in logs)
+            worker.join(900)
+            assert worker.exitcode == 0, "\n".join(log.read_text()[-4000:] for log in logs)
     finally:
         for worker in workers:
             worker.kill()
@@ -145,7 +148,11 @@ def main(paths):
             outcome.write(attempt.outcome)
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:])
-    sys.stdout.flush()
+def _rank(paths, env, log):
+    os.environ |= env
+    with log.open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    main(paths)
     os._exit(0)

@@ -135,7 +135,7 @@ class Samples(Section):
     prompts: list[Name] = []
     """Prompts that are answered as training goes on. []: the first three of the held-out examples."""
     every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
-    """Steps between samples. auto: with evaluations, when they take little of the run's time. 0: off."""
+    """Steps between samples. auto: at the end, and at evaluations if quick or prompts are given. 0: off."""
     max_new_tokens: PositiveCount = 48
     """The longest sample."""
 
