@@ -11,7 +11,8 @@ from typer import Argument, Option
 from workbench.commands.group import command_app
 from workbench.commands.options import Data, Json, Set, Stage, load_stages, overrides
 from workbench.commands.output import err, out, print_json
-from workbench.config.project import find_root, runs_folder
+from workbench.config.project import find_root
+from workbench.config.root import runs_folder
 from workbench.doctor.report import Report
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding

@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 import time
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,8 @@ def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> Non
     last_line, status = time.monotonic(), ""
     while True:
         # The last entry is looked at again, since its evaluation arrives after it.
-        for entry in [] if quiet else reader.metrics[max(shown - 1, 0) :]:
+        start = bisect_left(reader.metrics, shown, key=lambda entry: entry["step"])
+        for entry in [] if quiet else reader.metrics[start:]:
             step, lines = entry["step"], []
             is_due = step % every == 0 or step in (1, reader.job.steps) or entry["skipped"]
             if step > shown and (is_due or time.monotonic() - last_line > QUIET_SECONDS):

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from workbench.commands import follow, options
 from workbench.commands.group import command_app
 from workbench.commands.output import err, out, print_findings, print_json
-from workbench.config.project import runs_folder
+from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs import requests

@@ -6,7 +6,8 @@ from typing import Any
 
 from workbench.commands.data import showing_progress
 from workbench.commands.output import err, print_findings
-from workbench.config.project import Override, Project, file_settings, load, runs_folder
+from workbench.config.project import Override, Project, file_settings, load
+from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch import resume

@@ -15,6 +15,7 @@ from workbench.config.document import Document, Key, dotted, put
 from workbench.config.explain import explain, suggest_key
 from workbench.config.links import LINK_KEYS, check_links, with_stand_ins
 from workbench.config.origins import FILE_NAME, forget, place_of
+from workbench.config.root import FILE_NAME, find_root
 from workbench.config.schema import PATH_KEYS, Settings
 from workbench.config.stages import check_stages, lay_over, require_stage, within_stage
 from workbench.errors import WorkbenchError
@@ -117,16 +118,6 @@ class Project:
     @property
     def runs(self) -> Path:
         return self.root / "runs"
-
-
-def find_root() -> Path | None:
-    here = Path.cwd()
-    return next((folder for folder in (here, *here.parents) if (folder / FILE_NAME).is_file()), None)
-
-
-def runs_folder() -> Path:
-    """Found without reading wb.yaml, so that a typo there never hides a run."""
-    return Project(find_root() or Path.cwd()).runs
 
 
 def require_root() -> Path:

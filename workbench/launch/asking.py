@@ -13,8 +13,8 @@ from workbench.config.project import (
     build,
     file_settings,
     find_root,
-    runs_folder,
 )
+from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 from workbench.findings import Finding

@@ -27,7 +27,7 @@ def preview(examples: Sequence[Example], tokenizer_file: Path) -> Iterator[Text]
             trained = int((side.labels != IGNORED).sum())
             about = f"  {side.file}:{side.line}, {len(side.input_ids):,} tokens, {trained:,} with a loss"
             yield Text.assemble("\n", (f"row {side.row}{name}", "bold cyan"), literal(about, "cyan"))
-            text = _marked(side, tokenizer)
+            text = marked_text(side, tokenizer)
             if special:
                 text.highlight_words(special, SPECIAL)
             if side.cut:
@@ -37,7 +37,7 @@ def preview(examples: Sequence[Example], tokenizer_file: Path) -> Iterator[Text]
             yield Text.assemble(("reference: ", "cyan"), literal(example.reference))
 
 
-def _marked(example: Example, tokenizer: Tokenizer) -> Text:
+def marked_text(example: Example, tokenizer: Tokenizer) -> Text:
     text, ids, start = Text(), example.input_ids.tolist(), 0
     for is_trained, run in groupby((example.labels != IGNORED).tolist()):
         end = start + len(list(run))

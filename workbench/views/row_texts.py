@@ -10,7 +10,7 @@ from workbench.data.dataset import Example, open_dataset
 from workbench.errors import WorkbenchError
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
-from workbench.views.data_preview import CLOSE, OPEN, TRAINED, _marked
+from workbench.views.data_preview import CLOSE, OPEN, TRAINED, marked_text
 from workbench.views.palette import Palette
 from workbench.views.text import literal
 
@@ -27,7 +27,7 @@ class RowTexts:
         self._gists: dict[int, str] = {}
 
     def _side(self, example: Example, palette: Palette) -> Text:
-        text = _marked(example, self.tokenizer)
+        text = marked_text(example, self.tokenizer)
         has_loss = any(span.style == TRAINED for span in text.spans)
         text.spans = [
             Span(start, end, palette.blue if style == TRAINED else palette.muted if has_loss else "")
@@ -48,7 +48,7 @@ class RowTexts:
     def gist(self, index: int) -> str:
         """What the loss fell on, or else the prompt, on one line."""
         if index not in self._gists:
-            text = _marked(self.dataset.train[index], self.tokenizer)
+            text = marked_text(self.dataset.train[index], self.tokenizer)
             trained = [
                 text.plain[start:end].strip(OPEN + CLOSE)
                 for start, end, style in text.spans

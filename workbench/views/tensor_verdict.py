@@ -12,10 +12,6 @@ MAX_LINES, MAX_EXAMPLES = 20, 3
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def size_text(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
