@@ -1,8 +1,7 @@
 """Where each setting got its value: a line of wb.yaml, or a flag."""
 
 from workbench.config.document import Key, dotted
-
-FILE_NAME = "wb.yaml"
+from workbench.config.root import FILE_NAME
 
 
 def place_of(origins: dict[Key, str], key: Key) -> str:

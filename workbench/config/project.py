@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from workbench.config.document import Document, Key, dotted, put
 from workbench.config.explain import explain, suggest_key
 from workbench.config.links import LINK_KEYS, check_links, with_stand_ins
-from workbench.config.origins import FILE_NAME, forget, place_of
+from workbench.config.origins import forget, place_of
 from workbench.config.root import FILE_NAME, find_root
 from workbench.config.schema import PATH_KEYS, Settings
 from workbench.config.stages import check_stages, lay_over, require_stage, within_stage

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError, nearest
 from workbench.runs.layout import Run, find_run, list_runs, lookup_run
 
@@ -61,7 +62,7 @@ def _by_name(name: str) -> Run | Path:
     from workbench.config import project
     from workbench.models.locate import HUB_NAME, locate_model
 
-    runs = project.runs_folder()
+    runs = runs_folder()
     if name == "tiny":
         return Path(locate_model(project.load([project.Override(("model",), name, name)], required=False)))
     if name == "latest" or name.startswith("run:"):

@@ -18,7 +18,7 @@ from workbench.tui.browser_tree import Node
 from workbench.views.tensor_columns import figure, shape_text
 from workbench.views.tensor_histogram import draw
 from workbench.views.tensor_names import one_line
-from workbench.views.tensor_verdict import counted
+from workbench.views.text import counted
 
 # A larger module is not read again just because the cursor passes over it.
 MAX_MODULE_VALUES, MAX_MODULE_TENSORS = 1 << 26, 2000

@@ -7,6 +7,7 @@ from rich.text import Text
 from workbench.tensors.rows import distinct
 from workbench.tensors.survey import Survey
 from workbench.views.tensor_names import one_line
+from workbench.views.text import counted
 
 MAX_LINES, MAX_EXAMPLES = 20, 3
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
