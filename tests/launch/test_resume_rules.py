@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,7 @@ from workbench.runs.checkpoints import Manifest, damage
 from workbench.runs.job import Job
 from workbench.runs.outcome import Outcome
 from workbench.runs.reader import RunReader
+from workbench.use.source import find_source
 
 
 def begin(root, *assignments, name=None, resume=None):
@@ -170,6 +172,32 @@ def test_a_model_may_move_but_not_change(root):
     config.write_text(config.read_text().replace("{", '{"hidden_act": "relu",', 1))
     with pytest.raises(WorkbenchError, match=r"config\.json"):
         begin(root, "model=moved", resume="a")
+
+
+@pytest.mark.parametrize(
+    ("settings", "changed", "key"),
+    [
+        ([], "base", None),
+        (["lora.rank=2"], "base", "model"),
+        (["objective=ppo", "ppo.reward_model=judge"], "base", "model"),
+        (["objective=ppo", "ppo.reward_model=judge"], "judge", "ppo.reward_model"),
+    ],
+)
+def test_weights_that_no_checkpoint_holds_may_not_change(root, settings, changed, key):
+    for name in ("base", "judge"):
+        shutil.copytree(locate_model(project_at(root)), root / name)
+    config = root / "judge/config.json"
+    config.write_text(config.read_text().replace("CausalLM", "SequenceClassification"))
+    attempt = begin(root, "model=base", *settings, name="a")
+    add_checkpoint(attempt.run, 1)
+    Outcome("stopped").write(attempt.outcome)
+    assert Job.read(begin(root, resume="a", name="b")).start_step == 1
+    shutil.copy(Path(locate_model(project_at(root, {"seed": 1}))) / "model.safetensors", root / changed)
+    with pytest.raises(WorkbenchError, match=f"{key}: its weights") if key else contextlib.nullcontext():
+        begin(root, resume="a")
+    with contextlib.chdir(root):
+        (attempt.run.checkpoint(1) / "mp_rank_00_model_states.pt").touch()
+        assert ["not those" in x.message for x in find_source("a").findings] == [True] * (len(settings) == 1)
 
 
 def test_a_typo_in_the_file_blocks_no_resume_and_fewer_checkpoints_are_kept_at_once(root, stopped):

@@ -1,17 +1,19 @@
 """Whether the models and data suit the objective, and what it needs besides them."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from workbench.adapters import adapter_config
+from workbench.adapters import adapter_config, base_of
 from workbench.config.project import Project
 from workbench.config.schema import Data
 from workbench.data.dataset import Dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
-from workbench.data.tokenizer import model_config
+from workbench.data.tokenizer import model_config, model_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.models.identity import weights_digest
 from workbench.models.kinds import class_names, is_classifier, reward_class
 from workbench.models.locate import locate_model
 from workbench.models.packing import why_padded
@@ -58,6 +60,8 @@ def gather_extras(
 ) -> dict[str, Any]:
     """The job's `extras`."""
     settings, extras = project.settings, dict[str, Any]()
+    if settings.has_reference or settings.lora.rank:
+        extras["frozen"] = {"model": _identity(project, model)}
     if not (rollouts := settings.rollouts):
         return extras
     if any(reward.check for reward in rollouts.rewards):
@@ -69,9 +73,20 @@ def gather_extras(
             message = f"{rollouts.reward_model} is not a reward model or a classifier"
             raise WorkbenchError(message, where=project.where(key), fix="Train one with objective: reward.")
         extras["reward_class"] = reward_class(project, judge)
+        extras["frozen"][key] = _identity(project, judge)
     if settings.objective == "ppo" and settings.ppo.pretrain_data:
         extras["pretrain"] = prepare(_pretraining(project, dataset), model, progress).manifest
     return extras
+
+
+def _identity(project: Project, model: str) -> dict[str, str | None]:
+    """Of weights that no checkpoint holds, so that every start reads them again."""
+    base = base_of(model)
+    return {
+        "weights": weights_digest(base),
+        "adapter": weights_digest(model) if adapter_config(model) else None,
+        "revision": None if Path(base).is_absolute() else model_folder(project, base).name,
+    }
 
 
 def _pretraining(project: Project, dataset: Dataset) -> Project:

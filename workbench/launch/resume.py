@@ -56,6 +56,20 @@ def _newest_whole(run: Run) -> tuple[int, dict[int, str]]:
     return 0, damaged
 
 
+def _compare_frozen(before: Job, draft: Draft) -> list[Finding]:
+    findings = []
+    for key, now in draft.job.extras.get("frozen", {}).items():
+        then, where = before.extras.get("frozen", {}).get(key, now), draft.project.where(key)
+        if any(then[part] and now[part] not in (None, then[part]) for part in ("weights", "adapter")):
+            fix = "Put back the model that it began with, or start a new run."
+            message = "its weights are not those that the run began with, and no checkpoint holds them"
+            raise WorkbenchError(message, where=where, fix=fix)
+        if then["revision"] and then["revision"] != now["revision"]:  # which an edited model card changes too
+            message = f"the run began with revision {then['revision']}, and it has been updated since"
+            findings.append(Finding("warning", where, message, "If its weights changed, start a new run."))
+    return findings
+
+
 def compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
     now, project = draft.job, draft.project
     weights = [[source["weight"] for source in job.data["train"]] for job in (before, now)]
@@ -91,7 +105,7 @@ def compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
         job.environment["versions"] | {"ranks": job.plan["world_size"], "GPUs": job.environment["gpus"]}
         for job in (before, now)
     ]
-    findings = [
+    findings = _compare_frozen(before, draft) + [
         Finding("note", name, f"was {facts[0].get(name)}, and is now {value}: results agree only to rounding")
         for name, value in facts[1].items()
         if facts[0].get(name) != value

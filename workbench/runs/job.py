@@ -31,7 +31,7 @@ class Job:
     start_step: int = 0
     """The checkpoint that it starts from."""
     extras: dict[str, Any] = field(default_factory=dict)
-    """What the objective needs besides: `reward_model`, `reward_class`, and the `pretrain` manifest."""
+    """`reward_model`, `reward_class`, the `pretrain` manifest, and digests of the `frozen` weights."""
 
     @property
     def nodes(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from workbench.adapters import base_of
 from workbench.config.project import Project
 from workbench.config.schema import Settings
 from workbench.data.dataset import Example
@@ -92,6 +93,9 @@ def _measures(
     start = starting_model(source.project, source.job) if is_dpo and source.job else None
     sums, counts = _read(source, chosen.examples, _log_probabilities, say).unbind(1)
     if start:
+        source.warn_if_replaced(start, "adapter")
+        if not source.project.settings.lora.rank:  # an adapter's base has been looked at
+            source.warn_if_replaced(base_of(start), "weights")
         gc.collect()  # one model at a time
         reference = Source("its reference", source.project, start)
         before = _read(reference, chosen.examples, _log_probabilities, say)[:, 0]

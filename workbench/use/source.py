@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from workbench.adapters import ADAPTER_CONFIG
+from workbench.adapters import ADAPTER_CONFIG, base_of
 from workbench.config import project as projects
 from workbench.config.document import Document
 from workbench.config.project import FILE_NAME, Override, Project
@@ -17,6 +17,7 @@ from workbench.data.tokenizer import BUILT_IN
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch.resume import recorded_model
+from workbench.models.identity import weights_digest
 from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.weights import find_weights, weights_of_run
@@ -53,6 +54,13 @@ class Source:
         with suppress(WorkbenchError):
             return open_dataset(self.job.data, self.project.cache) if self.job else None
         return None
+
+    def warn_if_replaced(self, model: str, part: str) -> None:
+        """`model` is the base (`weights`) or the `adapter` that the run began from."""
+        then = self.job.extras.get("frozen", {}).get("model", {}).get(part) if self.job else None
+        if then and weights_digest(model) not in (None, then):
+            message = f"its weights are not those that {self.name} was trained from"
+            self.findings.append(Finding("warning", model, message, "Put back the ones that it began with."))
 
 
 def _job_of(run: Run | None) -> Job | None:
@@ -120,6 +128,8 @@ def _of_run(run: Run, job: Job, folder: Path, is_model: bool, overrides: Sequenc
         if template.is_file() and template.stat().st_mtime > launched.stat().st_mtime:
             message = "written to since the run was launched, so it may not be the template of training"
             source.findings.append(Finding("warning", name, message))
+    if project.settings.lora.rank:
+        source.warn_if_replaced(base_of(model), "weights")
     if project.settings.lora.base_4bit:
         message = "trained on a 4-bit base; here the adapter is put on the base as it is stored"
         source.findings.append(Finding("note", run.name, message))
