@@ -188,10 +188,3 @@ def test_the_plan_needs_no_project_and_says_when_nothing_fits(run, tmp_path):
 def test_a_family_that_transformers_lacks_is_counted_as_a_llama():
     config = LLAMA_7B | {"model_type": "unheard_of"}
     assert counted(config, shape_from(config)) == replace(shape_from(LLAMA_7B), exact=False)
-
-
-def test_logits_are_planned_in_the_chunks_that_the_worker_makes():
-    from workbench.ds import workload
-    from workbench.worker import forward
-
-    assert workload.CHUNK_LOGITS == forward.CHUNK_LOGITS

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from workbench.ds.workload import CHUNK_LOGITS
 from workbench.worker.batches import Batch
 
 T = TypeVar("T")
-CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
 class Predictions(NamedTuple):
