@@ -73,6 +73,15 @@ def test_a_run_says_when_it_takes_the_plain_path(root):
     assert [any("padded" in note for note in own) for own in notes] == [False, True]
 
 
+def test_prompts_that_can_earn_nothing_or_leave_too_little_room_are_counted(root):
+    rows = [{"prompt": "q" * (1 + 3 * n), "reference": "twelve" if n in (1, 2) else "12"} for n in range(6)]
+    (root / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    changes = case("grpo", data__train="sums.jsonl", data__block_size=21, grpo__rewards="number")
+    notes = "\n".join(Job.read(create(project_at(root, changes), "sums")).notes)
+    assert re.search(r"warning: sums\.jsonl:\d: .*no number.* 2 of 6", notes)
+    assert re.search(r"warning: .*grpo\.max_new_tokens: .* 2 of 6 prompts.* as few as 2 ", notes)
+
+
 def test_an_adapter_finds_its_base_after_the_project_has_moved(root):
     moved = write_adapter(root / "runs/moved/model", "/before/terse")
     (root / "runs/moved/attempts/1").mkdir(parents=True)

@@ -1,17 +1,21 @@
 from decimal import Decimal
+from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BartConfig, BartForSequenceClassification
 
 from tests.projects import project_at
 from tests.worker.post_reference import direct_advantages
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
-from workbench.worker.judge import encode
+from workbench.worker.batches import collate
+from workbench.worker.forward import scores
+from workbench.worker.judge import Judge, encode
 from workbench.worker.losses import advantage_estimates, group_advantages
 from workbench.worker.rewards import Checks, final_number
 
@@ -68,6 +72,39 @@ def test_a_function_must_return_a_finite_number(tmp_path, result):
     (tmp_path / "r.py").write_text(f"def f(reference, messages): return {result}")
     with pytest.raises(WorkbenchError, match=r"r\.py:f: returned .* p\.jsonl:4"):
         checks(tmp_path, "r.py:f").reward(PROMPT, "")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(): raise SystemExit", r"r\.py:f: raised SystemExit\(\) on the prompt at p\.jsonl:4"),
+        ("raise SystemExit(0)\ndef f(): ...", r"r\.py:f: raised SystemExit\(0\) when its file was run"),
+        ("import not_there\ndef f(): ...", r"r\.py:f: raised ModuleNotFoundError.* when its file was run"),
+    ],
+)
+def test_a_function_or_its_file_cannot_end_the_worker_without_a_word(tmp_path, source, message):
+    (tmp_path / "r.py").write_text(source)
+    with pytest.raises(WorkbenchError, match=message):
+        checks(tmp_path, "r.py:f").reward(PROMPT, "")
+
+
+def test_a_rank_with_nothing_to_score_runs_a_text_that_the_classifier_can_read(tmp_path, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(tmp_path, {"model": "tiny"})))
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 4, "decoder_ffn_dim": 4}
+    config = BartConfig(vocab_size=len(tokenizer), d_model=16, eos_token_id=256, num_labels=1, **sizes)
+    bart, judge = BartForSequenceClassification(config).eval(), Judge.__new__(Judge)
+    judge.context = Mock(**{"job.extras": {"reward_class": 0}})
+    judge.tokenizer, judge.most_tokens = tokenizer, 99
+    tokenizer.chat_template = "{{ messages[-1].content }}<|end|>"
+    judge.model = Mock(
+        split=lambda _: [[0], []],
+        collate=lambda texts, chosen: collate([texts[index] for index in chosen], "cpu"),
+        scores=partial(scores, bart),
+        engine=Mock(device="cpu"),
+    )
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda _: None)
+    expected = bart(**tokenizer("ab<|end|>", return_tensors="pt")).logits.item()
+    assert judge.rewards([PROMPT], ["ab"], Mock()) == pytest.approx([expected])
 
 
 @pytest.mark.parametrize(

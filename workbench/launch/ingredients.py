@@ -1,13 +1,18 @@
 """Whether the models and data suit the objective, and what it needs besides them."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.adapters import adapter_config, base_of
+from workbench.config.post_training import Rollouts
 from workbench.config.project import Project
 from workbench.config.schema import Data
-from workbench.data.dataset import Dataset
+from workbench.data.dataset import Dataset, Examples
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
 from workbench.data.tokenizer import model_config, model_folder
@@ -52,7 +57,28 @@ def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
     if settings.lora.rank and adapter_config(model):
         message = "its adapter is trained further, with the alpha and targets that it has"
         findings.append(Finding("note", project.where("model"), message))
+    if settings.rollouts:
+        findings += _about_prompts(project, settings.rollouts, dataset)
     return findings
+
+
+def _about_prompts(project: Project, rollouts: Rollouts, dataset: Dataset) -> Iterator[Finding]:
+    """Either would pass for a model that answers badly."""
+    used = Examples([*dataset.train.parts, *(part for held in dataset.eval.values() for part in held.parts)])
+    room = dataset.block_size - np.concatenate([store.index["length"][rows] for store, rows in used.parts])
+    if short := int((room < rollouts.max_new_tokens).sum()):
+        message = (
+            f"the block size of {dataset.block_size:,} leaves {short:,} of {len(used):,} prompts less room "
+            f"than this, and as few as {room.min():,} tokens"
+        )
+        where = project.where(f"{project.settings.objective}.max_new_tokens")
+        yield Finding("warning", where, message, "Raise data.block_size.")
+    checked = used if any(reward.check == "number" for reward in rollouts.rewards) else []
+    if rows := [f"{x.file}:{x.line}" for x in checked if not re.search(r"\d", x.reference or "")]:
+        message = (
+            f"the reference has no number, so no answer can pass, in {len(rows):,} of {len(used):,} rows"
+        )
+        yield Finding("warning", rows[0], message, "Write it in digits, or use another reward.")
 
 
 def gather_extras(

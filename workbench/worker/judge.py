@@ -62,7 +62,8 @@ class Judge:
         texts = [Example(np.array(x.ids), np.full(len(x.ids), IGNORED), "", 0) for x in encodings]
         rewards = torch.zeros(len(texts), dtype=torch.float64, device=self.model.engine.device)
         for chosen in self.model.split(texts):
-            logits = self.model.scores(self.model.collate(texts, chosen)).double()
+            batch = self.model.collate(texts, chosen or [0])  # BART and T5 fail on a filler with no EOS
+            logits = self.model.scores(batch)[: len(chosen)].double()
             rewards[chosen] = log_odds(logits, self.context.job.extras["reward_class"])
         dist.all_reduce(rewards)
         return rewards.where(rewards.isfinite(), torch.nan).cpu().numpy()  # clipping would hide an overflow

@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,16 +46,18 @@ def with_new_adapter(model: Any, settings: Lora) -> Any:
 def with_saved_adapter(model: Any, folder: str, keep_reference: bool = False) -> Any:
     """Trainable, under whichever head `model` has. The reference is a second adapter, frozen."""
     config, weights = peft.PeftConfig.from_pretrained(folder), peft.load_peft_weights(folder, device="cpu")
-    config.lora_dropout = 0.0
+    config.lora_dropout, has_head = 0.0, config.task_type == "SEQ_CLS"
     wrapped = _wrap(model, config)
     own = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
-    if missing := [name for name in own if name not in weights and ".score." not in name]:
+    if missing := [name for name in own if name not in weights and (has_head or ".score." not in name)]:
         message = f"{len(missing)} of the adapter's weights are missing, such as {missing[0]}"
         raise WorkbenchError(message, where=folder, fix="Restore it from a copy.")
     new_head = {name: weight for name, weight in own.items() if name not in weights}
     _fill(wrapped, weights | new_head, _TRAINED)
     if keep_reference:
-        wrapped.add_adapter(_REFERENCE, config, autocast_adapter_dtype=False)
+        plain = copy.copy(config)
+        plain.init_lora_weights = False  # PiSSA and its kin would take their share out of the base again
+        wrapped.add_adapter(_REFERENCE, plain, autocast_adapter_dtype=False)
         _fill(wrapped, weights, _REFERENCE)
         wrapped.set_adapter(_TRAINED)
     return wrapped

@@ -7,7 +7,8 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -37,6 +38,16 @@ def _has_number(prompt: Example, completion: str) -> bool:
     return number is not None and number == final_number(str(prompt.reference))
 
 
+@contextmanager
+def _blaming(name: str, when: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # code that an answer wrote may call exit()
+        traceback.print_exc()
+        fix = "Correct it, and resume the run. Its log has the traceback."
+        raise WorkbenchError(f"raised {error!r:.200} {when}", where=name, fix=fix) from None
+
+
 def _call(name: str, function: Callable[..., Any], prompt: Example, completion: str) -> float:
     messages = [dict(message) for message in prompt.messages]
     given = (messages[-1]["content"], completion, prompt.reference, messages)
@@ -44,12 +55,8 @@ def _call(name: str, function: Callable[..., Any], prompt: Example, completion: 
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     named = zip(REWARD_ARGUMENTS, given, strict=True)
     row = f"the prompt at {prompt.file}:{prompt.line}"
-    try:
+    with _blaming(name, f"on {row}"):
         reward = function(**{key: value for key, value in named if takes_all or key in accepted})
-    except Exception as error:
-        traceback.print_exc()
-        fix = "Correct it, and resume the run. Its log has the traceback."
-        raise WorkbenchError(f"raised {error!r:.200} on {row}", where=name, fix=fix) from None
     if not isinstance(reward, numbers.Real | np.bool_) or not math.isfinite(reward):
         raise WorkbenchError(f"returned {reward!r:.80} for {row}", where=name, fix="Return a finite number.")
     return float(reward)
@@ -62,7 +69,8 @@ def _scorer(project: Project, reward: Reward) -> Callable[[Example, str], float]
         return lambda _, completion: bool(re.search(pattern, completion))
     file, _, name = str(reward.function).rpartition(":")
     sys.path.append(str(project.path(file).parent))  # last, so that its neighbours hide no library
-    return partial(_call, str(reward.function), runpy.run_path(str(project.path(file)))[name])
+    with _blaming(str(reward.function), "when its file was run"):
+        return partial(_call, str(reward.function), runpy.run_path(str(project.path(file)))[name])
 
 
 class Checks:
