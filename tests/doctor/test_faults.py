@@ -6,6 +6,7 @@ from transformers.models.llama import modeling_llama
 
 from tests.doctor.planted import SAFE, alarms, changed, overflowing, verdicts
 from tests.projects import save_gpt2
+from workbench.doctor import attention
 
 ONE = ("--batches", 1)
 
@@ -133,3 +134,18 @@ def test_torchs_own_attention_is_probed(doctor):
     assert (found["boolean", "fp32", "right"], found["boolean", "fp32", "all"]) == ("ok", "nan")
     assert [found["additive -1e9", dtype, "left"] for dtype in SAFE] == ["ok", "ok", "fill overflows"]
     assert [found["additive fp32", dtype, "right"] for dtype in SAFE] == ["ok", "rejected", "rejected"]
+
+
+def test_flash_attention_is_given_no_additive_mask(monkeypatch):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model, ranks = modeling_llama.LlamaForCausalLM(modeling_llama.LlamaConfig(vocab_size=8, **sizes)), []
+
+    def flash(module, query, key, value, mask, **_):
+        ranks.append(mask.dim())
+        return value.transpose(1, 2), None
+
+    monkeypatch.setitem(modeling_llama.ALL_ATTENTION_FUNCTIONS, "flash_attention_2", flash)
+    monkeypatch.setattr(attention, "_switch", lambda *_: None)
+    model.config._attn_implementation = "flash_attention_2"
+    assert [probe.result for probe in attention.probe_model(model, "fp32", [1, 2])] == ["ok"] * 3
+    assert ranks == [2]

@@ -94,7 +94,9 @@ def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[Probe]:
     for name in dict.fromkeys([own, "sdpa", "eager", *(_ON_GPUS if tokens.is_cuda else ())]):
         _switch(model, name)
         if model.config._attn_implementation == name:
-            for mask in ("boolean", "additive"):
+            # Flash attention takes any mask for a list of real tokens. An additive one would index out of
+            # bounds, after which a GPU refuses all further work.
+            for mask in ("boolean",) if "flash" in name else ("boolean", "additive"):
                 yield from _probe(partial(_own, model.base_model, tokens, mask), model, name, dtype, mask)
 
 
