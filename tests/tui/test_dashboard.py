@@ -133,6 +133,18 @@ def test_requests_are_confirmed_only_once_the_run_has_served_them(tmp_path):
     drive(script, attempt)
 
 
+def test_a_live_run_of_an_older_wb_refuses_requests_and_the_dashboard_stays(tmp_path):
+    attempt = live_run(tmp_path)
+    job = Job.read(attempt)
+    del job.settings["monitor"]
+    job.write(attempt)
+
+    async def script(user):
+        await user.after("S", "an older wb started it")
+
+    drive(script, attempt)
+
+
 def test_help_theme_picture_and_command_palette(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

@@ -74,7 +74,10 @@ class Steering:
             fields = {"new rate": Input(placeholder="such as 1e-5")}
             self.app.push_screen(Form("Change the learning rate", about, fields, partial(self._rate, run)))
         else:
-            self._send(run, action)
+            try:
+                self._send(run, action)
+            except WorkbenchError as error:
+                self._say(run, error.message)
 
     def _rate(self, run: Curves, text: str) -> None:
         try:
