@@ -11,7 +11,7 @@ from tests.launch.live import until
 from tests.worker.oracle import assert_rows, expected_row, tables
 from workbench import Recorder
 from workbench.errors import WorkbenchError
-from workbench.runs import requests
+from workbench.runs import lines, requests
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
 from workbench.worker import shards
@@ -81,9 +81,43 @@ def test_an_update_that_is_rounded_away_counts_as_none(tmp_path):
     assert tables(RunReader(Run(tmp_path)).attempt)[1]["weight"]["update_ratio"] == 0
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, torch.optim.LBFGS])
+def test_a_step_with_a_closure_trains_on_and_reports_no_stale_gradient(tmp_path, kind):
+    model = network()
+    optimizer = kind(model[2].parameters(), lr=1e-3)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model, 1)).backward()
+        return loss
+
+    with Recorder(tmp_path, model, optimizer, stats_every=1) as recorder:
+        recorder.step(optimizer.step(closure))
+        recorder.step(optimizer.step(closure=closure))
+    found = tables(RunReader(Run(tmp_path)).attempt)
+    assert [table["2.weight"]["grad_norm"] for table in found.values()] == [None, None]
+
+
+def test_an_evaluation_before_the_first_step_is_kept(tmp_path):
+    with Recorder(tmp_path) as recorder:
+        recorder.eval(3.0)
+        recorder.step(2.0)
+    metrics = RunReader(Run(tmp_path)).metrics
+    assert [(entry["step"], entry.get("eval_loss")) for entry in metrics] == [(0, 3.0), (1, None)]
+
+
+def test_the_report_counts_the_steps_between_records(tmp_path, monkeypatch, capsys):
+    with Recorder(tmp_path, start_step=100):
+        records = RunReader(Run(tmp_path)).attempt.records
+        for step in (110, 120, 125):
+            lines.append(records, {"kind": "step", "step": step, "loss": 1, "tokens": 40, "seconds": 2})
+    assert "20 tokens/s; 1k tokens in 50s" in call(monkeypatch, capsys, tmp_path, "runs", "show", tmp_path)[1]
+
+
 def test_the_commands_open_it_live_and_finished(tmp_path, monkeypatch, capsys):
     wb = partial(call, monkeypatch, capsys, tmp_path)
-    settings = {"lr": 0.1, "data": tmp_path, "auth": {"api_key": "hunter2"}, "pad_token": "<pad>"}
+    secrets = dict.fromkeys(["api_key", "wandb.apiKey", "aws_secret_access_key", "auth-token"], "hunter2")
+    settings = {"lr": 0.1, "data": tmp_path, "auth": secrets, "pad_token": "<pad>"}
     with Recorder(tmp_path / "runs/mine", settings=settings) as recorder:
         assert "starting" in wb("runs", "list")[1]
         recorder.step(torch.tensor(2.5), tokens=torch.tensor(40), lr=0.1)

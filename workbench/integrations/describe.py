@@ -13,7 +13,7 @@ from workbench.worker.shards import rank_and_world
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SECRET = re.compile(
-    r"(^|_)(hub_token|hf_token|access_token|api_key|secret|password)$|^token$", re.IGNORECASE
+    r"(^|[\W_])((hub|hf|access|auth|api|secret)[-_]?(token|key)|secret|password)$|^token$", re.IGNORECASE
 )
 
 

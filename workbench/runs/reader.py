@@ -84,8 +84,8 @@ class RunReader:
                 continue
             if step == last and metrics and kind in ("step", "eval"):
                 metrics[-1].update(record)
-            # Another trainer may evaluate at a step that it does not log.
-            elif kind == "step" or (kind == "eval" and self.is_external and step > last):
+            # Another trainer may evaluate at a step that it does not log, or before the first.
+            elif kind == "step" or (kind == "eval" and self.is_external and (step > last or not metrics)):
                 metrics.append(record)
                 last = step
                 if record.setdefault("skipped", False):

@@ -68,6 +68,16 @@ def _trend(reader: RunReader, name: str) -> str | None:
     return " → ".join(f"{number(entry[name])} at step {entry['step']}" for entry in ends) or None
 
 
+def _total(reader: RunReader, name: str) -> float:
+    """Where another trainer logs only some steps, a record has the mean over those since the last."""
+    total, last = 0.0, min(job.start_step for job in reader.jobs.values())
+    for entry in reader.metrics:
+        if name in entry:
+            total += entry[name] * (max(entry["step"] - last, 1) if reader.is_external else 1)
+            last = entry["step"]
+    return total
+
+
 def _request(record: dict[str, Any]) -> str:
     done = {"save": "saved", "eval": "evaluated", "stop": "stopped"}
     return done.get(record["action"]) or f"lr set to {number(record.get('value'))}"
@@ -95,8 +105,8 @@ def happenings(reader: RunReader, entry: dict[str, Any]) -> list[str]:
 def report(reader: RunReader) -> RenderableType:
     from workbench.views.run_report import RunReport  # numpy would double the time that `runs list` takes
 
-    metrics, job, best_step = reader.metrics, reader.job, best(reader.run)
-    tokens, seconds = (sum(entry.get(name, 0) for entry in metrics) for name in ("tokens", "seconds"))
+    job, best_step = reader.job, best(reader.run)
+    tokens, seconds = (_total(reader, name) for name in ("tokens", "seconds"))
     by_source = reader.last("eval_loss_by_source") or {}
     rows = {
         "model": f"{model_of(reader)} ({job.settings['objective']})",
@@ -126,7 +136,7 @@ def listing(readers: Sequence[RunReader], width: int) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("name", overflow="fold")
     table.add_column("status", no_wrap=True)
-    leads = ["reward" if reader.metrics and "reward" in reader.metrics[0] else "loss" for reader in readers]
+    leads = ["reward" if any("reward" in x for x in reader.metrics[:2]) else "loss" for reader in readers]
     for heading in ("step", "/".join(sorted(set(leads))), "eval", "dtype", "started"):
         table.add_column(heading, justify="right", no_wrap=True)
     if show_model := width >= 110:

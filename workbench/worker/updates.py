@@ -53,6 +53,7 @@ class UpdateWatch:
         self.sums: dict[int, list[float]] = defaultdict(lambda: [0.0] * 4)
         """By the parameter's id: sums of squares, and whether the optimizer stepped it."""
         self._copies: dict[tuple[int, int], torch.Tensor] = {}
+        self._has_closure = False
         self._hooks = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -66,6 +67,8 @@ class UpdateWatch:
         """ZeRO steps one flat master at a time, and only that one has a gradient."""
         if getattr(optimizer, "found_inf", 0):  # a GradScaler tells a fused optimizer to skip the step
             return
+        if self._has_closure:  # it makes the gradients inside the step, so those seen before it are stale
+            return
         for group in optimizer.param_groups:
             for master in group["params"]:
                 if master.grad is None or master.grad.is_sparse:
@@ -77,7 +80,8 @@ class UpdateWatch:
                     yield id(parameter), master, group, itemgetter(part)
 
     @torch.no_grad()
-    def _before(self, optimizer: Any, *_: Any) -> None:
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))
         with self.timed():
             scale = float(getattr(optimizer, "grad_scale", None) or 1)
             for key, master, group, cut in self._pieces(optimizer):
