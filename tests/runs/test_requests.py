@@ -73,6 +73,12 @@ def test_a_wrong_rate_is_refused(tmp_path, monkeypatch, capsys, value):
     assert not attempt.inbox.exists()
 
 
+def test_a_rate_without_its_minus_is_refused(tmp_path, monkeypatch, capsys):
+    attempt = live_run(tmp_path)
+    code, _, error = call(monkeypatch, capsys, tmp_path, "runs", "set-lr", "a", "1e5")
+    assert code == 2 and "100000 is too high" in error and not attempt.inbox.exists()
+
+
 def test_what_a_run_cannot_do_is_refused_at_once(tmp_path):
     attempt = create(project_at(write_project(tmp_path), {"data.eval_fraction": 0}), "a")
     with pytest.raises(WorkbenchError, match="no evaluation data"):

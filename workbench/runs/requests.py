@@ -28,7 +28,13 @@ def send(attempt: Attempt, action: str, value: float | None = None) -> str:
     if action == "set-lr" and not _is_rate(value):
         raise WorkbenchError(f"{value} is not a learning rate", fix="Give 0 or more, such as 1e-5.")
     job = Job.read(attempt)
-    is_older = "monitor" not in job.settings and job.settings["objective"] != "external"
+    is_own = job.settings["objective"] != "external"
+    # One step at 1e5, typed for 1e-5, ruins the weights, and a resume would take it again.
+    if is_own and value and value > max(1, job.settings["train"]["lr"]):
+        raise WorkbenchError(
+            f"{value:g} is too high for a learning rate", fix="Is a minus missing, as in 1e-5?"
+        )
+    is_older = is_own and "monitor" not in job.settings
     if reason := "an older wb started it; stop and resume it first" if is_older else job.refusals.get(action):
         raise WorkbenchError(f"it cannot take `{action}`: {reason}", where=attempt.run.name)
     request: dict[str, Any] = {"id": f"{time.time_ns()}-{uuid.uuid4().hex[:8]}", "action": action}
