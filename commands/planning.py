@@ -42,6 +42,8 @@ def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | No
             native_dtypes=machine.native_dtypes if machine.gpus else frozenset(DTYPES),
             gpu_memory=int(gpu_memory * GIB) if gpu_memory else machine.gpu_memory or ASSUMED_GIB * GIB,
         )
+    elif machine.gpus and not machine.gpu_memory:
+        machine = replace(machine, gpu_memory=ASSUMED_GIB * GIB)
     return replace(machine, host_memory=int(host_memory * GIB)) if host_memory else machine
 
 

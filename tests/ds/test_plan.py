@@ -47,6 +47,20 @@ def test_only_visible_gpus_count(monkeypatch, visible, count):
     assert (len(found.gpus), found.unusable_gpus) == ((count, 0) if torch.version.cuda else (0, count))
 
 
+def test_a_gpu_that_does_not_tell_its_memory_is_still_used(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 1)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", int)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCudaComputeCapability", lambda handle: (8, 0))
+    refusal = pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", Mock(side_effect=refusal))
+    monkeypatch.setattr(hardware, "_torch_has_cuda", lambda: True)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    found = hardware.detect()
+    assert (found.gpus, found.gpu_memory) == (("0",), 0)
+
+
 def test_fp16_on_a_cpu_and_zero_0_are_announced(tmp_path):
     plan, findings = make_plan(project_at(tmp_path, {"dtype": "fp16", "deepspeed.zero_stage": 0}), Hardware())
     assert plan.zero_stage == 1

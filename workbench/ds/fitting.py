@@ -43,7 +43,7 @@ def _option(project: Project, plan: Plan, workload: Workload, machine: Hardware,
         whole = workload.networks[0].base * DTYPES[plan.dtype].bytes
         held = on_node * found.offloaded
         on_host = host = held + whole if plan.zero_stage == 3 else max(held, on_node * whole)
-        fits = found.device_bytes + RUNTIME <= USABLE * machine.gpu_memory
+        fits = not machine.gpu_memory or found.device_bytes + RUNTIME <= USABLE * machine.gpu_memory
     host_fits = not machine.host_memory or on_host + on_node * RUNTIME <= USABLE * machine.host_memory
     return Option(project, plan, found, host, fits and host_fits)
 

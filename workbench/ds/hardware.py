@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import psutil
 import pynvml
@@ -21,9 +22,15 @@ class Hardware:
     unusable_gpus: int = 0
     """Present, but the installed torch has no CUDA."""
     gpu_memory: int = 0
-    """Of the smallest, in bytes. Totals, so that what else is running changes no decision."""
+    """Of the smallest, in bytes. Totals, so that what else is running changes no decision. 0: unknown."""
     host_memory: int = 0
     """0: unknown."""
+
+
+def _memory(gpu: Any) -> int:
+    with suppress(pynvml.NVMLError):  # not told under MIG, nor where it is the host's own
+        return pynvml.nvmlDeviceGetMemoryInfo(gpu).total
+    return 0
 
 
 def _visible_gpus() -> list[tuple[str, int, int]]:
@@ -32,11 +39,7 @@ def _visible_gpus() -> list[tuple[str, int, int]]:
         pynvml.nvmlInit()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         gpus = [
-            (
-                pynvml.nvmlDeviceGetName(h),
-                pynvml.nvmlDeviceGetCudaComputeCapability(h)[0],
-                pynvml.nvmlDeviceGetMemoryInfo(h).total,
-            )
+            (pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetCudaComputeCapability(h)[0], _memory(h))
             for h in handles
         ]
     except pynvml.NVMLError:
