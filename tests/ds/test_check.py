@@ -44,6 +44,12 @@ SAVES = {"stage3_gather_16bit_weights_on_model_save": True}
 @pytest.mark.parametrize(
     ("content", "level", "where", "words"),
     [
+        (
+            {"optimizer": {"type": "Adam", "params": {"lr": 10**400}}},
+            "error",
+            "optimizer.params.lr",
+            "finite",
+        ),
         ({"gradient_cliping": 1}, "error", "gradient_cliping", "Did you mean gradient_clipping?"),
         ({"data_types": {"grad_acum_dtype": "fp32"}}, "error", "data_types.grad_acum_dtype", "ignores it"),
         ({"fp16": {"Enabled": True}}, "error", "fp16.Enabled", "refuses it. Did you mean enabled?"),

@@ -55,6 +55,11 @@ def test_each_key_moves_to_its_owner_or_to_the_overrides_or_is_named(tmp_path):
     assert left_out == {"bias_correction", "sub_group_size", "steps_per_prnt", "sparse_attention"}
 
 
+def test_a_rate_with_no_scheduler_is_said_to_get_one(tmp_path):
+    _, findings = imported(tmp_path, {key: value for key, value in CONFIG.items() if key != "scheduler"})
+    assert "train.schedule to constant" in next(x.fix for x in findings if x.where == "scheduler")
+
+
 @pytest.mark.parametrize(
     "text", ['{"fp16": {"enabled": true}, "bf16": {"enabled": true}}', '{"a": 1, "a": 2}', '{"a": ']
 )

@@ -95,6 +95,11 @@ def _owned(config: Reading) -> dict[str, Any]:
         )
     elif name not in (None, AUTO):
         config.say("warning", "scheduler.type", "left out: wb has no such schedule; see train.schedule")
+    elif name is None and "train.lr" in found:
+        message = "there is none, so DeepSpeed alone holds the rate, while wb warms it up and lowers it"
+        config.say(
+            "note", "scheduler", message, "To hold it, set train.schedule to constant and train.warmup to 0."
+        )
     return found
 
 

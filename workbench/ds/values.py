@@ -1,8 +1,8 @@
 """Whether DeepSpeed can use a value."""
 
 import json
-import math
 import operator
+import sys
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -61,7 +61,7 @@ def checked(value: Any, spec: Spec) -> Any:
             raise ValueError(_one_of(spec["choices"], value))
     if value is None:
         return None
-    if isinstance(value, float) and not math.isfinite(value):
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
         raise ValueError("finite")
     if spec.get("filled") and not value:
         raise ValueError("a folder's name")
