@@ -6,7 +6,7 @@ WB := "$(BIN)/python" -m workbench
 PYTEST := "$(BIN)/python" -m pytest
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test test-real test-gpu lint docs
+.PHONY: demo install test test-real test-gpu bench lint docs
 
 demo: install
 	test -f demo/wb.yaml || $(WB) init demo --model tiny --dtype fp32
@@ -22,6 +22,9 @@ test-real: $(VENV)/.developing
 
 test-gpu: $(VENV)/.developing
 	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu
+
+bench: $(VENV)/.developing
+	"$(BIN)/python" benchmarks/speed.py "$${WB_TEST_DATA:?name the folder with alpaca.json}"
 
 lint: $(VENV)/.developing
 	"$(BIN)/ruff" check .

@@ -27,7 +27,8 @@ QUIET_SECONDS = 10
 
 
 def has_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    streams = sys.stdin, sys.stdout, sys.stderr  # Textual draws on the last
+    return all(stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"
 
 
 def _evaluation_line(entry: dict[str, Any]) -> str:

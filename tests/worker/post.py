@@ -20,8 +20,9 @@ REWARD_FUNCTION = """
 def vowels(completion, prompt):
     return sum(letter in "aeiou" for letter in completion) + len(completion) / 10 + len(prompt) / 100
 
-def broken(**_):
-    return 1 / 0
+def tiring(calls=[]):
+    calls.append(1)
+    return 1 / (30 - len(calls))
 """
 BASE = {
     "model": "terse",

@@ -31,6 +31,7 @@ from workbench.models.locate import locate_model
 
 LORA = {"lora__rank": 2, "train__lr": 1e-2}
 EXTRAS = {
+    "ppo__temperature": 1.0,  # colder, some prompts' gradients are mere rounding, which Adam enlarges
     "ppo__ema_decay": 0.5,
     "ppo__pretrain_data": "text.txt",
     "ppo__pretrain_coef": 0.3,
@@ -54,7 +55,7 @@ OTHERS = {
     "sft-4bit": case("sft", **LORA, lora__base_4bit=True, train__gradient_checkpointing=True),
     "sft-lora-tied": case("sft", **LORA, model="tied", train__steps=1),
     "sft-lora-typo": case("sft", **LORA, lora__targets=["q_proj", "v_prj"]),
-    "grpo-raises": case("grpo", grpo__rewards=["rewards.py:broken"]),
+    "grpo-raises": case("grpo", grpo__rewards=["rewards.py:tiring"]),
     "grpo-flat": case("grpo", grpo__rewards=[{"pattern": "^", "weight": 0.35}], train__steps=1),
 }
 # Nine rows to train on, so that the third step meets pairs that the reference has already read.
@@ -241,8 +242,9 @@ def test_a_4_bit_base_stays_near_the_whole_one_and_learns(runs):
 def test_faults_of_the_users_own_are_named(runs):
     assert "'v_prj' matches no layer" in runs["sft-lora-typo"].outcome.error
     assert runs["sft-lora-typo"].outcome.fix == "Did you mean v_proj?"
-    assert "rewards.py:broken: raised ZeroDivisionError" in runs["grpo-raises"].outcome.error
+    assert "rewards.py:tiring: raised ZeroDivisionError" in runs["grpo-raises"].outcome.error
     assert "prompts.jsonl:" in runs["grpo-raises"].outcome.error
+    assert list(runs["grpo-raises"].run.checkpoints()) == [2]  # twelve answers a step
 
 
 def test_equal_rewards_give_no_gradient_and_say_so(runs):

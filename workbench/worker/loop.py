@@ -19,6 +19,7 @@ from workbench.worker.engine import Update
 from workbench.worker.evaluation import evaluate
 from workbench.worker.guard import SkipGuard
 from workbench.worker.objectives import OBJECTIVES
+from workbench.worker.objectives.base import RewardError
 from workbench.worker.postmortem import keep_for_replay
 from workbench.worker.recorder import Recorder
 from workbench.worker.samples import Samples
@@ -62,10 +63,16 @@ class Trainer:
             if owes_evaluation and not self._evaluate(start):
                 return self._stop(start)
         print(f"training from step {start + 1} to {steps}")
-        for step in range(start + 1, steps + 1):
-            seconds = self._train_step(step)
-            if not self._between_steps(step, seconds):
-                return self._stop(step)
+        done = start
+        try:
+            while done < steps:
+                seconds = self._train_step(done + 1)
+                done += 1
+                if not self._between_steps(done, seconds):
+                    return self._stop(done)
+        except RewardError:
+            self._save(done)
+            raise
         self.guard.require_progress()
         self.recorder.progress(saving=True)
         self.objective.save_result()

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from datetime import timedelta
 
 import deepspeed
 import torch
@@ -29,5 +30,6 @@ def join_ranks() -> None:
         store=torch.distributed.FileStore(store, world_size) if store else None,
         rank=rank,
         world_size=world_size,
+        timeout=timedelta(days=1),  # NCCL would end the others after ten minutes of rank 0 writing a model
     )
     deepspeed.init_distributed(auto_mpi_discovery=False)

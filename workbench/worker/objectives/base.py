@@ -8,12 +8,17 @@ import torch
 import torch.distributed as dist
 
 from workbench.data.dataset import Example
+from workbench.errors import WorkbenchError
 from workbench.worker.batches import count_tokens
 from workbench.worker.context import Context
 from workbench.worker.engine import Engine, Work
 from workbench.worker.loading import Head
 from workbench.worker.model import Model
 from workbench.worker.tally import Tally
+
+
+class RewardError(WorkbenchError):
+    """Raised on all ranks at once, while the weights are as the last step left them."""
 
 
 class Objective:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +10,13 @@ import torch.distributed as dist
 
 from workbench.config.post_training import Rollouts
 from workbench.data.dataset import IGNORED, Example
+from workbench.errors import WorkbenchError
 from workbench.worker import losses
 from workbench.worker.batches import Batch, count_tokens
 from workbench.worker.context import Context
 from workbench.worker.judge import Judge
 from workbench.worker.model import Reference
-from workbench.worker.objectives.base import Objective
+from workbench.worker.objectives.base import Objective, RewardError
 from workbench.worker.rewards import Checks
 from workbench.worker.sampling import Answer
 from workbench.worker.tally import Tally
@@ -57,18 +59,24 @@ class Online(Objective):
         return answers
 
     def roll_out(self, step: int, prompts: Sequence[Example], copies: int, tally: Tally) -> Rollout:
-        own = []
+        own, failure = [], None
         for place, answer in self._own_answers(step, prompts, copies).items():
             written = answer.tokens[: -1 if answer.stopped else None]
             text = self.context.tokenizer.decode(written, skip_special_tokens=True)
-            # An answer from logits that were not finite is no sample, and must skip the step.
-            reward = self.checks.reward(prompts[place // copies], text) if answer.is_finite else np.nan
+            try:
+                # An answer from logits that were not finite is no sample, and must skip the step.
+                reward = self.checks.reward(prompts[place // copies], text) if answer.is_finite else np.nan
+            except WorkbenchError as error:
+                failure = str(error), error.fix
+                break
             own.append((answer.tokens, text, reward))
             tally.add("finished", answer.stopped)
         tally.add("finished", [])
-        shares: list[list[tuple[list[int], str, float]]] = [[] for _ in range(dist.get_world_size())]
-        dist.all_gather_object(shares, own)
-        answers, texts, checked = zip(*(answer for share in shares for answer in share), strict=True)
+        shares: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(shares, (own, failure))
+        if failures := [failure for _, failure in shares if failure]:
+            raise RewardError(failures[0][0], fix=failures[0][1])
+        answers, texts, checked = zip(*(answer for share, _ in shares for answer in share), strict=True)
         asked = [prompt for prompt in prompts for _ in range(copies)]
         rewards = np.array(checked) + (self.judge.rewards(asked, texts, tally) if self.judge else 0)
         examples = [_answered(prompt, tokens) for prompt, tokens in zip(asked, answers, strict=True)]
