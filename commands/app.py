@@ -20,6 +20,7 @@ COMMANDS = {
     "eval": "Measure the loss or preference accuracy of a model or run.",
     "chat": "Talk to a model, prompted as it was trained.",
     "export": "Turn a run or checkpoint into a Hugging Face folder.",
+    "completion": "Print the script for shell completion.",
 }
 SUMMARY = "A terminal workbench for training language models on DeepSpeed.\n\nStart with: wb init my-project"
 

@@ -22,8 +22,8 @@ _EXAMPLES = """Examples:
   wb inspect latest --diff HuggingFaceTB/SmolLM2-135M-Instruct"""
 
 
-def _parser(prog_name: str) -> ArgumentParser:
-    parser = ArgumentParser(
+def parser(prog_name: str) -> ArgumentParser:
+    flags = ArgumentParser(
         prog_name,
         "%(prog)s [OPTIONS] PATH|RUN|MODEL",
         "Tabulate the tensors of a checkpoint, model or run, and say if they are sane.",
@@ -31,7 +31,7 @@ def _parser(prog_name: str) -> ArgumentParser:
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add, add_output = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add, add_output = flags.add_argument, flags.add_mutually_exclusive_group().add_argument
     add("target", metavar="PATH|RUN|MODEL", help="A file, a folder, a run, a Hugging Face name, or tiny.")
     add("--state", choices=_STATES, default="weights", help="What to read of a DeepSpeed checkpoint.")
     add("--step", type=int, metavar="N", help="Read this step of a run.")
@@ -51,12 +51,12 @@ def _parser(prog_name: str) -> ArgumentParser:
     add_output("--tui", action="store_true", help="Open the browser.")
     add_output("--json", action="store_true", help="Print one JSON document.")
     add_output("--csv", action="store_true", help="Print CSV.")
-    return parser
+    return flags
 
 
 def app(arguments: list[str], prog_name: str) -> NoReturn:
     """Not a Typer: importing one, with its pydantic, takes nearly as long as inspecting a gigabyte."""
-    options = _parser(prog_name).parse_args(arguments)
+    options = parser(prog_name).parse_args(arguments)
     # The reader has threads of its own. Idle BLAS threads, one a core, would only spin beside them.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()  # importing and reading make many objects and hardly any garbage

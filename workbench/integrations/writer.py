@@ -33,9 +33,12 @@ def _from_every_rank(value: Any) -> list[Any]:
     return values
 
 
-def _is_fsdp1(model: torch.nn.Module) -> bool:
-    """Its parameters are pieces of unknown tensors."""
-    return any(hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param") for p in model.parameters())
+def _is_measurable(model: torch.nn.Module) -> bool:
+    """FSDP1's parameters are pieces of unknown tensors, and MPS has no float64."""
+    return not any(
+        hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param") or p.is_mps or p.is_complex()
+        for p in model.parameters()
+    )
 
 
 class Writer:
@@ -57,7 +60,7 @@ class Writer:
         pids = {rank: pid for rank, (_, host, pid) in enumerate(ranks) if host == ranks[0][1]}
         self._pulse = Pulse(self.attempt, pids, check)
         self.inbox = Inbox(self.attempt)
-        self._probe = None if model is None or _is_fsdp1(model) else Probe(model)
+        self._probe = Probe(model) if model is not None and _is_measurable(model) else None
         self._watch: UpdateWatch | None = None
         self.last_step, self.is_closed = job.start_step, False
         self._busy_seconds, self._since = 0.0, time.perf_counter()

@@ -15,13 +15,15 @@ from workbench.runs.job import Job
 from workbench.runs.layout import FORMAT_VERSION, Attempt, Run
 from workbench.runs.liveness import Heartbeat
 
+RUN_NAME = re.compile(r"\w[\w.+=@-]*")
+
 
 def _taken(path: Path) -> WorkbenchError:
     return WorkbenchError(f"a run named {path.name} exists", where=path, fix="Choose another --name.")
 
 
 def check_name(folder: Path, name: str) -> None:
-    if not re.fullmatch(r"\w[\w.+=@-]*", name) or len(name.encode()) > 200 or name == "latest":
+    if not RUN_NAME.fullmatch(name) or len(name.encode()) > 200 or name == "latest":
         raise WorkbenchError(
             f"{name[:80]!r} cannot name a run",
             where="--name",
