@@ -6,6 +6,7 @@ import signal
 import time
 
 import psutil
+import pytest
 
 from tests.launch.live import assert_nothing_is_left, ends, reaches, start, until
 from tests.projects import save_gpt2
@@ -28,6 +29,7 @@ def freeze_in_a_save(reader):
         workers[0].resume()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_the_unbroken_one(root):
     save_gpt2(root, "gpt2-small", n_embd=33, n_layer=1)
     settings = ["model=gpt2-small", "launch.nproc=2", "train.dropout=0.1", f"train.steps={40 + 14 * KILLS}"]
@@ -64,7 +66,10 @@ def test_a_run_that_is_killed_again_and_again_ends_as_the_unbroken_one(root):
         reader = start(root, resume="killed")
 
     def curve(run):
-        return [{k: v for k, v in entry.items() if k not in ("seconds", "time")} for entry in run.metrics]
+        return [
+            {k: v for k, v in entry.items() if k not in ("seconds", "phases", "time")}
+            for entry in run.metrics
+        ]
 
     assert ends(reader).status == unbroken.status == "finished"
     assert curve(reader) == curve(unbroken)

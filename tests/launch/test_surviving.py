@@ -103,10 +103,10 @@ def test_stopping_while_the_model_loads_ends_at_once(root):
 
 
 def test_a_failed_worker_gives_its_cause_in_a_few_lines(root):
-    broken = "deepspeed.overrides={zero_optimization: {no_such_key: 1}}"
+    broken = "deepspeed.overrides={optimizer: {params: {foreach: true}}}"  # which torch refuses beside fused
     result = wb("train", "--nproc", 2, "--set", broken, cwd=root, expect=1)
     cause = result.stderr.partition("error:")[2]
-    assert "no_such_key" in cause
+    assert "foreach" in cause
     assert len(cause.splitlines()) <= 4
     assert_nothing_is_left(root)
 

@@ -87,10 +87,9 @@ def test_runs_show_draws_the_curve_and_gives_the_alerts(tmp_path, monkeypatch, c
     _, out, _ = call(monkeypatch, capsys, tmp_path, "runs", "show", "a")
     top = next(line for line in out.splitlines() if line.lstrip().startswith("2┤"))
     assert top.endswith("×")
-    assert [abs(place - 44) < 3 for place, glyph in enumerate(top) if "⠀" < glyph <= "⣿"] in (
-        [True],
-        [True, True],
-    )
+    middle = (top.index("┤") + len(top)) / 2  # step 41 of 82, however wide the console is
+    dots = [place for place, glyph in enumerate(top) if "⠀" < glyph <= "⣿"]
+    assert [abs(place - middle) < 3 for place in dots] in ([True], [True, True])
     assert "spiked at step 41" in out
     assert "wb doctor run:a" in out
 

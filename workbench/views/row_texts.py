@@ -19,7 +19,8 @@ class RowTexts:
     def __init__(self, run: Run, job: Job) -> None:
         # The project may have been moved since, or be mounted elsewhere on this host.
         caches = [Project(root).cache for root in (run.path.parent.parent, Path(job.project))]
-        cache = next((cache for cache in caches if (cache / job.data["tokenizer"]).is_file()), None)
+        needed = [job.data["tokenizer"], *(source["folder"] for source in job.data["train"])]
+        cache = next((cache for cache in caches if all((cache / name).exists() for name in needed)), None)
         if cache is None:
             raise WorkbenchError("the project's token cache is gone")
         self.dataset = open_dataset(job.data, cache)
