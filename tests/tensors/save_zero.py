@@ -4,6 +4,7 @@ Beside each checkpoint goes `truth.pt`: the weights, masters and moments as the 
 them, and what DeepSpeed's own zero_to_fp32 makes of the files.
 """
 
+import gc
 import json
 import os
 import sys
@@ -114,6 +115,7 @@ def save(folder, layout):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
+    gc.freeze()  # which makes DeepSpeed's collections quick
     deepspeed.ops.__compatible_ops__.clear()  # compile nothing
     get_accelerator().is_fp16_supported = lambda: True
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -1,9 +1,5 @@
 """Trains the runs that it is given, and then a tied model with a frozen layer under DeepSpeed alone."""
 
-import os
-import sys
-from pathlib import Path
-
 import deepspeed
 import torch
 
@@ -28,9 +24,6 @@ def save(root, name, stage, gathers):
         torch.save(engine(input_ids=IDS).logits, root / f"{name}-logits-{engine.global_rank}.pt")
 
 
-if __name__ == "__main__":
-    many.main(sys.argv[1:])
+def save_all(root):
     for name, layout in LAYOUTS.items():
-        save(Path(sys.argv[1]).parents[3], name, *layout)
-    torch.distributed.barrier()
-    os._exit(0)
+        save(root, name, *layout)

@@ -1,12 +1,11 @@
 """Exports of checkpoints whose parameters are really split between ranks."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 
 from tests.projects import create, project_at
 from tests.use.conftest import COMMON, RUNS, write_ingredients
+from tests.use.save_tied import save_all
 from tests.use.support import IDS, load
 from tests.worker import many
 
@@ -21,8 +20,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("two").resolve()
     write_ingredients(root)
     attempts = [create(project_at(root, COMMON | own | SHARDED), name) for name, own in OWN.items()]
-    with patch.object(many, "__name__", "tests.use.save_tied"):  # the module that each rank runs
-        many.train_all(attempts, root)
+    many.train_all(attempts, root, afterwards=save_all)
     return root
 
 

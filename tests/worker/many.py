@@ -27,7 +27,8 @@ REALLY_PARTITIONED = {
 }
 
 
-def train_all(attempts, folder):
+def train_all(attempts, folder, afterwards=None):
+    """Each rank then calls `afterwards(folder)`."""
     plan = Job.read(attempts[0]).plan
     logs = [folder / f"many-{rank}.log" for rank in range(plan["world_size"])]
     store = folder / "store"
@@ -39,7 +40,9 @@ def train_all(attempts, folder):
     try:
         for rank, log in enumerate(logs):
             env = local_environment(rank, len(logs), plan["device"], store)
-            workers.append(processes.Process(target=_rank, args=([x.path for x in attempts], env, log)))
+            workers.append(
+                processes.Process(target=_rank, args=([x.path for x in attempts], env, log, afterwards))
+            )
             with chdir(Path(__file__).parents[2]):
                 workers[-1].start()
         for worker in workers:
@@ -148,11 +151,13 @@ def main(paths):
             outcome.write(attempt.outcome)
 
 
-def _rank(paths, env, log):
+def _rank(paths, env, log, afterwards):
     os.environ |= env
     with log.open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
     main(paths)
+    if afterwards:
+        afterwards(log.parent)
     os._exit(0)

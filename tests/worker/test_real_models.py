@@ -18,7 +18,7 @@ pytestmark = pytest.mark.real
 )
 def test_a_real_model_starts_as_in_plain_pytorch_and_learns(tmp_path, model, file, settings):
     wb("init", "--model", model, "--data", shared_data(file), "--dtype", "fp32", cwd=tmp_path)
-    settings = settings | {"train.steps": 8, "train.batch_size": 4, "train.lr": 5e-5}
+    settings = settings | {"train.steps": 8, "train.batch_size": 4, "train.lr": 5e-5, "train.eval_every": 4}
     run = wb_json("train", *(f"--set={key}={value}" for key, value in settings.items()), cwd=tmp_path)
     _, (loss,), (norm,) = train_plainly(project_at(tmp_path, settings), steps=1, dtype=torch.float32)
     assert (run["metrics"][0]["loss"], run["metrics"][0]["grad_norm"]) == pytest.approx(

@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -24,9 +25,11 @@ def main(attempt: Attempt) -> int:
     faulthandler.register(signal.SIGUSR2, os.open(attempt.stack(rank), appending, 0o666), all_threads=True)
     lifeline.attach(attempt)
     try:
+        gc.disable()  # collecting takes a fifth of the time of these imports
         from workbench.worker import loop, setup
 
         setup.join_ranks()
+        gc.enable()
         loop.train(attempt)
     except Exception as error:
         try:

@@ -1,5 +1,6 @@
 """Makes this process a rank that DeepSpeed can train in."""
 
+import gc
 import os
 import warnings
 from datetime import timedelta
@@ -13,6 +14,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 
 
 def join_ranks() -> None:
+    gc.freeze()  # DeepSpeed collects often, and each time would walk all that was imported
     warnings.filterwarnings("ignore", category=FutureWarning)  # ZeRO-3 repeats one on every step
     # DeepSpeed unpickles checkpoints without restriction, which would run code from them.
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
