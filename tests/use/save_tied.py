@@ -1,4 +1,4 @@
-"""Trains the runs that it is given, and then a tied model with a frozen layer under DeepSpeed alone."""
+"""Trains a tied model with a frozen layer under DeepSpeed alone."""
 
 import deepspeed
 import torch
@@ -27,3 +27,4 @@ def save(root, name, stage, gathers):
 def save_all(root):
     for name, layout in LAYOUTS.items():
         save(root, name, *layout)
+    torch.distributed.barrier()

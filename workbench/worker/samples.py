@@ -12,8 +12,8 @@ from workbench.worker.objectives.base import Objective
 from workbench.worker.recorder import Recorder
 from workbench.worker.sampling import Answer
 
-PROMPTS, OPENING_TOKENS, TRIAL_TOKENS = 3, 32, 3
-SHARE_OF_RUN, LEAST_SECONDS = 0.01, 1.0  # what `auto` may spend
+PROMPTS, OPENING_TOKENS, TRIAL_TOKENS, FEWEST_TOKENS = 3, 32, 3, 8
+SHARE_OF_RUN, LEAST_SECONDS = 0.004, 0.25  # what `auto` may spend
 
 
 def _prompt_of(example: Example) -> np.ndarray:
@@ -54,13 +54,22 @@ class Samples:
         self._spent += (seconds := time.perf_counter() - started)
         return seconds
 
-    def _is_cheap(self, step_seconds: float) -> bool:
+    def _affordable(self, step_seconds: float) -> float:
+        """How many whole samples there is still time for."""
         if self._cost is None:
             trial = [Answer(np.array([token]), TRIAL_TOKENS) for token in range(PROMPTS)]
             self._cost = self._answer(trial) * self.settings.max_new_tokens / TRIAL_TOKENS
         allowed = max(SHARE_OF_RUN * step_seconds * self.context.job.steps, LEAST_SECONDS)
-        with_the_last = self._spent + 2 * self._cost
-        return not self.objective.engine.sum_over_ranks(with_the_last > allowed)
+        return (allowed - self._spent) / self._cost
+
+    def _is_cheap(self, step_seconds: float) -> bool:
+        return not self.objective.engine.sum_over_ranks(self._affordable(step_seconds) < 2)  # with the last
+
+    def _most_tokens(self, step_seconds: float) -> int:
+        most = self.settings.max_new_tokens
+        if self.settings.every != "auto" or self.settings.prompts:
+            return most
+        return min(most, max(int(most * self._affordable(step_seconds)), FEWEST_TOKENS))
 
     def _is_due(self, step: int, step_seconds: float) -> bool:
         every, steps = self.settings.every, self.context.job.steps
@@ -71,8 +80,8 @@ class Samples:
         is_wanted = is_evaluated(self.context.settings.train, step, steps)
         return is_wanted and (bool(self.settings.prompts) or self._is_cheap(step_seconds))
 
-    def _draw(self) -> list[dict[str, str]]:
-        size, most = self.context.dataset.block_size, self.settings.max_new_tokens
+    def _draw(self, most: int) -> list[dict[str, str]]:
+        size = self.context.dataset.block_size
         texts, answers = [], []
         for text, ids in self._prompts():
             kept = ids[-max(size - most, size // 2) :].astype(np.int64)
@@ -93,7 +102,7 @@ class Samples:
     def draw_if_due(self, step: int, step_seconds: float) -> None:
         try:
             if self._is_due(step, step_seconds):
-                self.recorder.samples(step, "fixed", self._draw())
+                self.recorder.samples(step, "fixed", self._draw(self._most_tokens(step_seconds)))
         except Exception as error:  # some models train well and cannot be sampled this way
             self.objective.module.train()
             print(f"step {step}: no samples: {type(error).__name__}: {error}")
