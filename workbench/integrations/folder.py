@@ -64,15 +64,22 @@ class Pulse(threading.Thread):
         self._system = SystemLog(attempt, 0, lambda: pids)
         self.ended = self._system.ended
 
+    def start(self) -> None:
+        self._beat()  # here, so that the run has its pids by the time that it has a step
+        super().start()
+
+    def _beat(self) -> None:
+        is_stalled = time.monotonic() - self.last_progress > STALL_SECONDS
+        stall = f"no progress for over {STALL_SECONDS:.0f} s" if is_stalled else None
+        with suppress(OSError):
+            Heartbeat.now(self.attempt, self.pids.values(), stall).write(self.attempt, 0)
+
     def run(self) -> None:
         self._system.start()
-        next_beat = 0.0
+        next_beat = time.monotonic() + BEAT_SECONDS
         while not self.ended.is_set():
             if (now := time.monotonic()) >= next_beat:
-                is_stalled = now - self.last_progress > STALL_SECONDS
-                stall = f"no progress for over {STALL_SECONDS:.0f} s" if is_stalled else None
-                with suppress(OSError):
-                    Heartbeat.now(self.attempt, self.pids.values(), stall).write(self.attempt, 0)
+                self._beat()
                 next_beat = now + BEAT_SECONDS
             self.check()
             self.ended.wait(POLL_SECONDS)
