@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -47,17 +48,22 @@ def _tokenizer_home(model: str) -> str:
     return model if os.path.isfile(Path(model) / "tokenizer_config.json") else base_of(model)
 
 
+@cache  # each call would ask the Hub for the newest revision
+def _snapshot_folder(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    return Path(hf_hub_download(name, "config.json")).parent
+
+
 def model_folder(project: Project, model: str) -> Path:
     """Where the model's files are, or will be once transformers has fetched them."""
     model = _tokenizer_home(model)
     if Path(model).is_absolute():
         return Path(model)
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
     with _loading(project, model, "configuration"):
-        return Path(hf_hub_download(model, "config.json")).parent
+        return _snapshot_folder(model)
 
 
 def model_config(project: Project, model: str) -> dict[str, Any]:
