@@ -1,7 +1,7 @@
 """The one error that users see."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 
 
 class WorkbenchError(Exception):
@@ -17,6 +17,11 @@ class WorkbenchError(Exception):
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    matches = get_close_matches(word[:200].lower(), by_lower_case, n=1)
-    return by_lower_case[matches[0]] if matches else None
+    word, by_lower_case = word[:200].lower(), {choice.lower(): choice for choice in choices}
+
+    def likeness(match: str) -> tuple[float, bool]:
+        # The first letter breaks a tie: bfp16 is as near to fp16 as to bf16.
+        return SequenceMatcher(None, match, word).ratio(), match[:1] == word[:1]
+
+    matches = get_close_matches(word, by_lower_case)
+    return by_lower_case[max(matches, key=likeness)] if matches else None

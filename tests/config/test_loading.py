@@ -59,6 +59,7 @@ def test_files_as_editors_save_them(file, text):
         ("train:\n  learning_rate: 1\n", "Did you mean train.lr?"),
         ("train.lr: 1\n", "Nest it"),
         ("seed: 1\ndtype: bf61\n", r"wb.yaml:2: dtype: 'bf61' .* Did you mean bf16?"),
+        ("dtype: bfp16\n", "Did you mean bf16?"),
         ("train:\n  schedule: cosin\n", "wb.yaml:2: .* Did you mean cosine?"),
         ("train:\n  batch_size: true\n", "wb.yaml:2: train.batch_size: True should be a number"),
         ("train:\n  batch_size: 0\n", "wb.yaml:2: .* greater than or equal to 1"),

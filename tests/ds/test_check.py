@@ -63,6 +63,7 @@ SAVES = {"stage3_gather_16bit_weights_on_model_save": True}
         ({"seed": 1}, "warning", "seed", "unknown key"),
         ({"gradient_clipping": -1}, "error", "gradient_clipping", "at least 0"),
         ({"prescale_gradients": "false"}, "error", "prescale_gradients", "true or false"),
+        ({"communication_data_type": "bfp16"}, "error", "communication_data_type", "Did you mean bf16?"),
         ({"optimizer": {"type": "AdamV"}}, "error", "optimizer.type", "Did you mean adam"),
         ({"fp16": {"enabled": True}, "bfloat16": {"enabled": True}}, "error", "fp16.enabled", "both on"),
         ({"bf16": {}, "bfloat16": {}}, "error", "bfloat16", "duplicate of bf16"),
