@@ -11,11 +11,11 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Size
 from textual.message import Message
-from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from workbench.tensors.survey import Survey
 from workbench.tui.browser_tree import Node
+from workbench.tui.cursor_list import CursorList
 from workbench.views.tensor_layout import Layout, fit, label
 from workbench.views.tensor_names import shorten
 from workbench.views.text import compact
@@ -23,15 +23,9 @@ from workbench.views.text import compact
 MAX_NAME = 64
 
 
-class NodeList(ScrollView, can_focus=True):
+class NodeList(CursorList):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"cursor"}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)", show=False),
-        Binding("down,j", "move(1)", show=False),
-        Binding("pageup", "page(-1)", show=False),
-        Binding("pagedown", "page(1)", show=False),
-        Binding("home", "page(-1000000)", show=False),
-        Binding("end", "page(1000000)", show=False),
         Binding("enter,space", "fold(None)", "Open", key_display="⏎"),
         Binding("right,l", "fold(True)", show=False),
         Binding("left,h", "fold(False)", show=False),
@@ -46,31 +40,19 @@ class NodeList(ScrollView, can_focus=True):
         self.survey, self.sort, self.descending = survey, sort, descending
         self.root = Node("", ())
         self.nodes: Sequence[Node] = ()
-        self.cursor = 0
         self._page: tuple[object, Layout, list[str]] | None = None
-
-    @property
-    def lines(self) -> int:
-        return max(1, self.size.height - 1)  # the headings stay on the first
 
     def show(self, root: Node, keep: Node | None = None) -> None:
         self.root, self._page = root, None
         self.nodes = list(root.visible(self.sort, self.descending))
         self.virtual_size = Size(0, len(self.nodes) + 1)
-        self._select(self.nodes.index(keep) if keep else 0)
+        self.select(self.nodes.index(keep) if keep else 0)
 
-    def _select(self, index: int) -> None:
+    def select(self, index: int) -> None:
         self.cursor = max(0, min(index, len(self.nodes) - 1))
-        top = min(self.cursor, max(self.scroll_offset.y, self.cursor - self.lines + 1))
-        self.scroll_to(y=top, animate=False, immediate=True)
+        self.scroll_to_cursor()
         self.refresh()
         self.post_message(self.Selected(self.nodes[self.cursor] if self.nodes else None))
-
-    def action_move(self, lines: int) -> None:
-        self._select(self.cursor + lines)
-
-    def action_page(self, pages: int) -> None:
-        self._select(self.cursor + pages * self.lines)
 
     def action_fold(self, is_open: bool | None) -> None:
         if not self.nodes:
@@ -80,17 +62,17 @@ class NodeList(ScrollView, can_focus=True):
             node.is_open = not node.is_open
             self.show(self.root, keep=node)
         elif is_open is False and node.parent and node.parent is not self.root:
-            self._select(self.nodes.index(node.parent))
+            self.select(self.nodes.index(node.parent))
 
     def on_click(self, event: events.Click) -> None:
         if event.y and (index := self.scroll_offset.y + event.y - 1) < len(self.nodes):
-            self._select(index)
+            self.select(index)
             self.action_fold(None)
 
     def _in_view(self) -> tuple[Layout, list[str]]:
         top, width = self.scroll_offset.y, self.scrollable_content_region.width - 1
-        if self._page is None or self._page[0] != (top, width, self.lines):
-            nodes = self.nodes[top : top + self.lines]
+        if self._page is None or self._page[0] != (top, width, self.rows_in_view):
+            nodes = self.nodes[top : top + self.rows_in_view]
             longest = max((2 * node.depth + len(node.label + label(node.row)) for node in nodes), default=0)
             layout = fit(self.survey, [node.row for node in nodes], width, longest, self.sort, is_steady=True)
             names = [""] * len(nodes)
@@ -100,7 +82,7 @@ class NodeList(ScrollView, can_focus=True):
                 for index, name in zip(peers, shorten([nodes[at].label for at in peers], room), strict=True):
                     marker = ("▾" if nodes[index].is_open else "▸") if nodes[index].is_module else ""
                     names[index] = f"{marker:>{2 * depth - 1}} {name}"
-            self._page = ((top, width, self.lines), layout, names)
+            self._page = ((top, width, self.rows_in_view), layout, names)
         return self._page[1:]
 
     def render_line(self, y: int) -> Strip:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from rich.segment import Segment
 from rich.text import Text
 from textual import events
-from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.strip import Strip
 
 from workbench.tui.canvas import Line, Pager, clickable
+from workbench.tui.cursor_list import CursorList
 from workbench.views.plot import style_of
 
 GAP = 2
@@ -40,18 +40,10 @@ def fit(columns: Sequence[Column], width: int) -> dict[Column, int]:
     return widths
 
 
-class Table(Pager):
+class Table(Pager, CursorList):
     """`draw` returns the rows, of any type. The heading stays on the first line."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)", show=False),
-        Binding("down,j", "move(1)", show=False),
-        Binding("pageup", "page(-1)", show=False),
-        Binding("pagedown", "page(1)", show=False),
-        Binding("home", "page(-1000000)", show=False),
-        Binding("end", "page(1000000)", show=False),
-    ]
-    cursor, sort, descending = 0, "", False
+    sort, descending = "", False
     _notice: Sequence[Line] = ()
 
     class Moved(Message):
@@ -93,23 +85,19 @@ class Table(Pager):
     def select(self, index: int, scroll: bool = True) -> None:
         before, self.cursor = self.cursor, max(0, min(index, len(self.lines) - 1))
         if scroll and self.can_focus:
-            top = min(self.cursor, max(self.scroll_offset.y, self.cursor - self.size.height + 2))
-            self.scroll_to(y=top, animate=False, immediate=True)
+            self.scroll_to_cursor()
         for moved in (before, self.cursor) if before != self.cursor else ():
             self._strips.pop(moved, None)
             self.refresh_line(moved + 1)
         self.post_message(self.Moved())
 
-    def action_move(self, lines: int) -> None:
-        self.select(self.cursor + lines)
-
-    def action_page(self, pages: int) -> None:
-        self.select(self.cursor + pages * max(self.size.height - 2, 1))
-
     def on_click(self, event: events.Click) -> None:
         y = event.y - self.gutter.top
         if y > 0 and (index := self.scroll_offset.y + y - 1) < len(self.lines):
-            self.action_choose() if index == self.cursor else self.select(index)
+            if index == self.cursor:
+                self.action_choose()
+            else:
+                self.select(index)
 
     def _joined(self, cells: Sequence[Text], lead: str = " ") -> Line:
         line = [Segment(lead, style_of(self.palette.blue))]

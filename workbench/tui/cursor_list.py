@@ -1,0 +1,36 @@
+"""Moving a cursor through rows that scroll under a line of headings."""
+
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.scroll_view import ScrollView
+
+
+class CursorList(ScrollView, can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)", show=False),
+        Binding("down,j", "move(1)", show=False),
+        Binding("pageup", "page(-1)", show=False),
+        Binding("pagedown", "page(1)", show=False),
+        Binding("home", "page(-1000000)", show=False),
+        Binding("end", "page(1000000)", show=False),
+    ]
+    cursor = 0
+
+    def select(self, index: int) -> None:
+        """Put the cursor on this row, or on the nearest that there is."""
+        raise NotImplementedError
+
+    @property
+    def rows_in_view(self) -> int:
+        return max(self.size.height - 1, 1)
+
+    def scroll_to_cursor(self) -> None:
+        top = min(self.cursor, max(self.scroll_offset.y, self.cursor - self.rows_in_view + 1))
+        self.scroll_to(y=top, animate=False, immediate=True)
+
+    def action_move(self, rows: int) -> None:
+        self.select(self.cursor + rows)
+
+    def action_page(self, pages: int) -> None:
+        self.select(self.cursor + pages * self.rows_in_view)
