@@ -73,6 +73,30 @@ def test_odd_text_resizing_and_a_deleted_folder(tmp_path):
     drive(script, attempt)
 
 
+def test_keys_are_safe_in_a_view_that_has_not_been_drawn(tmp_path):
+    """As when they are typed ahead. Here the screen is too low to draw it."""
+
+    async def script(user):
+        await user.press("5", "left", "right")
+        await user.pilot.resize_terminal(80, 24)
+        await user.sees("step 50 fixed prompts")
+
+    drive(script, busy_run(tmp_path, done=50), size=(80, 6))
+
+
+def test_a_gpu_that_offers_no_name_and_a_run_that_cannot_be_read_hide_nothing_else(tmp_path):
+    attempt = live_run(tmp_path)
+    reading = {"time": 1, "cpu": 5, "memory_used": 1, "memory_total": 2}
+    lines.append(attempt.system(0), reading | {"gpus": [{"index": 0, "power": 310}]})
+    (tmp_path / "runs/unreadable/run.json").mkdir(parents=True)
+
+    async def script(user):
+        await user.after("6", "GPU 0 310 W")
+        await user.after("r", "1 run · 1 live", "unreadable/run.json")
+
+    drive(script, attempt)
+
+
 def test_a_run_of_format_1_says_what_it_lacks():
     attempt = Run(Path(__file__).parents[1] / "runs/format-1/runs/stored").attempts()[0]
 

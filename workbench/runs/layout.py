@@ -156,7 +156,7 @@ def list_runs(folder: Path) -> list[Run]:
     def created(run: Run) -> float:
         try:
             return run.created()
-        except WorkbenchError:
+        except (WorkbenchError, OSError):
             return 0.0
 
     runs = [Run(marker.parent) for marker in folder.glob("[!.]*/run.json")]
@@ -167,9 +167,8 @@ def lookup_run(reference: str, folder: Path) -> Run | None:
     """The run that `reference` means: a name in `folder`, the path of a run, or `latest`."""
     if reference == "latest":
         return next(reversed(list_runs(folder)), None)
-    candidates = (
-        [Path(reference)] if "/" in reference or reference in ".." else [folder / reference, Path(reference)]
-    )
+    is_path = "/" in reference or reference in ("", ".", "..")
+    candidates = [Path(reference)] if is_path else [folder / reference, Path(reference)]
     return next((Run(path.resolve()) for path in candidates if os.path.isfile(Run(path).marker)), None)
 
 

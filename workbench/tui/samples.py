@@ -29,6 +29,8 @@ def _text(value: object, style: str = "") -> Text:
 
 class _Answers(Pager):
     step: float = math.inf
+    """The newest that may be shown."""
+    shown: int | None = None
     only_fixed = False
 
     def stamp(self) -> object:

@@ -33,6 +33,7 @@ def _place(row: Row) -> str:
 class _Rows(Table):
     texts: "RowTexts | None" = None
     trouble = ""
+    keys: Sequence[str] = ()
 
     def empty(self) -> str:
         if self.watched.reader.is_external:

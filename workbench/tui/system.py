@@ -109,7 +109,7 @@ class _Meters(Pager):
             ]
             yield Text.assemble(
                 (f"GPU {gpu['index']}", "bold"),
-                inline("  " + " · ".join([gpu["name"], *facts]), palette.muted),
+                inline("  " + " · ".join(filter(None, [gpu.get("name"), *facts])), palette.muted),
             )
             yield self._use("  use", gpu, palette.series(index))
             yield self._memory(gpu, palette.series(index))
