@@ -30,7 +30,7 @@ def test_a_half_written_line_is_read_once_it_is_whole(tmp_path):
     attempt.records.write_bytes(whole)
     reader.poll()
     assert [entry["loss"] for entry in reader.metrics] == [3.0, 2.0]
-    assert (reader.tokens_per_second, reader.seconds_left) == (200, 98 * 0.75)
+    assert reader.seconds_left == 98 * 0.75
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from workbench.ds.hardware import detect
+from workbench.dtypes import DTYPES
 from workbench.launch.draft import environment
 from workbench.runs.job import Job
 from workbench.worker.shards import rank_and_world
 
-DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_DTYPE_NAMES = {getattr(torch, dtype.torch_name): dtype.name for dtype in DTYPES.values()}
 _SECRET = re.compile(
     r"(^|[\W_])((hub|hf|access|auth|api|secret)[-_]?(token|key)|secret|password)$|^token$", re.IGNORECASE
 )
@@ -38,7 +39,7 @@ def describe(
     name = getattr(model, "name_or_path", None) or ("unnamed" if model is None else type(model).__name__)
     found = {
         "device": first.device.type if first is not None else "cpu",
-        "dtype": DTYPE_NAMES.get(first.dtype) if first is not None else None,
+        "dtype": _DTYPE_NAMES.get(first.dtype) if first is not None else None,
         "world_size": rank_and_world()[1],
     }
     return Job(

@@ -113,12 +113,6 @@ class RunReader:
         return next((entry[name] for entry in reversed(self.metrics) if name in entry), None)
 
     @property
-    def tokens_per_second(self) -> float | None:
-        recent = [entry for entry in self.metrics[-SPEED_WINDOW:] if {"tokens", "seconds"} <= entry.keys()]
-        seconds = sum(entry["seconds"] for entry in recent)
-        return sum(entry["tokens"] for entry in recent) / seconds if seconds else None
-
-    @property
     def seconds_left(self) -> float | None:
         # By the clock over the last fifth of the run, so that evaluating and saving are counted.
         since = max(self.step - max(SPEED_WINDOW, self.job.steps // 5), self.job.start_step)

@@ -18,7 +18,8 @@ from workbench.runs.reader import RunReader
 from workbench.tui import steering, themes
 from workbench.tui.canvas import Drawn
 from workbench.tui.dialogs import Choice, Page
-from workbench.tui.help import help_page, key_of, sections
+from workbench.tui.help import help_page, sections
+from workbench.tui.keybar import key_of
 from workbench.tui.launching import Launcher
 from workbench.tui.run_list import RunList
 from workbench.tui.run_screen import RunScreen

@@ -7,6 +7,7 @@ from rich.table import Table
 from textual.binding import Binding, BindingType
 
 from workbench.tui.charting import Charting
+from workbench.tui.keybar import key_of
 from workbench.tui.layers import Layers
 from workbench.tui.log import Log
 from workbench.tui.pane import Pane, Searchable
@@ -21,10 +22,6 @@ from workbench.tui.step_rows import StepRows
 from workbench.views.palette import Palette
 
 KEY_WIDTH, TEXT_WIDTH = 9, 54
-
-
-def key_of(binding: Binding) -> str:
-    return binding.key_display or binding.key
 
 
 def sections(shown: type[Pane], everywhere: Iterable[BindingType]) -> dict[str, list[BindingType]]:

@@ -11,9 +11,14 @@ from workbench.views.palette import Palette
 ALWAYS_SHOWN = ("help", "quit", "back")
 
 
+def key_of(binding: Binding) -> str:
+    return binding.key_display or binding.key
+
+
 def hint(binding: Binding, palette: Palette) -> Text:
-    key = binding.key_display or binding.key
-    text = Text.assemble((key, f"bold {palette.orange}"), " ", (binding.description, palette.muted))
+    text = Text.assemble(
+        (key_of(binding), f"bold {palette.orange}"), " ", (binding.description, palette.muted)
+    )
     return clickable(text, f"app.simulate_key({binding.key!r})")
 
 

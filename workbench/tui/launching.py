@@ -86,7 +86,8 @@ class Launcher:
             )
             while process.poll() is None:
                 await asyncio.sleep(POLL_SECONDS)
-            out.seek(0), err.seek(0)
+            out.seek(0)
+            err.seek(0)
             path, said = parse(out.read()).get("path"), err.read().decode(errors="replace").strip()
         self.underway.remove(heading)
         if path:

@@ -79,9 +79,8 @@ class HeatMap(Canvas):
             if abs(steps[record] - value) > (steps[-1] - steps[0]) / 100:
                 label = str(steps[record])
             start = max(middle_of(heat.columns, record) - len(label) // 2, 0)
-            if start + len(label) <= width and set(cells[max(start - 1, 0) : start + len(label) + 1]) == {
-                " "
-            }:
+            is_free = set(cells[max(start - 1, 0) : start + len(label) + 1]) == {" "}
+            if start + len(label) <= width and is_free:
                 cells[start : start + len(label)] = label
         text = Text(" " * self.left + "".join(cells), self.palette.muted)
         text.highlight_words(["▴"], f"bold {self.palette.orange}")

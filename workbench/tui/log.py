@@ -28,9 +28,10 @@ def _read(path: Path, search: str, count: int) -> list[str]:
     with mapped(path) as content:
         size = SEARCHED_BYTES if search else count * 200
         text = content[-size:].decode(errors="replace")
-        lines = (
-            text.removesuffix("\n").split("\n")[len(content) > size and "\n" in text[:-1] :] if text else []
-        )
+        starts_mid_line = len(content) > size
+    lines = text.removesuffix("\n").split("\n") if text else []
+    if starts_mid_line and len(lines) > 1:
+        del lines[0]
     # A progress bar redraws itself after a carriage return; only its last state is worth showing.
     matching = deque((line for line in lines if search in line.lower()) if search else lines, count)
     return [printable(line.rstrip("\r").rpartition("\r")[2][:LINE_LENGTH]).expandtabs() for line in matching]

@@ -18,6 +18,7 @@ class Watched:
     cursor: int | None = None
     """A step of the run that is shown."""
     chosen_metric: str = ""
+    _histories: dict[Curves, TensorHistory] = field(default_factory=dict)
 
     @property
     def run(self) -> Curves:
@@ -53,8 +54,6 @@ class Watched:
         at = indices.searchsorted(entry, "right") - 1
         # An evaluation holds until the next one. Any other value is its own step's alone.
         return float(values[at]) if at >= 0 and (indices[at] == entry or name.startswith("eval_")) else None
-
-    _histories: dict[Curves, TensorHistory] = field(default_factory=dict)
 
     @property
     def tensors(self) -> Tensors:

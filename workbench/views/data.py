@@ -7,13 +7,9 @@ from rich.text import Text
 
 from workbench.data import stats
 from workbench.data.dataset import Dataset
-from workbench.views.text import literal
+from workbench.views.text import counted, literal
 
 BINS, BAR_WIDTH, STEPS_SHOWN = 8, 40, 20
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def summary(dataset: Dataset) -> str:
@@ -21,10 +17,10 @@ def summary(dataset: Dataset) -> str:
     total = stats.totals(dataset)
     evaluated = sum(map(len, dataset.eval.values()))
     return (
-        f"{_counted(total['rows'], 'row')}: {_counted(len(dataset.train), 'example')} to train on, "
+        f"{counted(total['rows'], 'row')}: {counted(len(dataset.train), 'example')} to train on, "
         f"{evaluated:,} to evaluate on; {total['truncated']:,} truncated, {total['dropped']:,} dropped\n"
-        f"{_counted(total['tokens'], 'token')}, {total['supervised_tokens']:,} with a loss; "
-        f"block size {dataset.block_size}; {_counted(dataset.steps, 'step')}"
+        f"{counted(total['tokens'], 'token')}, {total['supervised_tokens']:,} with a loss; "
+        f"block size {dataset.block_size}; {counted(dataset.steps, 'step')}"
     )
 
 
@@ -102,7 +98,7 @@ def order(dataset: Dataset) -> RenderableType:
         table.add_row(str(step), " ".join(map(str, dataset.batch(step))))
     more = dataset.steps - STEPS_SHOWN
     return (
-        Group(table, Text(f"and {_counted(more, 'more step')}; --json lists all", "dim"))
+        Group(table, Text(f"and {counted(more, 'more step')}; --json lists all", "dim"))
         if more > 0
         else table
     )

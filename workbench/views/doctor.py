@@ -11,10 +11,8 @@ from workbench.doctor.report import TORCH, ModuleFigures, Probe, Report, power
 from workbench.findings import Finding
 from workbench.tensors.rows import group_name
 from workbench.views.tensor_names import shorten
-from workbench.views.tensor_verdict import size_text
-from workbench.views.text import compact, counted, literal, number
+from workbench.views.text import LEVEL_STYLES, compact, counted, literal, number, size_text
 
-LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _FIGURES_WIDTH = 50
 _SIDES = {"right": "right", "left": "left", "all": "empty"}
 _RESULTS = {"nan": "NaN", "fill overflows": "fill", "rejected": "rejected"}

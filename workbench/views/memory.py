@@ -9,7 +9,7 @@ from rich.text import Text
 
 from workbench.ds.advice import Advice
 from workbench.ds.fitting import GIB, Option
-from workbench.views.text import compact, literal
+from workbench.views.text import compact, counted, literal
 
 _HEADINGS = {
     "gradients": "grads",
@@ -32,9 +32,9 @@ def _heading(advice: Advice) -> Iterator[RenderableType]:
         yield literal(f"  {network.name}: {count} parameters, {use}")
     ranks = plan.world_size
     if plan.device == "cuda":
-        place = f"{ranks} GPU{'s' * (ranks > 1)} of {machine.gpu_memory / GIB:.3g} GiB"
+        place = f"{counted(ranks, 'GPU')} of {machine.gpu_memory / GIB:.3g} GiB"
     else:
-        place = f"{ranks} rank{'s' * (ranks > 1)} on a CPU with {machine.host_memory / GIB:.3g} GiB"
+        place = f"{counted(ranks, 'rank')} on a CPU with {machine.host_memory / GIB:.3g} GiB"
     yield literal(f"  on {place}, were every example {advice.workload.block_size:,} tokens long")
 
 

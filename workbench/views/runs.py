@@ -10,21 +10,21 @@ from rich.text import Text
 
 from workbench.runs.checkpoints import best
 from workbench.runs.reader import RunReader
-from workbench.views.text import compact, duration, literal, number
+from workbench.views.palette import TERMINAL
+from workbench.views.text import compact, counted, duration, literal, number
 
-STATUS_STYLES = {"finished": "green", "running": "cyan", "starting": "cyan", "failed": "red", "lost": "red"}
 _TRENDS = ("reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy")
 _STEP_FORMS = {
-    "loss": "loss {:.4f}",
+    "loss": "loss {:z.4f}",
     "accuracy": "accuracy {:.2f}",
-    "reward": "reward {:.4f}",
-    "kl": "kl {:.4f}",
+    "reward": "reward {:z.4f}",
+    "kl": "kl {:z.4f}",
     "lr": "lr {:.2e}",
 }
 
 
 def status(name: str) -> Text:
-    return literal(name, f"bold {STATUS_STYLES.get(name, 'yellow')}")
+    return literal(name, f"bold {TERMINAL.of_status(name)}")
 
 
 def setup(plan: dict[str, Any]) -> str:
@@ -33,7 +33,7 @@ def setup(plan: dict[str, Any]) -> str:
     parts = [
         plan.get("dtype") and plan["dtype"] + (" (emulated)" if plan.get("emulated") else ""),
         None if stage is None else f"ZeRO-{stage}",
-        f"{count} {'GPU' if plan.get('device') == 'cuda' else 'CPU rank'}{'s' if count > 1 else ''}",
+        counted(count, "GPU" if plan.get("device") == "cuda" else "CPU rank"),
     ]
     return " · ".join(filter(None, parts))
 

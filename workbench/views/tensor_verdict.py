@@ -7,18 +7,9 @@ from rich.text import Text
 from workbench.tensors.rows import distinct
 from workbench.tensors.survey import Survey
 from workbench.views.tensor_names import one_line
-from workbench.views.text import counted
+from workbench.views.text import LEVEL_STYLES, counted, size_text
 
 MAX_LINES, MAX_EXAMPLES = 20, 3
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} TiB"
 
 
 def totals(survey: Survey) -> Text:
@@ -49,10 +40,10 @@ def verdict(survey: Survey) -> Iterator[Text]:
         moved = sum(change.moved for change in changes)
         yield Text(f"{moved:,} of {counted(len(changes), 'compared tensor')} moved.")
     places: dict[tuple[str, str], list[str]] = {}
-    for finding in sorted(survey.findings, key=lambda finding: list(_STYLES).index(finding.level)):
+    for finding in sorted(survey.findings, key=lambda finding: list(LEVEL_STYLES).index(finding.level)):
         places.setdefault((finding.level, finding.message), []).append(finding.where)
     for (level, message), names in list(places.items())[:MAX_LINES]:
-        line = Text.assemble((f"{level}: ", _STYLES[level]), one_line(message))
+        line = Text.assemble((f"{level}: ", LEVEL_STYLES[level]), one_line(message))
         if names[0]:
             line.append(": ").append(", ".join(map(one_line, names[:MAX_EXAMPLES])), "dim")
         if len(names) > MAX_EXAMPLES:

@@ -5,6 +5,8 @@ import re
 
 from rich.text import Text
 
+LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+"""Of findings, the gravest first."""
 # C0 and C1 controls but tab and newline, bidirectional overrides, and surrogates, which cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -38,6 +40,14 @@ def compact(count: float) -> str:
             return f"{count:.3g}{suffix}"
         count /= 1000
     return f"{count:.3g}T"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
 
 
 def duration(seconds: float) -> str:
