@@ -14,6 +14,7 @@ from tests.folders import add_steps
 from tests.projects import project_at
 from workbench.commands.options import overrides
 from workbench.commands.starting import Start
+from workbench.data import tokenizer
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
 from workbench.models.locate import locate_model
@@ -236,3 +237,34 @@ def test_another_trainers_run_is_not_resumed(root, stopped, name):
     Job({"objective": "external", "max_steps": 3}, {}, "m", {}, 0, []).write(attempt)
     with pytest.raises(WorkbenchError, match="another trainer wrote it"):
         begin(root, resume="a", name=name)
+
+
+def stopped_with_files(root, *settings):
+    shutil.copy(Path(tokenizer.__file__).with_name("plain.jinja"), root / "chat.jinja")
+    (root / "ds.json").write_text('{"steps_per_print": 5}')
+    (root / "score.py").write_text("def score(completion): return 1")
+    files = ["data.chat_template=chat.jinja", "deepspeed.template=ds.json", "grpo.rewards=score.py:score"]
+    attempt = begin(root, *files, *settings, name="a")
+    add_checkpoint(attempt.run, 1)
+    Outcome("stopped").write(attempt.outcome)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("chat.jinja", "Tools", "Kit"), ("ds.json", "5", "6"), ("score.py", "1", "2")]
+)
+def test_an_edited_template_or_reward_function_is_named(root, name, old, new):
+    stopped_with_files(root, "objective=grpo")
+    (root / name).write_text((root / name).read_text().replace(old, new))
+    notes = [note for note in Job.read(begin(root, resume="a")).notes if "edited" in note]
+    assert notes == [f"warning: {name}: edited since the run last read it"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "told"), [("sft", "tokenization has changed"), ("grpo", "would end at other tokens")]
+)
+def test_a_template_that_ends_answers_otherwise_is_refused(root, objective, told):
+    stopped_with_files(root, f"objective={objective}")
+    template = root / "chat.jinja"
+    template.write_text(template.read_text().replace("eos_token", "'<|user|>'"))
+    with pytest.raises(WorkbenchError, match=told):
+        begin(root, resume="a")

@@ -30,23 +30,23 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _digest_file(path: Path) -> str:
+def digest_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest_source(source: Source) -> str:
-    files = [(file.name, _digest_file(file.path)) for file in source.files]
+    files = [(file.name, digest_file(file.path)) for file in source.files]
     return digest([source.name, files, source.ignored, source.columns])
 
 
 def _digest_tokenizer(folder: Path) -> str:
-    return digest([(path.name, _digest_file(path)) for path in tokenizer_files(folder)])
+    return digest([(path.name, digest_file(path)) for path in tokenizer_files(folder)])
 
 
 def _recipe(project: Project) -> list[Any]:
     """All that decides the tokens besides the data and the tokenizer, this package's own code included."""
-    code = [_digest_file(path) for path in sorted(Path(__file__).parent.glob("*.*")) if path.is_file()]
+    code = [digest_file(path) for path in sorted(Path(__file__).parent.glob("*.*")) if path.is_file()]
     settings = project.settings.data.model_dump(include=_SETTINGS)
     libraries = [version("transformers"), version("tokenizers")]
     return [code, libraries, settings, project.settings.objective, chosen_template(project)]

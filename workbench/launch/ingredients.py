@@ -12,6 +12,7 @@ from workbench.adapters import adapter_config, base_of
 from workbench.config.post_training import Rollouts
 from workbench.config.project import Project
 from workbench.config.schema import Data
+from workbench.data.cache import digest_file
 from workbench.data.dataset import Dataset, Examples
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
@@ -85,11 +86,13 @@ def gather_extras(
     project: Project, model: str, dataset: Dataset, progress: Progress | None
 ) -> dict[str, Any]:
     """The job's `extras`."""
-    settings, extras = project.settings, dict[str, Any]()
+    settings = project.settings
+    extras: dict[str, Any] = {"files": _file_digests(project)}
     if settings.has_reference or settings.lora.rank:
         extras["frozen"] = {"model": _identity(project, model)}
     if not (rollouts := settings.rollouts):
         return extras
+    extras["stop_token_ids"] = dataset.stop_token_ids
     if any(reward.check for reward in rollouts.rewards):
         _require_references(dataset)
     if rollouts.reward_model:
@@ -103,6 +106,15 @@ def gather_extras(
     if settings.objective == "ppo" and settings.ppo.pretrain_data:
         extras["pretrain"] = prepare(_pretraining(project, dataset), model, progress).manifest
     return extras
+
+
+def _file_digests(project: Project) -> dict[str, str]:
+    """Of the templates and reward functions, which every start reads again."""
+    settings = project.settings
+    rewards = settings.rollouts.rewards if settings.rollouts else []
+    names = [settings.data.chat_template, settings.deepspeed.template]
+    names += [reward.function.rpartition(":")[0] for reward in rewards if reward.function]
+    return {name: digest_file(project.path(name)) for name in names if name and project.path(name).is_file()}
 
 
 def _identity(project: Project, model: str) -> dict[str, str | None]:

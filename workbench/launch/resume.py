@@ -1,6 +1,5 @@
 """Continuing a run from its newest whole checkpoint, in its own folder or in a fork."""
 
-import json
 import math
 import os
 import shutil
@@ -13,13 +12,14 @@ from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch.cluster import Cluster
+from workbench.launch.comparing import compare
 from workbench.launch.draft import Draft
 from workbench.launch.start import write_attempt
 from workbench.runs import lines
 from workbench.runs.checkpoints import damage, point_latest_at, prune
 from workbench.runs.create import new_run, sweep
 from workbench.runs.job import Job
-from workbench.runs.layout import Attempt, Run, read_json
+from workbench.runs.layout import Attempt, Run
 from workbench.runs.reader import RunReader
 
 
@@ -56,66 +56,6 @@ def _newest_whole(run: Run) -> tuple[int, dict[int, str]]:
     return 0, damaged
 
 
-def _compare_frozen(before: Job, draft: Draft) -> list[Finding]:
-    findings = []
-    for key, now in draft.job.extras.get("frozen", {}).items():
-        then, where = before.extras.get("frozen", {}).get(key, now), draft.project.where(key)
-        if any(then[part] and now[part] not in (None, then[part]) for part in ("weights", "adapter")):
-            fix = "Put back the model that it began with, or start a new run."
-            message = "its weights are not those that the run began with, and no checkpoint holds them"
-            raise WorkbenchError(message, where=where, fix=fix)
-        if then["revision"] and then["revision"] != now["revision"]:  # which an edited model card changes too
-            message = f"the run began with revision {then['revision']}, and it has been updated since"
-            findings.append(Finding("warning", where, message, "If its weights changed, start a new run."))
-    return findings
-
-
-def compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
-    now, project = draft.job, draft.project
-    weights = [[source["weight"] for source in job.data["train"]] for job in (before, now)]
-    if before.data["fingerprint"] != now.data["fingerprint"] or weights[0] != weights[1]:
-        raise WorkbenchError(
-            "the data or its tokenization has changed, so the run's place in it is unknown",
-            where=project.where("data.train"),
-            fix="Put back the files that it began with, or start a new run.",
-        )
-    if len({job.extras.get("pretrain", {}).get("fingerprint") for job in (before, now)}) > 1:
-        fix = "Put back the files that it began with, or start a new run."
-        raise WorkbenchError(
-            "has changed since the run began", where=project.where("ppo.pretrain_data"), fix=fix
-        )
-    if before.model_digest != now.model_digest:
-        raise WorkbenchError(
-            "its config.json is not the one that the run began with",
-            where=project.where("model"),
-            fix="Put back the model that it began with, or start a new run.",
-        )
-    configs = [read_json(run.deepspeed_json, dict), json.loads(json.dumps(draft.deepspeed))]
-    for config in configs:
-        config["optimizer"]["params"].pop("lr")
-    if changed := [
-        key for key in ("optimizer", "fp16", "data_types") if configs[0].get(key) != configs[1].get(key)
-    ]:
-        raise WorkbenchError(
-            f"DeepSpeed's `{changed[0]}` has changed, and the checkpoint would overrule it",
-            where=run.deepspeed_json,
-            fix="Put back deepspeed.template and deepspeed.overrides, or start a new run.",
-        )
-    facts = [
-        job.environment["versions"] | {"ranks": job.plan["world_size"], "GPUs": job.environment["gpus"]}
-        for job in (before, now)
-    ]
-    findings = _compare_frozen(before, draft) + [
-        Finding("note", name, f"was {facts[0].get(name)}, and is now {value}: results agree only to rounding")
-        for name, value in facts[1].items()
-        if facts[0].get(name) != value
-    ]
-    if before.steps != now.steps and project.settings.data.global_sample_mapping:
-        message = "another length reshuffles all epochs, so examples will not be drawn equally often"
-        findings.append(Finding("warning", project.where("data.global_sample_mapping"), message))
-    return findings
-
-
 def choose_checkpoint(reader: RunReader, draft: Draft) -> dict[int, str]:
     """Point the draft at the checkpoint. Returns the damaged ones that were passed over."""
     if reader.run.checkpoints():
@@ -144,9 +84,8 @@ def resume(reader: RunReader, draft: Draft) -> Attempt:
         run.checkpoint(step).rename(run.checkpoint_folder / f"damaged-step-{step}-attempt-{attempt.number}")
     if draft.job.start_step:
         point_latest_at(run.checkpoint(draft.job.start_step))
-        prune(
-            run, draft.project.settings.train.keep_checkpoints
-        )  # a lower number may be meant to free the disk
+        # A lower number may be meant to free the disk.
+        prune(run, draft.project.settings.train.keep_checkpoints)
     return attempt
 
 
@@ -173,9 +112,8 @@ def fork(reader: RunReader, draft: Draft, name: str) -> Attempt:
 def _copy_history(reader: RunReader, draft: Draft, attempt: Attempt) -> None:
     step, project = draft.job.start_step, draft.project
     # A rate that was set by hand goes on through its record, unless the fork has one of its own.
-    own_rate = ("train", "lr") in project.origins or project.settings.train.lr != reader.job.settings[
-        "train"
-    ]["lr"]
+    rate_before = reader.job.settings["train"]["lr"]
+    own_rate = ("train", "lr") in project.origins or project.settings.train.lr != rate_before
     requests = [record for record in reader.requests if not (own_rate and record.get("action") == "set-lr")]
     for kind, records in {"step": reader.metrics, "request": requests, "checkpoint": reader.saves}.items():
         lines.append(

@@ -13,6 +13,7 @@ from workbench.findings import Finding, Level
 from workbench.launch import resume
 from workbench.launch.changes import continuing, differences, pinned
 from workbench.launch.cluster import Cluster
+from workbench.launch.comparing import compare, edited_files
 from workbench.launch.draft import Draft, make_draft
 from workbench.launch.pipeline import Pipeline
 from workbench.launch.start import stage_of, write_run
@@ -39,7 +40,7 @@ def draft_stage(pipeline: Pipeline, project: Project, cluster: Cluster, progress
         model = resume.recorded_model(reader.job, project)
     else:
         check_name(project.runs, pipeline.runs[stage])
-    draft = make_draft(project, cluster, model, progress)
+    draft = make_draft(project, cluster, model, progress, reader.run if reader else None)
     draft.findings += changes
     try:  # what a later fork of this run compares wb.yaml with
         in_file = build(pipeline.root, pipeline.document, stage=stage)
@@ -122,16 +123,18 @@ class Review:
         if changes:
             return changes
         try:
-            draft = make_draft(project, self._cluster, resume.recorded_model(job, project), self._progress)
+            model = resume.recorded_model(job, project)
+            draft = make_draft(project, self._cluster, model, self._progress, reader.run)
         except WorkbenchError as error:  # a finished stage needs its files no more
             if reader.status == "finished":
                 self._tell("warning", stage, f"cannot be compared with what it was trained on: {error}")
             return []
         try:
-            resume.compare(job, reader.run, draft)
+            compare(job, reader.run, draft)
         except WorkbenchError as error:
             return [f"{error.where}: what it holds or names has changed"]
         if reader.status == "finished":
+            harmless += edited_files(job, draft.job)
             self.findings += [replace(each, where=f"stage {stage}: {each.where}") for each in harmless]
         return []
 
