@@ -21,3 +21,14 @@ def test_a_save_is_given_longer_than_a_step(tmp_path, monkeypatch, content, pati
         clock[0] = 3 + waited
         watch.check({})
         assert bool(watch.report) == expected
+
+
+def test_a_disk_that_cannot_be_read_is_a_stall_and_no_failure(tmp_path, monkeypatch):
+    attempt = live_run(tmp_path)
+    for path in (attempt.progress(0), attempt.stack(0)):
+        path.unlink(missing_ok=True)
+        path.symlink_to(path)
+    monkeypatch.setattr(stall, "DISK_SECONDS", 0)
+    watch = stall.StallWatch(attempt, 0, "auto")
+    watch.check({0: 1 << 30})  # no process has this id
+    assert watch.report.endswith("rank 0 does not answer")

@@ -33,7 +33,7 @@ class StallWatch:
 
     def check(self, pids: dict[int, int]) -> None:
         status, now = None, time.monotonic()
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # trouble with the disk may be the stall, and must not end the run
             status = self.attempt.progress(self.node).stat()
         if status and status.st_mtime_ns != self._stamp:
             if not self._is_on_disk:
@@ -58,9 +58,10 @@ class StallWatch:
                     process.send_signal(signal.SIGUSR2)
         time.sleep(0.5)
         for rank in pids.keys() - places.keys():
-            stack = self.attempt.stack(rank)
-            # faulthandler prints the main thread last, and its innermost call first.
-            frames = stack.read_text(errors="replace").strip().rpartition("\n\n")[2].splitlines()[1:]
+            stack, frames = self.attempt.stack(rank), []
+            with suppress(OSError):
+                # faulthandler prints the main thread last, and its innermost call first.
+                frames = stack.read_text(errors="replace").strip().rpartition("\n\n")[2].splitlines()[1:]
             places[rank] = (
                 "\n".join([f"is at (all of it: {stack}):", *frames[:FRAMES_SHOWN]])
                 if frames
