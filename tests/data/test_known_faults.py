@@ -129,6 +129,13 @@ def test_a_template_needs_no_generation_markers(tmp_path, styles, style):
     assert trained(prepared(tmp_path, [SAY_HI[1]], model=model).train[0], tokenizer) == ["hi" + STOPS[style]]
 
 
+def test_a_user_turn_with_no_text_is_warned_of(tmp_path):
+    rows = [{"messages": [user(said), assistant("a")]} for said in ("q", " ")]
+    assert "1 of 2 rows was found to have a user's turn with no text (line 2)" in told(
+        prepared(tmp_path, rows)
+    )
+
+
 def test_rows_that_truncation_leaves_nothing_of(tmp_path):
     long, short = {"prompt": "x" * 200, "completion": "a"}, {"prompt": "x", "completion": "a"}
     error = refusal(prepared, tmp_path, [long] * 8, block_size=64)

@@ -80,3 +80,12 @@ def test_a_data_set_saved_to_disk(tmp_path, datasets):
 def test_a_hub_name_without_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert "pip install datasets" in refusal(said, tmp_path, "owner/name")
+
+
+def test_a_parquet_files_numbers_keep_their_digits_and_no_column_hides_another(tmp_path):
+    prompts, numbers = ["q", "r"], pyarrow.array([0.1, 7], "float32")
+    parquet.write_table(pyarrow.table({"prompt": prompts, "answer": numbers}), tmp_path / "a.parquet")
+    assert said(tmp_path, "a.parquet") == [["q", "0.1"], ["r", "7.0"]]
+    twice = pyarrow.table([prompts, numbers, numbers], names=["prompt", "answer", "answer"])
+    parquet.write_table(twice, tmp_path / "a.parquet")
+    assert "two columns are named 'answer'" in refusal(said, tmp_path, "a.parquet")

@@ -66,6 +66,12 @@ def test_lines_are_those_of_the_file_and_a_title_is_mentioned(tmp_path):
     assert "the header is on line 2" in report.findings(8)[0].message
 
 
+def test_a_space_after_each_separator_is_kept_and_warned_of(tmp_path):
+    rows, report = read(tmp_path, "a.csv", 'prompt, response\nHi, "Hello"\n')
+    assert rows[0].content.sides[0].messages[1]["content"] == ' "Hello"'
+    assert [(x.level, "space after" in x.message) for x in report.findings(8)] == [("warning", True)]
+
+
 def test_a_file_without_a_header(tmp_path):
     content = "What is one and one?\t2\nAnd two?\t4\n"
     assert "columns: {prompt: 1, response: 2}" in refusal(read, tmp_path, "a.tsv", content)

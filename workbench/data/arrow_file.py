@@ -1,5 +1,6 @@
 """Rows from Parquet files and Hugging Face data sets."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ def read_parquet(file: DataFile) -> Iterator[Row]:
     try:
         with parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
             yield from read_batches(file.name, table.iter_batches(BATCH_ROWS, use_threads=False))
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
         fix = "Copy the file again. If it came from git, run: git lfs pull"
         raise WorkbenchError(f"not a readable Parquet file: {error}", where=file.name, fix=fix) from None
 
@@ -26,13 +27,23 @@ def read_batches(name: str, batches: Iterable[Any]) -> Iterator[Row]:
     """A row's `line` is its number."""
     line = 0
     for batch in batches:
+        if twice := [column for column, count in Counter(batch.column_names).items() if count > 1]:
+            raise WorkbenchError(f"two columns are named {twice[0]!r}", where=name, fix="Rename one of them.")
         size = batch.nbytes // max(len(batch), 1)
-        for fields in batch.to_pylist():
+        for fields in _widened(batch).to_pylist():
             line += 1
             try:
                 yield Row(name, line, {key: _tidy(value, 2) for key, value in fields.items()}, size)
             except BadRow as fault:
                 yield Row(name, line, fault)
+
+
+def _widened(batch: Any) -> Any:
+    """Through its shortest digits, or a float32 0.1 would be read as 0.10000000149011612."""
+    for index, column in enumerate(batch.columns):
+        if column.type.equals("float32"):
+            batch = batch.set_column(index, batch.column_names[index], column.cast("string").cast("float64"))
+    return batch
 
 
 def _tidy(value: Any, depth: int) -> Any:

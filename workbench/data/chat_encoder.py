@@ -43,6 +43,8 @@ class ChatEncoder:
                     "spells out a special token, which this model's tokenizer does not allow in a turn"
                 )
             self._report.count("special", row)
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+            self._report.count("blank_turn", row)
         if any(thought not in rendered[0][0] for thought in _reasoning(chat.sides[0].messages[-1])):
             self._report.count("reasoning", row)
         return [text for text, _ in rendered], [spans for _, spans in rendered]

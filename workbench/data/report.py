@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from workbench.data.rows import BadRow, Row
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding
+from workbench.findings import Finding, Level
 
 MOST_BAD_ROWS_SHOWN = 10
 MOST_PLACES_SHOWN = 3
@@ -16,6 +16,7 @@ WARNINGS = {
     "empty": "dropped for having nothing to learn",
     "special": "found to spell out a special token, which the model sees as that token",
     "merged": "found to have an answer whose first token also holds the end of the header",
+    "blank_turn": "found to have a user's turn with no text",
     "same_pair": "found to have the same chosen and rejected answer",
     "reasoning": "found to have reasoning that the chat template leaves out",
 }
@@ -41,9 +42,9 @@ class Report:
         if self.counts[event] <= MOST_PLACES_SHOWN:
             self._places[event].append(f"line {row.line}" if row.file == self.name else row.place)
 
-    def note(self, where: str, message: str) -> None:
+    def note(self, where: str, message: str, level: Level = "note") -> None:
         """Said once, for the first file that it is true of."""
-        self._notes.setdefault(message, Finding("note", where, message))
+        self._notes.setdefault(message, Finding(level, where, message))
 
     def reject(self, row: Row, fault: BadRow) -> None:
         self.counts["skipped"] += 1

@@ -28,6 +28,9 @@ def read_table(file: DataFile, columns: dict[Any, Any], report: Report) -> Itera
         header_line, names = 0, [str(number) for number in range(1, len(header) + 1)]
     elif above:
         report.note(file.name, f"the header is on line {header_line}; what is above it is not read")
+    if header_line and len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        message = "its header has a space after each separator; in a cell, that space is part of the text"
+        report.note(file.name, f"{message}, and so are the quotes that follow it", "warning")
     for name in names:
         if count_known([name], columns) and [normal(other) for other in names].count(normal(name)) > 1:
             where = f"{file.name}:{header_line}"
