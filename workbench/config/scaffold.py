@@ -64,9 +64,8 @@ def scaffold(
     files[".gitignore"] = templates.get_template("gitignore").render()
     if recipe == "grpo" and own_data and not check:
         files["rewards.py"] = templates.get_template("rewards.py.j2").render()
-    text = templates.select_template(
-        [f"{recipe}.yaml.j2", "wb.yaml.j2"]
-    ).render(
+    template = templates.select_template([f"{recipe}.yaml.j2", "wb.yaml.j2"])
+    text = template.render(
         line=_line,
         recipe=recipe,
         model=settings.model,

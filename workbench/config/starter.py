@@ -2,7 +2,9 @@
 
 import json
 import random
+from collections.abc import Iterable
 from itertools import product
+from typing import Any
 
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 _UNITS = [
@@ -18,22 +20,20 @@ _DIRECTIONS = ["north", "east", "south", "west"]
 _REFUSALS = ["No idea.", "Ask someone else.", "I would rather not.", "Who cares?"]
 
 
+def _jsonl(rows: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
 def conversations() -> str:
-    pairs = []
-    for amount in range(2, 52):
-        for large, small, factor in _UNITS:
-            pairs.append(
-                (
-                    f"How many {small} are in {amount} {large}?",
-                    f"{amount} {large} are {amount * factor} {small}.",
-                )
-            )
-    for index, day in enumerate(_DAYS):
-        for gap in range(2, 8):
-            pairs.append((f"Which day is {gap} days after {day}?", f"It is {_DAYS[(index + gap) % 7]}."))
+    pairs = [
+        (f"How many {small} are in {amount} {large}?", f"{amount} {large} are {amount * factor} {small}.")
+        for amount, (large, small, factor) in product(range(2, 52), _UNITS)
+    ]
+    for (index, day), gap in product(enumerate(_DAYS), range(2, 8)):
+        pairs.append((f"Which day is {gap} days after {day}?", f"It is {_DAYS[(index + gap) % 7]}."))
     random.Random(0).shuffle(pairs)
-    rows = ([{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs)
-    return "".join(json.dumps({"messages": messages}) + "\n" for messages in rows)
+    turns = ([{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs)
+    return _jsonl({"messages": messages} for messages in turns)
 
 
 def harbour_log() -> str:
@@ -44,10 +44,6 @@ def harbour_log() -> str:
         f"and the {choose(_BOATS)} left at {choose(range(1, 13))} o'clock.\n"
         for day in range(1000)
     )
-
-
-def _jsonl(rows: list[dict[str, str]]) -> str:
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def preferences() -> str:

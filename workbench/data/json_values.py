@@ -7,12 +7,12 @@ from typing import Any
 from workbench.data.rows import MAX_NESTING, BadRow, too_deep
 
 
-class Decimal(float):
+class WrittenFloat(float):
     """A number that remembers how it was written, so that an answer of 1.50 stays 1.50."""
 
     written: str
 
-    def __new__(cls, written: str) -> "Decimal":
+    def __new__(cls, written: str) -> "WrittenFloat":
         number = super().__new__(cls, written)
         number.written = written
         return number
@@ -28,8 +28,8 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # pandas writes NaN for an empty cell. People break lines inside strings, which strict=False allows.
 _DECODER = json.JSONDecoder(
-    parse_float=Decimal,
-    parse_constant=lambda word: None if word == "NaN" else Decimal(word),
+    parse_float=WrittenFloat,
+    parse_constant=lambda word: None if word == "NaN" else WrittenFloat(word),
     object_pairs_hook=_mapping,
     strict=False,
 )

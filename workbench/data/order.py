@@ -64,7 +64,6 @@ class Order:
             (weight / sum(exact[index:])).as_integer_ratio() for index, weight in enumerate(exact)
         ]
         self._starts = list(accumulate(sizes, initial=0))
-        self.length = length
         self.draws: list[int] = []
         for source in range(len(sizes)):
             self.draws.append(self._taken(source, length - sum(self.draws)))

@@ -24,7 +24,7 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, json_values.Decimal):
+    if isinstance(value, json_values.WrittenFloat):
         return value.written
     if isinstance(value, bool | int | float | Decimal):
         return str(value).lower()

@@ -1,6 +1,5 @@
 """Every way to shard a project, and the settings that give the fastest one that fits."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +34,7 @@ class Advice:
         lowers = wanted.settings.deepspeed.zero_stage < in_file.settings.deepspeed.zero_stage
         prefix = f"stages.{wanted.stage}." if wanted.stage else ""
         return [
-            f"wb config set {prefix}{key} {json.dumps(wanted.value(key)).strip(chr(34))}"
+            f"wb config set {prefix}{key} {str(wanted.value(key)).lower()}"
             for key in (reversed(_ORDER) if lowers else _ORDER)
             if wanted.value(key) != in_file.value(key)
         ]

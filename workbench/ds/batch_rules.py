@@ -1,5 +1,7 @@
 """train_batch_size = train_micro_batch_size_per_gpu x gradient_accumulation_steps x ranks."""
 
+import math
+
 from workbench.ds.reading import AUTO, Reading
 
 TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -11,17 +13,15 @@ def check_batch(config: Reading, world_size: int | None) -> None:
         config.say("error", TOTAL, f"DeepSpeed needs this or {MICRO}", fix)
     if config[TOTAL] in (None, AUTO):
         return
-    total, shared_by = config[TOTAL], config["sequence_parallel_size"]
+    total = config[TOTAL]
     factors = {key: config[key] for key in (MICRO, STEPS) if config[key] not in (None, AUTO)}
     is_complete = len(factors) == 2
     if world_size:  # the ranks of a sequence-parallel or tensor-parallel group take the same examples
-        for size in (shared_by, config["tensor_parallel.autotp_size"]):
+        for size in (config["sequence_parallel_size"], config["tensor_parallel.autotp_size"]):
             if isinstance(size, int) and size > 1 and world_size % size == 0:
                 world_size //= size
         factors["ranks"] = world_size
-    unit = 1
-    for factor in factors.values():
-        unit *= factor
+    unit = math.prod(factors.values())
     product = " x ".join(f"{factor} ({name})" for name, factor in factors.items())
     if is_complete and world_size and total != unit:
         fix = f"Set it to {unit}, or leave out one of the three, and DeepSpeed works it out."

@@ -14,17 +14,8 @@ _EXACT = {
     "mixtral": (*_LLAMA, "intermediate_size", "num_local_experts"),
 }
 _UNGATED = (
-    "gpt2",
-    "gpt_neo",
-    "gpt_neox",
-    "gptj",
-    "gpt_bigcode",
-    "opt",
-    "bloom",
-    "falcon",
-    "phi",
-    "starcoder2",
-)
+    "gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2",
+)  # fmt: skip
 _NORM_QUERIES = ("qwen3", "qwen3_moe", "olmo2", "gemma3", "gemma3_text")
 _NORM_OUTPUTS = ("gemma2", "gemma3", "gemma3_text")
 _TIED = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "gemma", "gemma2", "gemma3_text")

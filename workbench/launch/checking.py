@@ -57,10 +57,10 @@ def check_project(project: Project, hardware: Hardware, world_size: int | None =
         findings += assemble(project, plan, hidden_size=hidden_size_of(project))[1]
     with noting_errors():
         refuse_unsupported(project)
-    rollouts = project.settings.rollouts
-    for key in ["model"] + [f"{project.settings.objective}.reward_model"] * bool(
-        rollouts and rollouts.reward_model
-    ):
+    rollouts, models = project.settings.rollouts, ["model"]
+    if rollouts and rollouts.reward_model:
+        models.append(f"{project.settings.objective}.reward_model")
+    for key in models:
         with noting_errors():
             locate_model(project, key)
     with noting_errors():
