@@ -72,6 +72,8 @@ def test_files_as_editors_save_them(file, text):
         ("version: 2\n", "Upgrade wb"),
         ("seed: 1\nseed: 2\n", "wb.yaml:2: .*duplicate key"),
         ("train:\n\tlr: 1\n", "wb.yaml:2: not valid YAML"),
+        ("seed:\xa01\ndtype: bf16\n", "wb.yaml:2: not valid YAML.*no-break spaces"),
+        ("objective:\n", "wb.yaml:1: objective: null should be"),
         ("\n", "is empty"),
         ("- a\n", "not a mapping"),
         ("model: !!python/object/apply:os.getcwd []\n", "wb.yaml:1: model"),

@@ -42,26 +42,36 @@ def dotted(key: Key) -> str:
 
 class Document:
     def __init__(self, text: str, name: str) -> None:
-        self.name = name
-        self._newline = "\r\n" if "\r\n" in text else "\n"
+        self.name, self._text = name, text
         self.lines: dict[Key, int] = {}
         try:
-            self._refuse_deep_nesting(text)
-            with warnings.catch_warnings(action="ignore", category=YAMLWarning):
-                self._tree = _yaml().load(text.replace("\r\n", "\n"))
+            self._refuse_deep_nesting()
+            tree = self._load()
         except (YAMLError, ValueError, TypeError, KeyError) as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
             raise WorkbenchError(
                 f"not valid YAML: {problem}",
                 where=f"{name}:{mark.line + 1}" if mark else name,
-                fix="Write each key once, as `key: value`; indent with spaces; quote text with symbols.",
+                fix="Write each key once, as `key: value`; indent with spaces; quote text with symbols."
+                + " Retype its no-break spaces, which look like plain ones." * ("\xa0" in text),
             ) from None
-        self.values = self._plain(self._tree, (), iter(range(MAX_VALUES)))
+        self.values = self._plain(tree, (), iter(range(MAX_VALUES)))
 
-    def _refuse_deep_nesting(self, text: str) -> None:
+    @classmethod
+    def of(cls, values: dict[str, Any], name: str) -> "Document":
+        """For values that were recorded, and so have no lines."""
+        document = cls("", name)
+        document.values = values
+        return document
+
+    def _load(self) -> Any:
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+            return _yaml().load(self._text.replace("\r\n", "\n"))
+
+    def _refuse_deep_nesting(self) -> None:
         depth = 0
-        for event in _yaml().parse(text):
+        for event in _yaml().parse(self._text):
             depth += isinstance(event, events.CollectionStartEvent)
             depth -= isinstance(event, events.CollectionEndEvent)
             if depth > MAX_DEPTH:
@@ -91,7 +101,7 @@ class Document:
 
     def with_value(self, key: Key, value: Any) -> str:
         """The file's text with one key changed."""
-        tree = self._tree if isinstance(self._tree, dict) else CommentedMap()
+        tree = self._load() if isinstance(self.values, dict) else CommentedMap()
         section: Any = tree
         for part in key[:-1]:
             if not isinstance(section.get(part), CommentedMap):
@@ -105,7 +115,7 @@ class Document:
             comments = holder.ca.items.setdefault(last, [None] * 4)
             comments[2] = comments[2] or CommentToken("\n", CommentMark(0))
             comments[2].value += below
-        return dump(tree).replace("\n", self._newline)
+        return dump(tree).replace("\n", "\r\n" if "\r\n" in self._text else "\n")
 
 
 def _last_key(section: CommentedMap) -> tuple[CommentedMap, Any]:

@@ -71,7 +71,8 @@ def _describe(key: Key, problems: list[ErrorDetails]) -> tuple[str, str]:
     rule = " or ".join(dict.fromkeys(re.sub(r" or instance of \w+|, unable to .*", "", x) for x in rules))
     choices = re.findall(r"'(\w+)'", " ".join(str(p.get("ctx", {}).get("expected")) for p in problems))
     match = nearest(str(first["input"]), choices)
-    return f"{reprlib.repr(first['input'])} should {rule}", f"Did you mean {match}?" if match else ""
+    given = "null" if first["input"] is None else reprlib.repr(first["input"])
+    return f"{given} should {rule}", f"Did you mean {match}?" if match else ""
 
 
 def explain(error: ValidationError, values: Any, where: Callable[[Key], str]) -> WorkbenchError:

@@ -1,10 +1,10 @@
 """A project: its folder, and its settings once the command line has had its say."""
 
-import copy
 import glob
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from pydantic import ValidationError
 
 from workbench.config.document import Document, Key, dotted, put
 from workbench.config.explain import explain, suggest_key
+from workbench.config.layers import layered
 from workbench.config.links import LINK_KEYS, check_links, with_stand_ins
-from workbench.config.origins import forget, place_of
+from workbench.config.origins import place_of
 from workbench.config.root import FILE_NAME, find_root
 from workbench.config.schema import PATH_KEYS, Settings
-from workbench.config.stages import check_stages, lay_over, require_stage, within_stage
+from workbench.config.stages import within_stage
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 
@@ -131,43 +132,23 @@ def require_root() -> Path:
     return root
 
 
+@lru_cache(1)  # a launch asks for the same text several times
+def parsed(text: str) -> Document:
+    return Document(text, FILE_NAME)
+
+
 def read_document(root: Path) -> Document:
     text = read_settings_text(root / FILE_NAME)
     if not text.strip():  # more likely lost than meant, and the defaults would train something else
         raise WorkbenchError("is empty", where=FILE_NAME, fix="Restore it, or delete it and run `wb init`.")
-    return Document(text, FILE_NAME)
+    return parsed(text)
 
 
 def build(
     root: Path, document: Document, overrides: Sequence[Override] = (), stage: str | None = None
 ) -> Project:
-    """The command line beats the stage, which beats the rest of the file."""
-    values = {} if document.values is None else copy.deepcopy(document.values)
-    if not isinstance(values, dict):
-        raise WorkbenchError("not a mapping", where=FILE_NAME, fix="Write one `key: value` a line.")
-    origins = {key: f"{FILE_NAME}:{line}" for key, line in document.lines.items()}
-
-    def apply(override: Override) -> None:
-        put(values, override.key, override.value_from(root))
-        forget(origins, override.key)
-        origins[override.key] = override.flag
-        if override.key[0] not in Settings.model_fields:
-            origins.setdefault(override.key[:1], override.flag)
-
-    is_early = [override.in_file or override.key[0] == "stages" for override in overrides]
-    for override, early in zip(overrides, is_early, strict=True):
-        if early:
-            if not override.in_file and len(override.key) > 2 and isinstance(values.get("stages"), dict):
-                require_stage(
-                    values["stages"], str(override.key[1]), override.flag
-                )  # or a slip would add one
-            apply(override)
-    check_stages(values.get("stages"), origins)
-    if stage is not None:
-        lay_over(values, origins, stage)
-    for override, early in zip(overrides, is_early, strict=True):
-        if not early:
-            apply(override)
+    rebased = [replace(override, value=override.value_from(root)) for override in overrides]
+    values, origins = layered(document, rebased, stage)
     try:
         return Project(root, Settings.model_validate(values), origins, stage)
     except ValidationError as error:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.config.document import Document, dump
+from workbench.config.document import Document
 from workbench.config.explain import leaf_keys
 from workbench.config.project import FILE_NAME, Override, Project, build
 from workbench.config.schema import Settings
@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs.job import Job
 
-# Where the data lies and how it is read is free, since its fingerprint is compared.
+# Where the data lies is free, since its fingerprint is compared.
 _FREE = (
     "launch.", "deepspeed.template", "deepspeed.overrides", "data.train", "data.eval",
     "train.micro_batch_size", "train.attention", "train.eval_every", "train.save_every",
@@ -44,8 +44,7 @@ def resumed_project(
         elif recorded.value(key) != now.value(key):
             message = f"changed, but the run keeps {json.dumps(recorded.value(key))} from its command line"
             findings.append(Finding("note", f"edited {FILE_NAME}: {key}", message))
-    own = Document(dump(job.settings), FILE_NAME)
-    own.lines.clear()
+    own = Document.of(job.settings, FILE_NAME)
     return replace(build(root, own, [*edits, *overrides]), stage=stage), findings
 
 

@@ -4,14 +4,13 @@ import json
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from workbench.config.document import Document
-from workbench.config.project import FILE_NAME, Override, Project, build
+from workbench.config.project import Override, Project, build, parsed
 from workbench.errors import WorkbenchError
 from workbench.files import write_text
 from workbench.launch.cluster import Cluster
@@ -42,9 +41,9 @@ class Pipeline:
     """The size of each source that a stage slices. With any other, its slice would meet the others'."""
     cluster: dict[str, Any] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def document(self) -> Document:
-        return Document(self.text, FILE_NAME)
+        return parsed(self.text)
 
     def written(self, stage: str) -> Project:
         """With `run:STAGE` as it is written."""
