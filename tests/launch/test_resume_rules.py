@@ -5,6 +5,8 @@ import json
 import pickle
 import shutil
 import zipfile
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from tests.projects import project_at
 from workbench.commands.options import overrides
 from workbench.commands.starting import Start
 from workbench.data import tokenizer
+from workbench.data.dataset import open_dataset
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
 from workbench.models.locate import locate_model
@@ -268,3 +271,23 @@ def test_a_template_that_ends_answers_otherwise_is_refused(root, objective, told
     template.write_text(template.read_text().replace("eos_token", "'<|user|>'"))
     with pytest.raises(WorkbenchError, match=told):
         begin(root, resume="a")
+
+
+@pytest.mark.parametrize("template", ["null", "base/chat_template.jinja"])
+def test_a_template_that_writes_the_date_gets_the_day_that_the_run_began(root, template):
+    shutil.copytree(locate_model(project_at(root)), root / "base")
+    file = root / "base/chat_template.jinja"
+    file.write_text('{{ strftime_now("%d.%m.%Y") }}' + file.read_text())
+    with contextlib.chdir(root):
+        start = Start.of(overrides(["model=base", f"data.chat_template={template}"]), "a", None)
+    attempt = replace(start, project=replace(start.project, day=date(2001, 2, 3))).attempt(Cluster())
+    add_checkpoint(attempt.run, 1)
+    Outcome("stopped").write(attempt.outcome)
+
+    def written_date(attempt):
+        return bytes(open_dataset(Job.read(attempt).data, root / ".wb").train[0].input_ids[:10].tolist())
+
+    fresh = replace(start, name="b").attempt(Cluster())
+    assert written_date(fresh) == f"{start.project.day:%d.%m.%Y}".encode()
+    shutil.rmtree(root / ".wb/tokens")
+    assert written_date(begin(root, resume="a")) == b"03.02.2001"

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,8 @@ class Project:
     origins: dict[Key, str] = field(default_factory=dict)
     stage: str | None = None
     """The stage of wb.yaml that these settings are for."""
+    day: date = field(default_factory=date.today)
+    """For a chat template that writes the date. A resumed run keeps the one that it began on."""
 
     def where(self, key: str) -> str:
         """Where a setting got its value, for messages: `wb.yaml:12: train.lr` or `--set: train.lr`."""

@@ -44,33 +44,41 @@ def _digest_tokenizer(folder: Path) -> str:
     return digest([(path.name, digest_file(path)) for path in tokenizer_files(folder)])
 
 
-def _recipe(project: Project) -> list[Any]:
+def _writes_the_date(template: str | None, model_files: Path) -> bool:
+    """As Llama 3.2's template does, in its system prompt."""
+    own = [*model_files.glob("tokenizer_config.json"), *model_files.glob("chat_template.*")]
+    texts = [template.encode()] if template else map(Path.read_bytes, own)
+    return any(b"strftime_now" in text for text in texts)
+
+
+def _recipe(project: Project, model_files: Path) -> list[Any]:
     """All that decides the tokens besides the data and the tokenizer, this package's own code included."""
     code = [digest_file(path) for path in sorted(Path(__file__).parent.glob("*.*")) if path.is_file()]
     settings = project.settings.data.model_dump(include=_SETTINGS)
     libraries = [version("transformers"), version("tokenizers")]
-    return [code, libraries, settings, project.settings.objective, chosen_template(project)]
+    objective, template = project.settings.objective, chosen_template(project)
+    day = str(project.day) if objective != "pretrain" and _writes_the_date(template, model_files) else None
+    return [code, libraries, settings, objective, template, day]
 
 
 def load_stores(
     project: Project, model: str, sources: list[Source], progress: Progress | None, most: int | None
 ) -> tuple[list[Store], Path]:
     """The sources' stores, and a tokenizer file that decodes them without transformers."""
-    root, recipe, model_files = stores_folder(project.cache), _recipe(project), model_folder(project, model)
+    root, model_files = stores_folder(project.cache), model_folder(project, model)
     contents = [_digest_source(source) for source in sources]
     is_large = [sum(file.path.stat().st_size for file in source.files) > _LARGE_BYTES for source in sources]
     limits = [most if large else None for large in is_large]
 
     def locate() -> tuple[list[Path], Path]:
-        tokenizer = _digest_tokenizer(model_files)
+        recipe, tokenizer = _recipe(project, model_files), _digest_tokenizer(model_files)
         folders = [root / digest([recipe, tokenizer, *key]) for key in zip(contents, limits, strict=True)]
         return folders, root / f"{tokenizer}.json"
 
     folders, decoder = locate()
     if not (decoder.is_file() and all(map(is_whole, folders))):
-        for (
-            source
-        ) in sources:  # most faults show in the first rows, before the seconds that transformers takes
+        # Most faults show in the first rows, before the seconds that transformers takes.
+        for source in sources:
             next(open_reader(project, source)[0].batches())
         encoder = Encoder(project, model)
         folders, decoder = locate()  # loading may have downloaded the tokenizer

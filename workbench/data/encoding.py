@@ -22,7 +22,7 @@ from workbench.data.sources import Source
 from workbench.data.store import Writer
 from workbench.data.template import Template
 from workbench.data.text_encoder import TextEncoder
-from workbench.data.tokenizer import load_tokenizer, model_limits, opening_ids, plain_template
+from workbench.data.tokenizer import built_in_template, load_tokenizer, model_limits, opening_ids
 from workbench.errors import WorkbenchError
 
 Progress = Callable[[str, int], None]
@@ -99,7 +99,7 @@ class Encoder:
 
     def _encoder_of(self, kind: Kind, report: Report, writer: Writer) -> Any:
         tokenizer, name = self._tokenizer, self._settings.chat_template
-        is_plain = str(tokenizer.chat_template).endswith(plain_template())
+        is_plain = str(tokenizer.chat_template).endswith(built_in_template("plain"))
         if tokenizer.eos_token_id is None and (kind == "text" or is_plain):
             fix = "Set eos_token in the model's tokenizer_config.json."
             raise WorkbenchError(
@@ -112,9 +112,8 @@ class Encoder:
                 "data.chat_template", "the model has no chat template of its own, so the plain one is used"
             )
         name = f"the chat template {name or 'plain'}" if name or is_plain else "the model's chat template"
-        return ChatEncoder(
-            tokenizer, Template(tokenizer, name), kind, self._settings, self._block[0], report, writer
-        )
+        template = Template(tokenizer, name, self._project.day)
+        return ChatEncoder(tokenizer, template, kind, self._settings, self._block[0], report, writer)
 
     def _check_vocabulary(self, source: Source, folder: Path) -> None:
         if self._vocabulary is None or len(self._tokenizer) <= self._vocabulary:

@@ -117,6 +117,7 @@ def _load(project: Project, model: str, progress: Progress | None, most: int | N
         "eval": described[len(entries) :],
         "tokenizer": str(tokenizer.relative_to(project.cache)),
         "seed": settings.seed,
+        "day": project.day.isoformat(),
         **data.model_dump(include={"eval_fraction", "global_sample_mapping"}),
         **settings.train.model_dump(include={"epochs", "steps", "batch_size"}),
     }

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from copy import deepcopy
+from datetime import date
 from functools import cache
 from os.path import commonprefix
 from typing import Any
@@ -43,15 +44,15 @@ _ENDING_IN: dict[str | None, list[Any]] = {
 
 
 class Template:
-    def __init__(self, tokenizer: Any, name: str) -> None:
+    def __init__(self, tokenizer: Any, name: str, day: date | None = None) -> None:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self._tokenizer = tokenizer
         self.name = name
         added = tokenizer.added_tokens_decoder
         self.token_ids = {token.content: index for index, token in added.items() if token.content.strip()}
-        self._any_token = pattern_of(list(self.token_ids))
-        self.special = pattern_of([token.content for token in added.values() if token.special])
+        self._any_token = _pattern_of(list(self.token_ids))
+        self.special = special_tokens(tokenizer)
         self.headers = cache(self._headers)
         self.call_ending = cache(self._call_ending)
         self.shows_tools = cache(lambda: _OFFERED in self.render([_USER], _TOOLS, prompting=True))
@@ -62,6 +63,8 @@ class Template:
             raise WorkbenchError(fault.message, where="data.chat_template", fix=OTHER_TEMPLATE) from None
         self._compiled = _compile_jinja_template(tokenizer.get_chat_template())
         self._compiled.globals = dict(self._compiled.globals)  # a ChainMap is slow to copy for every row
+        if day:  # transformers caches what it compiles, so this reaches `render` too
+            self._compiled.globals["strftime_now"] = day.strftime
         self._variables = tokenizer.special_tokens_map | {"tools": None, "documents": None}
 
     def fault(self, problem: str) -> BadRow:
@@ -104,7 +107,7 @@ class Template:
         # An earlier answer may end differently; a lone token there would be the next turn's header.
         earlier = self._any_token.match(between)
         differs = earlier and self.stops[0] not in between and self._any_token.search(between, earlier.end())
-        self.ending = pattern_of([*self.stops, earlier[0]] if earlier and differs else self.stops)
+        self.ending = _pattern_of([*self.stops, earlier[0]] if earlier and differs else self.stops)
         self.ends_every_answer = bool(self.ending.search(between))
 
     def _call_ending(self) -> re.Pattern[str]:
@@ -119,7 +122,7 @@ class Template:
             raise self.fault("would drop the tool calls")
         own = self.ending.findall(after)[:1] or self.special.findall(after)[-1:]
         self.stops += [token for token in own if token not in self.stops]
-        return re.compile(f"{self.ending.pattern}|{pattern_of(self.stops).pattern}")
+        return re.compile(f"{self.ending.pattern}|{_pattern_of(self.stops).pattern}")
 
     def _headers(self, previous_role: str | None) -> list[str]:
         """What stands between a turn and the answer to it, and so is given, not learnt. Longest first."""
@@ -140,7 +143,11 @@ class Template:
         return sorted({text.lstrip() for text in gaps}, key=len, reverse=True)
 
 
-def pattern_of(tokens: list[str]) -> re.Pattern[str]:
+def special_tokens(tokenizer: Any) -> re.Pattern[str]:
+    return _pattern_of([token.content for token in tokenizer.added_tokens_decoder.values() if token.special])
+
+
+def _pattern_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 

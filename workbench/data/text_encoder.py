@@ -8,7 +8,7 @@ from typing import Any
 from workbench.data.report import Report
 from workbench.data.rows import Passage, Row
 from workbench.data.store import Tokens, Writer, digest_of
-from workbench.data.template import pattern_of
+from workbench.data.template import special_tokens
 
 
 class TextEncoder:
@@ -16,9 +16,7 @@ class TextEncoder:
         self, tokenizer: Any, opening: list[int], block_size: int, report: Report, writer: Writer
     ) -> None:
         self._backend, self._opening, self._eos = tokenizer.backend_tokenizer, opening, tokenizer.eos_token_id
-        self._special = pattern_of(
-            [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        )
+        self._special = special_tokens(tokenizer)
         self._block_size, self._report, self._writer = block_size, report, writer
         self._block = array("I")
         self._block_start: tuple[Row, int]

@@ -77,7 +77,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
 
 
-def plain_template(name: str = "plain") -> str:
+def built_in_template(name: str) -> str:
     return resources.files("workbench.data").joinpath(f"{name}.jinja").read_text("utf-8")
 
 
@@ -87,7 +87,7 @@ def chosen_template(project: Project) -> str | None:
     if name is None:
         return None
     if name in BUILT_IN:
-        return plain_template(name)
+        return built_in_template(name)
     if not os.path.isfile(project.path(name)):
         raise WorkbenchError(
             f"there is no file {name[:80]}",
@@ -117,8 +117,8 @@ def own_tokenizer(project: Project, model: str) -> Any:
 def load_tokenizer(project: Project, model: str) -> Any:
     template, tokenizer = chosen_template(project), own_tokenizer(project, model)
     if template is None:
-        template = tokenizer.chat_template or plain_template()
-    if template in map(plain_template, BUILT_IN) and opening_ids(tokenizer) == [tokenizer.bos_token_id]:
+        template = tokenizer.chat_template or built_in_template("plain")
+    if template in map(built_in_template, BUILT_IN) and opening_ids(tokenizer) == [tokenizer.bos_token_id]:
         template = "{{- bos_token }}\n" + template
     tokenizer.chat_template = template
     return tokenizer

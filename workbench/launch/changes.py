@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 from workbench.config.document import Document
@@ -49,13 +50,14 @@ def resumed_project(
 
 
 def pinned(project: Project, job: Job) -> Project:
-    """`auto` must not mean something else on another machine, nor `run:latest` on another day."""
+    """`auto` must not mean something else on another machine, nor `run:latest` or the date on another day."""
     settings, pins = project.settings, {}
     if settings.dtype == "auto":
         pins["dtype"] = job.plan["dtype"]
     if settings.rollouts and settings.rollouts.reward_model == "run:latest" and "reward_model" in job.extras:
         pins[f"{settings.objective}.reward_model"] = f"run:{Path(job.extras['reward_model']).parent.name}"
-    return project.changed(pins)
+    day = date.fromisoformat(job.data["day"]) if "day" in job.data else project.day
+    return replace(project.changed(pins), day=day)
 
 
 def differences(project: Project, job: Job, fork: bool = False) -> tuple[list[Finding], dict[str, str]]:
