@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from workbench.config.schema import Train
 from workbench.ds.schedule import rate_after_change
+from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.runs.requests import rate_changes
 from workbench.worker.inbox import Asked, Inbox
@@ -24,6 +25,8 @@ class Steering:
         self._changes: list[dict[str, Any]] = shared[0]
         for change in self._changes:
             print(f"the learning rate was set to {change['value']:g} by hand after step {change['step']}")
+        if start := Job.read(attempt).start_step:  # or a bad rate from this very step could not be undone
+            self._serve(start)
 
     def rate(self, step: int, scheduled: float) -> float:
         for change in reversed(self._changes):
@@ -36,6 +39,9 @@ class Steering:
         for change in self._changes:
             if change["step"] == step:  # an earlier attempt's, which came after this one's checkpoint
                 self.recorder.record("request", **change)
+        return self._serve(step)
+
+    def _serve(self, step: int) -> Asked:
         asked = self._inbox.poll()
         if asked.lr is not None and step < self.steps:
             earlier = [change for change in self._changes if change["step"] < step]

@@ -1,0 +1,26 @@
+from unittest.mock import Mock
+
+from tests.folders import live_run, resumed
+from workbench.config.schema import Train
+from workbench.runs import lines, requests
+from workbench.worker.steering import Steering
+
+
+def test_a_rate_that_was_set_at_the_checkpoints_step_can_be_replaced_before_it_is_used(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.worker.steering.dist", Mock(get_rank=lambda: 0))
+
+    def steering(attempt):
+        def record(kind, **values):
+            lines.append(attempt.records, {"kind": kind, **values})
+
+        return Steering(attempt, Mock(record=record), Train(schedule="constant"), 100)
+
+    first = live_run(tmp_path)
+    requests.send(first, "set-lr", 0.9)
+    steering(first).poll(10)
+    second = resumed(first, 10)
+    assert steering(second).rate(11, 2e-5) == 0.9
+    third = resumed(second, 10)
+    requests.send(third, "set-lr", 1e-5)
+    assert steering(third).rate(11, 2e-5) == 1e-5
+    assert steering(resumed(third, 10)).rate(11, 2e-5) == 1e-5
