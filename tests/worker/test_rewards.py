@@ -15,8 +15,9 @@ from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
 from workbench.worker.batches import collate
 from workbench.worker.forward import scores
-from workbench.worker.judge import Judge, encode
+from workbench.worker.judge import Judge
 from workbench.worker.losses import advantage_estimates, group_advantages
+from workbench.worker.reward_text import as_text, encode
 from workbench.worker.rewards import Checks, final_number
 
 SHARE = st.floats(0, 1)
@@ -116,6 +117,7 @@ def test_a_reward_model_reads_one_bos_and_the_end_of_a_long_text(tmp_path, templ
     tokenizer.add_bos_token = True
     assert tokenizer("a").input_ids == [257, 97]
     turns = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "cd"}]
-    whole, cut = (encode(tokenizer, [turns], "", most)[0] for most in (9, 3))
-    assert (whole.ids, bool(whole.overflowing)) == ([257, *b"abcd"], False)
-    assert (cut.ids[-2:], bool(cut.overflowing)) == ([*b"cd"], True)
+    text = as_text(tokenizer, turns, gap="")
+    ((whole,), whole_is_cut), ((end,), end_is_cut) = (encode(tokenizer, [text], most) for most in (9, 3))
+    assert (whole.input_ids.tolist(), whole_is_cut) == ([257, *b"abcd"], [False])
+    assert (end.input_ids[-2:].tolist(), end_is_cut) == ([*b"cd"], [True])
