@@ -3,14 +3,18 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from tests.cli import call
 from tests.doctor.planted import SAFE, alarms, changed, overflowing, verdicts
+from tests.projects import create, project_at, write_project
 from workbench.doctor import machine
 from workbench.doctor.report import Machine, Verdict
 from workbench.doctor.verdict import recommend
+from workbench.runs.job import Job
+from workbench.runs.layout import Run
 
 ONE = ("--batches", 1)
 
@@ -58,6 +62,24 @@ def test_a_stage_has_its_own_objective_and_data(doctor, pairs):
     assert (report["objective"], "stages" in notes(report)) == ("sft", True)
     report = doctor(*ONE, "--stage", "second", stages=stages)
     assert (report["objective"], report["data"], "stages" in notes(report)) == ("dpo", pairs, False)
+
+
+def test_a_run_with_no_model_of_its_own_is_examined_as_it_started_and_says_why(doctor, tmp_path):
+    def note():
+        report = doctor("run:a", *ONE, cwd=moved)
+        return next(finding["message"] for finding in report["findings"] if finding["where"] == "run a")
+
+    first = write_project(tmp_path / "first")
+    attempt = create(project_at(first, {"model": changed(first, "base", {}), "train.batch_size": 1}), "a")
+    job, moved = Job.read(attempt), first.rename(tmp_path / "moved")
+    assert note().startswith("has not finished, so these are the weights that it started from")
+
+    attempt = Run(moved / "runs/a").attempts()[0]
+    external = replace(job, settings={"objective": "external"}, data={}, model="base")
+    external.write(attempt)
+    assert note().startswith("was written by another trainer, so these are the weights that it started from")
+    replace(external, model=str(first / "base")).write(attempt)
+    assert "one of its checkpoints" in doctor("run:a", cwd=moved, expect=2)
 
 
 def test_bad_input_gets_a_message(doctor, root, tmp_path):

@@ -5,19 +5,18 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
-from pathlib import Path
 
 import numpy as np
 
-from workbench.adapters import adapter_config
-from workbench.config.document import Document, dump
-from workbench.config.project import Override, Project, build
+from workbench.config.project import Override, Project
 from workbench.data.dataset import Dataset, Example, open_dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
 from workbench.data.tokenizer import load_tokenizer, model_config, model_limits, opening_ids
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.launch.recorded import as_trained, starting_model
+from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
 from workbench.runs.job import Job
 from workbench.runs.layout import Run, read_json
@@ -77,28 +76,21 @@ def of_project(project: Project, has_data: bool, progress: Progress, model: str 
     model = model or locate_model(project)
     if has_data:
         return Case.of_data(project, model, prepare(project, model, progress))
-    kinds = model_config(project, model).get("architectures") or []
-    is_adapted_scorer = (adapter_config(model) or {}).get("task_type") == "SEQ_CLS"
-    if is_adapted_scorer or any(kind.endswith("ForSequenceClassification") for kind in kinds):
+    if is_classifier(project, model):
         project = project.changed({"objective": "reward"})
     message = f"none was given, so the verdicts are for {BUILT_IN}. Yours may overflow where this does not"
-    note, length = (
-        Finding("note", "data", message, "Add --data FILE."),
-        project.settings.train.steps or _ANY_LENGTH,
-    )
+    note = Finding("note", "data", message, "Add --data FILE.")
+    length = project.settings.train.steps or _ANY_LENGTH
     return Case(project, project.settings.model, model, None, BUILT_IN, length, [note])
 
 
 def project_of(run: Run, overrides: Sequence[Override]) -> tuple[Project, Job]:
-    """The run's last settings. Its project is where the run lies now, if that is in one."""
+    """The run's last settings."""
     run.created()
     if not (attempts := run.attempts()):
         raise WorkbenchError("has no attempts", where=run.path, fix="Restore it from a copy.")
     job = Job.read(attempts[-1])
-    beside = run.path.parent.parent
-    root = beside if (beside / "wb.yaml").is_file() or not os.path.isdir(job.project) else Path(job.project)
-    settings = {} if job.settings["objective"] == "external" else job.settings | {"dtype": job.plan["dtype"]}
-    return replace(build(root, Document(dump(settings), f"run {run.name}"), overrides), origins={}), job
+    return as_trained(run, job, run.model.is_dir(), overrides), job
 
 
 def has_replay(run: Run) -> bool:
@@ -116,18 +108,29 @@ def cached_dataset(project: Project, job: Job) -> Dataset | None:
         return None
 
 
+def _weights_of(run: Run, project: Project, job: Job) -> tuple[str, list[Finding]]:
+    if run.model.is_dir():
+        return str(run.model), []
+    where, at_start = f"run {run.name}", "so these are the weights that it started from"
+    if job.settings["objective"] != "external":
+        return starting_model(project, job), [Finding("note", where, f"has not finished, {at_start}")]
+    model = os.path.abspath(job.model) if os.path.isdir(job.model) else job.model
+    other, fix = "was written by another trainer", "Give the folder of one of its checkpoints as MODEL."
+    try:
+        model_config(project, model)
+    except WorkbenchError:
+        message = f"{other}, and its model, {job.model}, cannot be found"
+        raise WorkbenchError(message, where=where, fix=fix) from None
+    return model, [Finding("note", where, f"{other}, {at_start}", fix)]
+
+
 def of_run(run: Run, overrides: Sequence[Override], progress: Progress) -> Case:
     project, job = project_of(run, overrides)
-    model = str(run.model) if run.model.is_dir() else job.model
-    if not model:
-        fix = "Give the folder of one of its checkpoints as MODEL."
-        raise WorkbenchError("was written by another trainer, and names no model", where=run.path, fix=fix)
+    model, notes = _weights_of(run, project, job)
     changed = {override.key[0] for override in overrides}
     dataset = None if changed & {"data", "train", "objective", "seed"} else cached_dataset(project, job)
     has_data = bool(job.data) or "data" in changed
     case = (
         Case.of_data(project, model, dataset) if dataset else of_project(project, has_data, progress, model)
     )
-    message = "has not finished, so these are the weights that it started from"
-    notes = [] if run.model.is_dir() else [Finding("note", f"run {run.name}", message)]
     return replace(case, name=f"run:{run.name}", notes=[*notes, *case.notes])

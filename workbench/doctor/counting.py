@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from workbench.ds.shape import Linear, Shape
+from workbench.worker.loading import adaptable_layers
 
 
 def counted(config: dict[str, Any], shape: Shape) -> Shape:
@@ -22,10 +23,9 @@ def counted(config: dict[str, Any], shape: Shape) -> Shape:
     except Exception:  # each family validates its config in its own way
         return shape
     head, linears = model.get_output_embeddings(), []
-    for name, layer in model.named_modules():
-        if layer is not head and (isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"):
-            sides = layer.weight.shape[::-1] if isinstance(layer, torch.nn.Linear) else layer.weight.shape
-            linears.append(Linear(name, *sides))
+    for name, layer in adaptable_layers(model).items():
+        sides = layer.weight.shape[::-1] if isinstance(layer, torch.nn.Linear) else layer.weight.shape
+        linears.append(Linear(name, *sides))
     tied = head is None or head.weight is model.get_input_embeddings().weight
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return replace(shape, parameters=parameters, linears=tuple(linears), tied=tied, exact=True)

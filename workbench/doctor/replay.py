@@ -1,7 +1,7 @@
 """The step on which a run failed, run again: as it was, row by row, and in the other dtypes."""
 
-import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,8 +17,10 @@ from workbench.doctor.comparison import Comparison
 from workbench.doctor.examine import Examination, Say
 from workbench.doctor.report import TORCH, Replay, Report
 from workbench.doctor.training import Training, log_probs
-from workbench.doctor.trial import run_trial
+from workbench.doctor.trial import Trial, run_trial
 from workbench.ds.plan import Plan
+from workbench.errors import WorkbenchError
+from workbench.launch.recorded import starting_model
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
 from workbench.worker.batches import collate
@@ -61,7 +63,7 @@ class _Repeat:
         if len((kept := self.failed if trial.fault else self.passed).passes) < MOST_BATCHES:
             kept.add(batch, group)
         if not trial.fault:
-            headroom = Comparison(trial, trial, self.training.plan.dtype).least_headroom
+            headroom = self._headroom(trial)
             self.rows += [Row(example, False, headroom) for example in group]
             return
         self.module = self.module or trial.fault.module
@@ -73,9 +75,10 @@ class _Repeat:
 
     def _alone(self, model: Any, example: Example) -> None:
         trial = run_trial(model, [self.training.as_pass([example], self.examples)])
-        self.rows.append(
-            Row(example, bool(trial.fault), Comparison(trial, trial, self.training.plan.dtype).least_headroom)
-        )
+        self.rows.append(Row(example, bool(trial.fault), self._headroom(trial)))
+
+    def _headroom(self, trial: Trial) -> float:
+        return Comparison(trial, trial, self.training.plan.dtype).least_headroom
 
 
 @torch.no_grad()
@@ -97,7 +100,9 @@ def _losses(training: Training, rows: Sequence[Row], model: Any) -> list[float]:
 def replay(run: Run, overrides: Sequence[Override], say: Say) -> Report:
     project, job = project_of(run, overrides)
     step, reader = FailedStep.read(run), RunReader(run)
-    start = job.model if os.path.isdir(job.model) or not os.path.isabs(job.model) else None
+    start = None
+    with suppress(WorkbenchError):  # it is gone
+        start = starting_model(project, job)
     # The kept weights are rounded to the run's dtype, which may itself be what broke them.
     is_untrained = start and not job.start_step and reader.skipped == len(reader.metrics)
     weights = start if start and is_untrained else str(run.replay / "model")

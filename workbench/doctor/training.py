@@ -12,7 +12,6 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from workbench.adapters import adapter_config
 from workbench.data.dataset import Example
 from workbench.data.tokenizer import model_config
 from workbench.doctor.case import Case
@@ -23,7 +22,6 @@ from workbench.ds.render import render
 from workbench.errors import WorkbenchError
 from workbench.models.packing import why_padded
 from workbench.worker import forward, loading, losses
-from workbench.worker.attention import PACKED
 from workbench.worker.batches import Batch, collate, count_labels
 from workbench.worker.emulation import sums_in_fp32
 
@@ -31,11 +29,13 @@ T = TypeVar("T")
 
 
 def log_probs(model: Any, batch: Batch) -> torch.Tensor:
-    if not batch.is_packed:
-        return forward.predict(model, batch).log_probs
-    # Training applies the head in chunks, where no hook sees it.
-    hidden = model.base_model(**batch.inputs, use_cache=False).last_hidden_state[0, batch.predicting]
-    return -cross_entropy(model.get_output_embeddings()(hidden).float(), batch.targets, reduction="none")
+    """Through the head's own forward, which training passes by, so that the hooks see it."""
+    if batch.is_packed:
+        hidden = model.base_model(**batch.inputs, use_cache=False).last_hidden_state[0, batch.predicting]
+        logits = model.get_output_embeddings()(hidden)
+    else:
+        logits = model.forward(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.predicting]
+    return -cross_entropy(logits.float(), batch.targets, reduction="none")
 
 
 class Training:
@@ -92,33 +92,16 @@ class Training:
 
     def _load(self, name: str, dtype: str) -> Any:
         """With the adapter's layers in it, if it trains one. Dropout is off until `train()`."""
-        settings, train = self.settings, self.settings.train
-        options: dict[str, Any] = {
-            "head": "score" if settings.objective == "reward" else "lm",
-            "dropout": 0.0 if settings.has_reference else train.dropout,
-            "attn_implementation": PACKED
-            if self.is_packed
-            else {"auto": None}.get(train.attention, train.attention),
-            "device_map": {"": self.device},
-        }
+        settings, has_adapter = self.settings, self.settings.lora.rank > 0
+        head: loading.Head = "score" if settings.objective == "reward" else "lm"
         transformers.logging.disable_progress_bar()
-        torch.manual_seed(settings.seed)
         try:
             if dtype == "fp32":
                 self._require_memory()
-            if not settings.lora.rank:
-                return loading.load_model(name, dtype, **options).eval()
-            from workbench.worker import lora
-
-            base = loading.load_base(name, dtype, **options)
-            torch.manual_seed(settings.seed)
-            is_saved = adapter_config(name)
-            wrapped = (
-                lora.with_saved_adapter(base, name)
-                if is_saved
-                else lora.with_new_adapter(base, settings.lora)
+            model = loading.load_for_run(
+                name, dtype, head, settings, self.is_packed, has_adapter, device_map={"": self.device}
             )
-            return wrapped.get_base_model().eval()
+            return (model.get_base_model() if has_adapter else model).eval()
         except Exception as error:  # Hugging Face's libraries raise many kinds
             if isinstance(error, WorkbenchError) or is_out_of_memory(error):
                 raise
@@ -130,11 +113,8 @@ class Training:
 
     def loss_sum(self, examples: Sequence[Example], model: Any) -> torch.Tensor:
         """DPO's reference is the model itself, as at the first step. An answer's advantage is 1."""
-        batch, objective, dpo = (
-            collate(examples, self.device, self.is_packed),
-            self.settings.objective,
-            self.settings.dpo,
-        )
+        objective, dpo = self.settings.objective, self.settings.dpo
+        batch = collate(examples, self.device, self.is_packed)
         if objective == "reward":
             chosen, rejected = forward.scores(model, batch)[:, 0].view(-1, 2).T
             return losses.preference(chosen - rejected).sum()

@@ -14,15 +14,16 @@ from workbench.data.dataset import Example
 from workbench.data.tokenizer import model_config
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.launch.recorded import starting_model
 from workbench.models.kinds import reward_class
 from workbench.models.packing import why_padded
 from workbench.use import loading
 from workbench.use.examples import Chosen
-from workbench.use.source import Source, starting_model
+from workbench.use.source import Source
 from workbench.worker import forward
-from workbench.worker.attention import PACKED
 from workbench.worker.batches import Batch, collate, sides, split
 from workbench.worker.emulation import sums_in_fp32
+from workbench.worker.loading import attention_for
 
 WINDOW = 256
 """How many examples are sorted into passes at a time."""
@@ -46,7 +47,7 @@ def _read(
     plan, train = loading.plan_for(source), source.project.settings.train
     longest = max(len(side.input_ids) for example in examples for side in sides(example))
     packed = not why_padded(model_config(source.project, source.model), train, longest)
-    attention = PACKED if packed else None if train.attention == "auto" else train.attention
+    attention = attention_for(train, packed)
     model, rows = loading.load(source, plan.dtype, merged=False, attn_implementation=attention), []
     with loading.explaining("run it", source.name), torch.no_grad(), sums_in_fp32(plan):
         model.to(plan.device)

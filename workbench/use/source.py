@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from workbench.adapters import ADAPTER_CONFIG, base_of
 from workbench.config import project as projects
@@ -16,7 +15,7 @@ from workbench.data.dataset import Dataset, open_dataset
 from workbench.data.tokenizer import BUILT_IN
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.launch.resume import recorded_model
+from workbench.launch.recorded import as_trained, starting_model
 from workbench.models.identity import weights_digest
 from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
@@ -97,30 +96,9 @@ def _holds_model(folder: Path) -> bool:
     return False
 
 
-def _as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Override]) -> Project:
-    settings: dict[str, Any] = job.settings | {"dtype": job.plan["dtype"], "stages": {}}
-    if has_tokenizer:  # which holds the template, whatever has become of its file
-        settings["data"] = settings["data"] | {"chat_template": None}
-    recorded = [Override((key,), value, f"run {run.name}", typed=False) for key, value in settings.items()]
-    around = run.path.parent.parent  # the project may have moved
-    root = around if (around / FILE_NAME).is_file() or not os.path.isdir(job.project) else Path(job.project)
-    return projects.build(root, Document("", FILE_NAME), [*recorded, *overrides])
-
-
-def starting_model(project: Project, job: Job) -> str:
-    """What the run began from."""
-    if os.path.isdir(job.model) or not os.path.isabs(job.model):
-        return job.model
-    if project.settings.model == "tiny" or project.path(project.settings.model).is_dir():
-        return locate_model(project)
-    if (moved := recorded_model(job, project)) and os.path.isdir(moved):
-        return moved
-    raise WorkbenchError("the model that the run began from is gone", where=job.model, fix="Put it back.")
-
-
 def _of_run(run: Run, job: Job, folder: Path, is_model: bool, overrides: Sequence[Override]) -> Source:
     own = folder if is_model else run.model if run.model.is_dir() else None
-    project = _as_trained(run, job, own is not None, overrides)
+    project = as_trained(run, job, own is not None, overrides)
     model = str(own) if own else starting_model(project, job)
     source = Source(os.path.relpath(folder), project, model, None if is_model else folder, run, job)
     if own is None and (name := job.settings["data"]["chat_template"]) not in (None, *BUILT_IN):

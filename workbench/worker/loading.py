@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from workbench.adapters import adapter_config, base_of
+from workbench.config.schema import Settings, Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
+from workbench.worker.attention import PACKED
 
 Head = Literal["lm", "score", "classifier"]
 """score: one number from a decoder, with a new head if it has none. classifier: as it was trained."""
@@ -36,6 +40,21 @@ def is_causal(config: Any) -> bool:
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     sees_ahead = config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False))
     return not sees_ahead and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def attention_for(train: Train, is_packed: bool) -> str | None:
+    """As `attn_implementation`."""
+    return PACKED if is_packed else None if train.attention == "auto" else train.attention
+
+
+def adaptable_layers(model: Any) -> dict[str, Any]:
+    """Not the head: it and the embeddings are often one matrix, into which two adapters cannot be merged."""
+    head = model.get_output_embeddings() or getattr(model, "score", None)
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if layer is not head and isinstance(layer, torch.nn.Linear | Conv1D)
+    }
 
 
 def _refuse_unfit(config: Any, name: str, head: Head) -> None:
@@ -114,3 +133,32 @@ def load_model(name: str, dtype: str, head: Head = "lm", dropout: float | None =
         weight.data = weight.data.to(torch_dtype(dtype))
     model.config.dtype = torch_dtype(dtype)
     return model.requires_grad_().eval()
+
+
+def load_for_run(
+    name: str,
+    dtype: str,
+    head: Head,
+    settings: Settings,
+    is_packed: bool,
+    has_adapter: bool,
+    sharding: AbstractContextManager[None] | None = None,
+    **options: Any,
+) -> Any:
+    """As a run with these settings holds it. With `has_adapter`, inside the PEFT model that trains one."""
+    train, sharding = settings.train, sharding or nullcontext()
+    options["dropout"] = 0.0 if settings.has_reference else train.dropout
+    if is_packed or head != "classifier":  # train.attention is chosen for another model
+        options["attn_implementation"] = attention_for(train, is_packed)
+    torch.manual_seed(settings.seed)
+    if not has_adapter:
+        with nullcontext() if adapter_config(name) else sharding:  # merging needs whole weights
+            return load_model(name, dtype, head, **options)
+    from workbench.worker import lora
+
+    with sharding:
+        base = load_base(name, dtype, head, **options)
+    torch.manual_seed(settings.seed)
+    if not adapter_config(name):
+        return lora.with_new_adapter(base, settings.lora)
+    return lora.with_saved_adapter(base, name, keep_reference=settings.has_reference and head == "lm")

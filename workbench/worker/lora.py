@@ -11,6 +11,7 @@ import torch
 
 from workbench.config.post_training import Lora
 from workbench.errors import WorkbenchError, nearest
+from workbench.worker.loading import adaptable_layers
 
 _TRAINED, _REFERENCE = "default", "reference"
 
@@ -19,20 +20,13 @@ def _wrap(model: Any, config: Any) -> Any:
     is_scorer = model.get_output_embeddings() is None
     config.task_type = "SEQ_CLS" if is_scorer else "CAUSAL_LM"  # which also trains and saves `score`
     config.inference_mode = False
-    with warnings.catch_warnings(
-        action="ignore", category=UserWarning
-    ):  # that GPT-2's weights are transposed
+    # It warns that GPT-2's weights are transposed.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
 def with_new_adapter(model: Any, settings: Lora) -> Any:
-    head = model.get_output_embeddings() or model.score
-    # The head and the embeddings are often one matrix, into which two adapters could not be merged.
-    layers = [
-        name
-        for name, layer in model.named_modules()
-        if layer is not head and (isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D")
-    ]
+    layers = adaptable_layers(model)
     for target in settings.targets:  # peft is content if any one of them matches
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             names = sorted({name.rpartition(".")[2] for name in layers})
