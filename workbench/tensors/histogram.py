@@ -42,12 +42,12 @@ class Magnitudes(NamedTuple):
 def magnitudes(tensors: Iterable[Tensor], cast: Cast, is_cancelled: Callable[[], bool]) -> Magnitudes:
     by_exponent: Counter[int] = Counter()
     losses = np.zeros(2, int)
-    for tensor in (tensor.in_any_order() for tensor in tensors if tensor.element.is_float):
-        for values in tensor.chunks():
-            if is_cancelled():
-                break
-            values = values[np.isfinite(values)]
-            counts = np.bincount(np.frexp(values[values != 0])[1] - 1 - LOWEST_EXPONENT)
-            by_exponent.update({int(at) + LOWEST_EXPONENT: int(counts[at]) for at in counts.nonzero()[0]})
-            losses += cast.losses(values)
+    floats = (tensor.in_any_order() for tensor in tensors if tensor.element.is_float)
+    for values in (chunk for tensor in floats for chunk in tensor.chunks()):
+        if is_cancelled():
+            break
+        values = values[np.isfinite(values)]
+        counts = np.bincount(np.frexp(values[values != 0])[1] - 1 - LOWEST_EXPONENT)
+        by_exponent.update({int(at) + LOWEST_EXPONENT: int(counts[at]) for at in counts.nonzero()[0]})
+        losses += cast.losses(values)
     return Magnitudes(by_exponent, *losses.tolist())

@@ -38,9 +38,9 @@ def _trained(files: ZeroFiles, model: Any, state: str) -> Tensors:
             counts = saved["partition_count"]
             if any(count != ranks for count in (counts if isinstance(counts, list) else [counts])):
                 raise ValueError(f"it is not one of {ranks} partitions, as the model's file says")
-            stage = {1: 1, 2: 2, 3: 3}[
-                int(saved.get("zero_stage", 1))
-            ]  # bf16's ZeRO-1 optimizer leaves it out
+            stage = int(saved.get("zero_stage", 1))  # bf16's ZeRO-1 optimizer leaves it out
+            if stage not in (1, 2, 3):
+                raise ValueError("its ZeRO stage is not 1, 2 or 3")
             paddings = saved.get("param_alignment_paddings")
             steps.add(zero_optimizer.steps_taken(saved))
             by_rank.append(zero_optimizer.partitions(saved, state, path) if is_needed else [])
@@ -59,10 +59,8 @@ def _trained(files: ZeroFiles, model: Any, state: str) -> Tensors:
 
 def _frozen(files: ZeroFiles, model: Any) -> Tensors:
     """ZeRO-3 keeps these in the ranks' model files, in the training dtype."""
-    paths, shapes = (
-        files.of_every_rank("model", model["dp_world_size"]),
-        model.get("frozen_param_shapes") or {},
-    )
+    paths = files.of_every_rank("model", model["dp_world_size"])
+    shapes = model.get("frozen_param_shapes") or {}
     fragments: dict[str, list[Tensor]] = {name: [] for name in shapes}
     for rank, path in enumerate(paths):
         with understanding(path):

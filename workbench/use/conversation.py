@@ -15,6 +15,7 @@ from workbench.use.prompting import Prompting
 from workbench.use.shards import most_exact
 from workbench.use.source import Source
 from workbench.use.streaming import Answer, Streamer
+from workbench.worker.saving import stop_tokens
 
 
 def _refuse_nan(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -50,11 +51,7 @@ class Conversation:
         plan = loading.plan_for(source)
         with loading.explaining("load it", source.name):
             self._model = loading.load(most_exact(source, plan.dtype), plan.dtype).to(plan.device)
-        known = self._model.generation_config.eos_token_id
-        known = known if isinstance(known, list) else [known]
-        self._stops = [
-            token for token in dict.fromkeys([*self.prompting.stops(), *known]) if token is not None
-        ]
+        self._stops = stop_tokens(self._model, self.prompting.stops())
         # `generate` takes whatever it is not told from here: top-k, penalties, forced and banned tokens.
         self._model.generation_config = GenerationConfig()
         torch.manual_seed(torch.seed() if seed is None else seed)

@@ -33,12 +33,12 @@ def refuse_damaged(folder: Path) -> None:
 def open_masters(folder: Path) -> Checkpoint:
     """Under the names of the model or its adapter; of a PPO run, the actor's."""
     checkpoint = open_checkpoint(folder, "master")
-    if any(name.startswith("actor.") for name in checkpoint.tensors):
-        tensors = checkpoint.tensors.items()
-        checkpoint.tensors = {name[6:]: tensor for name, tensor in tensors if name.startswith("actor.")}
+    tensors = checkpoint.tensors
+    actor = {name.removeprefix("actor."): x for name, x in tensors.items() if name.startswith("actor.")}
+    tensors = actor or tensors
     if (folder / ADAPTER_CONFIG).is_file():
-        tensors = checkpoint.tensors.items()
-        checkpoint.tensors = {as_peft_saves(name): x for name, x in tensors if as_peft_saves(name) != name}
+        tensors = {as_peft_saves(name): x for name, x in tensors.items() if as_peft_saves(name) != name}
+    checkpoint.tensors = tensors
     return _whole(checkpoint)
 
 

@@ -10,11 +10,15 @@ import transformers
 from workbench.files import atomic, sync
 
 
+def stop_tokens(model: Any, learnt: list[int]) -> list[int]:
+    """Those that the model came with, and then the others."""
+    known = model.generation_config.eos_token_id
+    tokens = dict.fromkeys([*(known if isinstance(known, list) else [known]), *learnt])
+    return [token for token in tokens if token is not None]
+
+
 def set_stop_tokens(model: Any, stop_token_ids: list[int]) -> None:
-    generation = model.generation_config
-    known = generation.eos_token_id
-    stops = list(dict.fromkeys([*(known if isinstance(known, list) else [known]), *stop_token_ids]))
-    stops = [token for token in stops if token is not None]
+    generation, stops = model.generation_config, stop_tokens(model, stop_token_ids)
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops
     try:
         generation.validate(strict=True)
