@@ -1,5 +1,6 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.data.projects import numbered, prepared, project_of, refusal, told, w
 from workbench.data import cache
 from workbench.data.encoding import Encoder
 from workbench.data.prepare import examine, prepare
+from workbench.data.tokenizer import model_config
 from workbench.models.locate import locate_model
 
 
@@ -89,3 +91,11 @@ def test_a_preview_of_a_large_file_stops_early_and_is_not_trained_on(tmp_path, m
     assert len(start.examples) < 3500 and "only the start was read" in told(start)
     assert len(prepare(project, locate_model(project), lambda _, rows: progress.append(rows)).train) == 3500
     assert progress == [0, 1024, 2048, 3072]
+
+
+def test_the_hub_is_asked_for_a_configuration_once(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"vocab_size": 7}')
+    download = Mock(return_value=tmp_path / "config.json")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert [model_config(project_of(tmp_path), "asked/once") for _ in range(2)] == [{"vocab_size": 7}] * 2
+    assert download.call_count == 1

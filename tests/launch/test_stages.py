@@ -173,6 +173,16 @@ def test_a_finished_stage_that_has_changed_is_not_passed_over(root, wb, halfway)
     assert "stage one: a-one has finished, but since then\n  data.train" in refused(wb, "--name=a")
 
 
+def test_a_slip_that_a_stage_was_trained_with_does_not_stop_it_from_going_on(root, wb, halfway):
+    slip, trained = (
+        "--set=stages.two.deepspeed.overrides.steps_per_prnt=5",
+        root / "runs/a-two/deepspeed.json",
+    )
+    assert "steps_per_print" in refused(wb, "--name=a", slip)
+    trained.write_text(json.dumps(json.loads(trained.read_text()) | {"steps_per_prnt": 5}))
+    assert started(wb, "--name=a", slip)["name"] == "a-two"
+
+
 def test_a_stage_is_not_resumed_on_top_of_another_first_stage(root, wb, halfway):
     shutil.rmtree(root / "runs/a-one")
     assert "stage one, which it uses, is not the run that it was" in refused(wb, "--name=a")
