@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,12 @@ import torch.distributed as dist
 from transformers import BitsAndBytesConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from workbench.adapters import adapter_config
 from workbench.data.dataset import Example
 from workbench.data.tokenizer import model_config
+from workbench.ds.plan import Plan
 from workbench.models.packing import why_padded
 from workbench.worker import forward, loading
 from workbench.worker.allocator import releasing_freed_memory
-from workbench.worker.attention import PACKED
 from workbench.worker.batches import Batch, collate, split
 from workbench.worker.context import Context
 from workbench.worker.engine import Runner
@@ -36,6 +35,17 @@ def sharding(deepspeed_config: dict[str, Any]) -> Iterator[None]:
         unset_hf_deepspeed_config()
 
 
+def _in_4_bits(plan: Plan) -> dict[str, Any]:
+    return {
+        "device_map": {"": torch.cuda.current_device() if plan.device == "cuda" else "cpu"},
+        "quantization_config": BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=loading.torch_dtype(plan.dtype),
+        ),
+    }
+
+
 class Model:
     engine: Runner
     """Set once the engine exists."""
@@ -46,43 +56,24 @@ class Model:
         longest = 10**9 if head == "classifier" else context.dataset.block_size
         self.is_packed = not why_padded(model_config(context.project, name), train, longest)
         self.has_adapter = trained and settings.lora.rank > 0
-        own_attention = None if train.attention == "auto" or head == "classifier" else train.attention
-        options: dict[str, Any] = {
-            "head": head,
-            "dropout": 0.0 if settings.has_reference else train.dropout,
-            "attn_implementation": PACKED if self.is_packed else own_attention,
-        }
         config = context.deepspeed if trained else context.frozen_deepspeed
-        torch.manual_seed(settings.seed)
-        if self.has_adapter:
-            self.module = self._with_adapter(options, config)
-        else:
-            with nullcontext() if adapter_config(name) else sharding(config):  # merging needs whole weights
-                self.module = loading.load_model(name, context.plan.dtype, **options)
+        options = _in_4_bits(context.plan) if self.has_adapter and settings.lora.base_4bit else {}
+        self.module = loading.load_for_run(
+            name,
+            context.plan.dtype,
+            head,
+            settings,
+            self.is_packed,
+            self.has_adapter,
+            sharding(config),
+            **options,
+        )
         self.network = self.module.get_base_model() if self.has_adapter else self.module
         if trained and train.gradient_checkpointing:
             self.network.gradient_checkpointing_enable({"use_reentrant": False})
         self.module.train(trained)
         if not trained:
             self.engine = Runner(self.module.requires_grad_(False), config)
-
-    def _with_adapter(self, options: dict[str, Any], config: dict[str, Any]) -> Any:
-        from workbench.worker import lora
-
-        settings, plan = self.context.settings, self.context.plan
-        if settings.lora.base_4bit:
-            options["device_map"] = {"": torch.cuda.current_device() if plan.device == "cuda" else "cpu"}
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_compute_dtype=loading.torch_dtype(plan.dtype),
-            )
-        with sharding(config):
-            base = loading.load_base(self.name, plan.dtype, **options)
-        torch.manual_seed(settings.seed)
-        if not adapter_config(self.name):
-            return lora.with_new_adapter(base, settings.lora)
-        return lora.with_saved_adapter(base, self.name, settings.has_reference and options["head"] == "lm")
 
     def split(self, examples: Sequence[Example]) -> list[list[int]]:
         return split(examples, self.context.plan, dist.get_rank(), self.is_packed)
