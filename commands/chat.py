@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from workbench.commands.group import command_app
-from workbench.commands.options import Dtype, Json, Set, overrides
+from workbench.commands.options import AnyModel, Dtype, Json, Set, Step, overrides
 from workbench.commands.output import err, print_error, print_findings, print_json
-from workbench.commands.using import AnyModel, Step, working
+from workbench.commands.progress import working
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.use.source import find_source

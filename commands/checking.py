@@ -15,6 +15,7 @@ from workbench.ds.check import check_file
 from workbench.ds.hardware import detect
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.views.text import counted
 
 
 def _of_project(assignments: list[str] | None, stage: str | None, world_size: int | None) -> list[Finding]:
@@ -61,7 +62,7 @@ def check(
         print_json({"findings": [asdict(finding) for finding in findings]})
     else:
         print_findings(findings, out)
-        tally = [f"{counts[x]} {x}{'s' * (counts[x] > 1)}" for x in ("error", "warning", "note") if counts[x]]
+        tally = [counted(counts[x], x) for x in ("error", "warning", "note") if counts[x]]
         out.print(", ".join(tally if counts["error"] else ["No errors", *tally]), style="bold")
     if counts["error"]:
         raise typer.Exit(1)

@@ -1,17 +1,15 @@
 """`wb data`: what the model will see."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 from typer import Option
 
 from workbench.commands.group import command_app
 from workbench.commands.options import Data, Json, Model, Set, Stage, load_stages
-from workbench.commands.output import err, out, print_findings, print_json
+from workbench.commands.output import out, print_findings, print_json
+from workbench.commands.progress import preparing_data
 from workbench.config.project import Project
 from workbench.data.dataset import Dataset, Example
-from workbench.data.encoding import Progress
 from workbench.data.prepare import check_order, examine
 from workbench.data.stats import statistics
 from workbench.errors import WorkbenchError
@@ -19,7 +17,6 @@ from workbench.findings import Finding
 from workbench.models.locate import locate_model
 from workbench.views import data as views
 from workbench.views import data_preview
-from workbench.views.text import literal
 
 MOST_DRAWS_LISTED = 10_000_000
 
@@ -30,15 +27,8 @@ app = command_app(
 )
 
 
-@contextmanager
-def showing_progress() -> Iterator[Progress]:
-    """A spinner on a terminal's stderr while data is prepared."""
-    with err.status("Preparing the data") as status:
-        yield lambda name, done: status.update(literal(f"Tokenizing {name}: {done:,} examples"))
-
-
 def _examine(project: Project, most: int | None = None) -> Dataset:
-    with showing_progress() as progress:
+    with preparing_data() as progress:
         dataset = examine(project, locate_model(project), progress, most)
     print_findings(dataset.findings)
     return dataset

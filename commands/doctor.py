@@ -1,8 +1,6 @@
 """`wb doctor`: which dtypes are safe."""
 
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Annotated
 
@@ -10,14 +8,13 @@ from typer import Argument, Option
 
 from workbench.commands.group import command_app
 from workbench.commands.options import Data, Json, Set, Stage, load_stages, overrides
-from workbench.commands.output import err, out, print_json
-from workbench.config.project import find_root
-from workbench.config.root import runs_folder
+from workbench.commands.output import out, print_json
+from workbench.commands.progress import Say, tokenizing, working
+from workbench.config.root import find_root, runs_folder
 from workbench.doctor.report import Report
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs.layout import find_run
-from workbench.views.text import literal
 
 Model = Annotated[
     str | None, Argument(metavar="[MODEL]", help="A Hugging Face name, a folder, run:NAME, or tiny.")
@@ -35,13 +32,11 @@ def _report(
     stage: str | None,
     assignments: list[str] | None,
     batches: int | None,
-    say: Callable[[str], None],
+    say: Say,
 ) -> Report:
     from workbench.doctor import case as cases
 
-    def progress(name: str, done: int) -> None:
-        say(f"Tokenizing {name}: {done:,} examples")
-
+    progress = tokenizing(say)
     if model and model.startswith("run:"):
         run = find_run(model.removeprefix("run:"), runs_folder())
         if stage:
@@ -80,9 +75,8 @@ def doctor(
 
     Example: wb doctor HuggingFaceTB/SmolLM2-135M --data chats.jsonl
     """
-    # Libraries print, and stdout is the report's.
-    with err.status("Preparing the data") as status, redirect_stdout(sys.stderr):
-        report = _report(model, data, stage, assignments, batches, lambda text: status.update(literal(text)))
+    with working("Preparing the data") as say:
+        report = _report(model, data, stage, assignments, batches, say)
     if as_json:
         print_json(asdict(report))
     else:

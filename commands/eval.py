@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from workbench.commands.group import command_app
-from workbench.commands.options import Dtype, Json, Set, overrides
+from workbench.commands.options import AnyModel, Dtype, Json, Set, Step, overrides
 from workbench.commands.output import out, print_findings, print_json
-from workbench.commands.using import AnyModel, Step, working
+from workbench.commands.progress import tokenizing, working
 from workbench.config.project import Override
 from workbench.errors import WorkbenchError
 from workbench.use import examples
@@ -71,14 +71,10 @@ def evaluate(
     if label is not None and not source.is_classifier:
         raise WorkbenchError(f"{source.name} is not a classifier", where="--label", fix="Leave it out.")
     with working(f"Loading {source.name}") as say:
-
-        def tokenizing(name: str, done: int) -> None:
-            say(f"Tokenizing {name}: {done:,} examples")
-
         if data is None:
-            chosen = examples.held_out(source, is_changed, tokenizing)
+            chosen = examples.held_out(source, is_changed, tokenizing(say))
         else:
-            chosen = examples.every_row(source, tokenizing)
+            chosen = examples.every_row(source, tokenizing(say))
         print_findings(source.findings)
         source.findings.clear()
         from workbench.use.evaluation import measure

@@ -10,9 +10,9 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from workbench.commands.group import command_app
-from workbench.commands.options import Json, Set, overrides
+from workbench.commands.options import Json, Set, Step, overrides
 from workbench.commands.output import out, print_findings, print_json
-from workbench.commands.using import Step, working
+from workbench.commands.progress import working
 from workbench.use.destination import claim
 from workbench.use.source import find_source
 from workbench.views.text import compact, literal, number

@@ -22,6 +22,11 @@ Dtype = Annotated[str | None, Option("--dtype", metavar="D", help="fp32, bf16, f
 Zero = Annotated[int | None, Option("--zero", metavar="N", help="The ZeRO stage, 0 to 3.")]
 Stage = Annotated[str | None, Option("--stage", metavar="S", help="One of the stages of wb.yaml.")]
 Run = Annotated[str, Argument(metavar="RUN", help="A run's name, the path of its folder, or latest.")]
+AnyModel = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A run, latest, a checkpoint, a folder, a Hugging Face name, or tiny."),
+]
+Step = Annotated[int | None, Option("--step", metavar="N", help="Use a run's checkpoint of this step.")]
 
 _FLAG_KEYS = {
     "model": "model",

@@ -5,9 +5,9 @@ import time
 
 import typer
 
-from workbench.commands.data import showing_progress
 from workbench.commands.follow import POLL_SECONDS, Interrupts, Showing, print_report
 from workbench.commands.output import err, print_error, print_findings
+from workbench.commands.progress import preparing_data
 from workbench.commands.starting import print_draft
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
@@ -22,7 +22,7 @@ from workbench.views.text import literal
 
 
 def reviewed(asked: Pipeline, cluster: Cluster) -> Review:
-    with showing_progress() as progress:
+    with preparing_data() as progress:
         review = Review(asked, cluster, progress)
     print_findings(review.findings)
     return review

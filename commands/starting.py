@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.commands.data import showing_progress
 from workbench.commands.output import err, print_findings
+from workbench.commands.progress import preparing_data
 from workbench.config.project import Override, Project, file_settings, load
 from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
@@ -62,7 +62,7 @@ class Start:
         elif self.name is not None:
             check_name(self.project.runs, self.name)
         model = resume.recorded_model(self.earlier.job, self.project) if self.earlier else None
-        with showing_progress() as progress:
+        with preparing_data() as progress:
             draft = make_draft(
                 self.project, cluster, model, progress, self.earlier.run if self.earlier else None
             )
