@@ -10,11 +10,11 @@ from workbench.errors import WorkbenchError
 # Each is a module beside this one with a callable named `app`, imported only when it is called.
 COMMANDS = {
     "init": "Scaffold a project that trains as it stands.",
-    "config": "Edit and check wb.yaml, plan memory, and render DeepSpeed's JSON.",
+    "config": "Edit and check settings, plan memory, render DeepSpeed's JSON.",
     "data": "Show what the model will see.",
     "doctor": "Tell which dtypes are safe for this model, data and machine.",
     "train": "Train or resume, under a live dashboard.",
-    "watch": "Open the dashboard on runs, live or finished, or on their list.",
+    "watch": "Open the dashboard on a run, or compare several.",
     "runs": "List, report and steer runs.",
     "inspect": "Tabulate the tensors of a checkpoint, model or run.",
     "eval": "Measure the loss or preference accuracy of a model or run.",
@@ -22,7 +22,21 @@ COMMANDS = {
     "export": "Turn a run or checkpoint into a Hugging Face folder.",
     "completion": "Print the script for shell completion.",
 }
-SUMMARY = "A terminal workbench for training language models on DeepSpeed.\n\nStart with: wb init my-project"
+# Words that are tried as commands.
+ELSEWHERE = {
+    "check": "wb config check",
+    "compare": "wb watch RUN RUN",
+    "list": "wb runs list",
+    "plan": "wb config plan",
+    "preview": "wb data preview",
+    "resume": "wb train --resume RUN",
+    "status": "wb runs list",
+    "stop": "wb runs stop RUN",
+}
+SUMMARY = """A terminal workbench for training language models on DeepSpeed.
+
+Start with `wb init my-project`. `wb COMMAND --help` has an example of each command, and `wb --version` the
+version."""
 
 
 def _has_dashboard() -> bool:
@@ -35,8 +49,17 @@ def _has_dashboard() -> bool:
 def _dispatch(arguments: list[str]) -> None:
     if not arguments and _has_dashboard():
         arguments = ["watch"]
-    if arguments and arguments[0] in COMMANDS:
-        name, *rest = arguments
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
+    name, *rest = arguments or [""]
+    if name in ELSEWHERE:
+        raise WorkbenchError(f"there is no command {name}", fix=f"Use `{ELSEWHERE[name]}`.")
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"wb {version('wb-workbench')}")
+        sys.exit(0)
+    if name in COMMANDS:
         import_module(f"workbench.commands.{name}").app(rest, prog_name=f"wb {name}")
         return
     from workbench.commands.group import command_app

@@ -62,7 +62,8 @@ def _show(text: str) -> None:
 def chat(
     model: AnyModel,
     prompt: Annotated[
-        str | None, Option("--prompt", metavar="TEXT", help="Answer this and leave. -: all of stdin.")
+        str | None,
+        Option("--prompt", metavar="TEXT", help="Answer this and leave. With -, answer all of stdin."),
     ] = None,
     system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system prompt.")] = None,
     temperature: Annotated[

@@ -33,10 +33,12 @@ compdef _wb wb workbench""",
 }
 
 
-def _values(kind: str) -> list[str]:
+def _values(kind: str, typed: str) -> list[str]:
     """What can stand for a metavar."""
     if kind in ("KEY", "KEY=VALUE"):
         return [key + "=" * (kind != "KEY") for key in leaf_keys()]
+    if kind.islower():
+        return kind.split("|")
     if kind == "D":
         return [*DTYPES, "auto"]
     if kind == "S":
@@ -44,9 +46,10 @@ def _values(kind: str) -> list[str]:
             return list(load().settings.stages)
     # The shell inserts a name as it is, so one that wb would not have made is left out.
     runs = [run.name for run in list_runs(runs_folder()) if RUN_NAME.fullmatch(run.name)]
-    if "RUN" in kind or kind == "OTHER":
-        return [*runs, "latest"]
-    return ["tiny", *(f"run:{name}" for name in runs)] if "MODEL" in kind else []
+    found = [*runs, "latest"] if "RUN" in kind else []
+    if "MODEL" in kind:  # where a bare name will do, `run:` would only hide the folder runs/
+        found += ["tiny", *(f"run:{name}" for name in runs if "RUN" not in kind or typed.startswith("run:"))]
+    return found
 
 
 def _parameters(name: str, words: list[str]) -> tuple[list[str], dict[str, str | None], list[str], list[str]]:
@@ -74,18 +77,22 @@ def candidates(line: str) -> list[str]:
         found, flags, arguments, words = _parameters(words[0], words[1:])
         pairs = zip(["", *words], words, strict=False)
         given = sum(not word.startswith("-") and flags.get(before) is None for before, word in pairs)
+        flag, equals, value = typed.partition("=")
         if words and (kind := flags.get(words[-1])) is not None:
-            found = _values(kind)
+            found = _values(kind, typed)
+        elif equals and (kind := flags.get(flag)):
+            found = [f"{flag}={word}" for word in _values(kind, value)]
         elif typed.startswith("-"):
-            found = [flag for flag in flags if flag.startswith("--")]
+            found = [word for word in flags if word.startswith("--")]
         elif given < len(arguments):
-            found = _values(arguments[given])
-    return [word for word in found if word.startswith(typed)]
+            found = _values(arguments[given], typed)
+    # After KEY= comes a value, which may be a file.
+    return [word for word in found if word.startswith(typed) and not (word == typed and word.endswith("="))]
 
 
 @app.command()
 def completion(
-    shell: Annotated[Literal["bash", "zsh"], typer.Argument(metavar="SHELL", help="bash or zsh.")],
+    shell: Annotated[Literal["bash", "zsh"], typer.Argument(metavar="bash|zsh", help="Your shell.")],
     line: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Print the script that completes commands, flags, runs and keys.
@@ -95,7 +102,7 @@ def completion(
     if line is None:
         print(SCRIPTS[shell])
         return
-    # bash replaces only what follows the word's last colon.
-    kept = line.rpartition(" ")[2].rfind(":") + 1 if shell == "bash" else 0
+    # bash replaces only what follows the word's last : or =.
+    kept = max(map(line.rpartition(" ")[2].rfind, ":=")) + 1 if shell == "bash" else 0
     for word in candidates(line):
         print(word[kept:])

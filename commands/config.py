@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 import typer
 
 from workbench.commands import checking, options, planning
+from workbench.commands.app import COMMANDS
 from workbench.commands.group import command_app
 from workbench.commands.output import out, print_findings, print_json
 from workbench.config.document import dump
@@ -12,6 +13,7 @@ from workbench.config.project import Override, Project, require_root
 from workbench.ds.hardware import detect
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render as render_json
+from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.models.sizes import hidden_size_of
 from workbench.views.text import literal
@@ -19,7 +21,7 @@ from workbench.views.text import literal
 app = command_app(
     name="config",
     no_args_is_help=True,
-    help="Edit and check wb.yaml, plan memory, and render DeepSpeed's JSON.",
+    help=f"{COMMANDS['config']}\n\nExample: wb config set train.lr 1e-4",
 )
 
 Key = Annotated[str, typer.Argument(metavar="KEY", help="A dotted key, such as train.lr.")]
@@ -59,12 +61,19 @@ def _check(project: Project) -> None:
 
 @app.command("set", context_settings={"ignore_unknown_options": True})  # so that -1 is a value
 def set_(
-    key: Key, value: Annotated[str, typer.Argument(metavar="VALUE", help="Written as in YAML.")]
+    key: Key,
+    value: Annotated[
+        str | None, typer.Argument(metavar="VALUE", help="Written as in YAML. KEY=VALUE works too.")
+    ] = None,
 ) -> None:
     """Change one setting. Comments are kept, and a wrong value is not written.
 
     Example: wb config set train.lr 1e-4
     """
+    if value is None:
+        key, equals, value = key.partition("=")
+        if not equals:
+            raise WorkbenchError("has no value", where=key, fix="Write wb config set KEY VALUE.")
     root, change = require_root(), Override.parse(key, value, "config set")
     remaining = set_value(root, change, _check)
     out.print(literal(f"{key} = {json.dumps(change.value_from(root), default=str)}"), soft_wrap=True)
@@ -76,7 +85,9 @@ def set_(
 def render(
     dtype: options.Dtype = None,
     zero: options.Zero = None,
-    role: Annotated[Literal["train", "eval"], typer.Option(help="eval is for a frozen model.")] = "train",
+    role: Annotated[
+        Literal["train", "eval"], typer.Option(metavar="train|eval", help="eval is for a frozen model.")
+    ] = "train",
     stage: options.Stage = None,
     assignments: options.Set = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,

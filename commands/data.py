@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from workbench.commands.app import COMMANDS
 from workbench.commands.group import command_app
 from workbench.commands.options import Data, Json, Model, Set, Stage, load_stages
 from workbench.commands.output import out, print_findings, print_json
@@ -23,7 +24,7 @@ MOST_DRAWS_LISTED = 10_000_000
 app = command_app(
     name="data",
     no_args_is_help=True,
-    help="Show what the model will see.\n\nExample: wb data preview --data chats.jsonl --model tiny",
+    help=f"{COMMANDS['data']}\n\nExample: wb data preview --data chats.jsonl --model tiny",
 )
 
 

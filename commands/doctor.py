@@ -4,10 +4,10 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from workbench.commands.group import command_app
-from workbench.commands.options import Data, Json, Set, Stage, load_stages, overrides
+from workbench.commands.options import Data, Json, Model, ModelArgument, Set, Stage, load_stages, overrides
 from workbench.commands.output import out, print_json
 from workbench.commands.progress import Say, tokenizing, working
 from workbench.config.root import find_root, runs_folder
@@ -16,11 +16,9 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs.layout import find_run
 
-Model = Annotated[
-    str | None, Argument(metavar="[MODEL]", help="A Hugging Face name, a folder, run:NAME, or tiny.")
-]
 Batches = Annotated[
-    int | None, Option("--batches", min=1, max=64, metavar="N", help="How many to run. Default: up to 4.")
+    int | None,
+    Option("--batches", min=1, max=64, metavar="N", help="How many batches to run. Default: up to 4."),
 ]
 
 app = command_app()
@@ -59,7 +57,8 @@ def _report(
 
 @app.command()
 def doctor(
-    model: Model = None,
+    model: ModelArgument = None,
+    model_flag: Model = None,
     data: Data = None,
     stage: Stage = None,
     assignments: Set = None,
@@ -71,12 +70,14 @@ def doctor(
 
     Runs a few batches forward and backward in fp32, bf16 and fp16, and compares them module by module.
     Given run:NAME of a run that failed on steps that were not finite, it replays the last one and names
-    the cause. Exits 1 if a dtype that the project may use is unsafe.
+    the cause. Exits with 1 if a dtype that the project may use is unsafe.
 
     Example: wb doctor HuggingFaceTB/SmolLM2-135M --data chats.jsonl
     """
+    if model and model_flag:
+        raise WorkbenchError("MODEL is given twice", where="--model", fix="Leave out one of them.")
     with working("Preparing the data") as say:
-        report = _report(model, data, stage, assignments, batches, say)
+        report = _report(model or model_flag, data, stage, assignments, batches, say)
     if as_json:
         print_json(asdict(report))
     else:

@@ -34,7 +34,7 @@ def export(
         Option("--model", metavar="MODEL", help="For a checkpoint outside a run: what it was trained from."),
     ] = None,
     skips_check: Annotated[
-        bool, Option("--no-check", help="Do not compare logits, for which the source is held in fp32.")
+        bool, Option("--no-check", help="Skip comparing logits, which needs the memory of the model in fp32.")
     ] = False,
     assignments: Set = None,
     as_json: Json = False,
@@ -60,6 +60,9 @@ def export(
     size = f"{compact(result.parameters)} parameters in {result.dtype}, {decimal(result.bytes)}"
     out.print(literal(f"{folder}: {size}, from {result.source}"), soft_wrap=True)
     if check := result.check:
+        if check.max_difference == 0:
+            out.print("Reloaded, its logits equal the source's in fp32.")
+            return
         out.print(
             f"Reloaded, its logits are within {number(check.max_difference, 2)} of the source's in fp32."
         )

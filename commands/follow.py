@@ -1,9 +1,7 @@
 """Showing a run while it lasts: the dashboard in a terminal, plain lines elsewhere."""
 
-import os
 import shlex
 import signal
-import sys
 import time
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from typing import Any
 import typer
 from rich.console import Console
 
-from workbench.commands.output import err, out, print_error, print_json
+from workbench.commands.output import err, has_terminal, out, print_error, print_json
 from workbench.errors import WorkbenchError
 from workbench.runs.layout import Attempt
 from workbench.runs.outcome import resume_advice
@@ -24,11 +22,6 @@ from workbench.views.text import literal
 POLL_SECONDS = 0.2
 LINES_PER_RUN = 25
 QUIET_SECONDS = 10
-
-
-def has_terminal() -> bool:
-    streams = sys.stdin, sys.stdout, sys.stderr  # Textual draws on the last
-    return all(stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"
 
 
 def _evaluation_line(entry: dict[str, Any]) -> str:

@@ -11,10 +11,12 @@ from workbench.commands.group import command_app
 from workbench.commands.output import out, print_error, print_findings
 from workbench.config.document import Document
 from workbench.config.project import FILE_NAME, Override, Project, build, exists_from_here
+from workbench.config.root import find_root
 from workbench.config.scaffold import RECIPES, refuse_existing, scaffold
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding
+from workbench.models.locate import locate_model
 from workbench.views.text import literal
 
 app = command_app()
@@ -44,6 +46,10 @@ def _check(root: Path, flags: dict[str, str]) -> Project:
     if data and not exists_from_here(data) and not is_hub_name:
         raise WorkbenchError(f"no file {data}", where="--data", fix="Give its path from the current folder.")
     settings = {flag: value for flag, value in flags.items() if flag != "recipe"}
+    here = find_root() or Path.cwd()
+    if settings.get("model", "").startswith("run:") and here != root:  # the new project has no such run
+        current = build(here, Document("", FILE_NAME), options.overrides(model=settings["model"]))
+        settings["model"] = os.path.relpath(locate_model(current))
     return build(root, Document("", FILE_NAME), options.overrides(None, **settings))
 
 
@@ -96,12 +102,10 @@ def _ask(root: Path) -> dict[str, str]:
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Made if it does not exist.")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")] = Path(),
     recipe: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="sft, pretrain, dpo, rlhf or grpo. Default: what suits --data, or sft."
-        ),
+        typer.Option(metavar="|".join(RECIPES), help="Default: what suits --data, or sft."),
     ] = None,
     model: options.Model = None,
     dtype: options.Dtype = None,

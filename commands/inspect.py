@@ -6,7 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from typing import TYPE_CHECKING, NoReturn
 
-from workbench.commands.output import err, out, print_findings, print_json
+from workbench.commands.output import err, has_terminal, out, print_findings, print_json
 from workbench.errors import WorkbenchError, nearest
 
 if TYPE_CHECKING:
@@ -33,22 +33,28 @@ def parser(prog_name: str) -> ArgumentParser:
     )
     add, add_output = flags.add_argument, flags.add_mutually_exclusive_group().add_argument
     add("target", metavar="PATH|RUN|MODEL", help="A file, a folder, a run, a Hugging Face name, or tiny.")
-    add("--state", choices=_STATES, default="weights", help="What to read of a DeepSpeed checkpoint.")
-    add("--step", type=int, metavar="N", help="Read this step of a run.")
+    add(
+        "--state",
+        choices=_STATES,
+        default="weights",
+        metavar="|".join(_STATES),
+        help="What to read of a DeepSpeed checkpoint.",
+    )
+    add("--step", type=int, metavar="N", help="Use a run's checkpoint of this step.")
     add(
         "--filter",
         action="append",
         default=[],
         metavar="PATTERN",
-        help="Names that hold it; * is a wildcard.",
+        help="Only tensors whose names hold this; * is a wildcard.",
     )
     add("--sort", default="name", metavar="COLUMN", help="Sort by a column, smallest first.")
     add("--reverse", action="store_true", help="Largest first.")
     add("--group", action="store_true", help="One row for repeated layers or experts.")
-    add("--diff", metavar="OTHER", help="Compare with another checkpoint, run or model.")
-    add("--cast", metavar="D", help="Count what fp16, bf16 or float8 would lose.")
-    add("--check", action="store_true", help="Exit 1 on a fault, and verify checksums.")
-    add_output("--tui", action="store_true", help="Open the browser.")
+    add("--diff", metavar="PATH|RUN|MODEL", help="Compare with another checkpoint, run or model.")
+    add("--cast", metavar="fp16|bf16|float8", help="Count what that dtype would lose.")
+    add("--check", action="store_true", help="Verify checksums, and exit with 1 on a fault.")
+    add_output("--tui", action="store_true", help="Browse the tensors on screen.")
     add_output("--json", action="store_true", help="Print one JSON document.")
     add_output("--csv", action="store_true", help="Print CSV.")
     return flags
@@ -65,7 +71,7 @@ def app(arguments: list[str], prog_name: str) -> NoReturn:
     from workbench.views.tensor_layout import UNLIMITED, WIDE
     from workbench.views.tensor_progress import reading
 
-    if options.tui and not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if options.tui and not has_terminal():
         raise WorkbenchError("needs a terminal", where="--tui", fix="Leave it out to print the table.")
     options.sort = _sort_field(options)
     cast = None if options.cast is None else Cast.to(options.cast)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +18,11 @@ out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+
+
+def has_terminal() -> bool:
+    streams = sys.stdin, sys.stdout, sys.stderr  # Textual draws on the last
+    return all(stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"
 
 
 def _finite(value: Any) -> Any:

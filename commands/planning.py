@@ -63,21 +63,25 @@ def plan(
         Option(metavar="N", min=0, max=1024, help="Plan for so many GPUs; 0 is the CPU."),
     ] = None,
     gpu_memory: Annotated[
-        float | None, Option(metavar="GIB", help=f"Of each GPU. Default: this machine's, or {ASSUMED_GIB}.")
+        float | None,
+        Option(metavar="GIB", help=f"Memory of each GPU. Default: this machine's, or {ASSUMED_GIB}."),
     ] = None,
-    host_memory: Annotated[float | None, Option(metavar="GIB", help="Of each node.")] = None,
+    host_memory: Annotated[float | None, Option(metavar="GIB", help="Memory of each node.")] = None,
     model: options.Model = None,
     dtype: options.Dtype = None,
+    zero: options.Zero = None,
     stage: options.Stage = None,
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Estimate memory for each way to shard, from the model's config.json alone.
+    """Estimate memory for each way to shard. It reads the model's config.json, and no weights.
 
     Example: wb config plan --model Qwen/Qwen2.5-7B --gpus 4 --gpu-memory 80
     """
     machine = _machine(gpus, gpu_memory, host_memory)
-    projects = options.load_stages(assignments, required=not model, stage=stage, model=model, dtype=dtype)
+    projects = options.load_stages(
+        assignments, required=not model, stage=stage, model=model, dtype=dtype, zero=zero
+    )
     documents = []
     for number, advice in enumerate([_advice(project, machine, gpus) for project in projects]):
         project = advice.current.project

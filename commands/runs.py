@@ -6,9 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from workbench.commands import follow, options
+from workbench.commands.app import COMMANDS
 from workbench.commands.group import command_app
 from workbench.commands.output import err, out, print_findings, print_json
-from workbench.config.root import runs_folder
+from workbench.config.root import find_root, runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs import requests
@@ -18,7 +19,9 @@ from workbench.runs.reader import RunReader
 from workbench.views.runs import listing
 from workbench.views.text import literal, number
 
-app = command_app(name="runs", no_args_is_help=True, help="List, report and steer runs.")
+app = command_app(
+    name="runs", no_args_is_help=True, help=f"{COMMANDS['runs']}\n\nExample: wb runs show latest"
+)
 
 _CSV_COLUMNS = ["step", "loss", "lr", "grad_norm", "tokens", "seconds", "skipped"]
 
@@ -39,12 +42,14 @@ def list_(as_json: options.Json = False) -> None:
         print_json([reader.summary() for reader in readers])
     elif readers:
         out.print(listing(readers, out.width))
-    else:
+    elif find_root():
         err.print("No runs here yet. `wb train` starts one.")
+    else:
+        err.print("No runs here, and no wb.yaml. Change to a project's folder, or make one with `wb init`.")
 
 
 @app.command()
-def show(run: options.Run, as_json: options.Json = False, as_csv: options.Csv = False) -> None:
+def show(run: options.Run = "latest", as_json: options.Json = False, as_csv: options.Csv = False) -> None:
     """Report a run. --json and --csv give every step's metrics.
 
     Example: wb runs show latest --csv

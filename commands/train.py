@@ -1,13 +1,15 @@
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand
 
 from workbench.commands import options, staging
 from workbench.commands.follow import Interrupts, Showing
 from workbench.commands.group import command_app
 from workbench.commands.output import err, print_findings, print_json
 from workbench.commands.starting import Start, print_draft
+from workbench.config.explain import leaf_keys
 from workbench.config.project import Override, require_root
 from workbench.errors import WorkbenchError
 from workbench.launch import asking, slurm
@@ -18,6 +20,24 @@ from workbench.launch.start import launch
 from workbench.views.text import literal
 
 app = command_app()
+
+
+class _PointingToSet(TyperCommand):
+    """Answers a setting that is tried as a flag, such as --lr."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = {flag for parameter in self.params for flag in parameter.opts}
+        for flag in (word.partition("=")[0] for word in args if word.startswith("--")):
+            if flag not in known and (key := _setting_for(flag)):
+                raise WorkbenchError("is a setting, not a flag", where=flag, fix=f"Write --set {key}=VALUE.")
+        return super().parse_args(ctx, args)
+
+
+def _setting_for(flag: str) -> str | None:
+    name = flag.removeprefix("--").replace("-", "_")
+    return next(
+        (key for key in leaf_keys() if name in (key, key.replace(".", "_"), key.split(".")[-1])), None
+    )
 
 
 def _asked(
@@ -73,16 +93,21 @@ def _train_one(start: Start, cluster: Cluster, showing: Showing) -> None:
     showing.conclude(showing.follow(attempt, interrupts, quiet=cluster.node > 0), interrupts)
 
 
-@app.command()
+@app.command(cls=_PointingToSet)
 def train(
     name: Annotated[
-        str | None, Option(metavar="N", help="The run's name. Default: sft-1, sft-2, ... Its stage S is N-S.")
+        str | None,
+        Option(
+            "--name", metavar="NAME", help="The run's name. Default: sft-1, sft-2, ... Stage S is NAME-S."
+        ),
     ] = None,
     model: options.Model = None,
     data: options.Data = None,
     dtype: options.Dtype = None,
     zero: options.Zero = None,
-    nproc: Annotated[int | None, Option(metavar="N", help="Training processes on each node.")] = None,
+    nproc: Annotated[
+        int | None, Option(metavar="N", help="Processes on each node. Default: one a GPU.")
+    ] = None,
     steps: Annotated[int | None, Option(metavar="N", help="Optimizer steps, in place of epochs.")] = None,
     assignments: options.Set = None,
     stage: Annotated[str | None, Option(metavar="S", help="Train only this stage of wb.yaml.")] = None,
@@ -90,12 +115,12 @@ def train(
         str | None, Option(metavar="RUN", help="Continue a run or a pipeline. With a new --name, fork it.")
     ] = None,
     detach: Annotated[bool, Option("--detach", help="Return as soon as the run exists.")] = False,
-    no_tui: Annotated[bool, Option("--no-tui", help="Print plain lines.")] = False,
+    no_tui: Annotated[bool, Option("--no-tui", help="Print plain lines, not the dashboard.")] = False,
     as_json: options.Json = False,
     nnodes: Annotated[
-        int | None, Option(metavar="N", min=1, help="Machines. Default: Slurm's, or 1.")
+        int | None, Option(metavar="N", min=1, help="How many nodes. Default: Slurm's, or 1.")
     ] = None,
-    node_rank: Annotated[int | None, Option(metavar="N", help="This machine's number, from 0.")] = None,
+    node_rank: Annotated[int | None, Option(metavar="N", help="This node's number, from 0.")] = None,
     rdzv_endpoint: Annotated[
         str | None,
         Option(metavar="HOST:PORT", help="Node 0's address. Default: its host name and a free port."),
@@ -108,7 +133,8 @@ def train(
 ) -> None:
     """Train on DeepSpeed, under a live dashboard. The run outlives the terminal.
 
-    Stages run in order. The same command again skips the finished ones and resumes the broken one.
+    Any setting without a flag is given with --set, as in --set train.lr=1e-4. If wb.yaml has stages, they run
+    in order, and the same command again skips the finished ones and resumes the broken one.
 
     Example: wb train --name first --data chats.jsonl --dtype bf16
     """

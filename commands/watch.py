@@ -9,6 +9,7 @@ from workbench.commands.output import out
 from workbench.config.root import find_root, runs_folder
 from workbench.runs.layout import find_run
 from workbench.runs.reader import RunReader
+from workbench.views.runs import listing
 
 app = command_app()
 
@@ -16,12 +17,13 @@ app = command_app()
 @app.command()
 def watch(
     runs: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="Names or folders. Several are overlaid.")
+        list[str] | None,
+        typer.Argument(metavar="RUN", help="Names, folders or latest. Several are overlaid."),
     ] = None,
 ) -> None:
     """Open the dashboard on runs, live or finished; with none named, on the list of runs.
 
-    With no terminal, print lines until the runs, or the latest one, have ended.
+    With no terminal, print lines until the runs, or the latest one, have ended; then tabulate several.
 
     Example: wb watch sft-1 sft-2
     """
@@ -42,5 +44,8 @@ def watch(
     for reader in readers:
         follow.print_lines(reader, out)
         follow.print_report(reader, out)
+    if len(readers) > 1:
+        out.print()
+        out.print(listing(readers, out.width))
     if any(reader.outcome.error for reader in readers):
         raise typer.Exit(1)

@@ -30,15 +30,20 @@ def root(tmp_path, monkeypatch):
         ("wb watch alpha b", "beta"), ("wb inspect --json --step 3 a", "alpha"),
         ("wb inspect a --di", "--diff"), ("wb train --data ", ""),
         ("wb export alpha ", ""), ("wb nothing ", ""),
+        ("wb chat al", "alpha"), ("wb chat ru", ""), ("wb train --model ", "tiny run:alpha run:beta"),
+        ("wb inspect a --diff t", "tiny"), ("wb inspect a --state m", "master"),
+        ("wb completion ", "bash zsh"), ("wb train --resume=b", "--resume=beta"),
+        ("wb train --set data.train=", ""), ("wb init --recipe d", "dpo"),
     ],
 )  # fmt: skip
 def test_what_is_offered(root, line, expected):
     assert candidates(line) == expected.split()
 
 
-def test_bash_completes_a_run_after_the_colon(root):
+@pytest.mark.parametrize("line", ["wb chat run:al", "wb train --resume=al"])
+def test_bash_completes_a_run_after_a_sign(root, line):
     script = f"""wb() {{ "$PYTHON" -m workbench "$@"; }}; PYTHON=$1; {SCRIPTS["bash"]}
-        COMP_LINE="wb chat run:al"; COMP_POINT=14; _wb wb; echo "${{COMPREPLY[@]}}" """
+        COMP_LINE="{line}"; COMP_POINT={len(line)}; _wb wb; echo "${{COMPREPLY[@]}}" """
     assert subprocess.check_output(["bash", "-c", script, "bash", sys.executable], text=True) == "alpha\n"
 
 
@@ -46,5 +51,6 @@ def test_bash_completes_a_run_after_the_colon(root):
 def test_every_command_has_an_example_in_its_help(root, monkeypatch, capsys, name):
     app = import_module(f"workbench.commands.{name}").app
     group = getattr(typer.main.get_command(app), "commands", {}) if isinstance(app, typer.Typer) else {}
-    for words in [[name, subcommand] for subcommand in group] or [[name]]:
-        assert "example" in call(monkeypatch, capsys, root, *words, "--help")[1].lower(), words
+    for words in [[name], *([name, subcommand] for subcommand in group)]:
+        text = call(monkeypatch, capsys, root, *words, "--help")[1]
+        assert ("Example" in text, "[[" in text) == (True, False), words

@@ -1,0 +1,73 @@
+"""What a newcomer types either works or says what to type."""
+
+import json
+import re
+
+import pytest
+
+from tests.cli import call
+from tests.folders import add_steps, live_run
+from workbench.commands.options import _model_named
+from workbench.runs.outcome import Outcome
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Calls wb in a project with the finished runs a and b."""
+    root = tmp_path / "project"
+    root.mkdir()
+    (root / "wb.yaml").write_text("model: tiny\n")
+    for name, loss in (("a", 1.25), ("b", 2.5)):
+        attempt = live_run(root, name=name)
+        add_steps(attempt, [loss])
+        Outcome("finished").write(attempt.outcome)
+        attempt.run.model.mkdir()
+    monkeypatch.chdir(root)
+    return lambda line, folder="project": call(monkeypatch, capsys, tmp_path / folder, *line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("resume a", "wb train --resume RUN"),
+        ("train --lr 1e-3", "--set train.lr=VALUE"),
+        ("train --batch-size=4", "--set train.batch_size=VALUE"),
+        ("train --lora-rank 8", "--set lora.rank=VALUE"),
+        ("train --detatch", "--detach"),
+        ("config set train.lr", "KEY VALUE"),
+        ("doctor tiny --model tiny", "given twice"),
+        ("init ../other --model run:aa", "Did you mean a?"),
+    ],
+)
+def test_a_slip_is_told_what_to_type(run, line, advice):
+    code, _, err = run(line)
+    assert (code, advice in err) == (2, True), err
+
+
+def test_help_and_version(run):
+    assert run("help runs stop") == run("runs stop --help")
+    assert re.fullmatch(r"wb \d+\.\d+\.\d+\n", run("--version")[1])
+    assert not any(line.endswith("...") for line in run("help")[1].splitlines()[1:])
+
+
+def test_config_set_takes_the_form_of_the_flag(run):
+    assert run("config set data.train=a=b.csv")[0] == 0
+    assert run("config get data.train")[1] == "a=b.csv\n"
+
+
+@pytest.mark.parametrize("model", ["run:a", "runs/a", "runs/a/model"])
+def test_a_new_project_starts_from_a_run_of_this_one(run, model):
+    assert run(f"init ../other --recipe dpo --model {model}")[0] == 0
+    assert run("config get model", "other")[1] == "../project/runs/a/model\n"
+
+
+def test_a_runs_name_never_replaces_a_hub_model(run, capsys):
+    assert _model_named("a") == "a"
+    assert "run:a" in capsys.readouterr().err
+
+
+def test_runs_are_found_and_compared(run):
+    assert json.loads(run("runs show --json")[1])["name"] == "b"
+    assert "no wb.yaml" in run("runs list", ".")[2]
+    table = [line.split()[:4:3] for line in run("watch a b")[1].splitlines()[-3:]]
+    assert table == [["name", "loss"], ["a", "1.25"], ["b", "2.5"]]
