@@ -38,10 +38,7 @@ def check(
         str | None, typer.Argument(metavar="FILE", help="A DeepSpeed JSON file. Without it: the project.")
     ] = None,
     world_size: Annotated[
-        int | None,
-        typer.Option(
-            "--world-size", "--gpus", metavar="N", min=1, help="The number of ranks that it will run on."
-        ),
+        int | None, typer.Option(metavar="N", min=1, help="The number of ranks that it will run on.")
     ] = None,
     stage: options.Stage = None,
     assignments: options.Set = None,

@@ -4,10 +4,10 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from workbench.commands.group import command_app
-from workbench.commands.options import Data, Json, Model, ModelArgument, Set, Stage, load_stages, overrides
+from workbench.commands.options import MODEL_HELP, Data, Json, Set, Stage, load_stages, model_named, overrides
 from workbench.commands.output import out, print_json
 from workbench.commands.progress import Say, tokenizing, working
 from workbench.config.root import find_root, runs_folder
@@ -16,6 +16,8 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs.layout import find_run
 
+Model = Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP, callback=model_named)]
+ModelFlag = Annotated[str | None, Option("--model", hidden=True, callback=model_named)]  # as in wb train
 Batches = Annotated[
     int | None,
     Option("--batches", min=1, max=64, metavar="N", help="How many batches to run. Default: up to 4."),
@@ -57,8 +59,8 @@ def _report(
 
 @app.command()
 def doctor(
-    model: ModelArgument = None,
-    model_flag: Model = None,
+    model: Model = None,
+    model_flag: ModelFlag = None,
     data: Data = None,
     stage: Stage = None,
     assignments: Set = None,

@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 
 
-def _model_named(name: str | None) -> str | None:
+def model_named(name: str | None) -> str | None:
     """A run's folder stands for its model. Its bare name cannot: a run may be named after a Hub model."""
     from workbench.runs.layout import lookup_run
 
@@ -26,7 +26,7 @@ def _model_named(name: str | None) -> str | None:
     return name
 
 
-_MODEL_HELP = "A Hugging Face name, a folder, run:NAME, or tiny."
+MODEL_HELP = "A Hugging Face name, a folder, run:NAME, or tiny."
 
 Set = Annotated[
     list[str] | None,
@@ -34,8 +34,7 @@ Set = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Csv = Annotated[bool, Option("--csv", help="Print CSV.")]
-Model = Annotated[str | None, Option("--model", metavar="MODEL", help=_MODEL_HELP, callback=_model_named)]
-ModelArgument = Annotated[str | None, Argument(metavar="MODEL", help=_MODEL_HELP, callback=_model_named)]
+Model = Annotated[str | None, Option("--model", metavar="MODEL", help=MODEL_HELP, callback=model_named)]
 Data = Annotated[
     str | None,
     Option(

@@ -69,7 +69,6 @@ def plan(
     host_memory: Annotated[float | None, Option(metavar="GIB", help="Memory of each node.")] = None,
     model: options.Model = None,
     dtype: options.Dtype = None,
-    zero: options.Zero = None,
     stage: options.Stage = None,
     assignments: options.Set = None,
     as_json: options.Json = False,
@@ -79,9 +78,7 @@ def plan(
     Example: wb config plan --model Qwen/Qwen2.5-7B --gpus 4 --gpu-memory 80
     """
     machine = _machine(gpus, gpu_memory, host_memory)
-    projects = options.load_stages(
-        assignments, required=not model, stage=stage, model=model, dtype=dtype, zero=zero
-    )
+    projects = options.load_stages(assignments, required=not model, stage=stage, model=model, dtype=dtype)
     documents = []
     for number, advice in enumerate([_advice(project, machine, gpus) for project in projects]):
         project = advice.current.project

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli import call
 from tests.folders import add_steps, live_run
-from workbench.commands.options import _model_named
+from workbench.commands.options import model_named
 from workbench.runs.outcome import Outcome
 
 
@@ -62,7 +62,7 @@ def test_a_new_project_starts_from_a_run_of_this_one(run, model):
 
 
 def test_a_runs_name_never_replaces_a_hub_model(run, capsys):
-    assert _model_named("a") == "a"
+    assert model_named("a") == "a"
     assert "run:a" in capsys.readouterr().err
 
 
