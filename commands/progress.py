@@ -3,10 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
 
 from workbench.commands.output import err
-from workbench.data.encoding import Progress
 from workbench.views.text import literal
+
+if TYPE_CHECKING:
+    from workbench.data.encoding import Progress
 
 Say = Callable[[str], None]
 
@@ -18,11 +21,11 @@ def working(first: str) -> Iterator[Say]:
         yield lambda words: status.update(literal(words))
 
 
-def tokenizing(say: Say) -> Progress:
+def tokenizing(say: Say) -> "Progress":
     return lambda name, done: say(f"Tokenizing {name}: {done:,} examples")
 
 
 @contextmanager
-def preparing_data() -> Iterator[Progress]:
+def preparing_data() -> Iterator["Progress"]:
     with working("Preparing the data") as say:
         yield tokenizing(say)
