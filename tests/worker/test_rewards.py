@@ -1,3 +1,4 @@
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from unittest.mock import Mock
@@ -96,7 +97,7 @@ def test_a_rank_with_nothing_to_score_runs_a_text_that_the_classifier_can_read(t
     bart, judge = BartForSequenceClassification(config).eval(), Judge.__new__(Judge)
     judge.context = Mock(**{"job.extras": {"reward_class": 0}})
     judge.tokenizer, judge.most_tokens = tokenizer, 99
-    tokenizer.chat_template = "{{ messages[-1].content }}<|end|>"
+    tokenizer.chat_template = "{{ tools[0].name }}{{ messages[-1].content }}<|end|>"
     judge.model = Mock(
         split=lambda _: [[0], []],
         collate=lambda texts, chosen: collate([texts[index] for index in chosen], "cpu"),
@@ -104,8 +105,10 @@ def test_a_rank_with_nothing_to_score_runs_a_text_that_the_classifier_can_read(t
         engine=Mock(device="cpu"),
     )
     monkeypatch.setattr("torch.distributed.all_reduce", lambda _: None)
-    expected = bart(**tokenizer("ab<|end|>", return_tensors="pt")).logits.item()
-    assert judge.rewards([PROMPT], ["ab"], Mock()) == pytest.approx([expected])
+    expected = bart(**tokenizer("addab<|end|>", return_tensors="pt")).logits.item()
+    assert judge.rewards([replace(PROMPT, tools=[{"name": "add"}])], ["ab"], Mock()) == pytest.approx(
+        [expected]
+    )
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,8 @@ class ChatEncoder:
         if reason := self._fit(row, sides):
             self._report.count(reason, row)
         elif self._kind == "prompts":
-            prompt = {"reference": row.content.reference, "messages": row.content.sides[0].messages}
+            chat: Chat = row.content
+            prompt = {"reference": chat.reference, "messages": chat.sides[0].messages, "tools": chat.tools}
             self._writer.add(row, row.line, sides, digest, prompt)
         else:
             self._writer.add(row, row.line, sides, digest)

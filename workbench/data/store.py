@@ -38,6 +38,8 @@ class Example:
     """The answer that a prompt's completions are checked against."""
     messages: list[dict[str, Any]] = field(default_factory=list)
     """A prompt's turns, for reward functions and for reward models with tokens of their own."""
+    tools: list[dict[str, Any]] | None = None
+    """Those that a prompt offers."""
 
 
 @dataclass(slots=True)
@@ -70,7 +72,7 @@ class Writer(ExitStack):
     def add(
         self, row: Row, line: int, sides: list[Tokens], digest: int, prompt: dict[str, Any] | None = None
     ) -> None:
-        """`prompt` holds the `reference` and `messages` of an example that is to be answered."""
+        """`prompt` holds the `reference`, `messages` and `tools` of an example that is to be answered."""
         first, second = sides[0], sides[1] if len(sides) > 1 else None
         lengths = [len(first.ids), first.cut, len(second.ids) if second else 0, second.cut if second else 0]
         file = self._files.setdefault(row.file, len(self._files))
@@ -78,7 +80,10 @@ class Writer(ExitStack):
         record = [self._tokens, *lengths, file, line, row.number, digest, self._reference_bytes, len(answer)]
         self._out["index"].write(array("Q", record))
         self._out["references"].write(answer)
-        self._content.update(array("Q", lengths[::2]).tobytes() + answer)
+        # Tools are in the tokens already. Hashing them too would keep older runs from resuming.
+        rest = {key: value for key, value in (prompt or {}).items() if key != "tools"}
+        hashed = json.dumps(rest, default=str).encode() if rest else b""
+        self._content.update(array("Q", lengths[::2]).tobytes() + hashed)
         for side in sides:
             for name, values in (("tokens", side.ids), ("trained", side.trained)):
                 self._out[name].write(values)

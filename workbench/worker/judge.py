@@ -37,7 +37,9 @@ class Judge:
         """Called on every rank with all the answers."""
         gap = "" if self.context.settings.data.chat_template == "raw" else "\n\n"
         answered = [
-            as_text(self.tokenizer, [*prompt.messages, {"role": "assistant", "content": text}], gap=gap)
+            as_text(
+                self.tokenizer, [*prompt.messages, {"role": "assistant", "content": text}], prompt.tools, gap
+            )
             for prompt, text in zip(prompts, completions, strict=True)
         ]
         texts, were_cut = encode(self.tokenizer, answered, self.most_tokens)
