@@ -6,7 +6,7 @@ WB := "$(BIN)/python" -m workbench
 PYTEST := "$(BIN)/python" -m pytest
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test test-real test-gpu bench lint docs
+.PHONY: demo install test test-real test-gpu bench bench-gpu lint docs
 
 demo: install
 	test -f demo/wb.yaml || $(WB) init demo --model tiny --dtype fp32
@@ -24,7 +24,10 @@ test-gpu: $(VENV)/.developing
 	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu
 
 bench: $(VENV)/.developing
-	"$(BIN)/python" benchmarks/speed.py "$${WB_TEST_DATA:?name the folder with alpaca.json}"
+	"$(BIN)/python" benchmarks/speed.py "$${WB_TEST_DATA:?name the folder with alpaca.json}" --write docs/speed.md
+
+bench-gpu: $(VENV)/.developing
+	HF_HUB_OFFLINE=1 "$(BIN)/python" benchmarks/gpu.py
 
 lint: $(VENV)/.developing
 	"$(BIN)/ruff" check .

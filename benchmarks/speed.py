@@ -1,54 +1,80 @@
-"""wb against TRL on the same model, examples, order and dtype, in interleaved rounds. Prints a table.
+"""wb against TRL, and against itself, on the same model, examples and dtype, in interleaved rounds.
 
-DATA is a folder with alpaca.json and preference-alpaca.json. The first step of each run is not timed.
+DATA is a folder with alpaca.json and preference-alpaca.json. docs/speed.md gives the method.
 """
 
 import argparse
 import json
-import shutil
-import subprocess
+import re
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
 import torch
+from arms import Seen, run_trl, run_wb
+from tokenizers import Tokenizer
 
 from workbench.config.document import Document
 from workbench.config.project import build
-from workbench.data.dataset import Example
+from workbench.data.dataset import IGNORED, Example
 from workbench.data.prepare import prepare
+from workbench.files import write_text
 from workbench.models.locate import locate_model
 from workbench.worker.batches import count_labels, count_tokens
 from workbench.worker.loading import read_config, torch_dtype
 
-BATCH, RATE = 8, 2e-5
-FILES = {"sft": "alpaca.json", "dpo": "preference-alpaca.json"}
+ON_GPU, RATE = torch.cuda.is_available(), 2e-5
+Arms = dict[str, list[str] | dict[str, Any]]
+"""By name: wb's settings, or TRL's arguments. The others are compared with the first."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    objective: str
+    arms: Arms
+    steps: int = 3
+    batch_size: int = 8
+
+
 UNCHECKPOINTED = {"gradient_checkpointing": False}
-TRL_ARMS: dict[str, dict[str, dict[str, Any]]] = {
-    "sft": {
-        "TRL, defaults": {},
-        "TRL, no padding": UNCHECKPOINTED | {"padding_free": True, "max_length": None},
-        "TRL, one example a pass": UNCHECKPOINTED
-        | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
-    },
-    "dpo": {"TRL, defaults": {}},
+ONE_GPU = ["launch.nproc=1"]
+COMPARISONS = {
+    "sft": Comparison(
+        "sft",
+        {
+            "wb": ONE_GPU,
+            "TRL, defaults": {},
+            "TRL, no padding": UNCHECKPOINTED | {"padding_free": True, "max_length": None},
+            "TRL, one example a pass": UNCHECKPOINTED | {"per_device_train_batch_size": 1},
+        },
+    ),
+    "dpo": Comparison("dpo", {"wb": ONE_GPU, "TRL, defaults": {}}),
+    "zero": Comparison(
+        "sft",
+        {
+            f"ZeRO-{stage} on {ranks}": [f"deepspeed.zero_stage={stage}", f"launch.nproc={ranks}"]
+            for ranks in (1, 2)
+            for stage in range(4)
+        },
+    ),
+    "compile": Comparison("sft", {"wb": ONE_GPU, "wb, compiled": [*ONE_GPU, "train.compile=true"]}),
 }
 
 
 def matmul_rate(dtype: str) -> float:
-    """FLOP/s of a large product."""
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    """FLOP/s of a large product: the best of many, so that a busy moment cannot flatter the share."""
+    device, size = ("cuda", 8192) if ON_GPU else ("cpu", 2048)
     matrix, seconds = torch.randn(size, size, device=device, dtype=torch_dtype(dtype)), []
     for _ in range(9):
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / median(seconds)
+    return 2 * size**3 / min(seconds)
 
 
 def useful_flops(model: str, examples: list[Example]) -> float:
@@ -60,98 +86,94 @@ def useful_flops(model: str, examples: list[Example]) -> float:
     return 6 * (config.num_hidden_layers * layer * count_tokens(examples) + head * count_labels(examples))
 
 
-def as_row(example: Example) -> dict[str, list[int]]:
-    if not example.rejected:
-        return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-    answers = {"chosen_ids": example.labels, "rejected_ids": example.rejected.labels}
-    prompt = example.input_ids[: (example.labels != -100).argmax()]
-    return {"prompt_ids": prompt.tolist()} | {
-        name: ids[ids != -100].tolist() for name, ids in answers.items()
-    }
+def _parts(example: Example) -> dict[str, list[int]]:
+    prompt = example.input_ids[: (example.labels != IGNORED).argmax()]
+    sides = {"chosen": example, "rejected": example.rejected} if example.rejected else {"completion": example}
+    answers = {name: side.labels[side.labels != IGNORED].tolist() for name, side in sides.items()}
+    return {"prompt": prompt.tolist()} | answers
 
 
-def watch(command: list[str], folder: Path) -> tuple[float, int]:
-    """When it started, and the peak resident memory of it and all that it started."""
-    started, peak = time.time(), 0
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen([sys.executable, *command], cwd=folder, stdout=log, stderr=subprocess.STDOUT)
-    while process.poll() is None:
-        try:
-            peak = max(peak, sum(x.memory_info().rss for x in (process, *process.children(recursive=True))))
-        except psutil.Error:
-            continue
-        time.sleep(0.1)
-    if process.returncode:
-        sys.exit((folder / "log").read_text()[-3000:])
-    return started, peak
+def _as_tokens(example: Example) -> dict[str, list[int]]:
+    if example.rejected:
+        return {f"{name}_ids": ids for name, ids in _parts(example).items()}
+    return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
 
 
-def run_arm(arm: str, job: dict[str, Any], folder: Path) -> tuple[list[dict[str, Any]], float, int]:
-    if arm == "wb":
-        shutil.rmtree(folder / "runs", ignore_errors=True)
-        started, peak = watch(["-m", "workbench", "train", "--name", "a"], folder)
-        records = map(json.loads, (folder / "runs/a/attempts/1/records.jsonl").read_text().splitlines())
-        return [record for record in records if record["kind"] == "step"], started, peak
-    arguments = {"learning_rate": RATE, "per_device_train_batch_size": BATCH, "num_train_epochs": 1}
-    (folder / "job.json").write_text(
-        json.dumps(job | {"arguments": arguments | TRL_ARMS[job["objective"]][arm]})
-    )
-    started, peak = watch(
-        [str(Path(__file__).resolve().with_name("trl_arm.py")), str(folder / "job.json")], folder
-    )
-    return json.loads((folder / "trl.json").read_text()), started, peak
+def _figures(seen: Seen, amount: int, flops: float, losses: list[float]) -> list[float]:
+    first = seen.steps[0]
+    seconds, waited = seen.steps[-1]["time"] - first["time"], first["time"] - seen.started
+    gap = max(abs(step["loss"] - loss) for step, loss in zip(seen.steps, losses, strict=True))
+    peak = max(size for _, size in seen.memory) / 2**20
+    return [amount / seconds, flops / seconds, peak, waited - first["seconds"], waited, gap]
 
 
-def compare(objective: str, options: argparse.Namespace, folder: Path) -> None:
-    job = {"objective": objective, "model": options.model, "dtype": options.dtype}
-    data = {"train": str(options.data.resolve() / FILES[objective]), "eval_fraction": 0}
-    train = {"steps": options.steps, "batch_size": BATCH, "lr": RATE, "schedule": "constant", "warmup": 0}
-    (folder / "wb.yaml").write_text(json.dumps(job | {"data": data, "train": train}))
-    project = build(folder, Document((folder / "wb.yaml").read_text(), "wb.yaml"))
+def _table(rounds: dict[str, list[list[float]]], unit: str, rate: float) -> str:
+    share = ["of matmul rate"] * (unit == "tokens")
+    titles = ["", f"{unit}/s", "range", "first row is", *share, "peak MiB", "step 1 begins, ends", "loss gap"]
+    rows, first = [titles, ["---"] * len(titles)], median(own[0] for own in next(iter(rounds.values())))
+    for arm, own in rounds.items():
+        columns = list(zip(*own, strict=True))
+        speed, flops, peak, begins, ends, _ = map(median, columns)
+        spread = "–".join(f"{edge(columns[0]):,.{0 if speed > 10 else 2}f}" for edge in (min, max))
+        cells = [arm, f"{speed:,.{1 if speed > 10 else 2}f}", spread, f"{first / speed:.2f}×"]
+        cells += [f"{flops / rate:.0%}"] * len(share)
+        rows.append([*cells, f"{peak:,.0f}", f"{begins:.1f} s, {ends:.0f} s", f"{max(columns[-1]):.0e}"])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def compare(comparison: Comparison, data: Path, model: str, dtype: str, rounds: int, folder: Path) -> str:
+    """A Markdown table. Exits if the losses disagree."""
+    objective, size = comparison.objective, comparison.batch_size
+    job: dict[str, Any] = {"objective": objective, "model": model, "dtype": dtype}
+    train = {"steps": comparison.steps, "batch_size": size, "lr": RATE, "schedule": "constant", "warmup": 0}
+    settings = job | {"data": {"train": str(data.resolve()), "eval_fraction": 0}, "train": train}
+    (folder / "wb.yaml").write_text(json.dumps(settings))
+    project = build(folder, Document(json.dumps(settings), "wb.yaml"))
     dataset = prepare(project, model := locate_model(project))
-    examples = [dataset.train[index] for step in range(options.steps) for index in dataset.batch(step + 1)]
-    job |= {"model": model, "rows": [*map(as_row, examples)]}
-    timed = examples[BATCH:]
+    examples = [dataset.train[index] for step in range(comparison.steps) for index in dataset.batch(step + 1)]
+    decode = Tokenizer.from_file(str(dataset.tokenizer_file)).decode
+    texts = [{name: decode(ids) for name, ids in _parts(example).items()} for example in dataset.train]
+    job |= {"model": model, "texts": texts, "rows": [*map(_as_tokens, examples)], "lr": RATE, "batch": size}
+    timed = examples[size:]
     amount, unit = (count_tokens(timed), "tokens") if objective == "sft" else (len(timed), "pairs")
 
-    rounds, losses = defaultdict(list), {}
-    for _ in range(options.rounds):
-        for arm in ("wb", *TRL_ARMS[objective]):
-            rate = matmul_rate(options.dtype)
-            metrics, started, peak = run_arm(arm, job, folder)
-            first, seconds = metrics[0], metrics[-1]["time"] - metrics[0]["time"]
-            losses[arm] = [entry["loss"] for entry in metrics]
-            gap = max(abs(own - other) for own, other in zip(losses[arm], losses["wb"], strict=True))
-            share = useful_flops(model, timed) / seconds / rate
-            waits = first["time"] - first["seconds"] - started, first["time"] - started
-            rounds[arm].append((amount / seconds, share, peak / 2**20, *waits, gap))
-            print(objective, arm, rounds[arm][-1], file=sys.stderr, flush=True)
-    print(f"\n| {objective} | {unit}/s | wb is | of matmul | peak MiB | step 1 begins, ends | loss gap |")
-    print("|---" * 7 + "|")
-    medians = {arm: [median(column) for column in zip(*own, strict=True)] for arm, own in rounds.items()}
-    for arm, (speed, share, peak, begins, ends, gap) in medians.items():
-        cells = [
-            arm,
-            f"{speed:.3g}",
-            f"{medians['wb'][0] / speed:.2f}×",
-            f"{share:.0%}" * (objective == "sft"),
-        ]
-        print("|", " | ".join([*cells, f"{peak:,.0f}", f"{begins:.0f} s, {ends:.0f} s", f"{gap:.0e}"]), "|")
-    if max(own[-1] for own in medians.values()) > (1e-3 if options.dtype == "fp32" else 5e-2):
-        sys.exit(f"the losses disagree: {losses}")
+    found, rates, losses = defaultdict(list), [], list[float]()
+    for _ in range(rounds):
+        for arm, own in comparison.arms.items():
+            rates.append(matmul_rate(dtype))
+            is_wb = isinstance(own, list)
+            seen = run_wb(folder, own, ON_GPU) if is_wb else run_trl(folder, job | {"arguments": own}, ON_GPU)
+            losses = losses or [step["loss"] for step in seen.steps]
+            found[arm].append(figures := _figures(seen, amount, useful_flops(model, timed), losses))
+            print(arm, *(f"{value:.4g}" for value in [*figures, rates[-1]]), file=sys.stderr, flush=True)
+            if not figures[-1] < (1e-3 if dtype == "fp32" else 5e-2):
+                sys.exit(f"{arm} has the losses {[step['loss'] for step in seen.steps]}, and not {losses}")
+    about = f"Medians of {rounds} rounds; {count_tokens(timed):,} tokens timed in each run; "
+    return f"{_table(found, unit, median(rates))}\n{about}matmul rate {median(rates) / 1e9:,.0f} GFLOP/s.\n"
+
+
+def write_table(page: Path, name: str, table: str) -> None:
+    place = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
+    text, count = re.subn(place, lambda marks: marks[1] + table + marks[2], page.read_text("utf-8"))
+    if not count:
+        sys.exit(f"{page} has no place for the table: <!-- {name} --> and <!-- end -->")
+    write_text(page, text)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("objectives", nargs="*", default=list(FILES))
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--only", nargs="+", choices=list(COMPARISONS), default=list(COMPARISONS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument(
-        "--dtype", default="bf16" if torch.cuda.is_available() else "fp32", choices=["fp32", "bf16"]
-    )
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--dtype", default="fp32", choices=["fp32", "bf16"])
     parser.add_argument("--rounds", type=int, default=3)
-    chosen = parser.parse_args()
-    for name in chosen.objectives:
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="the page whose tables are replaced")
+    asked = parser.parse_args()
+    for name in asked.only:
+        chosen = COMPARISONS[name]
+        file = asked.data / ("preference-alpaca.json" if chosen.objective == "dpo" else "alpaca.json")
         with tempfile.TemporaryDirectory() as scratch:
-            compare(name, chosen, Path(scratch))
+            result = compare(chosen, file, asked.model, asked.dtype, asked.rounds, Path(scratch))
+        print(f"\n{name}\n{result}", flush=True)
+        if asked.write:
+            write_table(asked.write, name, result)

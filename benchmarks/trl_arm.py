@@ -1,4 +1,4 @@
-"""TRL's side of speed.py: `trl_arm.py JOB.json` trains on tokens that are already cut and ordered."""
+"""TRL's side of speed.py: `trl_arm.py JOB.json`."""
 
 import json
 import sys
@@ -33,6 +33,8 @@ def main(path: Path) -> None:
         "model_init_kwargs": {"dtype": torch.float32},
         "bf16": job["dtype"] == "bf16",
         "use_cpu": not torch.cuda.is_available(),
+        "learning_rate": job["lr"],
+        "num_train_epochs": 1,
         "lr_scheduler_type": "constant",
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
@@ -43,11 +45,14 @@ def main(path: Path) -> None:
         kind, config = trl.SFTTrainer, trl.SFTConfig
     else:
         kind, config = trl.DPOTrainer, trl.DPOConfig
-        kind._prepare_dataset = lambda _, rows, *__: rows  # it takes no tokens otherwise
-    arguments = config(**common, **job["arguments"])
-    kind(
-        job["model"], args=arguments, train_dataset=Dataset.from_list(job["rows"]), callbacks=[clock]
-    ).train()
+    own = {"per_device_train_batch_size": job["batch"]} | job["arguments"]
+    passes = job["batch"] // own["per_device_train_batch_size"]
+    arguments = config(**common, **own, gradient_accumulation_steps=passes)
+    # It tokenizes the whole file, as wb must, and then trains on wb's own tokens, in their order.
+    texts = Dataset.from_list(job["texts"])
+    trainer = kind(job["model"], args=arguments, train_dataset=texts, callbacks=[clock])
+    trainer.train_dataset = Dataset.from_list(job["rows"])
+    trainer.train()
     path.with_name("trl.json").write_text(json.dumps(clock.metrics))
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from workbench.config.schema import Train
 from workbench.data.dataset import Example
 from workbench.models.packing import FAMILIES, why_padded
-from workbench.worker import forward
+from workbench.worker import forward, fusing
 from workbench.worker.attention import PACKED
 from workbench.worker.batches import collate
 from workbench.worker.sampling import Answer, sample
@@ -78,6 +79,40 @@ def test_loss_and_gradients_equal_transformers_own(name, monkeypatch):
     loss = -predictions.log_probs.mean() + (predictions.router_loss or 0)
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
+    assert (gradient(model) - gradient(plain)).norm() < 1e-5 * gradient(plain).norm()
+
+
+class NeverReadingTheDevice(TorchDispatchMode):
+    """Fails on the operators for which a host must wait: it needs a value, or the size of their result."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert torch.Tag.data_dependent_output not in func.tags, func
+        by_place = func is torch.ops.aten.index.Tensor and all(x.dtype != torch.bool for x in args[1])
+        assert by_place or torch.Tag.dynamic_output_shape not in func.tags, func
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_packed_pass_never_waits_for_the_device(name):
+    model, *_ = build(name)
+    with NeverReadingTheDevice():
+        batch = collate(list(examples()), CPU, packed=True)
+        batch.sums(forward.predict(model.train(), batch).log_probs).sum().backward()
+        with pytest.raises(AssertionError):
+            batch.targets[0].item()
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_fused_norms_give_the_gradients_of_transformers_own(name):
+    model, plain, _ = build(name)
+    fusing.fuse_norms(model)
+    is_fused = any("forward" in vars(module) for module in model.modules())
+    assert is_fused == (name not in ("gemma", "gpt2", "gpt_neox", "phi"))
+    for own in (model, plain):
+        torch.manual_seed(1)
+        for weight in own.parameters():  # a norm's weights start as ones, which would hide their misuse
+            weight.data += 0.2 * torch.randn_like(weight)
+        forward.predict(own, collate(list(examples()), CPU)).log_probs.sum().backward()
     assert (gradient(model) - gradient(plain)).norm() < 1e-5 * gradient(plain).norm()
 
 

@@ -117,6 +117,8 @@ class Train(Section):
     """transformers' attention implementation. auto: sdpa where the model has it."""
     packing: bool = True
     """true: examples are laid end to end where the model allows it. false: they are padded."""
+    compile: bool = False
+    """true: torch.compile fuses each layer's MLP and norms. It needs a compiler, and delays step 1."""
     gradient_checkpointing: bool = False
     """true: activations are computed again in the backward pass, which saves memory and costs a third."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"

@@ -18,7 +18,7 @@ from workbench.runs.job import Job
 _FREE = (
     "launch.", "deepspeed.template", "deepspeed.overrides", "data.train", "data.eval",
     "train.micro_batch_size", "train.attention", "train.eval_every", "train.save_every",
-    "samples.", "monitor.", "train.packing", "train.gradient_checkpointing",
+    "samples.", "monitor.", "train.packing", "train.compile", "train.gradient_checkpointing",
     "train.keep_checkpoints", "train.stats_every", "train.max_skipped_steps",
 )  # fmt: skip
 _IN_A_FORK = ("train.lr", "train.schedule", "train.warmup", "train.steps", "train.epochs", "train.dropout")

@@ -89,6 +89,7 @@ def make_draft(
     """The quickest checks come first. `earlier` is the run that this one continues."""
     refuse_unsupported(project)
     hardware, meeting = detect(), cluster.describe()
+    in_file = file_settings(project.root) or project.settings  # before it can be edited during tokenizing
     plan, choices = make_plan(project, hardware, cluster.nodes)
     if 0 < len(hardware.gpus) < plan.world_size // cluster.nodes:
         message = f"each rank needs a GPU, and {len(hardware.gpus)} can be seen"
@@ -115,7 +116,7 @@ def make_draft(
         refusals={} if dataset.eval else {"eval": "it has no evaluation data"},
         model_digest=sha256((model_folder(project, base_of(model)) / "config.json").read_bytes()).hexdigest(),
         project=str(project.root),
-        file_settings=(file_settings(project.root) or project.settings).model_dump(),
+        file_settings=in_file.model_dump(),
         environment=environment(hardware),
         cluster=meeting,
         extras=gather_extras(project, model, dataset, progress),

@@ -41,6 +41,12 @@ REFUSALS = [
         "Run `pip install bitsandbytes`, or set lora.base_4bit to false.",
     ),
     Refusal(
+        lambda s: s.train.compile and (s.deepspeed.zero_stage == 3 or s.lora.base_4bit),
+        "train.compile",
+        "compiled layers cannot gather ZeRO-3's weights or unpack 4-bit ones",
+        "Set train.compile to false.",
+    ),
+    Refusal(
         lambda s: s.rollouts and not (s.rollouts.reward_model or s.rollouts.rewards),
         "OBJECTIVE.reward_model",
         "nothing rewards the answers",

@@ -31,7 +31,8 @@ class Job:
     start_step: int = 0
     """The checkpoint that it starts from."""
     extras: dict[str, Any] = field(default_factory=dict)
-    """`reward_model`, `reward_class`, the `pretrain` manifest, and digests of the `frozen` weights."""
+    """`reward_model`, `reward_class`, `stop_token_ids`, the `pretrain` manifest, and digests of the `frozen`
+    weights and of the `files` that every start reads."""
 
     @property
     def nodes(self) -> int:

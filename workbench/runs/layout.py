@@ -17,7 +17,7 @@ T = TypeVar("T")
 def read_json(path: Path, convert: Callable[[Any], T]) -> T:
     try:
         return convert(json.loads(path.read_bytes()))
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise WorkbenchError("damaged", where=path, fix="Restore it from a copy.") from None
 
 

@@ -72,7 +72,7 @@ class Batch:
 
     @property
     def is_packed(self) -> bool:
-        return "attention_mask" not in self.inputs
+        return "packed_lengths" in self.inputs
 
     def sums(self, per_token: torch.Tensor) -> torch.Tensor:
         """For each sequence, in float64."""
@@ -100,6 +100,8 @@ def collate(examples: Sequence[Example], device: torch.device, packed: bool = Fa
         inputs = {
             "input_ids": tensor(ids[None]),
             "position_ids": tensor(mask.nonzero()[1][None].copy()),
+            # It is never read. Without a finished mask transformers waits on the device to see if one is due.
+            "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device),
             "packed_lengths": lengths.tolist(),
             "packed_bounds": tensor(np.append(starts, len(ids)).astype(np.int32)),
         }

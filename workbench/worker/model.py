@@ -15,7 +15,7 @@ from workbench.data.dataset import Example
 from workbench.data.tokenizer import model_config
 from workbench.ds.plan import Plan
 from workbench.models.packing import why_padded
-from workbench.worker import forward, loading
+from workbench.worker import forward, fusing, loading
 from workbench.worker.allocator import releasing_freed_memory
 from workbench.worker.batches import Batch, collate, split
 from workbench.worker.context import Context
@@ -69,6 +69,10 @@ class Model:
             **options,
         )
         self.network = self.module.get_base_model() if self.has_adapter else self.module
+        if train.compile:
+            fusing.compile_parts(self.network)
+        elif context.plan.device == "cuda":
+            fusing.fuse_norms(self.network)
         if trained and train.gradient_checkpointing:
             self.network.gradient_checkpointing_enable({"use_reentrant": False})
         self.module.train(trained)

@@ -4,6 +4,8 @@ import gc
 import os
 import warnings
 from datetime import timedelta
+from importlib import import_module
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -14,6 +16,9 @@ from deepspeed.utils.tensor_fragment import fragment_address
 
 
 def join_ranks() -> None:
+    # Every engine imports Muon, whose decorators would spend two seconds on importing torch's compiler.
+    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     gc.freeze()  # DeepSpeed collects often, and each time would walk all that was imported
     warnings.filterwarnings("ignore", category=FutureWarning)  # ZeRO-3 repeats one on every step
     # DeepSpeed unpickles checkpoints without restriction, which would run code from them.
@@ -21,7 +26,7 @@ def join_ranks() -> None:
     torch.serialization.add_safe_globals([DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address])
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__.clear()  # or a minute goes on compiling a shared-memory operator
+        deepspeed.ops.__compatible_ops__ = {}  # or a minute goes on compiling a shared-memory operator
         accelerator.is_fp16_supported = lambda: True  # torch computes fp16 on any CPU
     else:
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))

@@ -1,0 +1,59 @@
+"""One run of `wb train` or of TRL as a command of its own, and what can be seen of it from outside."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+
+from workbench.runs.layout import Run
+from workbench.runs.reader import RunReader
+
+
+@dataclass
+class Seen:
+    started: float
+    memory: list[tuple[float, int]]
+    """By time: the resident bytes of all its processes, or on a GPU the bytes that it took there."""
+    steps: list[dict[str, Any]]
+
+
+def _on_gpu() -> int:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+
+
+def _watch(command: list[str], folder: Path, on_gpu: bool) -> tuple[float, list[tuple[float, int]]]:
+    before, memory, started = _on_gpu() if on_gpu else 0, [], time.time()
+    with (folder / "log").open("w") as log:
+        process = psutil.Popen([sys.executable, *command], cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+    while process.poll() is None:
+        try:
+            resident = sum(x.memory_info().rss for x in (process, *process.children(recursive=True)))
+        except psutil.Error:
+            continue
+        memory.append((time.time(), _on_gpu() - before if on_gpu else resident))
+        time.sleep(0.1)
+    if process.returncode:
+        sys.exit((folder / "log").read_text()[-3000:])
+    return started, memory
+
+
+def run_wb(folder: Path, settings: list[str], on_gpu: bool = False) -> Seen:
+    """As a first run, with no tokens in the cache."""
+    for remains in ("runs", ".wb"):
+        shutil.rmtree(folder / remains, ignore_errors=True)
+    command = ["-m", "workbench", "train", "--name", "a", *(f"--set={setting}" for setting in settings)]
+    return Seen(*_watch(command, folder, on_gpu), RunReader(Run(folder / "runs/a")).metrics)
+
+
+def run_trl(folder: Path, job: dict[str, Any], on_gpu: bool) -> Seen:
+    (folder / "job.json").write_text(json.dumps(job))
+    command = [str(Path(__file__).resolve().with_name("trl_arm.py")), str(folder / "job.json")]
+    return Seen(*_watch(command, folder, on_gpu), json.loads((folder / "trl.json").read_text()))
