@@ -67,14 +67,14 @@ COMPARISONS = {
 
 
 def matmul_rate(dtype: str) -> float:
-    """FLOP/s of a large product: the best of many, so that a busy moment cannot flatter the share."""
+    """FLOP/s of a large product."""
     device, size = ("cuda", 8192) if ON_GPU else ("cpu", 2048)
     matrix, seconds = torch.randn(size, size, device=device, dtype=torch_dtype(dtype)), []
     for _ in range(9):
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
+    return 2 * size**3 / median(seconds)
 
 
 def useful_flops(model: str, examples: list[Example]) -> float:

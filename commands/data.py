@@ -11,6 +11,7 @@ from workbench.commands.output import out, print_findings, print_json
 from workbench.commands.progress import preparing_data
 from workbench.config.project import Project
 from workbench.data.dataset import Dataset, Example
+from workbench.data.importing import forgo_torch
 from workbench.data.prepare import check_order, examine
 from workbench.data.stats import statistics
 from workbench.errors import WorkbenchError
@@ -29,6 +30,7 @@ app = command_app(
 
 
 def _examine(project: Project, most: int | None = None) -> Dataset:
+    forgo_torch()
     with preparing_data() as progress:
         dataset = examine(project, locate_model(project), progress, most)
     print_findings(dataset.findings)

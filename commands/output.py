@@ -12,12 +12,10 @@ from rich.text import Text
 
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.views.text import literal
+from workbench.views.text import LEVEL_STYLES, literal
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
-
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 
 
 def has_terminal() -> bool:
@@ -42,7 +40,7 @@ def print_json(document: Any, indent: int | None = None) -> None:
 def print_findings(findings: Iterable[Finding], console: Console = err) -> None:
     for finding in findings:
         place = literal(f"{finding.place}: " if finding.place else "", "bold")
-        level = (f"{finding.level}: ", _STYLES[finding.level])
+        level = (f"{finding.level}: ", LEVEL_STYLES[finding.level])
         console.print(Text.assemble(level, place, literal(finding.message)), soft_wrap=True)
         if finding.fix:
             console.print(Text.assemble(("fix: ", "bold green"), literal(finding.fix)), soft_wrap=True)

@@ -38,6 +38,8 @@ def list_(as_json: options.Json = False) -> None:
             readers.append(RunReader(run))
         except WorkbenchError as error:
             print_findings([Finding("warning", error.where, f"{error.message}. {error.fix}")])
+        except OSError as error:
+            print_findings([Finding("warning", str(error.filename), str(error.strerror))])
     if as_json:
         print_json([reader.summary() for reader in readers])
     elif readers:

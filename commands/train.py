@@ -11,6 +11,7 @@ from workbench.commands.output import err, print_findings, print_json
 from workbench.commands.starting import Start, print_draft
 from workbench.config.explain import leaf_keys
 from workbench.config.project import Override, require_root
+from workbench.data.importing import forgo_torch
 from workbench.errors import WorkbenchError
 from workbench.launch import asking, slurm
 from workbench.launch.cluster import Cluster
@@ -142,6 +143,7 @@ def train(
         raise WorkbenchError(
             "prints a Slurm script", where="--print", fix="Use it with --slurm, and no --json."
         )
+    forgo_torch()
     overrides = options.overrides(
         assignments, model=model, data=data, dtype=dtype, zero=zero, nproc=nproc, steps=steps
     )

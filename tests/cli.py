@@ -39,6 +39,8 @@ def shared_data(name):
 
 def call(monkeypatch, capsys, folder, *arguments):
     """The same in this process, which is quicker. Returns the exit status, stdout and stderr."""
+    import torch  # noqa: F401  (or a command may hide it from transformers, which later tests need whole)
+
     from workbench.commands.app import main
 
     monkeypatch.chdir(folder)

@@ -150,7 +150,7 @@ def test_auto_takes_the_largest_pass_that_fits_and_samples_fewer_prompts_at_once
 
 def test_training_uses_that_choice_and_warns_when_nothing_fits(tmp_path, monkeypatch):
     project = project_at(write_project(tmp_path))
-    for name, memory, tokens in (("roomy", 8 * GIB, 2048), ("tight", 1, 256)):
+    for name, memory, tokens in (("roomy", 8 * GIB, 1024), ("tight", 1, 256)):
         monkeypatch.setattr("workbench.launch.draft.detect", lambda m=memory: Hardware(host_memory=m))
         job = Job.read(create(project, name))
         assert job.plan["pass_tokens"] == tokens

@@ -127,10 +127,12 @@ class Project:
 def require_root() -> Path:
     root = find_root()
     if root is None:
+        below = [path.parent.name for path in sorted(Path.cwd().glob(f"*/{FILE_NAME}"))]
+        nearby = f" ({', '.join(below[:5])})" if below else ""
         raise WorkbenchError(
             f"no {FILE_NAME} here or in a folder above",
             where=Path.cwd(),
-            fix="Change to a project's folder, or make one with `wb init`.",
+            fix=f"Change to a project's folder{nearby}, or make one with `wb init`.",
         )
     return root
 

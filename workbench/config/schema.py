@@ -85,7 +85,7 @@ class Data(Section):
     train_on_prompt: bool = False
     """false: the loss falls on answers only. true: on whole conversations."""
     too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE] = "truncate"
-    """What happens to an example longer than block_size. truncate keeps its start."""
+    """What happens to an example longer than block_size. truncate keeps its start; drop omits it."""
     block_size: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens in an example. null: the tokenizer's limit, capped at 1024."""
     global_sample_mapping: bool = False
@@ -104,7 +104,7 @@ class Train(Section):
     lr: NonNegative = 2e-5
     """The peak learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], LOWER_CASE] = "cosine"
-    """How the rate falls after the warm-up. wsd holds it, then falls over the last fifth."""
+    """After the warm-up: constant, linear, cosine, or wsd, which holds and falls over the last fifth."""
     warmup: Annotated[NonNegative, AfterValidator(fraction_or_steps)] = 0.03
     """Below 1, a fraction of the run. From 1 up, whole steps."""
     weight_decay: NonNegative = 0.0
@@ -114,15 +114,15 @@ class Train(Section):
     dropout: Annotated[NonNegative, Field(lt=1)] | None = 0.0
     """Replaces every dropout rate of the model. null: the model's own."""
     attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE] = "auto"
-    """transformers' attention implementation. auto: sdpa where the model has it."""
+    """transformers' attention implementation, sdpa or eager. auto: sdpa where the model has it."""
     packing: bool = True
     """true: examples are laid end to end where the model allows it. false: they are padded."""
     compile: bool = False
     """true: torch.compile fuses each layer's MLP and norms. It needs a compiler, and delays step 1."""
     gradient_checkpointing: bool = False
-    """true: activations are computed again in the backward pass, which saves memory and costs a third."""
+    """true: activations are not kept, which saves memory and costs a second forward pass."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
-    """Steps between evaluations; the last step is always evaluated. auto: five to ten times a run."""
+    """Steps between evaluations. auto: five to ten a run. 0: only the last step, which always has one."""
     save_every: Count = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
     keep_checkpoints: Count = 3
@@ -173,7 +173,7 @@ class Settings(Section):
     version: Annotated[Literal[1], NOT_BOOLEAN] = 1
     """The format of this file."""
     objective: Annotated[Literal["pretrain", "sft", "reward", "dpo", "ppo", "grpo"], LOWER_CASE] = "sft"
-    """What is learnt."""
+    """What is learnt: pretrain, sft, reward, dpo, ppo or grpo."""
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name, a folder, run:NAME, or tiny."""
     dtype: DtypeName = "auto"

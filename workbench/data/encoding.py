@@ -1,10 +1,8 @@
 """Reads a source, tokenizes it and writes its store."""
 
-import gc
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from workbench.config.project import Project
 from workbench.data.block_size import choose_block_size
 from workbench.data.chat_encoder import ChatEncoder
 from workbench.data.columns import Kind
+from workbench.data.importing import collecting_rarely
 from workbench.data.reading import Reader
 from workbench.data.report import DROPPED, Report
 from workbench.data.rows import BadRow, Row, checked
@@ -29,17 +28,6 @@ Progress = Callable[[str, int], None]
 """Called with a source's name and the examples made so far."""
 
 Rendered = list[tuple[Row, list[str], Any]]
-
-
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A batch's rows outlive Python's young collections, which then set off full ones over all of torch."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def open_reader(project: Project, source: Source) -> tuple[Reader, Report]:
@@ -63,7 +51,7 @@ class Encoder:
     def encode(self, source: Source, folder: Path, progress: Progress | None, most: int | None) -> None:
         """Write the source's store. With `most`, stop soon after that many examples."""
         reader, report = open_reader(self._project, source)
-        with Writer(folder) as writer, ThreadPoolExecutor(1) as pool, _collecting_rarely():
+        with Writer(folder) as writer, ThreadPoolExecutor(1) as pool, collecting_rarely():
             encoder = self._encoder_of(reader.kind, report, writer)
             # The tokenizer's threads work on one batch while this one renders the next.
             waiting: list[tuple[Rendered, Future[list[Any]]]] = []

@@ -26,7 +26,8 @@ _LEARNS_FROM = {
 _HOW_TO_USE = {
     "text": "Set objective: pretrain.",
     "conversations": "Set objective: sft, or name a column to read as plain text in data.columns.text.",
-    "pairs": "To learn the preferred answers, set objective: sft and data.columns: {rejected: null}.",
+    "pairs": "Set objective: dpo or reward; or, to imitate the chosen answers, sft with "
+    "data.columns: {rejected: null}.",
     "prompts": "If a column holds the answers, set objective: sft and name it in data.columns.response.",
 }
 

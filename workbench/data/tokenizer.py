@@ -13,6 +13,7 @@ from typing import Any
 
 from workbench.adapters import base_of
 from workbench.config.project import Project
+from workbench.data.importing import collecting_rarely, import_transformers
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 
@@ -29,7 +30,7 @@ def _loading(project: Project, model: str, what: str) -> Iterator[None]:
     silenced = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), collecting_rarely():
             yield
     except Exception as error:  # Hugging Face's libraries raise many kinds, a bare Exception among them
         cause = str(error).strip().partition("\n")[0][:300]
@@ -101,11 +102,9 @@ def own_tokenizer(project: Project, model: str) -> Any:
     """As the model brings it."""
     model = _tokenizer_home(model)
     with _loading(project, model, "tokenizer"):
-        from transformers import AutoTokenizer
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        transformers = import_transformers()
+        transformers.logging.disable_progress_bar()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         if not tokenizer.is_fast:
             raise ValueError("it has no tokenizer.json, which is needed to map tokens to text")
         # Given no vocabulary file, transformers builds an empty tokenizer and does not complain.
@@ -138,9 +137,8 @@ def model_limits(project: Project, model: str) -> tuple[int | None, int | None]:
     """The model's positions and vocabulary size, where it states them."""
     model = base_of(model)
     with _loading(project, model, "configuration"):
-        from transformers import AutoConfig
-
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+        config = import_transformers().AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = config.get_text_config()
     stated = (getattr(config, key, None) for key in _POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
     return positions, getattr(config, "vocab_size", None)

@@ -1,4 +1,4 @@
-"""The memory that a run needs at its peak. docs/memory.md gives the sums, and how near they come."""
+"""The memory that a run needs at its peak. docs/memory.md gives the sums."""
 
 import math
 from dataclasses import dataclass

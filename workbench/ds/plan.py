@@ -8,7 +8,7 @@ from workbench.ds.hardware import Hardware
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 
-AUTO_PASS_TOKENS = {"cpu": 2048, "cuda": 16384}
+AUTO_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 """Larger passes are no faster. ds/fitting.py lowers these until the run fits."""
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 

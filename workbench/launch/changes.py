@@ -17,6 +17,7 @@ from workbench.runs.job import Job
 # Where the data lies is free, since its fingerprint is compared.
 _FREE = (
     "launch.", "deepspeed.template", "deepspeed.overrides", "data.train", "data.eval",
+    "ppo.pretrain_data",
     "train.micro_batch_size", "train.attention", "train.eval_every", "train.save_every",
     "samples.", "monitor.", "train.packing", "train.compile", "train.gradient_checkpointing",
     "train.keep_checkpoints", "train.stats_every", "train.max_skipped_steps",

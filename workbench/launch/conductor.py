@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from workbench.data.importing import forgo_torch
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
 from workbench.launch.pipeline import POLL_SECONDS, Pipeline
@@ -105,6 +106,7 @@ class Conductor:
 
 if __name__ == "__main__":
     conductor = Conductor(Attempt(Path(sys.argv[1])), int(sys.argv[2]))
+    forgo_torch()
     if sys.argv[3:]:
         with suppress(KeyboardInterrupt):  # the pipeline was stopped
             conductor.begin_here(sys.argv[3])

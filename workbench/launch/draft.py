@@ -87,10 +87,10 @@ def make_draft(
     earlier: Run | None = None,
 ) -> Draft:
     """The quickest checks come first. `earlier` is the run that this one continues."""
-    refuse_unsupported(project)
     hardware, meeting = detect(), cluster.describe()
     in_file = file_settings(project.root) or project.settings  # before it can be edited during tokenizing
     plan, choices = make_plan(project, hardware, cluster.nodes)
+    refuse_unsupported(project.changed({"dtype": plan.dtype}))
     if 0 < len(hardware.gpus) < plan.world_size // cluster.nodes:
         message = f"each rank needs a GPU, and {len(hardware.gpus)} can be seen"
         raise WorkbenchError(

@@ -23,7 +23,7 @@ def _environment(nproc: int, device: str, node: int) -> dict[str, str]:
         "OMP_NUM_THREADS": str(max(min(usable, psutil.cpu_count(logical=False) or usable) // nproc, 1)),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        "THP_MEM_ALLOC_ENABLE": "1",  # or page faults take a sixth of a step on a CPU
+        "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which are quicker to fault in
     }
     fixed = {
         "WB_NODE": str(node),

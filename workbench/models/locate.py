@@ -22,9 +22,9 @@ def locate_model(project: Project, key: str = "model") -> str:
         run = find_run(name.removeprefix("run:"), project.runs)
         if not run.model.is_dir():
             raise WorkbenchError(
-                f"run {run.name} has not finished, so it has no model",
+                f"run {run.name} has no model/: it has not finished, or another trainer wrote it",
                 where=project.where(key),
-                fix="Name a finished run; `wb runs list` shows them.",
+                fix="Name a finished run; `wb runs list` shows them. Or give a model's folder.",
             )
         return str(run.model)
     folder = project.path(name)

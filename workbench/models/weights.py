@@ -16,7 +16,7 @@ def weights_of_run(run: Run, step: int | None, needs_optimizer: bool = False) ->
         return run.model
     checkpoints = run.checkpoints()
     if not checkpoints:
-        fix = "Wait for it to save one; train.save_every says how often it does."
+        fix = "Wait for one (see train.save_every). For another trainer's run, give its checkpoint's folder."
         raise WorkbenchError(f"run {run.name} has no checkpoint", where=run.path, fix=fix)
     if step is not None and step not in checkpoints:
         fix = f"It has steps {', '.join(map(str, list(checkpoints)[-20:]))}."

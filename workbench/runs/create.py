@@ -19,7 +19,8 @@ RUN_NAME = re.compile(r"\w[\w.+=@-]*")
 
 
 def _taken(path: Path) -> WorkbenchError:
-    return WorkbenchError(f"a run named {path.name} exists", where=path, fix="Choose another --name.")
+    fix = f"Choose another --name, or continue it with `wb train --resume {path.name}`."
+    return WorkbenchError(f"a run named {path.name} exists", where=path, fix=fix)
 
 
 def check_name(folder: Path, name: str) -> None:

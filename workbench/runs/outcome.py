@@ -34,8 +34,8 @@ class Outcome:
 
 
 MEMORY_ADVICE = (
-    "resume with a lower train.micro_batch_size or more ranks; a lower data.block_size, "
-    "deepspeed.zero_stage: 3 or deepspeed.offload need a new run once there is a checkpoint"
+    "resume with a lower train.micro_batch_size, train.gradient_checkpointing or more ranks; a lower "
+    "data.block_size, deepspeed.zero_stage: 3 or deepspeed.offload need a new run once there is a checkpoint"
 )
 DISK_ADVICE = (
     "Free some space or lower train.keep_checkpoints, then resume. Earlier checkpoints are unharmed."
@@ -45,7 +45,7 @@ DISK_ADVICE = (
 def exit_outcome(who: str, code: int, log: Path) -> Outcome:
     """For a process that ended without saying why."""
     if code == -signal.SIGKILL:
-        fix = f"--resume continues it. If no one killed it, memory ran out: {MEMORY_ADVICE}."
+        fix = f"`wb train --resume NAME` continues it. If no one killed it, memory ran out: {MEMORY_ADVICE}."
         return Outcome("failed", f"{who} was killed by SIGKILL", fix)
     if code < 0:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

@@ -72,7 +72,7 @@ def _divergence(curves: Curves) -> Iterator[Alert]:
     if now - levels[best] > max(0.5 * abs(levels[best]), 0.2 * abs(levels[0])):
         step = int(steps[len(losses) % size + best * size + size - 1])
         change = f"from {number(levels[best], 3)} to {number(now, 3)}"
-        advice = "Lower the learning rate, or fork from an earlier checkpoint."
+        advice = "Lower the learning rate, or start anew from an earlier step: `wb export RUN OUT --step N`."
         yield Alert(f"The loss has climbed since step {step:,}, {change}", advice)
 
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's engine behind a few calls. Its private names stay here, in setup.py and shards.py."""
+"""DeepSpeed's engine behind a few calls."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from workbench.ds.schedule import is_evaluated, learning_rate
 from workbench.errors import WorkbenchError
 from workbench.runs.layout import Attempt
+from workbench.worker.allocator import keep_freed_memory
 from workbench.worker.checkpoints import Checkpoints
 from workbench.worker.context import Context
 from workbench.worker.emulation import sums_in_fp32
@@ -31,6 +32,8 @@ from workbench.worker.tally import Tally, means
 def train(attempt: Attempt) -> None:
     with Recorder(attempt) as recorder:
         trainer = Trainer(attempt, recorder)
+        if trainer.plan.device == "cpu":
+            keep_freed_memory()
         with sums_in_fp32(trainer.plan):
             trainer.run()
         trainer.objective.close()
