@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +35,14 @@ def _watch(command: list[str], folder: Path, on_gpu: bool) -> tuple[float, list[
     before, memory, started = _on_gpu() if on_gpu else 0, [], time.time()
     with (folder / "log").open("w") as log:
         process = psutil.Popen([sys.executable, *command], cwd=folder, stdout=log, stderr=subprocess.STDOUT)
-    while process.poll() is None:
-        try:
-            resident = sum(x.memory_info().rss for x in (process, *process.children(recursive=True)))
-        except psutil.Error:
-            continue
-        memory.append((time.time(), _on_gpu() - before if on_gpu else resident))
+    for tick in count():
+        if process.poll() is not None:
+            break
+        with suppress(psutil.Error):
+            if tick % 10 == 0:  # listing processes takes time from the run
+                family = [process, *process.children(recursive=True)]
+            size = _on_gpu() - before if on_gpu else sum(member.memory_info().rss for member in family)
+            memory.append((time.time(), size))
         time.sleep(0.1)
     if process.returncode:
         sys.exit((folder / "log").read_text()[-3000:])

@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -99,24 +99,24 @@ def _as_tokens(example: Example) -> dict[str, list[int]]:
     return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
 
 
-def _figures(seen: Seen, amount: int, flops: float, losses: list[float]) -> list[float]:
+def _figures(seen: Seen, amount: int, least_seconds: float, losses: list[float]) -> list[float]:
     first = seen.steps[0]
     seconds, waited = seen.steps[-1]["time"] - first["time"], first["time"] - seen.started
     gap = max(abs(step["loss"] - loss) for step, loss in zip(seen.steps, losses, strict=True))
     peak = max(size for _, size in seen.memory) / 2**20
-    return [amount / seconds, flops / seconds, peak, waited - first["seconds"], waited, gap]
+    return [amount / seconds, least_seconds / seconds, peak, waited - first["seconds"], waited, gap]
 
 
-def _table(rounds: dict[str, list[list[float]]], unit: str, rate: float) -> str:
+def _table(rounds: dict[str, list[list[float]]], unit: str) -> str:
     share = ["of matmul rate"] * (unit == "tokens")
     titles = ["", f"{unit}/s", "range", "first row is", *share, "peak MiB", "step 1 begins, ends", "loss gap"]
     rows, first = [titles, ["---"] * len(titles)], median(own[0] for own in next(iter(rounds.values())))
     for arm, own in rounds.items():
         columns = list(zip(*own, strict=True))
-        speed, flops, peak, begins, ends, _ = map(median, columns)
+        speed, of_rate, peak, begins, ends, _ = map(median, columns)
         spread = "–".join(f"{edge(columns[0]):,.{0 if speed > 10 else 2}f}" for edge in (min, max))
         cells = [arm, f"{speed:,.{1 if speed > 10 else 2}f}", spread, f"{first / speed:.2f}×"]
-        cells += [f"{flops / rate:.0%}"] * len(share)
+        cells += [f"{of_rate:.0%}"] * len(share)
         rows.append([*cells, f"{peak:,.0f}", f"{begins:.1f} s, {ends:.0f} s", f"{max(columns[-1]):.0e}"])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
@@ -137,19 +137,21 @@ def compare(comparison: Comparison, data: Path, model: str, dtype: str, rounds: 
     timed = examples[size:]
     amount, unit = (count_tokens(timed), "tokens") if objective == "sft" else (len(timed), "pairs")
 
-    found, rates, losses = defaultdict(list), [], list[float]()
+    found, rates, losses = defaultdict(list), [matmul_rate(dtype)], list[float]()
     for _ in range(rounds):
         for arm, own in comparison.arms.items():
-            rates.append(matmul_rate(dtype))
             is_wb = isinstance(own, list)
             seen = run_wb(folder, own, ON_GPU) if is_wb else run_trl(folder, job | {"arguments": own}, ON_GPU)
             losses = losses or [step["loss"] for step in seen.steps]
-            found[arm].append(figures := _figures(seen, amount, useful_flops(model, timed), losses))
+            rates.append(matmul_rate(dtype))
+            least_seconds = useful_flops(model, timed) / mean(rates[-2:])
+            found[arm].append(figures := _figures(seen, amount, least_seconds, losses))
             print(arm, *(f"{value:.4g}" for value in [*figures, rates[-1]]), file=sys.stderr, flush=True)
             if not figures[-1] < (1e-3 if dtype == "fp32" else 5e-2):
                 sys.exit(f"{arm} has the losses {[step['loss'] for step in seen.steps]}, and not {losses}")
+    spread = f"{min(rates) / 1e9:,.0f}–{max(rates) / 1e9:,.0f}"
     about = f"Medians of {rounds} rounds; {count_tokens(timed):,} tokens timed in each run; "
-    return f"{_table(found, unit, median(rates))}\n{about}matmul rate {median(rates) / 1e9:,.0f} GFLOP/s.\n"
+    return f"{_table(found, unit)}\n{about}matmul rate {spread} GFLOP/s.\n"
 
 
 def write_table(page: Path, name: str, table: str) -> None:

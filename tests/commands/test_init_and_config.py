@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 
@@ -153,3 +154,17 @@ def test_light_commands_import_no_torch(run, tmp_path, arguments):
         [sys.executable, "-c", script, *arguments.split()], cwd=tmp_path, capture_output=True
     )
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, b"set()")
+
+
+def test_tokenizing_imports_no_torch_and_gives_the_same_tokens(run, tmp_path):
+    run("init", "--model", "tiny")
+    script = "import atexit, sys, workbench.commands.app as app\n"
+    script += (
+        "atexit.register(lambda: print('torch' in sys.modules, 'transformers' in sys.modules))\napp.main()"
+    )
+    arguments = ["data", "preview", "--json"]
+    result = subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True)
+    *without, imported = result.stdout.decode().splitlines()
+    assert imported == "False True"
+    shutil.rmtree(tmp_path / ".wb")
+    assert json.loads("".join(without)) == json.loads(run(*arguments)[1])

@@ -77,6 +77,8 @@ def _with_faults(attempt):
             loss = real()
             hook.remove()
             return loss
+        if "out-of-memory" in name:
+            raise WorkbenchError("planted in a pass")
         loss = real()
         last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
         if loss.requires_grad and last_rank:

@@ -45,6 +45,13 @@ def test_ranks_share_each_example_once_in_equally_many_passes(lengths, ranks, mi
         )
 
 
+def test_packed_passes_are_as_few_as_fit_and_of_even_size():
+    lengths = [50, 40, 30, 20, 10, 10]
+    examples = [Example(np.ones(n), np.ones(n), "rows", 1) for n in lengths]
+    passes = split(examples, Plan("cpu", "fp32", False, 1, 2, 6, 1, 150), 0, packed=True)
+    assert [sum(lengths[index] for index in group) for group in passes] == [80, 80]
+
+
 @given(
     seed=st.integers(0, 999),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),

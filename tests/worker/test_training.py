@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from functools import cache
 
 import numpy as np
@@ -89,6 +90,7 @@ def root(tmp_path_factory):
 def runs(root):
     (root / "second.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ragged_rows(7)))
     cases = EXACT | HALF | UNEVEN | GPT2 | UNTRAINED | LORA | WATCHING | {"mixed": MIXED}
+    cases["out-of-memory"] = case(micro=1)
     found = {}
     for ranks in (1, 2):
         chosen = {name: changes for name, changes in cases.items() if changes["launch.nproc"] == ranks}
@@ -116,6 +118,22 @@ def test_ten_steps_equal_plain_pytorch_however_the_work_is_split(runs, reference
     saved = load_file(runs[name].run.model / "model.safetensors")
     for key, expected in model.state_dict().items():
         assert (saved[key] - expected).norm() < 1e-4 * expected.norm(), key
+
+
+def test_an_error_in_a_pass_is_not_hidden_by_the_reduction_after_it(runs):
+    assert runs["out-of-memory"].outcome.error == "planted in a pass"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_layers_give_the_same_losses(root, reference, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    attempt = create(project_at(root, BASE | case(micro=3, compile=True)), "compiled")
+    (run,) = train_all([attempt], tmp_path).values()
+    _, losses, norms = reference
+    assert column(run, "loss") == pytest.approx(losses, rel=1e-5)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-5)
+    assert list(tmp_path.rglob("*.so"))
 
 
 def test_first_loss_is_that_of_guessing(runs):

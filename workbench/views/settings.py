@@ -23,7 +23,10 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 def of_job(job: Job) -> dict[str, str]:
     """Without the sections of the other objectives, which change nothing."""
     unused = set(_OWN_SECTIONS) - {job.settings["objective"]}
-    return dict(_flat({key: value for key, value in job.settings.items() if key not in unused}))
+    settings = {key: value for key, value in job.settings.items() if key not in unused}
+    if settings.get("dtype") == "auto":
+        settings["dtype"] = job.plan["dtype"]
+    return dict(_flat(settings))
 
 
 def side_by_side(jobs: Sequence[Job]) -> dict[str, list[str]]:

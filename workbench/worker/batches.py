@@ -1,5 +1,6 @@
 """A step's examples as forward passes. Every rank works out the same split, so they need not talk."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,11 +28,21 @@ def count_labels(examples: Sequence[Example]) -> int:
     return sum(int((example.labels[1:] != IGNORED).sum()) for example in examples)
 
 
-def _fits(group: list[Example], plan: Plan, packed: bool) -> bool:
+def _deal(indices: list[int], sizes: list[int], count: int, most: float = math.inf) -> list[list[int]]:
+    """Each to the lightest of `count` groups, or to a new one if that would then exceed `most`."""
+    groups, loads = [list[int]() for _ in range(count)], [0] * count
+    for index in indices:
+        lightest = loads.index(min(loads))
+        if loads[lightest] and loads[lightest] + sizes[index] > most:
+            lightest, groups, loads = len(groups), [*groups, []], [*loads, 0]
+        groups[lightest].append(index)
+        loads[lightest] += sizes[index]
+    return groups
+
+
+def _fits_padded(group: list[Example], plan: Plan) -> bool:
     if plan.pass_tokens is None:
         return len(group) <= plan.micro_batch_size
-    if packed:
-        return count_tokens(group) <= plan.pass_tokens
     longest = [max(len(side.input_ids) for side in sides(example)) for example in group]
     rows = sum(len(sides(example)) for example in group)
     return (
@@ -42,18 +53,21 @@ def _fits(group: list[Example], plan: Plan, packed: bool) -> bool:
 def split(examples: Sequence[Example], plan: Plan, rank: int, packed: bool) -> list[list[int]]:
     """This rank's passes, as indices. All ranks get the same number, as ZeRO needs; some may be empty."""
     sizes = [count_tokens([example]) for example in examples]
-    passes: list[list[list[int]]] = [[] for _ in range(plan.world_size)]
-    loads = [0] * plan.world_size
-    for index in sorted(range(len(examples)), key=lambda index: -sizes[index]):
-        lightest = loads.index(min(loads))
-        loads[lightest] += sizes[index]
-        own = passes[lightest]
-        for group in own if packed and plan.pass_tokens else own[-1:]:
-            if _fits([examples[member] for member in (*group, index)], plan, packed):
-                group.append(index)
-                break
-        else:
-            own.append([index])
+
+    def passes_of(own: list[int]) -> list[list[int]]:
+        if packed and plan.pass_tokens:  # of even size: a small pass is slow, and a full one takes memory
+            fewest = math.ceil(sum(sizes[index] for index in own) / plan.pass_tokens)
+            return list(filter(None, _deal(own, sizes, fewest, plan.pass_tokens)))
+        groups: list[list[int]] = []
+        for index in own:
+            if groups and _fits_padded([examples[member] for member in (*groups[-1], index)], plan):
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        return groups
+
+    longest_first = sorted(range(len(examples)), key=lambda index: -sizes[index])
+    passes = [passes_of(own) for own in _deal(longest_first, sizes, plan.world_size)]
     return passes[rank] + [[] for _ in range(max(map(len, passes)) - len(passes[rank]))]
 
 

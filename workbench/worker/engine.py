@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -97,6 +97,14 @@ class Engine(Runner):
             self._scaler.raise_error_at_min_scale = False  # the loop gives up, and says why
 
     @property
+    def _reduces_once(self) -> bool:
+        """ZeRO-2 reduces after every pass, to shard gradients or sum them in fp32. Here neither is needed."""
+        engine = self._engine
+        is_fp32 = not (engine.fp16_enabled() or engine.bfloat16_enabled())
+        is_alone = dist.get_world_size() == 1 and not engine.zero_use_cpu_optimizer()
+        return engine.zero_optimization_stage() == 2 and is_fp32 and is_alone
+
+    @property
     def _scaler(self) -> Any:
         return self._engine.optimizer.loss_scaler if self._engine.fp16_enabled() else None
 
@@ -114,17 +122,19 @@ class Engine(Runner):
         for group, rate in zip(engine.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = lr * rate
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for number, loss_sum in enumerate(work.passes, 1):
-            engine.set_gradient_accumulation_boundary(number == len(work.passes))
-            self.phases.begin("forward")
-            loss = loss_sum()
-            self.phases.begin("backward")
-            total += loss.detach()
-            # DeepSpeed averages over ranks. It skips only on a bad gradient, so a bad loss must make one.
-            factor = torch.where(loss.isfinite(), dist.get_world_size() / weight, torch.nan)
-            engine.backward(loss * factor, scale_wrt_gas=False)
-            if number < len(work.passes):
-                engine.step()
+        with engine.coalesce_grad_reduction() if self._reduces_once else nullcontext():
+            for number, loss_sum in enumerate(work.passes, 1):
+                engine.set_gradient_accumulation_boundary(number == len(work.passes))
+                self.phases.begin("forward")
+                loss = loss_sum()
+                self.phases.begin("backward")
+                total += loss.detach()
+                # DeepSpeed averages over ranks. It skips only on a bad gradient, so a bad loss must make one.
+                factor = torch.where(loss.isfinite(), dist.get_world_size() / weight, torch.nan)
+                engine.backward(loss * factor, scale_wrt_gas=False)
+                if number < len(work.passes) and not self._reduces_once:
+                    engine.step()
+        engine.set_gradient_accumulation_boundary(True)
         self.phases.begin("optimizer")
         grad_norm, applied = self._step()
         return Update(self.sum_over_ranks(total) / weight, grad_norm, applied)
