@@ -1,10 +1,11 @@
 """One run of `wb train` or of TRL as a command of its own, and what can be seen of it from outside."""
 
 import json
+import os
 import shutil
-import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -22,26 +23,28 @@ from workbench.runs.reader import RunReader
 class Seen:
     started: float
     memory: list[tuple[float, int]]
-    """By time: the resident bytes of all its processes, or on a GPU the bytes that it took there."""
+    """By time: the resident bytes of all its processes, or the bytes that it took on its first GPU."""
     steps: list[dict[str, Any]]
 
 
-def _on_gpu() -> int:
+def _used_on(gpu: str) -> int:
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu)).used
 
 
-def _watch(command: list[str], folder: Path, on_gpu: bool) -> tuple[float, list[tuple[float, int]]]:
-    before, memory, started = _on_gpu() if on_gpu else 0, [], time.time()
+def _watch(command: list[str], folder: Path, gpus: Sequence[str]) -> tuple[float, list[tuple[float, int]]]:
+    """It sees only `gpus`, named by UUID."""
+    before, memory, started = _used_on(gpus[0]) if gpus else 0, [], time.time()
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     with (folder / "log").open("w") as log:
-        process = psutil.Popen([sys.executable, *command], cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+        process = psutil.Popen([sys.executable, *command], cwd=folder, env=env, stdout=log, stderr=log)
     for tick in count():
         if process.poll() is not None:
             break
         with suppress(psutil.Error):
             if tick % 10 == 0:  # listing processes takes time from the run
                 family = [process, *process.children(recursive=True)]
-            size = _on_gpu() - before if on_gpu else sum(member.memory_info().rss for member in family)
+            size = _used_on(gpus[0]) - before if gpus else sum(member.memory_info().rss for member in family)
             memory.append((time.time(), size))
         time.sleep(0.1)
     if process.returncode:
@@ -49,15 +52,15 @@ def _watch(command: list[str], folder: Path, on_gpu: bool) -> tuple[float, list[
     return started, memory
 
 
-def run_wb(folder: Path, settings: list[str], on_gpu: bool = False) -> Seen:
+def run_wb(folder: Path, settings: list[str], gpus: Sequence[str] = ()) -> Seen:
     """As a first run, with no tokens in the cache."""
     for remains in ("runs", ".wb"):
         shutil.rmtree(folder / remains, ignore_errors=True)
     command = ["-m", "workbench", "train", "--name", "a", *(f"--set={setting}" for setting in settings)]
-    return Seen(*_watch(command, folder, on_gpu), RunReader(Run(folder / "runs/a")).metrics)
+    return Seen(*_watch(command, folder, gpus), RunReader(Run(folder / "runs/a")).metrics)
 
 
-def run_trl(folder: Path, job: dict[str, Any], on_gpu: bool) -> Seen:
+def run_trl(folder: Path, job: dict[str, Any], gpus: Sequence[str]) -> Seen:
     (folder / "job.json").write_text(json.dumps(job))
     command = [str(Path(__file__).resolve().with_name("trl_arm.py")), str(folder / "job.json")]
-    return Seen(*_watch(command, folder, on_gpu), json.loads((folder / "trl.json").read_text()))
+    return Seen(*_watch(command, folder, gpus), json.loads((folder / "trl.json").read_text()))

@@ -12,24 +12,32 @@ import tempfile
 from pathlib import Path
 
 import torch
-from speed import COMPARISONS, ON_GPU, UNCHECKPOINTED, Comparison, compare
+from arms import run_wb
+from speed import COMPARISONS, GPUS, UNCHECKPOINTED, Comparison, compare
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from workbench.models import tiny
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
-SMALL = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 512}
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 32768}
 # Without FlashAttention's own package, TRL has no fast way to leave padding out.
-ARMS = COMPARISONS["compile"].arms | {"TRL, defaults": {}, "TRL, no checkpointing": UNCHECKPOINTED}
+ARMS = {"wb": [], "TRL, defaults": {}, "TRL, no checkpointing": UNCHECKPOINTED} | COMPARISONS["compile"].arms
 
 
 def write_model(folder: Path, sizes: dict[str, int]) -> Path:
     """It keeps tiny's tokenizer, so a row has as many tokens as bytes."""
     model = tiny.materialise(folder, 0)
     ends = {"bos_token_id": None, "eos_token_id": tiny.CONFIG["eos_token_id"]}
-    config = LlamaConfig(**sizes, **ends, num_key_value_heads=8, tie_word_embeddings=True)
+    heads = sizes["hidden_size"] // 64
+    config = LlamaConfig(
+        **sizes,
+        **ends,
+        num_attention_heads=heads,
+        num_key_value_heads=max(heads // 4, 1),
+        tie_word_embeddings=True,
+    )
     torch.manual_seed(0)
-    with torch.device("cuda" if ON_GPU else "cpu"):
+    with torch.device("cuda" if GPUS else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
     torch.cuda.empty_cache()
     return model
@@ -47,18 +55,30 @@ def write_rows(path: Path, count: int) -> Path:
     return path
 
 
+def compare_with_plan(root: Path, size: int) -> None:
+    """On rows that fill the block, as the plan assumes."""
+    rows = [{"prompt": str(number), "response": "a" * 1024} for number in range(3 * size)]
+    (root / "full.json").write_text(json.dumps(rows))
+    settings = ["data.train=full.json", "data.block_size=1024", "train.steps=3", "launch.nproc=1"]
+    command = [sys.executable, "-m", "workbench", "config", "plan", "--json"]
+    plan = json.loads(subprocess.check_output([*command, *(f"--set={x}" for x in settings)], cwd=root))
+    peak = max(taken for _, taken in run_wb(root, settings, GPUS[:1]).memory)
+    print(
+        f"planned {plan['current']['device_bytes'] >> 20:,} MiB; took {peak >> 20:,} with the runtime's own"
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
     is_small = parser.parse_args().small
-    if not (ON_GPU or is_small):
+    if not (GPUS or is_small):
         sys.exit("There is no GPU. --small tries the script without one.")
     steps, size = (3, 2) if is_small else (21, 16)
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         model = write_model(root / "model", SMALL if is_small else LLAMA_1B)
-        rows, dtype = write_rows(root / "rows.json", steps * size), "bf16" if ON_GPU else "fp32"
-        print(torch.cuda.get_device_name() if ON_GPU else "no GPU")
+        rows, dtype = write_rows(root / "rows.json", steps * size), "bf16" if GPUS else "fp32"
+        print(torch.cuda.get_device_name() if GPUS else "no GPU")
         print(compare(Comparison("sft", ARMS, steps, size), rows, str(model), dtype, 1, root), flush=True)
-        plan = [sys.executable, "-m", "workbench", "config", "plan", "--set=launch.nproc=1"]
-        subprocess.run(plan, cwd=root, check=True)
+        compare_with_plan(root, size)

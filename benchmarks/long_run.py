@@ -1,4 +1,6 @@
-"""Whether memory stays flat: 2,000 steps of `tiny` on rows of many lengths, with evaluations and checkpoints.
+"""Whether memory stays flat: 2,000 steps on rows of many lengths, with evaluations and checkpoints.
+
+The model is small, but has a real vocabulary: each step allocates logits of another size, around 50 MiB.
 
 Usage: python benchmarks/long_run.py [KEY=VALUE ...]
 """
@@ -11,10 +13,10 @@ from pathlib import Path
 from statistics import median
 
 from arms import run_wb
+from gpu import SMALL, write_model
 
 STEPS, STRETCH = 2000, 400
 SETTINGS = f"""
-model: tiny
 dtype: fp32
 data: {{train: rows.json}}
 train: {{steps: {STEPS}, batch_size: 4, save_every: 200}}
@@ -22,9 +24,9 @@ train: {{steps: {STEPS}, batch_size: 4, save_every: 200}}
 
 with tempfile.TemporaryDirectory() as scratch:
     folder, chance = Path(scratch), random.Random(0)
-    rows = [{"prompt": f"{number}?", "response": "ab " * chance.randint(1, 80)} for number in range(1000)]
+    rows = [{"prompt": f"{number}?", "response": "ab " * chance.randint(1, 60)} for number in range(1000)]
     (folder / "rows.json").write_text(json.dumps(rows))
-    (folder / "wb.yaml").write_text(SETTINGS)
+    (folder / "wb.yaml").write_text(f"{SETTINGS}model: {write_model(folder / 'model', SMALL)}")
     seen = run_wb(folder, sys.argv[1:])
 print("steps          MiB  of the first")
 first = None

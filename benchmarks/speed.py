@@ -28,7 +28,8 @@ from workbench.models.locate import locate_model
 from workbench.worker.batches import count_labels, count_tokens
 from workbench.worker.loading import read_config, torch_dtype
 
-ON_GPU, RATE = torch.cuda.is_available(), 2e-5
+GPUS = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(torch.cuda.device_count())]
+RATE = 2e-5
 Arms = dict[str, list[str] | dict[str, Any]]
 """By name: wb's settings, or TRL's arguments. The others are compared with the first."""
 
@@ -42,33 +43,32 @@ class Comparison:
 
 
 UNCHECKPOINTED = {"gradient_checkpointing": False}
-ONE_GPU = ["launch.nproc=1"]
 COMPARISONS = {
     "sft": Comparison(
         "sft",
         {
-            "wb": ONE_GPU,
+            "wb": [],
             "TRL, defaults": {},
             "TRL, no padding": UNCHECKPOINTED | {"padding_free": True, "max_length": None},
             "TRL, one example a pass": UNCHECKPOINTED | {"per_device_train_batch_size": 1},
         },
     ),
-    "dpo": Comparison("dpo", {"wb": ONE_GPU, "TRL, defaults": {}}),
+    "dpo": Comparison("dpo", {"wb": [], "TRL, defaults": {}}),
     "zero": Comparison(
         "sft",
         {
             f"ZeRO-{stage} on {ranks}": [f"deepspeed.zero_stage={stage}", f"launch.nproc={ranks}"]
-            for ranks in (1, 2)
+            for ranks in ((1,) if len(GPUS) == 1 else (1, 2))
             for stage in range(4)
         },
     ),
-    "compile": Comparison("sft", {"wb": ONE_GPU, "wb, compiled": [*ONE_GPU, "train.compile=true"]}),
+    "compile": Comparison("sft", {"wb": [], "wb, compiled": ["train.compile=true"]}),
 }
 
 
 def matmul_rate(dtype: str) -> float:
     """FLOP/s of a large product."""
-    device, size = ("cuda", 8192) if ON_GPU else ("cpu", 2048)
+    device, size = ("cuda", 8192) if GPUS else ("cpu", 2048)
     matrix, seconds = torch.randn(size, size, device=device, dtype=torch_dtype(dtype)), []
     for _ in range(9):
         started = time.perf_counter()
@@ -140,8 +140,8 @@ def compare(comparison: Comparison, data: Path, model: str, dtype: str, rounds: 
     found, rates, losses = defaultdict(list), [matmul_rate(dtype)], list[float]()
     for _ in range(rounds):
         for arm, own in comparison.arms.items():
-            is_wb = isinstance(own, list)
-            seen = run_wb(folder, own, ON_GPU) if is_wb else run_trl(folder, job | {"arguments": own}, ON_GPU)
+            is_wb, gpus = isinstance(own, list), GPUS[: 2 if "launch.nproc=2" in own else 1]
+            seen = run_wb(folder, own, gpus) if is_wb else run_trl(folder, job | {"arguments": own}, gpus)
             losses = losses or [step["loss"] for step in seen.steps]
             rates.append(matmul_rate(dtype))
             least_seconds = useful_flops(model, timed) / mean(rates[-2:])

@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import os
 import pickle
 import shutil
 import zipfile
 from dataclasses import replace
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from tests.cli import call
 from tests.folders import add_steps
@@ -290,4 +293,37 @@ def test_a_template_that_writes_the_date_gets_the_day_that_the_run_began(root, t
     fresh = replace(start, name="b").attempt(Cluster())
     assert written_date(fresh) == f"{start.project.day:%d.%m.%Y}".encode()
     shutil.rmtree(root / ".wb/tokens")
+    assert written_date(resumed := begin(root, resume="a")) == b"03.02.2001"
+
+    job = without_later_keys(resumed)
+    made = datetime(2001, 2, 3, 12).timestamp()
+    os.utime(root / ".wb" / job.data["train"][0]["folder"] / "facts.json", (made, made))
     assert written_date(begin(root, resume="a")) == b"03.02.2001"
+
+
+def without_later_keys(attempt):
+    """Stops it, with a job as the first versions of format 1 wrote it."""
+    job = Job.read(attempt)
+    del job.data["day"], job.data["short_floats"]
+    job.write(attempt)
+    Outcome("stopped").write(attempt.outcome)
+    return job
+
+
+def test_a_run_that_read_float32_with_all_its_digits_goes_on_so(root):
+    answers = pyarrow.array([0.1] * 30, "float32")
+    parquet.write_table(pyarrow.table({"prompt": ["q"] * 30, "response": answers}), root / "rows.parquet")
+    with contextlib.chdir(root):
+        start = Start.of(overrides(["data.train=rows.parquet"]), "a", None)
+    attempt = replace(start, project=replace(start.project, short_floats=False)).attempt(Cluster())
+    add_checkpoint(attempt.run, 1)
+    without_later_keys(attempt)
+
+    def answer(attempt):
+        labels = open_dataset(Job.read(attempt).data, root / ".wb").train[0].labels
+        return bytes(labels[(labels >= 0) & (labels < 256)].tolist())
+
+    assert answer(replace(start, name="b").attempt(Cluster())) == b"0.1"
+    for _ in range(2):
+        assert answer(resumed := begin(root, resume="a")) == b"0.10000000149011612"
+        Outcome("stopped").write(resumed.outcome)

@@ -8,6 +8,8 @@ import pytest
 from tests.projects import create, project_at
 from tests.worker.post import case, save_classifier, write_post_training_project
 from workbench.adapters import base_of
+from workbench.ds.hardware import Hardware
+from workbench.ds.plan import make_plan
 from workbench.errors import WorkbenchError
 from workbench.launch.support import REFUSALS
 from workbench.runs.job import Job
@@ -17,6 +19,7 @@ REFUSED = {
     "cannot shard 4-bit.*zero_stage to 2": case("sft", zero=3, lora__base_4bit=True, lora__rank=2),
     "grpo.reward_model: nothing rewards.*grpo.rewards": case("grpo", grpo__rewards=[]),
     "eager attention": case("ppo", "fp16", train__attention="eager"),
+    "cannot gather ZeRO-3": case("sft", zero=3, train__compile=True),
     "train.lr is 0": case("ppo", train__lr=0),
     "at least 0.01": case("ppo", ppo__temperature=0),
     "at least 2": case("grpo", grpo__group_size=1),
@@ -64,6 +67,20 @@ def test_it_is_refused_with_the_cause_and_no_run_is_made(root, message):
 def test_the_manual_lists_every_refusal(pytestconfig):
     page = (pytestconfig.rootpath / "docs/post-training.md").read_text()
     assert [refusal.why for refusal in REFUSALS if refusal.why not in page] == []
+
+
+def test_compiling_is_refused_without_a_compiler_and_said_to_do_nothing_in_16_bits(root, monkeypatch):
+    project = project_at(root, case("sft", "bf16", train__compile=True))
+    assert "train.compile" in [finding.where for finding in make_plan(project, Hardware())[1]]
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(WorkbenchError, match=r"needs a C\+\+ compiler"):
+        create(project, "uncompiled")
+
+
+def test_auto_as_fp16_refuses_eager_attention_for_rollouts(root, monkeypatch):
+    monkeypatch.setattr("workbench.launch.draft.detect", lambda: Hardware(("V100",), frozenset({"fp16"})))
+    with pytest.raises(WorkbenchError, match="eager attention"):
+        create(project_at(root, case("ppo", "auto", train__attention="eager")), "eager")
 
 
 def test_a_run_says_when_it_takes_the_plain_path(root):

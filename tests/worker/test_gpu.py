@@ -20,7 +20,7 @@ CASES = {
     f"{dtype}-{zero}-{offload}": {"dtype": dtype, "deepspeed.zero_stage": zero, "deepspeed.offload": offload}
     for dtype in DTYPES
     for zero, offload in [*((zero, "none") for zero in range(4)), (2, "optimizer"), (3, "all")]
-} | {"auto": {"dtype": "auto"}}
+} | {"auto": {"dtype": "auto"}, "compiled": {"dtype": "auto", "train.compile": True}}
 
 
 @pytest.fixture(scope="module")

@@ -81,6 +81,8 @@ class Project:
     """The stage of wb.yaml that these settings are for."""
     day: date = field(default_factory=date.today)
     """For a chat template that writes the date. A resumed run keeps the one that it began on."""
+    short_floats: bool = True
+    """False for a run that began by reading a float32 0.1 as 0.10000000149011612, and must go on so."""
 
     def where(self, key: str) -> str:
         """Where a setting got its value, for messages: `wb.yaml:12: train.lr` or `--set: train.lr`."""

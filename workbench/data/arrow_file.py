@@ -11,26 +11,28 @@ from workbench.errors import WorkbenchError
 BATCH_ROWS = 64
 
 
-def read_parquet(file: DataFile) -> Iterator[Row]:
+def read_parquet(file: DataFile, short_floats: bool) -> Iterator[Row]:
     import pyarrow
     from pyarrow import parquet
 
     try:
         with parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
-            yield from read_batches(file.name, table.iter_batches(BATCH_ROWS, use_threads=False))
+            yield from read_batches(
+                file.name, table.iter_batches(BATCH_ROWS, use_threads=False), short_floats
+            )
     except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
         fix = "Copy the file again. If it came from git, run: git lfs pull"
         raise WorkbenchError(f"not a readable Parquet file: {error}", where=file.name, fix=fix) from None
 
 
-def read_batches(name: str, batches: Iterable[Any]) -> Iterator[Row]:
+def read_batches(name: str, batches: Iterable[Any], short_floats: bool) -> Iterator[Row]:
     """A row's `line` is its number."""
     line = 0
     for batch in batches:
         if twice := [column for column, count in Counter(batch.column_names).items() if count > 1]:
             raise WorkbenchError(f"two columns are named {twice[0]!r}", where=name, fix="Rename one of them.")
         size = batch.nbytes // max(len(batch), 1)
-        for fields in _widened(batch).to_pylist():
+        for fields in (_widened(batch) if short_floats else batch).to_pylist():
             line += 1
             try:
                 yield Row(name, line, {key: _tidy(value, 2) for key, value in fields.items()}, size)

@@ -58,7 +58,7 @@ def _recipe(project: Project, model_files: Path) -> list[Any]:
     libraries = [version("transformers"), version("tokenizers")]
     objective, template = project.settings.objective, chosen_template(project)
     day = str(project.day) if objective != "pretrain" and _writes_the_date(template, model_files) else None
-    return [code, libraries, settings, objective, template, day]
+    return [code, libraries, settings, objective, template, day, project.short_floats]
 
 
 def load_stores(

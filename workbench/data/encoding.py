@@ -32,7 +32,7 @@ Rendered = list[tuple[Row, list[str], Any]]
 
 def open_reader(project: Project, source: Source) -> tuple[Reader, Report]:
     report = Report(source.name, project.settings.data.skip_bad_rows)
-    return Reader(source, project.settings.objective, report), report
+    return Reader(source, project.settings.objective, report, project.short_floats), report
 
 
 class Encoder:

@@ -119,6 +119,7 @@ def _load(project: Project, model: str, progress: Progress | None, most: int | N
         "tokenizer": str(tokenizer.relative_to(project.cache)),
         "seed": settings.seed,
         "day": project.day.isoformat(),
+        "short_floats": project.short_floats,
         **data.model_dump(include={"eval_fraction", "global_sample_mapping"}),
         **settings.train.model_dump(include={"epochs", "steps", "batch_size"}),
     }

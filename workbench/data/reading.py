@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
+from typing import Any
 
 from workbench.data import arrow_file
 from workbench.data.advice import advice
@@ -25,8 +26,9 @@ _MOST_UNUSED = 21
 
 
 class Reader:
-    def __init__(self, source: Source, objective: str, report: Report) -> None:
+    def __init__(self, source: Source, objective: str, report: Report, short_floats: bool = True) -> None:
         self._source, self._objective, self._report = source, objective, report
+        self._short_floats = short_floats
         self._layout = lru_cache(256)(self._recognise)
         self._used: dict[str, None] = {}
         self._used_keys: set[str] = set()
@@ -43,9 +45,10 @@ class Reader:
         source = self._source
         if source.hub_rows is not None:
             batches = source.hub_rows.with_format("arrow").iter(arrow_file.BATCH_ROWS)
-            yield from arrow_file.read_batches(source.name, batches)
+            yield from arrow_file.read_batches(source.name, batches, self._short_floats)
             return
-        readers = {"json": read_json, "parquet": arrow_file.read_parquet, "text": read_text}
+        read_parquet = partial(arrow_file.read_parquet, short_floats=self._short_floats)
+        readers: dict[str, Any] = {"json": read_json, "parquet": read_parquet, "text": read_text}
         for file in source.files:
             reader = readers.get(FORMATS[file.suffix])
             yield from reader(file) if reader else read_table(file, source.columns, self._report)

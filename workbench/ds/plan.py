@@ -43,6 +43,9 @@ def make_plan(project: Project, hardware: Hardware, nodes: int = 1) -> tuple[Pla
     if hardware.unusable_gpus:
         message = "this machine has a GPU, but the installed torch has no CUDA: training uses the CPU"
         findings.append(Finding("warning", "", message))
+    if settings.train.compile and device == "cpu" and dtype != "fp32":
+        message = f"has no effect in {dtype} on a CPU, where torch compiles nothing under wb's fp32 sums"
+        findings.append(Finding("warning", "train.compile", message))
     plan = Plan(
         device=device,
         dtype=dtype,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -57,8 +58,19 @@ def pinned(project: Project, job: Job) -> Project:
         pins["dtype"] = job.plan["dtype"]
     if settings.rollouts and settings.rollouts.reward_model == "run:latest" and "reward_model" in job.extras:
         pins[f"{settings.objective}.reward_model"] = f"run:{Path(job.extras['reward_model']).parent.name}"
-    day = date.fromisoformat(job.data["day"]) if "day" in job.data else project.day
-    return replace(project.changed(pins), day=day)
+    return reading_as(project.changed(pins), job)
+
+
+def reading_as(project: Project, job: Job) -> Project:
+    """So that the same files give the job's own tokens again."""
+    day = project.day
+    if "day" in job.data:
+        day = date.fromisoformat(job.data["day"])
+    elif job.data.get("train"):  # it recorded none, but its tokens were made on that day
+        with suppress(OSError):
+            facts = project.cache / job.data["train"][0]["folder"] / "facts.json"
+            day = date.fromtimestamp(facts.stat().st_mtime)
+    return replace(project, day=day, short_floats=job.data.get("short_floats", not job.data))
 
 
 def differences(project: Project, job: Job, fork: bool = False) -> tuple[list[Finding], dict[str, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 from workbench.config.document import Document
 from workbench.config.project import FILE_NAME, Override, Project, build
 from workbench.errors import WorkbenchError
+from workbench.launch.changes import reading_as
 from workbench.launch.resume import recorded_model
 from workbench.models.locate import locate_model
 from workbench.runs.job import Job
@@ -24,7 +25,7 @@ def as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Over
     recorded = [Override((key,), value, f"run {run.name}", typed=False) for key, value in settings.items()]
     around = run.path.parent.parent
     root = around if (around / FILE_NAME).is_file() or not os.path.isdir(job.project) else Path(job.project)
-    return build(root, Document("", FILE_NAME), [*recorded, *overrides])
+    return reading_as(build(root, Document("", FILE_NAME), [*recorded, *overrides]), job)
 
 
 def starting_model(project: Project, job: Job) -> str:

@@ -1,6 +1,8 @@
 """The combinations that cannot be trained, each refused with the nearest one that can."""
 
 import ast
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -45,6 +47,12 @@ REFUSALS = [
         "train.compile",
         "compiled layers cannot gather ZeRO-3's weights or unpack 4-bit ones",
         "Set train.compile to false.",
+    ),
+    Refusal(
+        lambda s: s.train.compile and not shutil.which(os.environ.get("CXX", "g++")),
+        "train.compile",
+        "torch.compile needs a C++ compiler, and none was found",
+        "Install g++, or set train.compile to false.",
     ),
     Refusal(
         lambda s: s.rollouts and not (s.rollouts.reward_model or s.rollouts.rewards),
