@@ -293,7 +293,8 @@ def test_a_template_that_writes_the_date_gets_the_day_that_the_run_began(root, t
     fresh = replace(start, name="b").attempt(Cluster())
     assert written_date(fresh) == f"{start.project.day:%d.%m.%Y}".encode()
     shutil.rmtree(root / ".wb/tokens")
-    assert written_date(resumed := begin(root, resume="a")) == b"03.02.2001"
+    resumed = begin(root, resume="a")
+    assert written_date(resumed) == b"03.02.2001"
 
     job = without_later_keys(resumed)
     made = datetime(2001, 2, 3, 12).timestamp()
@@ -325,5 +326,6 @@ def test_a_run_that_read_float32_with_all_its_digits_goes_on_so(root):
 
     assert answer(replace(start, name="b").attempt(Cluster())) == b"0.1"
     for _ in range(2):
-        assert answer(resumed := begin(root, resume="a")) == b"0.10000000149011612"
+        resumed = begin(root, resume="a")
+        assert answer(resumed) == b"0.10000000149011612"
         Outcome("stopped").write(resumed.outcome)
