@@ -49,9 +49,8 @@ def _gradient_bytes(plan: Plan, has_several_passes: bool) -> float:
     width = DTYPES[plan.dtype].bytes
     if plan.zero_stage < 2:
         return 4 + (width if width < 4 else 0)
-    # In fp32 on several ranks, ZeRO-2 holds a pass's gradients beside the sum of the earlier ones.
-    is_doubled = plan.zero_stage == 2 and width == 4 and has_several_passes and plan.world_size > 1
-    return (8 if is_doubled else 4) / plan.world_size
+    # In fp32, ZeRO-2 holds a pass's gradients beside the sum of the earlier ones.
+    return (8 if plan.zero_stage == 2 and width == 4 and has_several_passes else 4) / plan.world_size
 
 
 def _activation_bytes(workload: Workload, settings: Settings, plan: Plan, tokens: int) -> float:
@@ -137,6 +136,8 @@ def estimate(workload: Workload, settings: Settings, plan: Plan, zero: dict[str,
     passing = parts["activations"] + parts["logits"]
     parts["rollouts"] = max(_rollout_bytes(workload, settings, plan) - passing, 0)
     briefly = max(_reducing_bytes(workload, plan, zero), stepping) - parts["logits"] - parts["rollouts"]
+    if plan.device == "cpu":  # nothing is handed back, and a large block seldom fits the holes of the others
+        briefly = _reducing_bytes(workload, plan, zero) + stepping
     parts["buffers"] = lasting + max(briefly, 0)
     checkpoint = optimizer + averages + (trained * width if stage < 3 else 0)
     return Estimate({name: round(size) for name, size in parts.items()}, round(offloaded), checkpoint, tokens)

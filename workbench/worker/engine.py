@@ -97,7 +97,7 @@ class Engine(Runner):
             self._scaler.raise_error_at_min_scale = False  # the loop gives up, and says why
 
     @property
-    def _reduces_once(self) -> bool:
+    def _can_reduce_once(self) -> bool:
         """ZeRO-2 reduces after every pass, to shard gradients or sum them in fp32. Here neither is needed."""
         engine = self._engine
         is_fp32 = not (engine.fp16_enabled() or engine.bfloat16_enabled())
@@ -122,7 +122,8 @@ class Engine(Runner):
         for group, rate in zip(engine.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = lr * rate
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        with engine.coalesce_grad_reduction() if self._reduces_once else nullcontext():
+        reduces_once = len(work.passes) > 1 and self._can_reduce_once
+        with engine.coalesce_grad_reduction() if reduces_once else nullcontext():
             for number, loss_sum in enumerate(work.passes, 1):
                 engine.set_gradient_accumulation_boundary(number == len(work.passes))
                 self.phases.begin("forward")
@@ -132,7 +133,7 @@ class Engine(Runner):
                 # DeepSpeed averages over ranks. It skips only on a bad gradient, so a bad loss must make one.
                 factor = torch.where(loss.isfinite(), dist.get_world_size() / weight, torch.nan)
                 engine.backward(loss * factor, scale_wrt_gas=False)
-                if number < len(work.passes) and not self._reduces_once:
+                if number < len(work.passes) and not reduces_once:
                     engine.step()
         engine.set_gradient_accumulation_boundary(True)
         self.phases.begin("optimizer")
