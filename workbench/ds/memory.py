@@ -89,7 +89,7 @@ def _bucket_bytes(workload: Workload, plan: Plan, zero: dict[str, Any]) -> float
 def _reducing_bytes(workload: Workload, plan: Plan, zero: dict[str, Any]) -> float:
     """The bucket with its copies, and the largest gradient before it is cut up."""
     actor = workload.networks[0]
-    copies = (1, 2, 2, 4 if plan.device == "cpu" else 2)[plan.zero_stage]
+    copies = 2 if plan.zero_stage else 1
     copies += plan.zero_stage in (1, 2) and zero.get("overlap_comm") is True
     largest = 0 if actor.rank or not plan.zero_stage else actor.shape.embedding
     return copies * _bucket_bytes(workload, plan, zero) + 4 * largest
