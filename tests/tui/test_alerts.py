@@ -25,9 +25,9 @@ def said(attempt):
     return [alert.headline for alert in alerts(Curves(RunReader(attempt.run)))]
 
 
-def evaluate(attempt, values):
+def evaluate(attempt, values, **series):
     for step, value in enumerate(values, 1):
-        add_steps(attempt, [1.0], step)
+        add_steps(attempt, [1.0], step, **series)
         lines.append(attempt.records, {"kind": "eval", "step": step, "eval_loss": value})
 
 
@@ -73,6 +73,12 @@ def test_rising_evaluations_count_only_when_they_last(tmp_path):
     evaluate(rising := live_run(tmp_path, "rising"), [3, 2, 2.1, 2.2])
     evaluate(blip := live_run(tmp_path, "blip"), [3, 2, 2.4, 1.9, 2.0])
     assert (said(rising), said(blip)) == (["Evaluation loss is rising: 2 at step 2, 2.2 now"], [])
+
+
+@pytest.mark.parametrize(("later", "count"), [(-0.2499, 0), (-0.2, 1)])
+def test_a_reward_that_has_hardly_moved_is_not_said_to_fall(tmp_path, later, count):
+    evaluate(attempt := live_run(tmp_path), [-0.25, later, later], reward=[0.25])
+    assert sum("is rising" in headline for headline in said(attempt)) == count
 
 
 def test_a_stall_is_an_alert(tmp_path):

@@ -82,7 +82,7 @@ def _evaluation(curves: Curves) -> Iterator[Alert]:
         return
     best = int(np.where(np.isfinite(losses), losses, np.inf).argmin())
     from_rewards = learns_from_rewards(curves)
-    tolerance = 0.25 * np.ptp(losses[np.isfinite(losses)]) if from_rewards else 0.01 * abs(losses[best])
+    tolerance = max(0.01 * abs(losses[best]), 0.25 * np.ptp(losses[np.isfinite(losses)]) * from_rewards)
     if losses[-2:].min() - losses[best] > tolerance and losses[-1] >= losses[-3:].mean():
         step = int(curves.steps_of("eval_loss")[best])
         change = f"{number(losses[best], 3)} at step {step:,}, {number(losses[-1], 3)} now"
