@@ -3,6 +3,7 @@ from unittest.mock import Mock
 from tests.folders import live_run, resumed
 from workbench.config.schema import Train
 from workbench.runs import lines, requests
+from workbench.runs.job import Job
 from workbench.worker.steering import Steering
 
 
@@ -13,7 +14,8 @@ def test_a_rate_that_was_set_at_the_checkpoints_step_can_be_replaced_before_it_i
         def record(kind, **values):
             lines.append(attempt.records, {"kind": kind, **values})
 
-        return Steering(attempt, Mock(record=record), Train(schedule="constant"), 100)
+        start = Job.read(attempt).start_step
+        return Steering(attempt, Mock(record=record), Train(schedule="constant"), 100, start)
 
     first = live_run(tmp_path)
     requests.send(first, "set-lr", 0.9)

@@ -135,9 +135,11 @@ def estimate(workload: Workload, settings: Settings, plan: Plan, zero: dict[str,
     # These two come and go at other moments than a pass's own memory, so only what they add to it counts.
     passing = parts["activations"] + parts["logits"]
     parts["rollouts"] = max(_rollout_bytes(workload, settings, plan) - passing, 0)
-    briefly = max(_reducing_bytes(workload, plan, zero), stepping) - parts["logits"] - parts["rollouts"]
+    reducing = _reducing_bytes(workload, plan, zero)
     if plan.device == "cpu":  # nothing is handed back, and a large block seldom fits the holes of the others
-        briefly = _reducing_bytes(workload, plan, zero) + stepping
+        briefly = reducing + stepping
+    else:
+        briefly = max(reducing, stepping) - parts["logits"] - parts["rollouts"]
     parts["buffers"] = lasting + max(briefly, 0)
     checkpoint = optimizer + averages + (trained * width if stage < 3 else 0)
     return Estimate({name: round(size) for name, size in parts.items()}, round(offloaded), checkpoint, tokens)

@@ -135,7 +135,7 @@ class Engine(Runner):
                 engine.backward(loss * factor, scale_wrt_gas=False)
                 if number < len(work.passes) and not reduces_once:
                     engine.step()
-        engine.set_gradient_accumulation_boundary(True)
+        engine.set_gradient_accumulation_boundary(True)  # coalescing puts back the value that it found
         self.phases.begin("optimizer")
         grad_norm, applied = self._step()
         return Update(self.sum_over_ranks(total) / weight, grad_norm, applied)

@@ -50,7 +50,7 @@ class Trainer:
         self.checkpoints = Checkpoints(self.objective)
         self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps, attempt.run.name)
         self.statistics = Statistics(self.engine, recorder, self.train.stats_every, self.job.steps)
-        self.steering = Steering(attempt, recorder, self.train, self.job.steps)
+        self.steering = Steering(attempt, recorder, self.train, self.job.steps, self.job.start_step)
         self.samples = Samples(self.objective, recorder)
         self._saved = self._evaluated = 0
 

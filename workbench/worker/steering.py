@@ -7,7 +7,6 @@ import torch.distributed as dist
 
 from workbench.config.schema import Train
 from workbench.ds.schedule import rate_after_change
-from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.runs.requests import rate_changes
 from workbench.worker.inbox import Asked, Inbox
@@ -17,7 +16,7 @@ from workbench.worker.recorder import Recorder
 class Steering:
     """Every method is called on all ranks."""
 
-    def __init__(self, attempt: Attempt, recorder: Recorder, train: Train, steps: int) -> None:
+    def __init__(self, attempt: Attempt, recorder: Recorder, train: Train, steps: int, start: int) -> None:
         self.recorder, self.train, self.steps = recorder, train, steps
         self._inbox = Inbox(attempt)
         shared: list[Any] = [rate_changes(attempt.run) if dist.get_rank() == 0 else None]
@@ -25,7 +24,7 @@ class Steering:
         self._changes: list[dict[str, Any]] = shared[0]
         for change in self._changes:
             print(f"the learning rate was set to {change['value']:g} by hand after step {change['step']}")
-        if start := Job.read(attempt).start_step:  # or a bad rate from this very step could not be undone
+        if start:  # or a bad rate from this very step could not be undone
             self._serve(start)
 
     def rate(self, step: int, scheduled: float) -> float:
