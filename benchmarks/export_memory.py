@@ -36,7 +36,7 @@ def save_checkpoints(root: Path) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    from workbench.worker.setup import join_ranks
+    from workbench.worker.process.setup import join_ranks
 
     join_ranks()
     tiny = materialise(root, 0)

@@ -32,7 +32,7 @@ import asyncio, sys, time
 from pathlib import Path
 from workbench.tensors.opening import open_checkpoint
 from workbench.tensors.survey import survey
-from workbench.tui.browser import Browser
+from workbench.tui.browser.app import Browser
 async def browse(found):
     async with Browser(found, found.rows).run_test(size=(160, 50)) as pilot:
         slowest = 0.0

@@ -19,17 +19,18 @@ from pathlib import Path
 
 from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401  (imported once, for all the cases)
 
-from workbench.commands.options import overrides
+from workbench.commands.common.options import overrides
 from workbench.commands.starting import Start
 from workbench.config.document import Document
 from workbench.config.project import Project, build
-from workbench.ds.fitting import option_for
-from workbench.ds.hardware import Hardware
+from workbench.hardware import Hardware
 from workbench.launch.cluster import Cluster
 from workbench.launch.ranks import local_environment
-from workbench.models.sizes import workload_of
+from workbench.memory.fit import option_for
+from workbench.memory.sizes import workload_of
 from workbench.runs.layout import Run
-from workbench.worker import loop, setup
+from workbench.worker import loop
+from workbench.worker.process import setup
 
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
 BATCH_SIZES = (1, 4)

@@ -25,8 +25,8 @@ from workbench.data.dataset import IGNORED, Example
 from workbench.data.prepare import prepare
 from workbench.files import write_text
 from workbench.models.locate import locate_model
-from workbench.worker.batches import count_labels, count_tokens
-from workbench.worker.loading import read_config, torch_dtype
+from workbench.nn.batches import count_labels, count_tokens
+from workbench.nn.loading import read_config, torch_dtype
 
 GPUS = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(torch.cuda.device_count())]
 RATE = 2e-5

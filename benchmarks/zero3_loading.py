@@ -22,9 +22,9 @@ def anonymous_bytes() -> int:
 def measure(folder: Path) -> None:
     from transformers import LlamaForCausalLM  # noqa: F401  (imported before the baseline is taken)
 
-    from workbench.worker.loading import load_model
+    from workbench.nn.loading import load_model
     from workbench.worker.model import sharding
-    from workbench.worker.setup import join_ranks
+    from workbench.worker.process.setup import join_ranks
 
     join_ranks()
     samples = [anonymous_bytes()]

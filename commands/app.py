@@ -40,7 +40,7 @@ version."""
 
 
 def _has_dashboard() -> bool:
-    from workbench.commands.follow import has_terminal
+    from workbench.commands.common.follow import has_terminal
     from workbench.config.root import find_root
 
     return has_terminal() and find_root() is not None
@@ -62,7 +62,7 @@ def _dispatch(arguments: list[str]) -> None:
     if name in COMMANDS:
         import_module(f"workbench.commands.{name}").app(rest, prog_name=f"wb {name}")
         return
-    from workbench.commands.group import command_app
+    from workbench.commands.common.group import command_app
 
     overview = command_app(no_args_is_help=True, help=SUMMARY)
     for name, summary in COMMANDS.items():
@@ -81,7 +81,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         sys.exit(1)
     except (WorkbenchError, OSError) as error:
-        from workbench.commands.output import print_error
+        from workbench.commands.common.output import print_error
 
         if isinstance(error, OSError):
             error = WorkbenchError(error.strerror or str(error), where=error.filename or "")

@@ -7,13 +7,13 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from workbench.commands.group import command_app
-from workbench.commands.options import AnyModel, Dtype, Json, Set, Step, overrides
-from workbench.commands.output import err, print_error, print_findings, print_json
-from workbench.commands.progress import working
+from workbench.commands.common.group import command_app
+from workbench.commands.common.options import AnyModel, Dtype, Json, Set, Step, overrides
+from workbench.commands.common.output import err, print_error, print_findings, print_json
+from workbench.commands.common.progress import working
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.use.source import find_source
+from workbench.inference.stored_model import find_stored_model
 from workbench.views.text import printable
 
 app = command_app()
@@ -92,11 +92,11 @@ def chat(
     if prompt is not None and not _checked(prompt, "--prompt").strip():
         raise WorkbenchError("is empty", where="--prompt", fix="Give the text to answer.")
     system = None if system is None else _checked(system, "--system")
-    source = find_source(model, overrides(assignments, dtype=dtype), step=step)
+    source = find_stored_model(model, overrides(assignments, dtype=dtype), step=step)
     with working(f"Loading {source.name}"):
-        from workbench.use.conversation import Conversation
+        from workbench.inference.conversation import ChatSession
 
-        conversation = Conversation(source, system, plain, seed, lambda finding: print_findings([finding]))
+        conversation = ChatSession(source, system, plain, seed, lambda finding: print_findings([finding]))
     print_findings(source.findings)
     if source.checkpoint:
         print_findings([Finding("note", "", f"talking to {source.name}")])

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from workbench.commands.app import COMMANDS
-from workbench.commands.group import command_app
+from workbench.commands.common.group import command_app
 from workbench.config.explain import leaf_keys
 from workbench.config.project import load
 from workbench.config.root import runs_folder

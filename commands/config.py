@@ -3,19 +3,20 @@ from typing import Annotated, Literal
 
 import typer
 
-from workbench.commands import checking, options, planning
+from workbench.commands import config_check, config_plan
 from workbench.commands.app import COMMANDS
-from workbench.commands.group import command_app
-from workbench.commands.output import out, print_findings, print_json
+from workbench.commands.common import options
+from workbench.commands.common.group import command_app
+from workbench.commands.common.output import out, print_findings, print_json
 from workbench.config.document import dump
 from workbench.config.edit import set_value
 from workbench.config.project import Override, Project, require_root
-from workbench.ds.hardware import detect
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render as render_json
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.models.sizes import hidden_size_of
+from workbench.hardware import detect
+from workbench.models.shape import hidden_size_of
 from workbench.views.text import literal
 
 app = command_app(
@@ -103,5 +104,5 @@ def render(
     print_json(config, indent=2)
 
 
-app.command()(checking.check)
-app.command()(planning.plan)
+app.command()(config_check.check)
+app.command()(config_plan.plan)

@@ -5,17 +5,17 @@ from typing import Annotated, Any
 from typer import Option
 
 from workbench.commands.app import COMMANDS
-from workbench.commands.group import command_app
-from workbench.commands.options import Data, Json, Model, Set, Stage, load_stages
-from workbench.commands.output import out, print_findings, print_json
-from workbench.commands.progress import preparing_data
+from workbench.commands.common.group import command_app
+from workbench.commands.common.options import Data, Json, Model, Set, Stage, load_stages
+from workbench.commands.common.output import out, print_findings, print_json
+from workbench.commands.common.progress import preparing_data
 from workbench.config.project import Project
 from workbench.data.dataset import Dataset, Example
-from workbench.data.importing import forgo_torch
 from workbench.data.prepare import check_order, examine
 from workbench.data.stats import statistics
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.models.lazy_transformers import forgo_torch
 from workbench.models.locate import locate_model
 from workbench.views import data as views
 from workbench.views import data_preview

@@ -6,12 +6,21 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from workbench.commands.group import command_app
-from workbench.commands.options import MODEL_HELP, Data, Json, Set, Stage, load_stages, model_named, overrides
-from workbench.commands.output import out, print_json
-from workbench.commands.progress import Say, tokenizing, working
+from workbench.commands.common.group import command_app
+from workbench.commands.common.options import (
+    MODEL_HELP,
+    Data,
+    Json,
+    Set,
+    Stage,
+    load_stages,
+    model_named,
+    overrides,
+)
+from workbench.commands.common.output import out, print_json
+from workbench.commands.common.progress import Say, tokenizing, working
 from workbench.config.root import find_root, runs_folder
-from workbench.doctor.report import Report
+from workbench.doctor.report import DoctorReport
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs.layout import find_run
@@ -33,7 +42,7 @@ def _report(
     assignments: list[str] | None,
     batches: int | None,
     say: Say,
-) -> Report:
+) -> DoctorReport:
     from workbench.doctor import case as cases
 
     progress = tokenizing(say)

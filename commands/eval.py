@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from workbench.commands.group import command_app
-from workbench.commands.options import AnyModel, Dtype, Json, Set, Step, overrides
-from workbench.commands.output import out, print_findings, print_json
-from workbench.commands.progress import tokenizing, working
+from workbench.commands.common.group import command_app
+from workbench.commands.common.options import AnyModel, Dtype, Json, Set, Step, overrides
+from workbench.commands.common.output import out, print_findings, print_json
+from workbench.commands.common.progress import tokenizing, working
 from workbench.config.project import Override
 from workbench.errors import WorkbenchError
-from workbench.use import examples
-from workbench.use.source import find_source
+from workbench.inference import examples
+from workbench.inference.stored_model import find_stored_model
 from workbench.views.text import literal, number
 
 app = command_app()
@@ -67,7 +67,7 @@ def evaluate(
         changes.append(
             Override(("data", "eval"), os.path.abspath(data) if os.path.exists(data) else data, "--data")
         )
-    source = find_source(model, changes, step=step, reads_project=True)
+    source = find_stored_model(model, changes, step=step, reads_project=True)
     if label is not None and not source.is_classifier:
         raise WorkbenchError(f"{source.name} is not a classifier", where="--label", fix="Leave it out.")
     with working(f"Loading {source.name}") as say:
@@ -77,7 +77,7 @@ def evaluate(
             chosen = examples.every_row(source, tokenizing(say))
         print_findings(source.findings)
         source.findings.clear()
-        from workbench.use.evaluation import measure
+        from workbench.inference.evaluation import measure
 
         result = measure(source, chosen, label, say)
     print_findings(source.findings)

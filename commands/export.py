@@ -9,12 +9,12 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from workbench.commands.group import command_app
-from workbench.commands.options import Json, Set, Step, overrides
-from workbench.commands.output import out, print_findings, print_json
-from workbench.commands.progress import working
-from workbench.use.destination import claim
-from workbench.use.source import find_source
+from workbench.commands.common.group import command_app
+from workbench.commands.common.options import Json, Set, Step, overrides
+from workbench.commands.common.output import out, print_findings, print_json
+from workbench.commands.common.progress import working
+from workbench.inference.destination import claim
+from workbench.inference.stored_model import find_stored_model
 from workbench.views.text import compact, literal, number
 
 app = command_app()
@@ -43,14 +43,14 @@ def export(
 
     Example: wb export latest my-model --dtype bf16
     """
-    source = find_source(run, overrides(assignments, dtype=dtype), step=step, ema=ema, base=base)
+    source = find_stored_model(run, overrides(assignments, dtype=dtype), step=step, ema=ema, base=base)
     target = claim(folder)
     for ending in (signal.SIGHUP, signal.SIGTERM):  # so that a half-written folder is removed
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving imports DeepSpeed, which would look for a GPU
     with working(f"Reading {source.name}") as say:
-        from workbench.use import exporting
+        from workbench.inference import exporting
 
         result = exporting.export(source, target, not skips_check, say)
     print_findings(source.findings)

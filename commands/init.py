@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from workbench.commands import options
-from workbench.commands.group import command_app
-from workbench.commands.output import out, print_error, print_findings
+from workbench.commands.common import options
+from workbench.commands.common.group import command_app
+from workbench.commands.common.output import out, print_error, print_findings
 from workbench.config.document import Document
 from workbench.config.project import FILE_NAME, Override, Project, build, exists_from_here
 from workbench.config.root import find_root
@@ -79,7 +79,7 @@ def _suit(flags: dict[str, str]) -> tuple[str, str | None]:
 
 
 def _imported(path: Path, flags: dict[str, str]) -> list[Override]:
-    from workbench.ds.importing import settings_from
+    from workbench.ds.lint.importing import settings_from
 
     overrides, findings = settings_from(path.expanduser())
     print_findings(findings)

@@ -6,7 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from typing import TYPE_CHECKING, NoReturn
 
-from workbench.commands.output import err, has_terminal, out, print_findings, print_json
+from workbench.commands.common.output import err, has_terminal, out, print_findings, print_json
 from workbench.errors import WorkbenchError, nearest
 
 if TYPE_CHECKING:
@@ -68,8 +68,8 @@ def app(arguments: list[str], prog_name: str) -> NoReturn:
     gc.disable()  # importing and reading make many objects and hardly any garbage
     from workbench.tensors.cast import Cast
     from workbench.tensors.survey import survey
-    from workbench.views.tensor_layout import UNLIMITED, WIDE
-    from workbench.views.tensor_progress import reading
+    from workbench.views.tensors.layout import UNLIMITED, WIDE
+    from workbench.views.tensors.progress import reading
 
     if options.tui and not has_terminal():
         raise WorkbenchError("needs a terminal", where="--tui", fix="Leave it out to print the table.")
@@ -117,7 +117,7 @@ def _open(reference: str, options: Namespace, is_other: bool = False) -> "Checkp
     from workbench.models.weights import locate_weights
     from workbench.tensors.opening import open_checkpoint
     from workbench.tensors.verdict import missing_shards
-    from workbench.views.tensor_progress import reading
+    from workbench.views.tensors.progress import reading
 
     step = None if is_other else options.step
     path = locate_weights(reference, step=step, needs_optimizer=options.state != "weights")
@@ -137,15 +137,15 @@ def _open(reference: str, options: Namespace, is_other: bool = False) -> "Checkp
 
 def _show(found: "Survey", options: Namespace) -> None:
     from workbench.tensors.rows import grouped, ordered
-    from workbench.views.tensor_csv import write_csv
-    from workbench.views.tensor_table import TensorTable
-    from workbench.views.tensor_verdict import verdict
+    from workbench.views.tensors.csv import write_csv
+    from workbench.views.tensors.table import TensorTable
+    from workbench.views.tensors.verdict import verdict
 
     rows = grouped(found.rows) if options.group else found.rows
     if options.sort != "name" or options.reverse:
         rows = ordered(rows, options.sort, options.reverse)
     if options.tui:
-        from workbench.tui.browser import Browser
+        from workbench.tui.browser.app import Browser
 
         Browser(found, rows, options.sort, options.reverse).run()
     elif options.json:

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from workbench.commands import follow, options
 from workbench.commands.app import COMMANDS
-from workbench.commands.group import command_app
-from workbench.commands.output import err, out, print_findings, print_json
+from workbench.commands.common import follow, options
+from workbench.commands.common.group import command_app
+from workbench.commands.common.output import err, out, print_findings, print_json
 from workbench.config.root import find_root, runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding

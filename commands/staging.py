@@ -5,9 +5,9 @@ import time
 
 import typer
 
-from workbench.commands.follow import POLL_SECONDS, Interrupts, Showing, print_report
-from workbench.commands.output import err, print_error, print_findings
-from workbench.commands.progress import preparing_data
+from workbench.commands.common.follow import POLL_SECONDS, Interrupts, Showing, print_report
+from workbench.commands.common.output import err, print_error, print_findings
+from workbench.commands.common.progress import preparing_data
 from workbench.commands.starting import print_draft
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.commands.output import err, print_findings
-from workbench.commands.progress import preparing_data
+from workbench.commands.common.output import err, print_findings
+from workbench.commands.common.progress import preparing_data
 from workbench.config.project import Override, Project, file_settings, load
 from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
@@ -16,6 +16,7 @@ from workbench.launch.changes import continuing, resumed_project
 from workbench.launch.cluster import Cluster
 from workbench.launch.draft import Draft, make_draft
 from workbench.launch.start import stage_of, write_run
+from workbench.models.recorded import recorded_model
 from workbench.runs.create import check_name
 from workbench.runs.layout import Attempt, find_run
 from workbench.runs.reader import RunReader
@@ -61,7 +62,7 @@ class Start:
             resume.refuse_if_live(self.in_place, cluster)
         elif self.name is not None:
             check_name(self.project.runs, self.name)
-        model = resume.recorded_model(self.earlier.job, self.project) if self.earlier else None
+        model = recorded_model(self.earlier.job, self.project) if self.earlier else None
         with preparing_data() as progress:
             draft = make_draft(
                 self.project, cluster, model, progress, self.earlier.run if self.earlier else None

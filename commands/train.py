@@ -4,20 +4,21 @@ from typing import Annotated, Any
 from typer import Option
 from typer.core import TyperCommand
 
-from workbench.commands import options, staging
-from workbench.commands.follow import Interrupts, Showing
-from workbench.commands.group import command_app
-from workbench.commands.output import err, print_findings, print_json
+from workbench.commands import staging
+from workbench.commands.common import options
+from workbench.commands.common.follow import Interrupts, Showing
+from workbench.commands.common.group import command_app
+from workbench.commands.common.output import err, print_findings, print_json
 from workbench.commands.starting import Start, print_draft
 from workbench.config.explain import leaf_keys
 from workbench.config.project import Override, require_root
-from workbench.data.importing import forgo_torch
 from workbench.errors import WorkbenchError
 from workbench.launch import asking, slurm
 from workbench.launch.cluster import Cluster
 from workbench.launch.pipeline import Pipeline
 from workbench.launch.resume import choose_checkpoint
 from workbench.launch.start import launch
+from workbench.models.lazy_transformers import forgo_torch
 from workbench.views.text import literal
 
 app = command_app()

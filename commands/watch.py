@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from workbench.commands import follow
-from workbench.commands.group import command_app
-from workbench.commands.output import out
+from workbench.commands.common import follow
+from workbench.commands.common.group import command_app
+from workbench.commands.common.output import out
 from workbench.config.root import find_root, runs_folder
 from workbench.runs.layout import find_run
 from workbench.runs.reader import RunReader

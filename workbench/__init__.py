@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from workbench.integrations.callback import WorkbenchCallback
     from workbench.integrations.recorder import Recorder
-    from workbench.views.overview import parameter_overview
+    from workbench.views.tensors.overview import parameter_overview
 
 __all__ = ["Recorder", "WorkbenchCallback", "parameter_overview"]
 
@@ -14,7 +14,7 @@ __all__ = ["Recorder", "WorkbenchCallback", "parameter_overview"]
 _HOMES = {
     "Recorder": "workbench.integrations.recorder",
     "WorkbenchCallback": "workbench.integrations.callback",
-    "parameter_overview": "workbench.views.overview",
+    "parameter_overview": "workbench.views.tensors.overview",
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli import call
 from tests.folders import add_steps, live_run
-from workbench.commands.options import model_named
+from workbench.commands.common.options import model_named
 from workbench.runs.outcome import Outcome
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workbench.commands.options import load_project
+from workbench.commands.common.options import load_project
 from workbench.config.document import Document, dump
 from workbench.config.edit import set_value
 from workbench.config.explain import known_keys

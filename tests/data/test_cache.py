@@ -9,7 +9,7 @@ from tests.data.projects import numbered, prepared, project_of, refusal, told, w
 from workbench.data import cache
 from workbench.data.encoding import Encoder
 from workbench.data.prepare import examine, prepare
-from workbench.data.tokenizer import model_config
+from workbench.models.config import model_config
 from workbench.models.locate import locate_model
 
 

@@ -99,7 +99,7 @@ def test_a_model_too_large_for_the_machine_is_refused_before_it_is_loaded(doctor
 
 def test_the_report_fits_80_columns_and_ends_with_the_verdict(monkeypatch, capsys, root):
     shutil.move(root / overflowing(root), root / "[red]big")
-    monkeypatch.setattr("workbench.commands.output.out._width", 80)
+    monkeypatch.setattr("workbench.commands.common.output.out._width", 80)
     code, out, err = call(monkeypatch, capsys, root, "doctor", "[red]big", *ONE, "--set", "dtype=fp16")
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert (code, err, max(map(len, out.splitlines())), lines[0]) == (1, "", 80, "model [red]big")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from workbench.worker.emulation import sums_in_fp32
+from workbench.nn.emulation import sums_in_fp32
 
 
 @pytest.mark.parametrize("masked", [False, True])

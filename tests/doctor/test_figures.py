@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from tests.projects import project_at
 from workbench.data.prepare import prepare
 from workbench.doctor import trial
-from workbench.doctor.trial import Fault, Pass, Scaling, Trial, run_trial, settle
+from workbench.doctor.trial import Fault, Scaling, Trial, TrialBatch, run_trial, settle
 from workbench.models.locate import locate_model
-from workbench.worker import loading
+from workbench.nn import loading
 
 
 def plain_gradients(folder, example, dtype, scale=1.0):
@@ -67,7 +67,7 @@ def test_one_copy_of_the_model_lives_at_a_time(doctor, monkeypatch):
 @pytest.mark.parametrize(("rows", "passes"), [(64, 1), (1024, 1), (1024, 8)])
 def test_what_is_kept_does_not_grow_with_the_tensors_or_the_batches(rows, passes):
     model = torch.nn.Sequential(torch.nn.Linear(256, 256, bias=False))
-    batch = Pass(lambda model: model(torch.ones(rows, 256, requires_grad=True)).sum(), rows, 1.0)
+    batch = TrialBatch(lambda model: model(torch.ones(rows, 256, requires_grad=True)).sum(), rows, 1.0)
     readings = run_trial(model, [batch] * passes).readings
     kept = sum(r.sample.nbytes for r in readings if r.sample is not None)
     assert kept == 4 * 4 * trial.SAMPLE_SIZE  # two outputs, and the gradients of the input and the weight

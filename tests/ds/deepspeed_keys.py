@@ -1,4 +1,4 @@
-"""Reads DeepSpeed's keys out of DeepSpeed. `python -m tests.ds.deepspeed_keys` writes workbench/ds/keys.json.
+"""Reads the keys out of DeepSpeed. `python -m tests.ds.deepspeed_keys` writes workbench/ds/lint/keys.json.
 
 DeepSpeed has no whole schema. Some sections are pydantic models; the others show their keys to a dictionary
 that records what is looked up in it. What neither reveals is added at the end, from DeepSpeed's constants.
@@ -29,7 +29,7 @@ from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.utils.config import DeepSpeedThroughputTimerConfig
 
-from workbench.ds.keys import KEYS_FILE
+from workbench.ds.lint.keys import KEYS_FILE
 
 MODELS = {
     "zero_optimization": DeepSpeedZeroConfig,

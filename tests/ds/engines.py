@@ -43,7 +43,7 @@ def _step(config):
 
 
 def main(path):
-    from workbench.worker.setup import join_ranks
+    from workbench.worker.process.setup import join_ranks
 
     join_ranks()
     os.chdir(path.parent)

@@ -10,8 +10,8 @@ import pytest
 from tests.cli import shared_data
 from tests.ds.engines import try_all
 from workbench.config.document import dotted, put
-from workbench.ds import check, keys
 from workbench.ds.additions import entries
+from workbench.ds.lint import check, keys
 
 VALUES = [True, False, None, 0, -1, 3, 0.5, 5e8, "7", "yes", "nonsense", "", [], [1], {}, {"nonsense": 1}]
 

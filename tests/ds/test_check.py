@@ -11,8 +11,8 @@ from tests.projects import write_project
 from workbench.commands.starting import Start
 from workbench.config import starter
 from workbench.config.project import Override
-from workbench.ds import keys
-from workbench.ds.check import check, check_file
+from workbench.ds.lint import keys
+from workbench.ds.lint.check import check, check_file
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
 

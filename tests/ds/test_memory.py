@@ -8,11 +8,11 @@ import transformers
 
 from tests.cli import call
 from tests.projects import create, project_at, write_project
-from workbench.doctor.counting import counted
-from workbench.ds.fitting import GIB, option_for
-from workbench.ds.hardware import Hardware
-from workbench.ds.shape import shape_from
-from workbench.models.sizes import workload_of
+from workbench.hardware import Hardware
+from workbench.memory.fit import GIB, option_for
+from workbench.memory.sizes import workload_of
+from workbench.models.shape import shape_from
+from workbench.nn.parameter_count import counted
 from workbench.runs.job import Job
 
 SIZES = {
@@ -72,7 +72,7 @@ def test_parameters_are_those_of_the_real_model(tmp_path, config):
     ("config", "targets"), [(CONFIGS[0], []), (CONFIGS[7], ["v_proj"]), (CONFIGS[5], [])]
 )
 def test_an_adapter_has_the_parameters_that_peft_gives_it(tmp_path, config, targets):
-    from workbench.worker.lora import with_new_adapter
+    from workbench.nn.lora import with_new_adapter
 
     project = project_at(with_model(tmp_path, config), {"lora": {"rank": 4, "targets": targets}})
     real = with_new_adapter(built(config), project.settings.lora).get_nb_trainable_parameters()[0]
@@ -82,7 +82,7 @@ def test_an_adapter_has_the_parameters_that_peft_gives_it(tmp_path, config, targ
 @pytest.mark.parametrize("config", [CONFIGS[0], CONFIGS[5], CONFIGS[7]], ids=["llama", "gpt2", "qwen3"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_layers_activations_are_what_autograd_keeps(tmp_path, config, dtype):
-    from workbench.worker.attention import PACKED
+    from workbench.nn.attention import PACKED
 
     def kept(layers):
         key = "n_layer" if "n_layer" in config else "num_hidden_layers"

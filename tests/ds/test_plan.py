@@ -7,12 +7,12 @@ import torch
 import transformers
 
 from tests.projects import project_at
+from workbench import hardware
 from workbench.config.schema import Train
-from workbench.ds import hardware
-from workbench.ds.hardware import Hardware
 from workbench.ds.plan import make_plan
-from workbench.ds.schedule import is_evaluated, learning_rate
 from workbench.errors import WorkbenchError
+from workbench.hardware import Hardware
+from workbench.schedule import is_evaluated, learning_rate
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import torch
 
 from tests.cli import shared_data
 from tests.projects import project_at
-from workbench.ds.hardware import Hardware
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
+from workbench.hardware import Hardware
 
 SHARDINGS = [(stage, "none") for stage in range(4)] + [
     (1, "optimizer"),

@@ -11,10 +11,10 @@ from tests.launch.live import until
 from tests.worker.oracle import assert_rows, expected_row, tables
 from workbench import Recorder
 from workbench.errors import WorkbenchError
+from workbench.nn import shards
 from workbench.runs import lines, requests
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
-from workbench.worker import shards
 
 OPTIMIZERS = {
     "adamw": partial(torch.optim.AdamW, lr=1e-2, weight_decay=0.1),

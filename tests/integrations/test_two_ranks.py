@@ -34,7 +34,7 @@ def by_hand(folder, model, whole):
 def main(tiny, root):
     from torch.distributed.fsdp import fully_shard
 
-    from workbench.worker.setup import join_ranks
+    from workbench.worker.process.setup import join_ranks
 
     join_ranks()
     by_hand(root / "copies/run", network(), lambda tensor: tensor)

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from workbench.commands.options import overrides
+from workbench.commands.common.options import overrides
 from workbench.commands.starting import Start
 from workbench.launch.cluster import Cluster
 from workbench.launch.start import launch

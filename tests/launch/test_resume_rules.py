@@ -17,11 +17,12 @@ from pyarrow import parquet
 from tests.cli import call
 from tests.folders import add_steps
 from tests.projects import project_at
-from workbench.commands.options import overrides
+from workbench.commands.common.options import overrides
 from workbench.commands.starting import Start
 from workbench.data import tokenizer
 from workbench.data.dataset import open_dataset
 from workbench.errors import WorkbenchError
+from workbench.inference.stored_model import find_stored_model
 from workbench.launch.cluster import Cluster
 from workbench.models.locate import locate_model
 from workbench.runs import lines
@@ -29,7 +30,6 @@ from workbench.runs.checkpoints import Manifest, damage
 from workbench.runs.job import Job
 from workbench.runs.outcome import Outcome
 from workbench.runs.reader import RunReader
-from workbench.use.source import find_source
 
 
 def begin(root, *assignments, name=None, resume=None):
@@ -204,7 +204,9 @@ def test_weights_that_no_checkpoint_holds_may_not_change(root, settings, changed
         begin(root, resume="a")
     with contextlib.chdir(root):
         (attempt.run.checkpoint(1) / "mp_rank_00_model_states.pt").touch()
-        assert ["not those" in x.message for x in find_source("a").findings] == [True] * (len(settings) == 1)
+        assert ["not those" in x.message for x in find_stored_model("a").findings] == [True] * (
+            len(settings) == 1
+        )
 
 
 def test_a_typo_in_the_file_blocks_no_resume_and_fewer_checkpoints_are_kept_at_once(root, stopped):

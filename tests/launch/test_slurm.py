@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli import call
 from tests.projects import project_at, write_project
-from workbench.commands.options import overrides
+from workbench.commands.common.options import overrides
 from workbench.config.project import build, read_document
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster

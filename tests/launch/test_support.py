@@ -7,11 +7,11 @@ import pytest
 
 from tests.projects import create, project_at
 from tests.worker.post import case, save_classifier, write_post_training_project
-from workbench.adapters import base_of
-from workbench.ds.hardware import Hardware
 from workbench.ds.plan import make_plan
 from workbench.errors import WorkbenchError
+from workbench.hardware import Hardware
 from workbench.launch.support import REFUSALS
+from workbench.models.adapters import base_of
 from workbench.runs.job import Job
 
 REFUSED = {

@@ -12,7 +12,7 @@ import pytest
 from tests.cli import COMMAND, wb, wb_json
 from tests.folders import live_run
 from tests.launch.live import assert_nothing_is_left, ends, opened, processes_of, reaches, start, until
-from workbench.commands.follow import Interrupts
+from workbench.commands.common.follow import Interrupts
 from workbench.errors import WorkbenchError
 from workbench.runs.checkpoints import damage
 from workbench.runs.liveness import Heartbeat

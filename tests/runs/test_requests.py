@@ -13,11 +13,11 @@ from tests.cli import call
 from tests.folders import live_run
 from tests.projects import create, project_at, write_project
 from workbench.config.schema import Train
-from workbench.ds.schedule import learning_rate, rate_after_change, warmup_steps
 from workbench.errors import WorkbenchError
 from workbench.runs import lines, requests, system
 from workbench.runs.create import add_attempt
 from workbench.runs.job import Job
+from workbench.schedule import learning_rate, rate_after_change, warmup_steps
 
 
 @given(

@@ -6,8 +6,8 @@ import pytest
 
 from workbench.tensors.arrays import read_objects
 from workbench.tensors.survey import survey
-from workbench.tui.browser import TYPING_PAUSE_SECONDS, Browser
-from workbench.tui.browser_tree import tree
+from workbench.tui.browser.app import TYPING_PAUSE_SECONDS, Browser
+from workbench.tui.browser.tree import tree
 
 MODEL = {
     "head": np.float32([1e5, 1e-9, 1e-6, 1, 2, np.nan]),

@@ -14,8 +14,8 @@ from rich.console import Console
 
 from tests.tensors.support import assert_describes
 from workbench import parameter_overview
-from workbench.views.tensor_columns import figure
-from workbench.views.tensor_names import shorten
+from workbench.views.tensors.columns import figure
+from workbench.views.tensors.names import shorten
 
 WORDS = [
     "model",

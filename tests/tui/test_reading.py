@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.cli import call
 from tests.folders import add_steps, live_run, resumed, statistics
-from workbench.commands import follow
+from workbench.commands.common import follow
 from workbench.runs import lines, step_files, tensor_history
 from workbench.runs.curves import Curves
 from workbench.runs.reader import RunReader

@@ -59,13 +59,13 @@ def _with_faults(attempt):
     """A run's name says where to stop it, or which fault to plant on its last rank."""
     import torch
 
-    from workbench.worker.engine import Engine, Work
+    from workbench.worker.engine import Engine, UpdateBatch
 
     name, real_update = attempt.run.name, Engine.update
 
     def update(engine, work, *rest, **options):
         return real_update(
-            engine, Work([partial(loss_sum, x) for x in work.passes], work.weight), *rest, **options
+            engine, UpdateBatch([partial(loss_sum, x) for x in work.passes], work.weight), *rest, **options
         )
 
     def loss_sum(real):
@@ -108,9 +108,9 @@ def _with_faults(attempt):
 
 @contextmanager
 def _noting_engines(attempt):
-    from workbench.worker.engine import Runner
+    from workbench.worker.engine import InferenceEngine
 
-    real, seen = Runner.close, []
+    real, seen = InferenceEngine.close, []
 
     def close(runner):
         engine, weights = runner._engine, list(runner.module.parameters())
@@ -129,14 +129,15 @@ def _noting_engines(attempt):
         )
         real(runner)
 
-    with patch.object(Runner, "close", close):
+    with patch.object(InferenceEngine, "close", close):
         yield
     if os.environ["RANK"] == "0":
         (attempt.path / "engines.json").write_text(json.dumps(seen))
 
 
 def main(paths):
-    from workbench.worker import loop, setup
+    from workbench.worker import loop
+    from workbench.worker.process import setup
 
     setup.join_ranks()
     for attempt in (Attempt(Path(path)) for path in paths):

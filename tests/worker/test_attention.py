@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from workbench.data.dataset import Example
 from workbench.dtypes import DTYPES
-from workbench.worker.batches import collate
-from workbench.worker.forward import predict
+from workbench.nn.batches import collate
+from workbench.nn.forward import predict
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 TOKENS = {"bos_token_id": 0, "eos_token_id": 0}

@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from workbench.config.schema import Train
 from workbench.data.dataset import Example
 from workbench.models.packing import FAMILIES, why_padded
-from workbench.worker import forward, fusing
-from workbench.worker.attention import PACKED
-from workbench.worker.batches import collate
-from workbench.worker.sampling import Answer, sample
+from workbench.nn import forward, fusing
+from workbench.nn.attention import PACKED
+from workbench.nn.batches import collate
+from workbench.nn.generation import Completion, sample
 
 CPU, BLOCK, VOCABULARY = torch.device("cpu"), 32, 64
 SIZES = {
@@ -154,7 +154,7 @@ def test_a_score_is_that_of_the_last_real_token_whatever_is_beside_it(name, pack
 def test_batched_cached_answers_are_those_drawn_alone_with_no_cache(name):
     model, plain, _ = build(name)
     prompts, stops = [x.input_ids for x in examples()] * 2, range(10)
-    answers = [Answer(prompt, 8, np.random.RandomState(seed)) for seed, prompt in enumerate(prompts)]
+    answers = [Completion(prompt, 8, np.random.RandomState(seed)) for seed, prompt in enumerate(prompts)]
     sample(model, answers, stops, CPU, temperature=0.7)
     for seed, answer in enumerate(answers):
         random, tokens = np.random.RandomState(seed), []
@@ -170,7 +170,7 @@ def test_answers_follow_the_models_distribution_and_not_its_generation_config():
     model.generation_config.update(do_sample=True, top_k=5, repetition_penalty=1.3)
     prompt, count = np.array([3, 4]), 4000
     random = np.random.RandomState(0)
-    answers = [Answer(prompt, 1, random) for _ in range(count)]
+    answers = [Completion(prompt, 1, random) for _ in range(count)]
     sample(model, answers, [], CPU, temperature=2)
     expected = count * (plain(torch.tensor(prompt)[None]).logits[0, -1] / 2).softmax(0).detach().numpy()
     seen = np.bincount([answer.tokens[0] for answer in answers], minlength=VOCABULARY)
@@ -184,7 +184,7 @@ def test_left_padding_beside_very_negative_scores_is_finite_or_said_not_to_be(dt
             query_bias, key_bias, _ = model.transformer.h[0].attn.c_attn.bias.chunk(3)
             query_bias += 5
             key_bias -= 5
-        answers = [Answer(x.input_ids, 2) for x in examples()]
+        answers = [Completion(x.input_ids, 2) for x in examples()]
         sample(model, answers, [], CPU)
         # The one combination that breaks is refused before a run starts.
         assert all(answer.is_finite for answer in answers) != (is_eager and dtype == torch.float16)

@@ -15,12 +15,12 @@ from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
+from workbench.nn import lora, statistics
+from workbench.nn.batches import split_micro_batches
+from workbench.nn.emulation import sums_in_fp32
+from workbench.nn.loading import _refuse_unfit, load_model
 from workbench.runs.layout import Attempt
-from workbench.worker import lora, probes
-from workbench.worker.batches import split
-from workbench.worker.emulation import sums_in_fp32
-from workbench.worker.failure import describe
-from workbench.worker.loading import _refuse_unfit, load_model
+from workbench.worker.process.failure import describe
 
 
 @given(
@@ -33,7 +33,7 @@ from workbench.worker.loading import _refuse_unfit, load_model
 def test_ranks_share_each_example_once_in_equally_many_passes(lengths, ranks, micro, tokens, packed):
     examples = [Example(np.ones(n), np.ones(n), "rows", line) for line, n in enumerate(lengths)]
     plan = Plan("cpu", "fp32", False, ranks, 2, micro, 1, tokens)
-    shares = [split(examples, plan, rank, packed) for rank in range(ranks)]
+    shares = [split_micro_batches(examples, plan, rank, packed) for rank in range(ranks)]
     groups = [group for share in shares for group in share]
     assert len({len(share) for share in shares}) == 1
     assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
@@ -48,7 +48,7 @@ def test_ranks_share_each_example_once_in_equally_many_passes(lengths, ranks, mi
 def test_packed_passes_are_as_few_as_fit_and_of_even_size():
     lengths = [50, 40, 30, 20, 10, 10]
     examples = [Example(np.ones(n), np.ones(n), "rows", 1) for n in lengths]
-    passes = split(examples, Plan("cpu", "fp32", False, 1, 2, 6, 1, 150), 0, packed=True)
+    passes = split_micro_batches(examples, Plan("cpu", "fp32", False, 1, 2, 6, 1, 150), 0, packed=True)
     assert [sum(lengths[index] for index in group) for group in passes] == [80, 80]
 
 
@@ -61,8 +61,8 @@ def test_packed_passes_are_as_few_as_fit_and_of_even_size():
 def test_merged_moments_equal_float64_over_the_finite_values(seed, dtype, centre, cuts):
     values = torch.tensor(np.random.default_rng(seed).normal(centre, 0.001, 500)).to(dtype)
     values[[3, 77, 499]] = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
-    parts = [probes._moments(part) for part in values.tensor_split(sorted(cuts))]
-    count, mean, squares, low, high = map(float, probes._merge(torch.tensor(parts, dtype=torch.float64)))
+    parts = [statistics._moments(part) for part in values.tensor_split(sorted(cuts))]
+    count, mean, squares, low, high = map(float, statistics._merge(torch.tensor(parts, dtype=torch.float64)))
     finite = values[values.isfinite()].double().numpy()
     assert (count, low, high) == (497, finite.min(), finite.max())
     assert (mean, (squares / count) ** 0.5) == pytest.approx(

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.projects import create, project_at, ragged_rows, save_gpt2, write_project
 from tests.worker.many import REALLY_PARTITIONED, train_all
-from workbench.commands.options import overrides
+from workbench.commands.common.options import overrides
 from workbench.commands.starting import Start
 from workbench.launch.cluster import Cluster
 from workbench.runs.checkpoints import Manifest

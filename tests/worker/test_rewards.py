@@ -14,12 +14,12 @@ from tests.worker.post_reference import direct_advantages
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
-from workbench.worker.batches import collate
-from workbench.worker.forward import scores
-from workbench.worker.judge import Judge
-from workbench.worker.losses import advantage_estimates, group_advantages
-from workbench.worker.reward_text import as_text, encode
-from workbench.worker.rewards import Checks, final_number
+from workbench.nn.batches import collate
+from workbench.nn.forward import scores
+from workbench.nn.losses import advantage_estimates, group_advantages
+from workbench.nn.reward_text import as_text, encode
+from workbench.nn.scorers import RuleRewards, final_number
+from workbench.worker.reward_model import RewardModel
 
 SHARE = st.floats(0, 1)
 
@@ -55,7 +55,7 @@ def test_the_final_number(text, number):
 
 def checks(root, *rewards):
     project = project_at(root, {"grpo.rewards": list(rewards)})
-    return Checks(project, project.settings.grpo.rewards)
+    return RuleRewards(project, project.settings.grpo.rewards)
 
 
 PROMPT = Example(np.ones(1), np.ones(1), "p.jsonl", 4, reference="#### 1,200", messages=[{"content": "Sum?"}])
@@ -94,7 +94,7 @@ def test_a_rank_with_nothing_to_score_runs_a_text_that_the_classifier_can_read(t
     tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(tmp_path, {"model": "tiny"})))
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 4, "decoder_ffn_dim": 4}
     config = BartConfig(vocab_size=len(tokenizer), d_model=16, eos_token_id=256, num_labels=1, **sizes)
-    bart, judge = BartForSequenceClassification(config).eval(), Judge.__new__(Judge)
+    bart, judge = BartForSequenceClassification(config).eval(), RewardModel.__new__(RewardModel)
     judge.context = Mock(**{"job.extras": {"reward_class": 0}})
     judge.tokenizer, judge.most_tokens = tokenizer, 99
     tokenizer.chat_template = "{{ tools[0].name }}{{ messages[-1].content }}<|end|>"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from workbench.config.document import Key, dotted
-from workbench.config.schema import Settings, Source
+from workbench.config.schema import Settings, SourceSettings
 from workbench.errors import WorkbenchError, nearest
 
 MOST_SHOWN = 10
@@ -33,7 +33,7 @@ def suggest_key(key: Key) -> str:
     if dotted(key) in keys:
         return "Nest it: the section on one line, and the key indented below."
     siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
-    siblings = siblings or list(Source.model_fields)
+    siblings = siblings or list(SourceSettings.model_fields)
     by_last_part = {known.rpartition(".")[2]: known for known in reversed(keys)}
     meant = {"learning_rate": "lr", "max_steps": "steps", "num_train_epochs": "epochs"}.get(name, name)
     if meant in by_last_part:

@@ -35,7 +35,7 @@ class Lora(Section):
     """true: the frozen base is held in 4 bits (NF4). Needs the 4bit extra."""
 
 
-class Dpo(Section):
+class DpoSettings(Section):
     beta: Positive = 0.1
     """The higher, the closer the model stays to where it started."""
     label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
@@ -88,7 +88,7 @@ def _compares(size: int) -> int:
     return size
 
 
-class Rollouts(Section):
+class RolloutSettings(Section):
     reward_model: Name | None = None
     """A reward run or any Hugging Face classifier, named as `model` is."""
     reward_label: str | Count | None = None
@@ -107,7 +107,7 @@ class Rollouts(Section):
     """Optimizer updates on each step's answers."""
 
 
-class Ppo(Rollouts):
+class PpoSettings(RolloutSettings):
     critic_lr: NonNegative | None = None
     """The critic's peak learning rate. null: train.lr."""
     reward_clip: Positive = 5.0
@@ -130,6 +130,6 @@ class Ppo(Rollouts):
     """The weight of that loss."""
 
 
-class Grpo(Rollouts):
+class GrpoSettings(RolloutSettings):
     group_size: Annotated[Count, AfterValidator(_compares)] = 8
     """Answers drawn for each prompt."""

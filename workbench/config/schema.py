@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
-from workbench.config.post_training import Dpo, Grpo, Lora, Ppo, Rollouts
+from workbench.config.post_training import DpoSettings, GrpoSettings, Lora, PpoSettings, RolloutSettings
 from workbench.config.values import (
     EMPTY_IS_MAPPING,
     LOWER_CASE,
@@ -41,7 +41,7 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-class Source(Section):
+class SourceSettings(Section):
     path: Name
     """A file, folder, glob or Hugging Face data set."""
     weight: Positive | None = None
@@ -56,7 +56,7 @@ def _bare_paths_as_sources(value: Any) -> Any:
     return value
 
 
-Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_bare_paths_as_sources)]
+Sources = Annotated[list[SourceSettings], Field(min_length=1), BeforeValidator(_bare_paths_as_sources)]
 
 
 def _rising(bounds: list[float]) -> list[float]:
@@ -133,7 +133,7 @@ class Train(Section):
     """The run fails after this many non-finite steps in a row."""
 
 
-class Samples(Section):
+class SampleSettings(Section):
     prompts: list[Name] = []
     """Prompts that are answered as training goes on. []: the first three of the held-out examples."""
     every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
@@ -183,10 +183,10 @@ class Settings(Section):
     data: Data = Data()
     train: Train = Train()
     lora: Lora = Lora()
-    dpo: Dpo = Dpo()
-    ppo: Ppo = Ppo()
-    grpo: Grpo = Grpo()
-    samples: Samples = Samples()
+    dpo: DpoSettings = DpoSettings()
+    ppo: PpoSettings = PpoSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    samples: SampleSettings = SampleSettings()
     monitor: Monitor = Monitor()
     deepspeed: DeepSpeed = DeepSpeed()
     launch: Launch = Launch()
@@ -194,7 +194,7 @@ class Settings(Section):
     """Name -> overrides of the keys above. They run in order."""
 
     @property
-    def rollouts(self) -> Rollouts | None:
+    def rollouts(self) -> RolloutSettings | None:
         """The objective's own section, if it learns from answers that it draws."""
         return {"ppo": self.ppo, "grpo": self.grpo}.get(self.objective)
 

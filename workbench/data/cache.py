@@ -11,11 +11,12 @@ from filelock import FileLock
 
 from workbench.config.project import Project
 from workbench.data.encoding import Encoder, Progress, open_reader
-from workbench.data.sources import Source
+from workbench.data.sources import DataSource
 from workbench.data.store import Store, is_whole
-from workbench.data.tokenizer import chosen_template, model_folder, tokenizer_files
+from workbench.data.tokenizer import chosen_template, tokenizer_files
 from workbench.errors import WorkbenchError
 from workbench.files import atomic
+from workbench.models.config import model_folder
 
 _SETTINGS = {"block_size", "encoding", "skip_bad_rows", "chat_template", "train_on_prompt", "too_long"}
 # A smaller source is read whole even for a preview, so that training finds it done.
@@ -35,7 +36,7 @@ def digest_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _digest_source(source: Source) -> str:
+def _digest_source(source: DataSource) -> str:
     files = [(file.name, digest_file(file.path)) for file in source.files]
     return digest([source.name, files, source.ignored, source.columns])
 
@@ -62,7 +63,7 @@ def _recipe(project: Project, model_files: Path) -> list[Any]:
 
 
 def load_stores(
-    project: Project, model: str, sources: list[Source], progress: Progress | None, most: int | None
+    project: Project, model: str, sources: list[DataSource], progress: Progress | None, most: int | None
 ) -> tuple[list[Store], Path]:
     """The sources' stores, and a tokenizer file that decodes them without transformers."""
     root, model_files = stores_folder(project.cache), model_folder(project, model)

@@ -6,11 +6,11 @@ from typing import Any
 
 from workbench.config.schema import Data
 from workbench.data.columns import Kind
-from workbench.data.report import Report
+from workbench.data.report import ReadingReport
 from workbench.data.rows import BadRow, Row
 from workbench.data.shapes import Chat
 from workbench.data.spans import Span, SpanFinder
-from workbench.data.store import Tokens, Writer, digest_of
+from workbench.data.store import StoreWriter, Tokens, digest_of
 from workbench.data.template import Template
 from workbench.data.turns import REASONING_KEYS, Message
 
@@ -23,8 +23,8 @@ class ChatEncoder:
         kind: Kind,
         settings: Data,
         block_size: int,
-        report: Report,
-        writer: Writer,
+        report: ReadingReport,
+        writer: StoreWriter,
     ) -> None:
         self._template, self._finder = template, SpanFinder(template)
         self._kind, self._settings, self._block_size = kind, settings, block_size

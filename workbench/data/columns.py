@@ -26,7 +26,7 @@ KNOWN = {name for names in NAMES.values() for name in names}
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMapping:
     kind: Kind
     paths: dict[str, tuple[str, ...]]
     """For each role its key, then any keys and list indices below that."""
@@ -67,7 +67,7 @@ def locate(name: object, keys: Sequence[str]) -> tuple[str, ...] | None:
     return None
 
 
-def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> Layout:
+def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> ColumnMapping:
     given = {
         role: path for role, name in columns.items() if name is not None and (path := locate(name, keys))
     }
@@ -89,7 +89,7 @@ def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> L
     for role in roles:
         if len(found.get(role, [])) > 1:
             raise BadRow(f"the {role} could be {' or '.join(repr(path[0]) for path in found[role])}")
-    return Layout(kind, {role: found[role][0] for role in roles if role in found})
+    return ColumnMapping(kind, {role: found[role][0] for role in roles if role in found})
 
 
 def _choose(

@@ -13,16 +13,17 @@ from workbench.config.project import Project
 from workbench.data.block_size import choose_block_size
 from workbench.data.chat_encoder import ChatEncoder
 from workbench.data.columns import Kind
-from workbench.data.importing import collecting_rarely
 from workbench.data.reading import Reader
-from workbench.data.report import DROPPED, Report
+from workbench.data.report import DROPPED, ReadingReport
 from workbench.data.rows import BadRow, Row, checked
-from workbench.data.sources import Source
-from workbench.data.store import Writer
+from workbench.data.sources import DataSource
+from workbench.data.store import StoreWriter
 from workbench.data.template import Template
 from workbench.data.text_encoder import TextEncoder
-from workbench.data.tokenizer import built_in_template, load_tokenizer, model_limits, opening_ids
+from workbench.data.tokenizer import built_in_template, load_tokenizer, opening_ids
 from workbench.errors import WorkbenchError
+from workbench.models.config import model_limits
+from workbench.models.lazy_transformers import collecting_rarely
 
 Progress = Callable[[str, int], None]
 """Called with a source's name and the examples made so far."""
@@ -30,8 +31,8 @@ Progress = Callable[[str, int], None]
 Rendered = list[tuple[Row, list[str], Any]]
 
 
-def open_reader(project: Project, source: Source) -> tuple[Reader, Report]:
-    report = Report(source.name, project.settings.data.skip_bad_rows)
+def open_reader(project: Project, source: DataSource) -> tuple[Reader, ReadingReport]:
+    report = ReadingReport(source.name, project.settings.data.skip_bad_rows)
     return Reader(source, project.settings.objective, report, project.short_floats), report
 
 
@@ -48,10 +49,10 @@ class Encoder:
         self.backend.no_padding()
         self.backend.no_truncation()
 
-    def encode(self, source: Source, folder: Path, progress: Progress | None, most: int | None) -> None:
+    def encode(self, source: DataSource, folder: Path, progress: Progress | None, most: int | None) -> None:
         """Write the source's store. With `most`, stop soon after that many examples."""
         reader, report = open_reader(self._project, source)
-        with Writer(folder) as writer, ThreadPoolExecutor(1) as pool, collecting_rarely():
+        with StoreWriter(folder) as writer, ThreadPoolExecutor(1) as pool, collecting_rarely():
             encoder = self._encoder_of(reader.kind, report, writer)
             # The tokenizer's threads work on one batch while this one renders the next.
             waiting: list[tuple[Rendered, Future[list[Any]]]] = []
@@ -85,7 +86,7 @@ class Encoder:
         }
         (folder / "facts.json").write_text(json.dumps(facts))
 
-    def _encoder_of(self, kind: Kind, report: Report, writer: Writer) -> Any:
+    def _encoder_of(self, kind: Kind, report: ReadingReport, writer: StoreWriter) -> Any:
         tokenizer, name = self._tokenizer, self._settings.chat_template
         is_plain = str(tokenizer.chat_template).endswith(built_in_template("plain"))
         if tokenizer.eos_token_id is None and (kind == "text" or is_plain):
@@ -103,7 +104,7 @@ class Encoder:
         template = Template(tokenizer, name, self._project.day)
         return ChatEncoder(tokenizer, template, kind, self._settings, self._block[0], report, writer)
 
-    def _check_vocabulary(self, source: Source, folder: Path) -> None:
+    def _check_vocabulary(self, source: DataSource, folder: Path) -> None:
         if self._vocabulary is None or len(self._tokenizer) <= self._vocabulary:
             return
         with (folder / "tokens.bin").open("rb") as file:
@@ -117,7 +118,7 @@ class Encoder:
                     )
 
 
-def _render(encoder: Any, batch: list[Row], report: Report) -> Rendered:
+def _render(encoder: Any, batch: list[Row], report: ReadingReport) -> Rendered:
     rendered = []
     for row in batch:
         try:
@@ -128,7 +129,7 @@ def _render(encoder: Any, batch: list[Row], report: Report) -> Rendered:
     return rendered
 
 
-def _write(encoder: Any, rendered: Rendered, tokenized: Future[list[Any]], report: Report) -> None:
+def _write(encoder: Any, rendered: Rendered, tokenized: Future[list[Any]], report: ReadingReport) -> None:
     encodings = iter(tokenized.result())
     for row, texts, spans in rendered:
         try:

@@ -96,7 +96,7 @@ def _emptiness(store: Store) -> WorkbenchError | None:
 
 def _load(project: Project, model: str, progress: Progress | None, most: int | None) -> Dataset:
     settings, data = project.settings, project.settings.data
-    entries = [schema.Source(path=data.train)] if isinstance(data.train, str) else data.train
+    entries = [schema.SourceSettings(path=data.train)] if isinstance(data.train, str) else data.train
     if len({entry.path for entry in entries}) < len(entries):
         fix = "List it once, and give it a larger weight."
         raise WorkbenchError("lists a source twice", where=project.where("data.train"), fix=fix)

@@ -8,12 +8,12 @@ from typing import Any
 
 from workbench.data import arrow_file
 from workbench.data.advice import advice
-from workbench.data.columns import Kind, Layout, listed, locate, recognise
+from workbench.data.columns import ColumnMapping, Kind, listed, locate, recognise
 from workbench.data.json_file import read_json
-from workbench.data.report import Report
+from workbench.data.report import ReadingReport
 from workbench.data.rows import BadRow, Passage, Row
 from workbench.data.shapes import shape
-from workbench.data.sources import FORMATS, Source
+from workbench.data.sources import FORMATS, DataSource
 from workbench.data.table_file import read_table
 from workbench.data.text_file import in_passages, read_text
 from workbench.errors import WorkbenchError, nearest
@@ -26,7 +26,9 @@ _MOST_UNUSED = 21
 
 
 class Reader:
-    def __init__(self, source: Source, objective: str, report: Report, short_floats: bool = True) -> None:
+    def __init__(
+        self, source: DataSource, objective: str, report: ReadingReport, short_floats: bool = True
+    ) -> None:
         self._source, self._objective, self._report = source, objective, report
         self._short_floats = short_floats
         self._layout = lru_cache(256)(self._recognise)
@@ -53,7 +55,7 @@ class Reader:
             reader = readers.get(FORMATS[file.suffix])
             yield from reader(file) if reader else read_table(file, source.columns, self._report)
 
-    def _recognise(self, keys: tuple[str, ...]) -> Layout:
+    def _recognise(self, keys: tuple[str, ...]) -> ColumnMapping:
         layout = recognise(keys, self._source.columns, self._objective)
         self._used_keys |= {path[0] for path in layout.paths.values()}
         if len(self._unused) < _MOST_UNUSED:

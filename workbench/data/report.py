@@ -23,7 +23,7 @@ WARNINGS = {
 DROPPED = ("too_long", "nothing_left", "empty", "skipped")
 
 
-class Report:
+class ReadingReport:
     def __init__(self, name: str, skip_bad_rows: bool) -> None:
         self.name = name
         self.skip_bad_rows = skip_bad_rows

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.data import turns
-from workbench.data.columns import Layout
+from workbench.data.columns import ColumnMapping
 from workbench.data.rows import BadRow, Passage, checked
 from workbench.data.turns import Message, as_text
 
@@ -24,7 +24,7 @@ class Chat:
     reference: str | None = None
 
 
-def shape(fields: dict[str, Any], layout: Layout) -> Passage | Chat:
+def shape(fields: dict[str, Any], layout: ColumnMapping) -> Passage | Chat:
     values = layout.values(fields)
     if layout.kind == "text":
         return Passage(checked(as_text(values["text"], "the text")))

@@ -31,7 +31,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     files: list[DataFile]
     columns: dict[Any, Any]
@@ -40,18 +40,18 @@ class Source:
     """A `datasets.Dataset`, whose Arrow files are then the `files`."""
 
 
-def find_source(project: Project, key: str, name: str, columns: dict[Any, Any]) -> Source:
+def find_source(project: Project, key: str, name: str, columns: dict[Any, Any]) -> DataSource:
     path, where = project.path(name), project.where(key)
     if hub.is_data_set(project, name):
         rows = hub.load(project, name, where, for_evaluation=key == "data.eval")
         arrow_files = [DataFile(Path(entry["filename"]), name) for entry in rows.cache_files]
-        return Source(name, arrow_files, columns, hub_rows=rows)
+        return DataSource(name, arrow_files, columns, hub_rows=rows)
     if os.path.isfile(path):
         file = DataFile(path, name, project.settings.data.encoding)
         if file.suffix not in FORMATS:
             fix = f"{_READS} Save a spreadsheet as CSV UTF-8; rename a file that is one of these."
             raise WorkbenchError("its ending is not that of a data file", where=name, fix=fix)
-        return Source(name, [file], columns)
+        return DataSource(name, [file], columns)
     is_folder = os.path.isdir(path)
     pattern = os.path.join(glob.escape(name), "**") if is_folder else name
     matches = glob.glob(os.path.expanduser(pattern), root_dir=project.root, recursive=True)
@@ -65,7 +65,7 @@ def find_source(project: Project, key: str, name: str, columns: dict[Any, Any]) 
         else:
             ignored.append(found)
     if files:
-        return Source(name, files, columns, ignored)
+        return DataSource(name, files, columns, ignored)
     if is_folder or matches:
         raise WorkbenchError(f"{name} holds no data files", where=where, fix=_READS)
     if os.path.exists(path):

@@ -56,7 +56,7 @@ def digest_of(*parts: Any) -> int:
     return int.from_bytes(hasher.digest())
 
 
-class Writer(ExitStack):
+class StoreWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._out = {

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from workbench.data.columns import count_known, normal
-from workbench.data.report import Report
+from workbench.data.report import ReadingReport
 from workbench.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, too_large
 from workbench.data.sources import DataFile
 from workbench.data.text_file import bounded_lines, open_text
@@ -19,7 +19,7 @@ HEADER_WITHIN_ROWS = 20
 Record = tuple[int, list[str]]
 
 
-def read_table(file: DataFile, columns: dict[Any, Any], report: Report) -> Iterator[Row]:
+def read_table(file: DataFile, columns: dict[Any, Any], report: ReadingReport) -> Iterator[Row]:
     delimiter, above, (header_line, header) = _find_header(file, columns)
     records = _records(file, delimiter, quoted=delimiter != "\t" or _tabs_are_quoted(file, report))
     names = [name.strip() for name in header]
@@ -99,7 +99,7 @@ def _find_header(file: DataFile, columns: dict[Any, Any]) -> tuple[str, int, Rec
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _tabs_are_quoted(file: DataFile, report: Report) -> bool:
+def _tabs_are_quoted(file: DataFile, report: ReadingReport) -> bool:
     """Spreadsheets quote a cell that needs it, and most scripts never do. Only the whole file tells which."""
     widths, has_open_cell, has_reason, has_quotes = set(), False, False, False
     for index, (_, cells) in enumerate(_records(file, "\t", quoted=False)):

@@ -5,15 +5,15 @@ from array import array
 from bisect import bisect_left
 from typing import Any
 
-from workbench.data.report import Report
+from workbench.data.report import ReadingReport
 from workbench.data.rows import Passage, Row
-from workbench.data.store import Tokens, Writer, digest_of
+from workbench.data.store import StoreWriter, Tokens, digest_of
 from workbench.data.template import special_tokens
 
 
 class TextEncoder:
     def __init__(
-        self, tokenizer: Any, opening: list[int], block_size: int, report: Report, writer: Writer
+        self, tokenizer: Any, opening: list[int], block_size: int, report: ReadingReport, writer: StoreWriter
     ) -> None:
         self._backend, self._opening, self._eos = tokenizer.backend_tokenizer, opening, tokenizer.eos_token_id
         self._special = special_tokens(tokenizer)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import transformers
 
-from workbench.doctor.report import TORCH, Probe
+from workbench.doctor.report import TORCH, AttentionProbe
 from workbench.doctor.trial import first_line, is_out_of_memory
 from workbench.doctor.watch import FORWARD, Watch
-from workbench.worker.attention import PACKED
-from workbench.worker.loading import torch_dtype
+from workbench.nn.attention import PACKED
+from workbench.nn.loading import torch_dtype
 
 PADDINGS = {"none": [1, 1, 1, 1], "right": [1, 1, 0, 0], "left": [0, 0, 1, 1], "all": [0, 0, 0, 0]}
 _ON_GPUS = ("flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
@@ -66,10 +66,10 @@ def _watched(attend: Attend, model: torch.nn.Module, rows: torch.Tensor) -> tupl
     return ("ok",) if padded else ("nan", first and first.module) if whole else None
 
 
-def _probe(attend: Attend, model: torch.nn.Module, *labels: str) -> list[Probe]:
+def _probe(attend: Attend, model: torch.nn.Module, *labels: str) -> list[AttentionProbe]:
     rows = torch.tensor(list(PADDINGS.values()), dtype=torch.bool, device=next(model.parameters()).device)
     implementation, dtype, mask = labels
-    found = partial(Probe, implementation, dtype, mask)
+    found = partial(AttentionProbe, implementation, dtype, mask)
     sides = list(PADDINGS)[1:]
     with suppress(Exception):  # one pass will do, unless there is a fault to find
         if attend(rows).all():
@@ -87,7 +87,7 @@ def _switch(model: Any, implementation: str) -> None:
     transformers.logging.set_verbosity(verbosity)
 
 
-def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[Probe]:
+def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[AttentionProbe]:
     """The implementation in use comes first. The model is left with the last."""
     own = model.config._attn_implementation.replace(PACKED, "sdpa")
     tokens = torch.tensor(np.resize(ids, (1, len(PADDINGS["none"]))), device=model.device)
@@ -100,7 +100,7 @@ def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[Probe]:
                 yield from _probe(partial(_own, model.base_model, tokens, mask), model, name, dtype, mask)
 
 
-def probe_torch(dtype: str, device: torch.device) -> Iterator[Probe]:
+def probe_torch(dtype: str, device: torch.device) -> Iterator[AttentionProbe]:
     kind = torch_dtype(dtype)
     torch.manual_seed(0)
     layer = torch.nn.MultiheadAttention(16, 1, batch_first=True).to(device, kind)
@@ -119,7 +119,7 @@ def probe_torch(dtype: str, device: torch.device) -> Iterator[Probe]:
         yield from _probe(partial(attend, mask), layer, TORCH, dtype, mask)
 
 
-def blame_fills(probes: list[Probe], in_fp32: list[Probe]) -> list[Probe]:
+def blame_fills(probes: list[AttentionProbe], in_fp32: list[AttentionProbe]) -> list[AttentionProbe]:
     """NaN where a position sees only padding, and none in fp32: the fill, or a score plus it, became -inf."""
     passed = {(p.implementation, p.mask, p.padding) for p in in_fp32 if p.result == "ok"}
     return [

@@ -9,10 +9,10 @@ import numpy as np
 
 from workbench.data.dataset import IGNORED, Example
 from workbench.doctor.training import Training
-from workbench.doctor.trial import Pass
+from workbench.doctor.trial import TrialBatch
 from workbench.ds.plan import Plan
-from workbench.worker.batches import count_tokens, split
-from workbench.worker.sampling import Answer, sample
+from workbench.nn.batches import count_tokens, split_micro_batches
+from workbench.nn.generation import Completion, sample
 
 BATCHES, ANSWER_TOKENS, PROMPTS = 4, 32, 8
 WORK = {"cpu": 1.8e11, "cuda": 1e14}
@@ -21,17 +21,19 @@ WORK = {"cpu": 1.8e11, "cuda": 1e14}
 
 @dataclass(frozen=True)
 class Batches:
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[TrialBatch] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
 
-    def add(self, batch: Pass, examples: Sequence[Example]) -> None:
+    def add(self, batch: TrialBatch, examples: Sequence[Example]) -> None:
         self.passes.append(batch)
         self.examples.extend(examples)
 
 
 def groups(training: Training, step: Sequence[Example], plan: Plan, rank: int) -> list[list[Example]]:
     return [
-        [step[index] for index in chosen] for chosen in split(step, plan, rank, training.is_packed) if chosen
+        [step[index] for index in chosen]
+        for chosen in split_micro_batches(step, plan, rank, training.is_packed)
+        if chosen
     ]
 
 
@@ -43,7 +45,9 @@ def answered(training: Training, model: Any, prompts: Sequence[Example]) -> list
     block_size, stops = (dataset.block_size, dataset.stop_token_ids) if dataset else (1024, [])
     most = min(rollouts.max_new_tokens, ANSWER_TOKENS)
     answers = [
-        Answer(prompt.input_ids, min(most, block_size - len(prompt.input_ids)), np.random.RandomState(number))
+        Completion(
+            prompt.input_ids, min(most, block_size - len(prompt.input_ids)), np.random.RandomState(number)
+        )
         for number, prompt in enumerate(prompts)
     ]
     for start in range(0, len(answers), PROMPTS):

@@ -17,7 +17,7 @@ MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
-class Row:
+class RowTrial:
     example: Example
     fails: bool
     """On its own, in the run's dtype, with no loss scale."""
@@ -34,7 +34,7 @@ class Evidence:
     fails_unscaled: bool
     is_partial: bool
     """Under ppo and grpo only the policy is replayed."""
-    rows: list[Row]
+    rows: list[RowTrial]
     """The step's, and a few others of the data."""
     losses: list[tuple[float, float]]
     """Some rows' in fp32: with the weights that the run started from, and with its last ones."""

@@ -12,12 +12,13 @@ from workbench.config.project import Override, Project
 from workbench.data.dataset import Dataset, Example, open_dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
-from workbench.data.tokenizer import load_tokenizer, model_config, model_limits, opening_ids
+from workbench.data.tokenizer import load_tokenizer, opening_ids
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.launch.recorded import as_trained, starting_model
+from workbench.models.config import model_config, model_limits
 from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
+from workbench.models.recorded import as_trained, starting_model
 from workbench.runs.job import Job
 from workbench.runs.layout import Run, read_json
 

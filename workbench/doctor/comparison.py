@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.doctor.report import ModuleFigures
 from workbench.doctor.trial import Trial, faint
-from workbench.doctor.watch import FORWARD, Kind, Reading
+from workbench.doctor.watch import FORWARD, Kind, TensorReading
 from workbench.dtypes import DTYPES
 
 STARVED = 0.25
@@ -16,7 +16,7 @@ STARVED = 0.25
 
 
 @dataclass
-class Tally:
+class ErrorSums:
     """Sums over whole tensors, estimated from their samples."""
 
     size: float = 0.0
@@ -25,7 +25,7 @@ class Tally:
     nonzero: float = 0.0
     zeroed: float = 0.0
 
-    def add(self, exact: Reading, rounded: Reading, scale: float) -> None:
+    def add(self, exact: TensorReading, rounded: TensorReading, scale: float) -> None:
         if exact.sample is None or rounded.sample is None or exact.count != rounded.count:
             return  # an expert's tokens differ between dtypes
         truth, found = exact.sample.astype(float), rounded.sample.astype(float) / scale
@@ -53,14 +53,14 @@ class Tally:
         return self.lost > STARVED * self.size
 
 
-class Comparison:
+class DtypeComparison:
     def __init__(self, reference: Trial, trial: Trial, dtype: str) -> None:
         self.largest = DTYPES[dtype].largest
         self.peaks: dict[str, float] = {}
         """In the order in which the modules first have a value."""
-        self.tallies: dict[Kind, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+        self.tallies: dict[Kind, dict[str, ErrorSums]] = defaultdict(lambda: defaultdict(ErrorSums))
         """Each kind in the order of computation."""
-        self.gradient = Tally()
+        self.gradient = ErrorSums()
         self.tightest: tuple[float, str | None] = (0.0, None)
         """The highest peak, and the first module to reach it."""
         self._faint = {r.module for r in faint(reference, trial.scale, dtype) if r.kind == "input_gradient"}
@@ -102,8 +102,8 @@ class Comparison:
 
     def figures(self) -> dict[str, ModuleFigures]:
         def of(module: str) -> ModuleFigures:
-            output = self.tallies["output"].get(module, Tally())
-            weights = self.tallies["weight_gradient"].get(module, Tally())
+            output = self.tallies["output"].get(module, ErrorSums())
+            weights = self.tallies["weight_gradient"].get(module, ErrorSums())
             peak = self.peaks.get(module)
             return ModuleFigures(peak, self.headroom(peak), output.error, weights.error, weights.underflow)
 

@@ -9,14 +9,14 @@ from workbench.doctor import attention, machine, masks
 from workbench.doctor import verdict as verdicts
 from workbench.doctor.batches import Batches, first_batches
 from workbench.doctor.case import Case
-from workbench.doctor.comparison import Comparison
-from workbench.doctor.report import Probe, Report, Verdict
+from workbench.doctor.comparison import DtypeComparison
+from workbench.doctor.report import AttentionProbe, DoctorReport, Verdict
 from workbench.doctor.training import Training
 from workbench.doctor.trial import Scaling, Trial, faint, run_trial, settle
 from workbench.doctor.verdict import Problem
 from workbench.dtypes import DTYPES
 from workbench.findings import Finding
-from workbench.worker.batches import count_tokens
+from workbench.nn.batches import count_tokens
 
 NEW_HEAD_SIZE = 1e-3  # what some tens of Adam's steps make of zero
 Say = Callable[[str], None]
@@ -36,7 +36,7 @@ class Examination:
         self.training, self.choose = training, choose
         self.verdicts: dict[str, Verdict] = {}
         self.problems: dict[str, list[Problem]] = {}
-        self.probes: list[Probe] = []
+        self.probes: list[AttentionProbe] = []
         self.has_new_head = False
 
     def run(self, say: Say) -> None:
@@ -52,7 +52,7 @@ class Examination:
             self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
             self.reference = run_trial(model, self.batches.passes)
         trial, scaling = self._trial(dtype, model)
-        comparison = Comparison(self.reference, trial, dtype)
+        comparison = DtypeComparison(self.reference, trial, dtype)
         found = verdicts.problems(dtype, comparison, trial, scaling)
         if all(problem.level != "error" for problem in found) and scaling.start < trial.scale:
             found += self._while_climbing(dtype, model, scaling, trial.scale)
@@ -75,7 +75,9 @@ class Examination:
     ) -> list[Problem]:
         if not faint(self.reference, scaling.start, dtype):
             return []
-        at_start = Comparison(self.reference, run_trial(model, self.batches.passes, scaling.start), dtype)
+        at_start = DtypeComparison(
+            self.reference, run_trial(model, self.batches.passes, scaling.start), dtype
+        )
         return list(filter(None, [verdicts.slow_start(dtype, at_start, scaling, top)]))
 
     def findings(self, used: str | None, other: str | None) -> Iterator[Finding]:
@@ -100,7 +102,7 @@ class Examination:
             judge = settings.rollouts.reward_model and "Examine the reward model with `wb doctor` too."
             yield Finding("note", "objective", message, judge or "")
 
-    def report(self, used: str | None) -> Report:
+    def report(self, used: str | None) -> DoctorReport:
         """`used` is the project's dtype. Another's fault is only a warning."""
         case, hardware = self.training.case, self.training.hardware
         device = "GPU" if hardware.gpus else "CPU"
@@ -115,7 +117,7 @@ class Examination:
             *machine.findings(here, self.trained, self.training.plan.dtype, kept),
             *self.findings(used, other),
         ]
-        return Report(
+        return DoctorReport(
             model=case.name,
             data=case.source,
             objective=self.training.settings.objective,
@@ -130,7 +132,7 @@ class Examination:
         )
 
 
-def examine(case: Case, say: Say, batches: int | None = None) -> Report:
+def examine(case: Case, say: Say, batches: int | None = None) -> DoctorReport:
     training = Training(case)
     examination = Examination(training, partial(first_batches, training, batches))
     examination.run(say)

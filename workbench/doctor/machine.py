@@ -12,9 +12,9 @@ import psutil
 import torch
 
 from workbench.doctor.report import Machine
-from workbench.ds.hardware import Hardware
 from workbench.dtypes import DTYPES
 from workbench.findings import Finding
+from workbench.hardware import Hardware
 
 _LIBRARIES = ("torch", "deepspeed", "transformers")
 _STATE_BYTES = 12  # fp32 masters and Adam's two moments

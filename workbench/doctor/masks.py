@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from workbench.doctor.report import TORCH, Probe
+from workbench.doctor.report import TORCH, AttentionProbe
 from workbench.doctor.verdict import Problem
 from workbench.findings import Finding, Level
 
@@ -10,7 +10,7 @@ _WHAT = {"nan": "gives NaN", "fill overflows": "overflows the mask's fill", "rej
 _SIDES = {"right": "padded on the right", "left": "padded on the left", "all": "that is all padding"}
 
 
-def _consequence(probe: Probe, in_use: str, samples_to_train: bool) -> tuple[Level, str]:
+def _consequence(probe: AttentionProbe, in_use: str, samples_to_train: bool) -> tuple[Level, str]:
     if (probe.implementation, probe.mask) != (in_use, "boolean") or probe.padding == "all":
         return "note", "wb does not run it that way"
     if probe.padding == "right" or samples_to_train:
@@ -18,7 +18,7 @@ def _consequence(probe: Probe, in_use: str, samples_to_train: bool) -> tuple[Lev
     return "warning", "Training does not pad that way, but sampling does"
 
 
-def problems(probes: list[Probe], samples_to_train: bool) -> list[Problem]:
+def problems(probes: list[AttentionProbe], samples_to_train: bool) -> list[Problem]:
     """The worst of each implementation, for one dtype's probes."""
     own = [probe for probe in probes if probe.implementation != TORCH]
     failed = [probe for probe in own if probe.result != "ok"]
@@ -40,7 +40,7 @@ def problems(probes: list[Probe], samples_to_train: bool) -> list[Problem]:
     return list(found.values())
 
 
-def torch_findings(probes: list[Probe]) -> Iterator[Finding]:
+def torch_findings(probes: list[AttentionProbe]) -> Iterator[Finding]:
     dtypes: dict[tuple[str, str], dict[str, None]] = {}
     for probe in probes:
         if probe.implementation == TORCH and probe.result != "ok":

@@ -11,20 +11,20 @@ import torch
 from workbench.config.project import Override
 from workbench.data.dataset import Example
 from workbench.doctor.batches import Batches, answered, groups
-from workbench.doctor.blame import Evidence, Row, blame
+from workbench.doctor.blame import Evidence, RowTrial, blame
 from workbench.doctor.case import Case, cached_dataset, project_of
-from workbench.doctor.comparison import Comparison
+from workbench.doctor.comparison import DtypeComparison
 from workbench.doctor.examine import Examination, Say
-from workbench.doctor.report import TORCH, Replay, Report
+from workbench.doctor.report import TORCH, DoctorReport, Replay
 from workbench.doctor.training import Training, log_probs
 from workbench.doctor.trial import Trial, run_trial
 from workbench.ds.plan import Plan
 from workbench.errors import WorkbenchError
-from workbench.launch.recorded import starting_model
+from workbench.models.recorded import starting_model
+from workbench.nn.batches import collate
+from workbench.nn.failed_step import FailedStep
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
-from workbench.worker.batches import collate
-from workbench.worker.postmortem import FailedStep
 
 OTHER_ROWS, MOST_FAILING_ROWS, ROWS_WEIGHED, MOST_BATCHES = 8, 32, 16, 3
 
@@ -37,7 +37,7 @@ class _Repeat:
         self.failed, self.passed = Batches(), Batches()
         self.module: str | None = None
         self.fails_unscaled, self.loss = False, 0.0
-        self.rows: list[Row] = []
+        self.rows: list[RowTrial] = []
 
     def run(self, model: Any) -> None:
         training, dataset = self.training, self.training.case.dataset
@@ -64,7 +64,7 @@ class _Repeat:
             kept.add(batch, group)
         if not trial.fault:
             headroom = self._headroom(trial)
-            self.rows += [Row(example, False, headroom) for example in group]
+            self.rows += [RowTrial(example, False, headroom) for example in group]
             return
         self.module = self.module or trial.fault.module
         with torch.random.fork_rng():  # the next pass must draw the dropout that it drew in the run
@@ -75,14 +75,14 @@ class _Repeat:
 
     def _alone(self, model: Any, example: Example) -> None:
         trial = run_trial(model, [self.training.as_pass([example], self.examples)])
-        self.rows.append(Row(example, bool(trial.fault), self._headroom(trial)))
+        self.rows.append(RowTrial(example, bool(trial.fault), self._headroom(trial)))
 
     def _headroom(self, trial: Trial) -> float:
-        return Comparison(trial, trial, self.training.plan.dtype).least_headroom
+        return DtypeComparison(trial, trial, self.training.plan.dtype).least_headroom
 
 
 @torch.no_grad()
-def _losses(training: Training, rows: Sequence[Row], model: Any) -> list[float]:
+def _losses(training: Training, rows: Sequence[RowTrial], model: Any) -> list[float]:
     """Measures of health, which DPO's own loss is not, and nor is a model's surprise at its own answers."""
     found = []
     for example in (row.example for row in rows):
@@ -97,7 +97,7 @@ def _losses(training: Training, rows: Sequence[Row], model: Any) -> list[float]:
     return found
 
 
-def replay(run: Run, overrides: Sequence[Override], say: Say) -> Report:
+def replay(run: Run, overrides: Sequence[Override], say: Say) -> DoctorReport:
     project, job = project_of(run, overrides)
     step, reader = FailedStep.read(run), RunReader(run)
     start = None

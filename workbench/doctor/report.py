@@ -43,7 +43,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Probe:
+class AttentionProbe:
     implementation: str
     dtype: str
     mask: str
@@ -79,7 +79,7 @@ class Replay:
 
 
 @dataclass
-class Report:
+class DoctorReport:
     model: str
     data: str
     objective: str
@@ -87,7 +87,7 @@ class Report:
     tokens: int
     machine: Machine
     dtypes: dict[str, Verdict]
-    attention: list[Probe]
+    attention: list[AttentionProbe]
     recommended: str | None
     recommendation: str
     findings: list[Finding]

@@ -13,22 +13,22 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from workbench.data.dataset import Example
-from workbench.data.tokenizer import model_config
 from workbench.doctor.case import Case
-from workbench.doctor.trial import Pass, Scaling, first_line, is_out_of_memory
-from workbench.ds.hardware import detect
+from workbench.doctor.trial import Scaling, TrialBatch, first_line, is_out_of_memory
 from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError
+from workbench.hardware import detect
+from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.worker import forward, loading, losses
-from workbench.worker.batches import Batch, collate, count_labels
-from workbench.worker.emulation import sums_in_fp32
+from workbench.nn import forward, loading, losses
+from workbench.nn.batches import MicroBatch, collate, count_labels
+from workbench.nn.emulation import sums_in_fp32
 
 T = TypeVar("T")
 
 
-def log_probs(model: Any, batch: Batch) -> torch.Tensor:
+def log_probs(model: Any, batch: MicroBatch) -> torch.Tensor:
     """Through the head's own forward, which training passes by, so that the hooks see it."""
     if batch.is_packed:
         hidden = model.base_model(**batch.inputs, use_cache=False).last_hidden_state[0, batch.predicting]
@@ -124,6 +124,6 @@ class Training:
         chosen, rejected = (dpo.beta * (sums - sums.detach())).view(-1, 2).T
         return losses.preference(chosen - rejected, dpo.label_smoothing).sum().float()
 
-    def as_pass(self, examples: Sequence[Example], step: Sequence[Example]) -> Pass:
+    def as_pass(self, examples: Sequence[Example], step: Sequence[Example]) -> TrialBatch:
         factor = self.plan.world_size / max(self.terms(step), 1)
-        return Pass(partial(self.loss_sum, examples), self.terms(examples), factor)
+        return TrialBatch(partial(self.loss_sum, examples), self.terms(examples), factor)

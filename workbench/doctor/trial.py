@@ -8,9 +8,9 @@ from functools import cache
 
 import torch
 
-from workbench.doctor.watch import FORWARD, Reading, Watch
+from workbench.doctor.watch import FORWARD, TensorReading, Watch
 from workbench.dtypes import DTYPES
-from workbench.worker.loading import torch_dtype
+from workbench.nn.loading import torch_dtype
 
 SAMPLE_SIZE = 8192
 """Elements kept of each tensor, shared out among the batches."""
@@ -18,7 +18,7 @@ _MASK_FILL = 1e38
 
 
 @dataclass(frozen=True)
-class Pass:
+class TrialBatch:
     loss_sum: Callable[[torch.nn.Module], torch.Tensor]
     terms: int
     """The supervised tokens, or pairs, in that sum."""
@@ -42,7 +42,7 @@ class Trial:
     fault: Fault | None = None
 
     @property
-    def readings(self) -> list[Reading]:
+    def readings(self) -> list[TensorReading]:
         return [reading for watch in self.watches for reading in watch.readings.values()]
 
     @property
@@ -61,7 +61,10 @@ def first_line(error: Exception) -> str:
 
 
 def run_trial(
-    model: torch.nn.Module, passes: Sequence[Pass], scale: float = 1.0, masks: frozenset[str] = frozenset()
+    model: torch.nn.Module,
+    passes: Sequence[TrialBatch],
+    scale: float = 1.0,
+    masks: frozenset[str] = frozenset(),
 ) -> Trial:
     """It ends at the first batch for which training would skip the step."""
     trial, terms = Trial(scale), max(sum(batch.terms for batch in passes), 1)
@@ -131,7 +134,7 @@ def settle(attempt: Callable[[float], Trial], scaling: Scaling, reference: Trial
     return attempt(scales[bisect_left(scales, True, lo=2, key=is_final)])
 
 
-def faint(reference: Trial, scale: float, dtype: str) -> list[Reading]:
+def faint(reference: Trial, scale: float, dtype: str) -> list[TensorReading]:
     """The gradients that lie wholly below the dtype's normal numbers at this scale."""
     smallest = torch.finfo(torch_dtype(dtype)).smallest_normal
     return [r for r in reference.readings if r.kind not in FORWARD and 0 < r.peak * scale < smallest]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from workbench.doctor.comparison import Comparison
+from workbench.doctor.comparison import DtypeComparison
 from workbench.doctor.report import Verdict, power
 from workbench.doctor.trial import Fault, Scaling, Trial
 from workbench.dtypes import DTYPES
@@ -32,7 +32,7 @@ class Problem:
         return Finding(level, self.module, self.message, self.fix or switch)
 
 
-def _fault(fault: Fault, dtype: str, comparison: Comparison, trial: Trial, scaling: Scaling) -> Problem:
+def _fault(fault: Fault, dtype: str, comparison: DtypeComparison, trial: Trial, scaling: Scaling) -> Problem:
     module, skipped = fault.module, "Training would skip every such step."
     if fault.stage == "raised":
         is_fill = "without overflow" in fault.detail
@@ -53,7 +53,7 @@ def _fault(fault: Fault, dtype: str, comparison: Comparison, trial: Trial, scali
     return Problem("error", module, "not finite", f"is the first that is not finite in {dtype}. {skipped}")
 
 
-def _underflow(comparison: Comparison) -> tuple[str, str] | None:
+def _underflow(comparison: DtypeComparison) -> tuple[str, str] | None:
     """The module in which gradients vanish, and the harm."""
     if not (starved := comparison.starved):
         return None
@@ -62,7 +62,7 @@ def _underflow(comparison: Comparison) -> tuple[str, str] | None:
     return origin, f"{starved[0]}{others} would hardly learn, and no step would be skipped to show it"
 
 
-def _inaccuracy(dtype: str, comparison: Comparison, trial: Trial, scaling: Scaling) -> Problem | None:
+def _inaccuracy(dtype: str, comparison: DtypeComparison, trial: Trial, scaling: Scaling) -> Problem | None:
     if DTYPES[dtype].loss_scaling and (underflow := _underflow(comparison)):
         message = (
             f"gradients underflow {dtype} here at {power(trial.scale)}, the highest loss scale that the run "
@@ -79,7 +79,7 @@ def _inaccuracy(dtype: str, comparison: Comparison, trial: Trial, scaling: Scali
     return Problem("warning" if error < WRONG_GRADIENT else "error", module, "gradients are wrong", message)
 
 
-def _tightness(dtype: str, comparison: Comparison) -> Problem | None:
+def _tightness(dtype: str, comparison: DtypeComparison) -> Problem | None:
     peak, module = comparison.tightest
     if module is None or not 1 <= (room := comparison.least_headroom) < NOTABLE_HEADROOM:
         return None
@@ -87,7 +87,7 @@ def _tightness(dtype: str, comparison: Comparison) -> Problem | None:
     return Problem("warning" if room < THIN_HEADROOM else "note", module, "little headroom", message)
 
 
-def slow_start(dtype: str, at_start: Comparison, scaling: Scaling, settled: float) -> Problem | None:
+def slow_start(dtype: str, at_start: DtypeComparison, scaling: Scaling, settled: float) -> Problem | None:
     if not (underflow := _underflow(at_start)):
         return None
     message = (
@@ -98,13 +98,13 @@ def slow_start(dtype: str, at_start: Comparison, scaling: Scaling, settled: floa
     return Problem("warning", underflow[0], "starts by underflowing", message, fix)
 
 
-def problems(dtype: str, comparison: Comparison, trial: Trial, scaling: Scaling) -> list[Problem]:
+def problems(dtype: str, comparison: DtypeComparison, trial: Trial, scaling: Scaling) -> list[Problem]:
     if trial.fault:
         return [_fault(trial.fault, dtype, comparison, trial, scaling)]
     return list(filter(None, [_inaccuracy(dtype, comparison, trial, scaling), _tightness(dtype, comparison)]))
 
 
-def verdict(dtype: str, comparison: Comparison, trial: Trial, found: list[Problem]) -> Verdict:
+def verdict(dtype: str, comparison: DtypeComparison, trial: Trial, found: list[Problem]) -> Verdict:
     errors = [problem for problem in found if problem.level == "error"]
     worst = [*errors, *(problem for problem in found if problem.level == "warning")]
     return Verdict(

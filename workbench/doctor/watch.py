@@ -17,7 +17,7 @@ ROOT = "(model)"
 
 
 @dataclass(frozen=True)
-class Reading:
+class TensorReading:
     module: str
     kind: Kind
     count: int
@@ -49,7 +49,7 @@ class Watch(ExitStack):
     def __init__(self, model: torch.nn.Module, sample_size: int) -> None:
         super().__init__()
         self.sample_size = sample_size
-        self.readings: dict[tuple[str, Kind, int], Reading] = {}
+        self.readings: dict[tuple[str, Kind, int], TensorReading] = {}
         """In the order of computation, by a key that is the same in every dtype."""
         self._calls: Counter[tuple[str, Kind]] = Counter()
         self._open: list[str] = []
@@ -67,7 +67,7 @@ class Watch(ExitStack):
         """The innermost module that has begun and not ended, as after an exception."""
         return self._open[-1] if self._open else ROOT
 
-    def first_not_finite(self, *kinds: Kind, ignoring: frozenset[str] = frozenset()) -> Reading | None:
+    def first_not_finite(self, *kinds: Kind, ignoring: frozenset[str] = frozenset()) -> TensorReading | None:
         chosen = (r for r in self.readings.values() if r.kind in kinds and r.module not in ignoring)
         return next((reading for reading in chosen if not math.isfinite(reading.peak)), None)
 
@@ -88,7 +88,7 @@ class Watch(ExitStack):
             norm = torch.linalg.vector_norm(tensor).item()
         least, most = tensor.aminmax()
         peak = max(most.item(), -least.item())  # both are NaN if either is
-        self.readings[key] = Reading(module, kind, tensor.numel(), peak, sample, norm)
+        self.readings[key] = TensorReading(module, kind, tensor.numel(), peak, sample, norm)
 
     def _enter(self, name: str, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if (given := _first_tensor(args or kwargs.get("hidden_states"))) is not None:

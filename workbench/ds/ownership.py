@@ -6,8 +6,8 @@ from typing import Any
 
 from workbench.config.project import Project
 from workbench.ds.plan import Plan
-from workbench.ds.schedule import warmup_steps
 from workbench.dtypes import DTYPES
+from workbench.schedule import warmup_steps
 
 SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 

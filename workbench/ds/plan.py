@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from workbench.config.project import Project
-from workbench.ds.hardware import Hardware
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.hardware import Hardware
 
 AUTO_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 """Larger passes are no faster. ds/fitting.py lowers these until the run fits."""

@@ -8,11 +8,11 @@ from workbench.config.document import Key, dotted, put
 from workbench.config.project import Project
 from workbench.ds import templating
 from workbench.ds.additions import OVERRIDES, Additions, additions_of, entries, is_auto, leaves
-from workbench.ds.check import check
+from workbench.ds.lint.check import check
+from workbench.ds.lint.reading import AUTO, ParsedConfig
+from workbench.ds.lint.rules import SAVES_NOTHING
 from workbench.ds.ownership import claims, conflicts
 from workbench.ds.plan import Plan
-from workbench.ds.reading import AUTO, Reading
-from workbench.ds.rules import SAVES_NOTHING
 from workbench.dtypes import DTYPES, canonical
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -98,7 +98,7 @@ def _misspelt(unused: dict[Key, Any], config: dict[str, Any], additions: Additio
             put(tree, key, value)
     return [
         placed
-        for finding in Reading(tree).findings
+        for finding in ParsedConfig(tree).findings
         if finding.level == "error" and finding.where not in map(dotted, dict(entries(config)))
         if (placed := additions.placed(finding))
     ]

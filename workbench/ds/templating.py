@@ -9,7 +9,7 @@ from jinja2 import PackageLoader, StrictUndefined, Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from workbench.config.document import MAX_DEPTH
-from workbench.ds import json_file
+from workbench.ds.lint import json_file
 from workbench.errors import WorkbenchError
 from workbench.files import MAX_SETTINGS_BYTES, read_settings_text
 

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from workbench.integrations.describe import describe
 from workbench.integrations.ending import TrainCall, end_the_broken
-from workbench.integrations.writer import Writer
+from workbench.integrations.writer import ExternalRunWriter
 from workbench.runs.job import Job
 from workbench.runs.outcome import Outcome
 
@@ -45,14 +45,16 @@ class WorkbenchCallback(TrainerCallback):
 
     def __init__(self, folder: str | os.PathLike[str], stats_every: int = 10) -> None:
         self._folder, self._stats_every = Path(folder).expanduser().resolve(), stats_every
-        self._writer: Writer | None = None
+        self._writer: ExternalRunWriter | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         end_the_broken()
         args.logging_nan_inf_filter = False  # or it logs a made-up loss in place of NaN
         call = TrainCall()
         job = _job(args, state, model, call.trainer)
-        self._writer = Writer(self._folder, job, model if self._stats_every else None, end_the_broken)
+        self._writer = ExternalRunWriter(
+            self._folder, job, model if self._stats_every else None, end_the_broken
+        )
         call.watch(self._writer)
         logs_often = args.logging_strategy == "steps" and state.logging_steps < DEFAULT_LOGGING_STEPS
         self._log_every = state.logging_steps if logs_often else LOG_EVERY

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from workbench.ds.hardware import detect
 from workbench.dtypes import DTYPES
-from workbench.launch.draft import environment
+from workbench.hardware import detect, environment
+from workbench.nn.shards import rank_and_world
 from workbench.runs.job import Job
-from workbench.worker.shards import rank_and_world
 
 _DTYPE_NAMES = {getattr(torch, dtype.torch_name): dtype.name for dtype in DTYPES.values()}
 _SECRET = re.compile(

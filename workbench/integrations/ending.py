@@ -8,7 +8,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from workbench.integrations.writer import Writer
+from workbench.integrations.writer import ExternalRunWriter
 
 UNWINDING_SECONDS = 0.5
 
@@ -30,7 +30,7 @@ class TrainCall:
         self._frame = next(loops, None)
         self.trainer: Any = self._frame and self._frame.f_locals.get("self")
 
-    def watch(self, writer: Writer) -> None:
+    def watch(self, writer: ExternalRunWriter) -> None:
         self.writer = writer
         _calls.append(self)
 

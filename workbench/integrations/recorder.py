@@ -8,7 +8,7 @@ from typing import Any, Self, SupportsFloat
 import torch
 
 from workbench.integrations.describe import describe
-from workbench.integrations.writer import Writer
+from workbench.integrations.writer import ExternalRunWriter
 from workbench.runs.outcome import Outcome
 
 
@@ -63,16 +63,16 @@ class Recorder:
             if not given
         }
         self._job = describe(model, dict(settings or {}), steps, start_step, refusals)
-        self._open: Writer | None = None
+        self._open: ExternalRunWriter | None = None
 
     @property
-    def _writer(self) -> Writer:
+    def _writer(self) -> ExternalRunWriter:
         if not self._open:
             raise RuntimeError("a Recorder records only inside `with Recorder(...) as recorder:`")
         return self._open
 
     def __enter__(self) -> Self:
-        self._open = Writer(self._folder, self._job, self._model if self._stats_every else None)
+        self._open = ExternalRunWriter(self._folder, self._job, self._model if self._stats_every else None)
         self._prepare_step()
         return self
 

@@ -15,15 +15,15 @@ import torch.distributed as dist
 
 from workbench.errors import WorkbenchError
 from workbench.integrations.folder import Pulse, claim
+from workbench.nn.inbox import Inbox
+from workbench.nn.shards import rank_and_world
+from workbench.nn.statistics import ParameterProbe
+from workbench.nn.update_watch import UpdateWatch
 from workbench.runs import lines
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.runs.liveness import Heartbeat
 from workbench.runs.outcome import Outcome
-from workbench.worker.inbox import Inbox
-from workbench.worker.probes import Probe
-from workbench.worker.shards import rank_and_world
-from workbench.worker.updates import UpdateWatch
 
 
 def _from_every_rank(value: Any) -> list[Any]:
@@ -41,7 +41,7 @@ def _is_measurable(model: torch.nn.Module) -> bool:
     )
 
 
-class Writer:
+class ExternalRunWriter:
     """Made and called on every rank; rank 0 writes."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Writer:
         pids = {rank: pid for rank, (_, host, pid) in enumerate(ranks) if host == ranks[0][1]}
         self._pulse = Pulse(self.attempt, pids, check)
         self.inbox = Inbox(self.attempt)
-        self._probe = Probe(model) if model is not None and _is_measurable(model) else None
+        self._probe = ParameterProbe(model) if model is not None and _is_measurable(model) else None
         self._watch: UpdateWatch | None = None
         self.last_step, self.is_closed = job.start_step, False
         self._busy_seconds, self._since = 0.0, time.perf_counter()

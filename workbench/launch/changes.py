@@ -2,9 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from datetime import date
 from pathlib import Path
 
 from workbench.config.document import Document
@@ -13,6 +11,7 @@ from workbench.config.project import FILE_NAME, Override, Project, build
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.models.recorded import reading_as
 from workbench.runs.job import Job
 
 # Where the data lies is free, since its fingerprint is compared.
@@ -59,18 +58,6 @@ def pinned(project: Project, job: Job) -> Project:
     if settings.rollouts and settings.rollouts.reward_model == "run:latest" and "reward_model" in job.extras:
         pins[f"{settings.objective}.reward_model"] = f"run:{Path(job.extras['reward_model']).parent.name}"
     return reading_as(project.changed(pins), job)
-
-
-def reading_as(project: Project, job: Job) -> Project:
-    """So that the same files give the job's own tokens again."""
-    day = project.day
-    if "day" in job.data:
-        day = date.fromisoformat(job.data["day"])
-    elif job.data.get("train"):  # it recorded none, but its tokens were made on that day
-        with suppress(OSError):
-            facts = project.cache / job.data["train"][0]["folder"] / "facts.json"
-            day = date.fromtimestamp(facts.stat().st_mtime)
-    return replace(project, day=day, short_floats=job.data.get("short_floats", not job.data))
 
 
 def differences(project: Project, job: Job, fork: bool = False) -> tuple[list[Finding], dict[str, str]]:

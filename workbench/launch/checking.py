@@ -9,14 +9,14 @@ from workbench.config.project import Project
 from workbench.data import hub
 from workbench.data.sources import find_source
 from workbench.data.tokenizer import chosen_template
-from workbench.ds.hardware import Hardware
 from workbench.ds.plan import make_plan
 from workbench.ds.render import assemble
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.hardware import Hardware
 from workbench.launch.support import refuse_unsupported
 from workbench.models.locate import locate_model
-from workbench.models.sizes import hidden_size_of
+from workbench.models.shape import hidden_size_of
 
 _PLACE = re.compile(r"(?:(?P<file>[^:]+):(?P<line>\d+)(?:: |$)|(?P<flag>--[\w-]+): )?(?P<key>.*)", re.DOTALL)
 

@@ -10,13 +10,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from workbench.data.importing import forgo_torch
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
 from workbench.launch.pipeline import POLL_SECONDS, Pipeline
 from workbench.launch.ranks import PYTHON_MODULE
 from workbench.launch.review import begin_stage, draft_stage, naming
 from workbench.launch.start import launch
+from workbench.models.lazy_transformers import forgo_torch
 from workbench.runs.layout import Attempt, read_json
 from workbench.runs.liveness import BEAT_SECONDS, Heartbeat
 from workbench.runs.outcome import Outcome, exit_outcome

@@ -1,37 +1,31 @@
 """Everything about a launch that can be decided and checked before any folder is made."""
 
-import platform
-import socket
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from hashlib import sha256
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import psutil
-
-from workbench.adapters import base_of
 from workbench.config.project import Project, file_settings
 from workbench.data.dataset import Dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
 from workbench.data.stats import lengths
-from workbench.data.tokenizer import model_folder
-from workbench.ds.fitting import FEWEST_TOKENS, GIB, fit
-from workbench.ds.hardware import Hardware, detect
 from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.hardware import Hardware, detect, environment
 from workbench.launch.cluster import Cluster
 from workbench.launch.ingredients import check_model, gather_extras, remarks
 from workbench.launch.support import refuse_unsupported
+from workbench.memory.fit import FEWEST_TOKENS, GIB, fit
+from workbench.memory.sizes import workload_of
+from workbench.models.adapters import base_of
+from workbench.models.config import model_folder
 from workbench.models.locate import locate_model
-from workbench.models.sizes import hidden_size_of, workload_of
+from workbench.models.shape import hidden_size_of
 from workbench.runs.job import Job
 from workbench.runs.layout import Run, read_json
-
-LIBRARIES = ("wb-workbench", "torch", "deepspeed", "transformers", "tokenizers", "numpy")
 
 
 @dataclass
@@ -41,24 +35,6 @@ class Draft:
     deepspeed: dict[str, Any]
     dataset: Dataset
     findings: list[Finding]
-
-
-def _version(library: str) -> str | None:
-    try:
-        return version(library)
-    except PackageNotFoundError:
-        return None
-
-
-def environment(hardware: Hardware) -> dict[str, Any]:
-    return {
-        "versions": {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES},
-        "host": socket.gethostname(),
-        "platform": platform.platform(),
-        "cpus": psutil.cpu_count(),
-        "memory_bytes": psutil.virtual_memory().total,
-        "gpus": list(hardware.gpus),
-    }
 
 
 def _fitted(

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from workbench.adapters import adapter_config, base_of
-from workbench.config.post_training import Rollouts
+from workbench.config.post_training import RolloutSettings
 from workbench.config.project import Project
 from workbench.config.schema import Data
 from workbench.data.cache import digest_file
 from workbench.data.dataset import Dataset, Examples
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
-from workbench.data.tokenizer import model_config, model_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.models.adapters import adapter_config, base_of
+from workbench.models.config import model_config, model_folder
 from workbench.models.identity import weights_digest
 from workbench.models.kinds import class_names, is_classifier, reward_class
 from workbench.models.locate import locate_model
@@ -63,7 +63,7 @@ def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
     return findings
 
 
-def _about_prompts(project: Project, rollouts: Rollouts, dataset: Dataset) -> Iterator[Finding]:
+def _about_prompts(project: Project, rollouts: RolloutSettings, dataset: Dataset) -> Iterator[Finding]:
     """Either would pass for a model that answers badly."""
     used = Examples([*dataset.train.parts, *(part for held in dataset.eval.values() for part in held.parts)])
     room = dataset.block_size - np.concatenate([store.index["length"][rows] for store, rows in used.parts])

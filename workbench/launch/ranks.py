@@ -76,7 +76,7 @@ class Ranks:
             "signals-to-handle": "SIGHUP",  # on SIGTERM it would kill the workers in the middle of their save
         }
         torchrun = [*(f"--{name}={value}" for name, value in options.items()), "--no-python", *worker]
-        agent = [*PYTHON_MODULE, "workbench.worker.agent", str(self.attempt.path), *torchrun]
+        agent = [*PYTHON_MODULE, "workbench.worker.process.agent", str(self.attempt.path), *torchrun]
         self._spawn(agent, env, self.attempt.node_log(self.node))
 
     def _spawn(self, command: list[str], env: dict[str, str], log: Path) -> None:

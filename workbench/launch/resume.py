@@ -6,9 +6,7 @@ import shutil
 import signal
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch.cluster import Cluster
@@ -18,7 +16,6 @@ from workbench.launch.start import write_attempt
 from workbench.runs import lines
 from workbench.runs.checkpoints import damage, point_latest_at, prune
 from workbench.runs.create import new_run, sweep
-from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.reader import RunReader
 
@@ -31,15 +28,6 @@ def refuse_if_live(reader: RunReader, cluster: Cluster) -> None:
             where=name,
             fix=f"`wb watch {name}` shows it, and `wb runs stop {name}` stops it.",
         )
-
-
-def recorded_model(job: Job, project: Project) -> str | None:
-    """The run's own model, though the project may have moved and `run:latest` may mean another by now."""
-    if not project.settings.model.startswith("run:") or project.settings.model != job.settings["model"]:
-        return None
-    return (
-        job.model if Path(job.model).is_dir() else str(project.runs / Path(job.model).parent.name / "model")
-    )
 
 
 def _newest_whole(run: Run) -> tuple[int, dict[int, str]]:

@@ -17,6 +17,7 @@ from workbench.launch.comparing import compare, edited_files
 from workbench.launch.draft import Draft, make_draft
 from workbench.launch.pipeline import Pipeline
 from workbench.launch.start import stage_of, write_run
+from workbench.models.recorded import recorded_model
 from workbench.runs.create import check_name
 from workbench.runs.layout import Attempt, lookup_run
 from workbench.runs.reader import RunReader
@@ -37,7 +38,7 @@ def draft_stage(pipeline: Pipeline, project: Project, cluster: Cluster, progress
     if reader:
         resume.refuse_if_live(reader, cluster)
         project, changes = continuing(project, reader.job, False, bool(reader.run.checkpoints()))
-        model = resume.recorded_model(reader.job, project)
+        model = recorded_model(reader.job, project)
     else:
         check_name(project.runs, pipeline.runs[stage])
     draft = make_draft(project, cluster, model, progress, reader.run if reader else None)
@@ -123,7 +124,7 @@ class Review:
         if changes:
             return changes
         try:
-            model = resume.recorded_model(job, project)
+            model = recorded_model(job, project)
             draft = make_draft(project, self._cluster, model, self._progress, reader.run)
         except WorkbenchError as error:  # a finished stage needs its files no more
             if reader.status == "finished":

@@ -1,9 +1,9 @@
 """Whether a model writes text or scores it, from its configuration alone."""
 
-from workbench.adapters import adapter_config
 from workbench.config.project import Project
-from workbench.data.tokenizer import model_config
 from workbench.errors import WorkbenchError
+from workbench.models.adapters import adapter_config
+from workbench.models.config import model_config
 
 
 def _has_classes(project: Project, model: str) -> bool:

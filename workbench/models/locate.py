@@ -3,9 +3,9 @@
 import os
 import re
 
-from workbench.adapters import ADAPTER_CONFIG
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
+from workbench.models.adapters import ADAPTER_CONFIG
 from workbench.runs.layout import find_run
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

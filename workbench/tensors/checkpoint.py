@@ -12,7 +12,7 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.tensors.elements import Element
-from workbench.tensors.sources import File, Source, Span
+from workbench.tensors.sources import ElementSource, File, Span
 from workbench.tensors.stats import CHUNK
 from workbench.tensors.strided import Strided
 
@@ -26,7 +26,7 @@ WINDOW_BYTES = 4 << 20
 class Tensor:
     element: Element
     shape: tuple[int, ...]
-    source: Source
+    source: ElementSource
 
     @property
     def count(self) -> int:

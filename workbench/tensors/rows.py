@@ -15,7 +15,7 @@ _INDEX = re.compile(r"((?:^|[./]|(?:layer|block|expert)s?_))[0-9]+(?![^./])")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Row:
+class TensorRow:
     name: str
     shape: tuple[int, ...] | None
     """None if its tensors differ in shape."""
@@ -23,7 +23,7 @@ class Row:
     measures: Measures
     tensor: Tensor | None = None
     tied_to: str | None = None
-    parts: Sequence["Row"] = ()
+    parts: Sequence["TensorRow"] = ()
     """The rows of the tensors that it combines, if it is not one tensor's."""
 
     @property
@@ -31,7 +31,7 @@ class Row:
         return len(self.parts) or 1
 
 
-FIELDS: dict[str, Callable[[Row], Any]] = {
+FIELDS: dict[str, Callable[[TensorRow], Any]] = {
     "name": lambda row: row.name,
     "shape": lambda row: row.shape,
     "dtype": lambda row: row.dtype,
@@ -60,15 +60,15 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], object]:
     return lambda name: wildcards.match(name) or any(pattern in name for pattern in patterns)
 
 
-def distinct(rows: Iterable[Row]) -> list[Row]:
+def distinct(rows: Iterable[TensorRow]) -> list[TensorRow]:
     """One row for each set of tied ones."""
     return list({row.tied_to or row.name: row for row in rows}.values())
 
 
-def combine(name: str, rows: Sequence[Row]) -> Row:
+def combine(name: str, rows: Sequence[TensorRow]) -> TensorRow:
     rows = distinct(part for row in rows for part in row.parts or (row,))
     shapes, dtypes = {row.shape for row in rows}, {row.dtype for row in rows}
-    return Row(
+    return TensorRow(
         name,
         shapes.pop() if len(shapes) == 1 else None,
         dtypes.pop() if len(dtypes) == 1 else "mixed",
@@ -81,15 +81,15 @@ def group_name(name: str) -> str:
     return _INDEX.sub(lambda match: f"{match[1]}*", name)
 
 
-def grouped(rows: Iterable[Row]) -> list[Row]:
+def grouped(rows: Iterable[TensorRow]) -> list[TensorRow]:
     """Repeated layers and experts as one row each, named as in `layers.*.mlp.weight`."""
-    groups: dict[str, list[Row]] = {}
+    groups: dict[str, list[TensorRow]] = {}
     for row in rows:
         groups.setdefault(group_name(row.name), []).append(row)
     return [combine(name, members) if members[1:] else members[0] for name, members in groups.items()]
 
 
-def ordered(rows: Iterable[Row], field: str, descending: bool = False) -> list[Row]:
+def ordered(rows: Iterable[TensorRow], field: str, descending: bool = False) -> list[TensorRow]:
     """Rows that have no value for the field come last, either way."""
     value = (lambda row: natural(row.name)) if field == "name" else FIELDS[field]
     keyed = [(value(row), row) for row in rows]

@@ -16,7 +16,7 @@ from workbench.errors import WorkbenchError
 from workbench.tensors.elements import Element
 
 
-class Source(Protocol):
+class ElementSource(Protocol):
     def fill(self, start: int, out: np.ndarray) -> None:
         """Copy the stored elements from `start` on into the flat array `out`."""
 
@@ -96,7 +96,7 @@ class Span:
 class Joined:
     """Sources end to end. `bounds` holds where each begins, and where the last one ends."""
 
-    parts: Sequence[Source]
+    parts: Sequence[ElementSource]
     bounds: Sequence[int]
 
     def fill(self, start: int, out: np.ndarray) -> None:
@@ -111,7 +111,7 @@ class Joined:
 class Dealt:
     """`share` elements from each of `parts` in turn, taken at the same `offset` in all."""
 
-    parts: Sequence[Source]
+    parts: Sequence[ElementSource]
     offset: int
     share: int
 
@@ -127,7 +127,7 @@ class Dealt:
 class Rounded:
     """Another source's elements in a narrower dtype."""
 
-    source: Source
+    source: ElementSource
     stored: Element
     wanted: Element
 

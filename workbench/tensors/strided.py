@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from workbench.tensors.sources import Source
+from workbench.tensors.sources import ElementSource
 
 MAX_READ = 1 << 19
 Axes = tuple[tuple[int, int], ...]
@@ -19,7 +19,7 @@ def reach(axes: Sequence[tuple[int, int]]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in axes)
 
 
-def view(base: Source, axes: Sequence[tuple[int, int]]) -> Source:
+def view(base: ElementSource, axes: Sequence[tuple[int, int]]) -> ElementSource:
     """The simplest source for a view, so that equal views compare equal."""
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
@@ -33,10 +33,10 @@ def view(base: Source, axes: Sequence[tuple[int, int]]) -> Source:
 
 @dataclass(frozen=True, slots=True)
 class Strided:
-    base: Source
+    base: ElementSource
     axes: Axes
 
-    def in_storage_order(self) -> Source:
+    def in_storage_order(self) -> ElementSource:
         return view(self.base, sorted(self.axes, key=lambda axis: -axis[1]))
 
     def fill(self, start: int, out: np.ndarray) -> None:

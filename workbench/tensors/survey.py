@@ -12,7 +12,7 @@ from workbench.tensors.checkpoint import Checkpoint, Tensor, natural
 from workbench.tensors.diff import pair
 from workbench.tensors.elements import ELEMENTS
 from workbench.tensors.measure import measure
-from workbench.tensors.rows import FIELDS, Row, distinct, matcher
+from workbench.tensors.rows import FIELDS, TensorRow, distinct, matcher
 
 _ALWAYS = ("name", "shape", "dtype", "count", "mean", "std", "min", "max", "zeros", "nan", "inf")
 
@@ -21,7 +21,7 @@ _ALWAYS = ("name", "shape", "dtype", "count", "mean", "std", "min", "max", "zero
 class Survey:
     where: str
     kind: str
-    rows: list[Row]
+    rows: list[TensorRow]
     findings: list[Finding]
     cast: Cast | None = None
     other: str | None = None
@@ -38,7 +38,7 @@ class Survey:
             "bytes": sum(row.measures.stats.count * ELEMENTS[row.dtype].stored.itemsize for row in rows),
         }
 
-    def fields(self, rows: Sequence[Row]) -> list[str]:
+    def fields(self, rows: Sequence[TensorRow]) -> list[str]:
         return [
             *_ALWAYS,
             *(("overflow", "underflow") if self.cast else ()),
@@ -47,7 +47,7 @@ class Survey:
             *(("tied_to",) if any(row.tied_to for row in rows) else ()),
         ]
 
-    def document(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def document(self, rows: Sequence[TensorRow]) -> dict[str, Any]:
         fields = [(field, FIELDS[field]) for field in self.fields(rows)]
         return {
             "tensors": [{field: value(row) for field, value in fields} for row in rows],
@@ -104,7 +104,9 @@ def survey(
 
     measured = list(measure(pairs, cast, histograms, advance))
     rows = [
-        Row(name, tensor.shape, tensor.element.name, measured[job], tensor, None if owner == name else owner)
+        TensorRow(
+            name, tensor.shape, tensor.element.name, measured[job], tensor, None if owner == name else owner
+        )
         for name, tensor, owner, job in sorted(plan, key=lambda entry: natural(entry[0]))
     ]
     findings = verdict.judge(checkpoint, rows, cast)

@@ -7,7 +7,7 @@ from workbench.tensors.cast import Cast
 from workbench.tensors.checkpoint import Checkpoint
 from workbench.tensors.diff import Pairing
 from workbench.tensors.elements import ELEMENTS
-from workbench.tensors.rows import Row
+from workbench.tensors.rows import TensorRow
 
 # Messages hold no counts, so that the table can fold the tensors that share one into a line.
 PLACEHOLDER = "empty: a ZeRO-3 placeholder, saved without gathering the weights"
@@ -17,7 +17,7 @@ def missing_shards(checkpoint: Checkpoint) -> list[Finding]:
     return [Finding("error", str(path), "missing shard") for path in checkpoint.missing]
 
 
-def _all_zero(row: Row, is_moment: bool) -> Iterator[Finding]:
+def _all_zero(row: TensorRow, is_moment: bool) -> Iterator[Finding]:
     stats = row.measures.stats
     is_matrix = sum(size > 1 for size in row.shape or ()) > 1 and ELEMENTS[row.dtype].is_float
     if not is_matrix or not stats.count or stats.zeros < stats.count:
@@ -30,7 +30,7 @@ def _all_zero(row: Row, is_moment: bool) -> Iterator[Finding]:
         yield Finding("error", row.name, "a weight matrix of all zeros")
 
 
-def _empty(rows: Sequence[Row]) -> Iterator[Finding]:
+def _empty(rows: Sequence[TensorRow]) -> Iterator[Finding]:
     """An empty buffer is harmless. Empty weights mean a bad save, and then so do the others."""
     empty = [row for row in rows if not row.measures.stats.count]
     is_bad_save = len(empty) == len(rows) or any("weight" in row.name or "bias" in row.name for row in empty)
@@ -38,7 +38,7 @@ def _empty(rows: Sequence[Row]) -> Iterator[Finding]:
         yield Finding("error", row.name, PLACEHOLDER) if is_bad_save else Finding("note", row.name, "empty")
 
 
-def judge(checkpoint: Checkpoint, rows: Sequence[Row], cast: Cast | None) -> list[Finding]:
+def judge(checkpoint: Checkpoint, rows: Sequence[TensorRow], cast: Cast | None) -> list[Finding]:
     findings = missing_shards(checkpoint)
     if not rows and not findings:
         findings.append(Finding("error", checkpoint.where, "holds no tensors that wb can read"))
@@ -57,7 +57,7 @@ def judge(checkpoint: Checkpoint, rows: Sequence[Row], cast: Cast | None) -> lis
 
 
 def judge_change(
-    rows: Sequence[Row], other: Checkpoint, pairing: Pairing, matches: Callable[[str], object]
+    rows: Sequence[TensorRow], other: Checkpoint, pairing: Pairing, matches: Callable[[str], object]
 ) -> list[Finding]:
     findings = missing_shards(other)
     for row in rows:

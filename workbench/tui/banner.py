@@ -7,7 +7,7 @@ from rich.text import Text
 from workbench.runs.reader import RunReader
 from workbench.tui.canvas import Canvas, Line, clickable, spread
 from workbench.tui.keybar import hint
-from workbench.tui.steering import KEYS, Steering, can_steer, is_stopping
+from workbench.tui.steering import KEYS, RequestSender, can_steer, is_stopping
 from workbench.tui.watched import Watched
 from workbench.views import runs
 from workbench.views.bars import bar
@@ -26,7 +26,7 @@ def status(reader: RunReader, palette: Palette) -> Text:
 class Banner(Canvas):
     IS_BAR = True
 
-    def __init__(self, watched: Watched, views: Sequence[str], steering: Steering) -> None:
+    def __init__(self, watched: Watched, views: Sequence[str], steering: RequestSender) -> None:
         super().__init__(watched)
         self.views, self.view, self.steering = views, views[0], steering
 

@@ -51,7 +51,7 @@ class Charting(Pane, can_focus=True):
 
     def _frame(self, **changes: Any) -> None:
         self.watched.framing = replace(self.watched.framing, **changes)
-        for widget in self.query("Chart, Vitals, Comparison").results(Drawn):
+        for widget in self.query("Chart, Vitals, RunComparison").results(Drawn):
             widget.show()
 
     def _window_at(self, start: float, width: float) -> None:

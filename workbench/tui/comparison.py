@@ -6,13 +6,13 @@ from rich.text import Text
 
 from workbench.runs.curves import Curves
 from workbench.tui.banner import status
-from workbench.tui.table import Column, Table
+from workbench.tui.table import Table, TableColumn
 from workbench.views import metrics
 from workbench.views.settings import differing
 from workbench.views.text import inline
 
 
-class Comparison(Table, can_focus=False):
+class RunComparison(Table, can_focus=False):
     def on_mount(self) -> None:
         self.styles.height = len(self.watched.runs) + 1
         self.settings = differing([run.reader.job for run in self.watched.runs])
@@ -20,21 +20,25 @@ class Comparison(Table, can_focus=False):
     def draw(self, width: int, height: int) -> Sequence[Curves]:
         return self.watched.runs
 
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Sequence[TableColumn]:
         watched = self.watched
         longest = max(len(run.reader.run.name) for run in watched.runs) + 2
         names = [watched.metric, f"eval_{watched.metric}"]
         return [
-            Column("name", "  run", min(longest, 16), widest=longest),
-            Column("status", "status", 10, need=2),
-            Column("step", "step" if watched.cursor is None else "at step", self.widest("step", 7), True),
+            TableColumn("name", "  run", min(longest, 16), widest=longest),
+            TableColumn("status", "status", 10, need=2),
+            TableColumn(
+                "step", "step" if watched.cursor is None else "at step", self.widest("step", 7), True
+            ),
             *(
-                Column(name, metrics.label(name), self.widest(name, max(len(metrics.label(name)), 7)), True)
+                TableColumn(
+                    name, metrics.label(name), self.widest(name, max(len(metrics.label(name)), 7)), True
+                )
                 for name in names
                 if any(name in run.names for run in watched.runs)
             ),
             *(
-                Column(f"={key}", key, min(max(map(len, [key, *values])), 30), need=3 if index else 1)
+                TableColumn(f"={key}", key, min(max(map(len, [key, *values])), 30), need=3 if index else 1)
                 for index, (key, values) in enumerate(self.settings.items())
             ),
         ]

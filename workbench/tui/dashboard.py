@@ -59,7 +59,7 @@ class Dashboard(App[None]):
         self.runs, self.interrupt = [Curves(reader) for reader in readers], interrupt
         self.own = self.runs[0] if self.runs else None
         self.exit_after = self.own if exit_when_done else None
-        self.steerer = steering.Steering(self)
+        self.steerer = steering.RequestSender(self)
         self.launcher = Launcher(self, folder or readers[0].run.path.parent, self._started)
         self._trouble, self.animation_level = "", "none"
         themes.install(self)

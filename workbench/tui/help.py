@@ -15,8 +15,8 @@ from workbench.tui.parameters import Parameters
 from workbench.tui.run_list import Runs
 from workbench.tui.run_screen import RunScreen
 from workbench.tui.run_table import RunTable
-from workbench.tui.samples import Samples
-from workbench.tui.settings import Settings
+from workbench.tui.samples import SamplesPane
+from workbench.tui.settings import SettingsPane
 from workbench.tui.steering import KEYS
 from workbench.tui.step_rows import StepRows
 from workbench.views.palette import Palette
@@ -32,9 +32,9 @@ def sections(shown: type[Pane], everywhere: Iterable[BindingType]) -> dict[str, 
         StepRows: ("A step's rows", StepRows.BINDINGS),
         Parameters: ("Parameters", Parameters.BINDINGS + search),
         Layers: ("Layers", Layers.BINDINGS),
-        Samples: ("Samples", Samples.BINDINGS),
+        SamplesPane: ("Samples", SamplesPane.BINDINGS),
         Log: ("Log", Log.BINDINGS + search),
-        Settings: ("Settings", Settings.BINDINGS + search),
+        SettingsPane: ("Settings", SettingsPane.BINDINGS + search),
         Runs: ("The list of runs", RunTable.BINDINGS + Runs.BINDINGS + search),
     }
     digits = Binding("1-8", "", tooltip="Choose a view")

@@ -18,7 +18,7 @@ from workbench.tui.tensor_table import MEANINGS, no_statistics
 from workbench.views import ticks
 from workbench.views.heat import Heat, middle_of
 from workbench.views.plot import style_of
-from workbench.views.tensor_names import shorten
+from workbench.views.tensors.names import shorten
 from workbench.views.text import inline, number
 
 MEASURES = ("update_ratio", "grad_norm", "std", "largest")

@@ -11,9 +11,9 @@ from workbench.tui.alerts import Alerts
 from workbench.tui.canvas import Canvas, Line
 from workbench.tui.chart import Chart
 from workbench.tui.charting import Charting
-from workbench.tui.comparison import Comparison
+from workbench.tui.comparison import RunComparison
 from workbench.tui.log import LogLines
-from workbench.tui.tensor_table import TensorTable
+from workbench.tui.tensor_table import ParameterTable
 from workbench.views import metrics
 from workbench.views.runs import happenings
 from workbench.views.text import inline
@@ -52,15 +52,15 @@ class Vitals(Canvas):
         yield Text().join(inline(text.ljust(size), f"bold {look}") for _, text, look, size in shown)[:width]
 
 
-class Overview(Charting):
+class OverviewPane(Charting):
     def compose(self) -> ComposeResult:
         watched = self.watched
-        yield Comparison(watched) if len(watched.runs) > 1 else Vitals(watched)
+        yield RunComparison(watched) if len(watched.runs) > 1 else Vitals(watched)
         yield Alerts(watched)
         with Horizontal(id="charts"):
             yield Chart(watched, has_legend=True, id="lead")
             yield Vertical(*(Chart(watched) for _ in range(SIDE_CHARTS)), id="side")
-        glances = TensorTable(watched), LogLines(watched)
+        glances = ParameterTable(watched), LogLines(watched)
         for glance in glances:
             glance.can_focus = False
         yield Horizontal(*glances, id="glances")

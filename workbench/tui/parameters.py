@@ -11,14 +11,14 @@ from textual.containers import Horizontal
 from workbench.tui.canvas import Canvas, Line
 from workbench.tui.chart import SMALLEST
 from workbench.tui.pane import Searchable
-from workbench.tui.tensor_table import MEANINGS, STATISTICS, TensorTable
+from workbench.tui.tensor_table import MEANINGS, STATISTICS, ParameterTable
 from workbench.views import plot
-from workbench.views.tensor_names import shorten
+from workbench.views.tensors.names import shorten
 from workbench.views.text import inline
 
 
 class History(Canvas):
-    def __init__(self, table: TensorTable, place: int) -> None:
+    def __init__(self, table: ParameterTable, place: int) -> None:
         super().__init__(table.watched, classes="panel" if place < 2 else "panel spare")
         self.table, self.place = table, place
 
@@ -46,7 +46,7 @@ class Parameters(Searchable):
     ]
 
     def compose(self) -> ComposeResult:
-        self.table = TensorTable(self.watched)
+        self.table = ParameterTable(self.watched)
         yield self.table
         yield Horizontal(*(History(self.table, place) for place in range(len(STATISTICS))))
         yield self.search

@@ -15,24 +15,24 @@ from workbench.tui.dialogs import Page
 from workbench.tui.keybar import KeyBar
 from workbench.tui.layers import Layers
 from workbench.tui.log import Log
-from workbench.tui.overview import AllCurves, Overview
+from workbench.tui.overview import AllCurves, OverviewPane
 from workbench.tui.pane import Pane
 from workbench.tui.parameters import Parameters
-from workbench.tui.samples import Samples
-from workbench.tui.settings import Settings
+from workbench.tui.samples import SamplesPane
+from workbench.tui.settings import SettingsPane
 from workbench.tui.system import System
 from workbench.tui.watched import Watched
 
 WIDTHS, HEIGHTS = [(0, "-narrow"), (130, "-wide")], [(0, "-short"), (34, "-tall")]
 VIEWS: dict[str, type[Pane]] = {
-    "overview": Overview,
+    "overview": OverviewPane,
     "curves": AllCurves,
     "parameters": Parameters,
     "layers": Layers,
-    "samples": Samples,
+    "samples": SamplesPane,
     "system": System,
     "log": Log,
-    "settings": Settings,
+    "settings": SettingsPane,
 }
 
 
@@ -52,11 +52,11 @@ class RunScreen(Screen[None]):
         *steering.KEYS,
     ]
 
-    def __init__(self, runs: Sequence[Curves], steerer: steering.Steering) -> None:
+    def __init__(self, runs: Sequence[Curves], steerer: steering.RequestSender) -> None:
         super().__init__()
         self.watched, self.steerer = Watched(list(runs)), steerer
         self.banner = Banner(self.watched, list(VIEWS), steerer)
-        self.panes: dict[str, Pane] = {self.banner.view: Overview(self.watched)}
+        self.panes: dict[str, Pane] = {self.banner.view: OverviewPane(self.watched)}
         """Each is made when it is first opened."""
         self._stamp: object = None
 

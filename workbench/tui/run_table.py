@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 
 from workbench.runs.curves import Curves
 from workbench.tui.banner import status
-from workbench.tui.table import Column, Table
+from workbench.tui.table import Table, TableColumn
 from workbench.tui.watched import Watched
 from workbench.views import metrics
 from workbench.views.bars import sparkline
@@ -69,22 +69,22 @@ class RunTable(Table):
         ranked.sort(key=lambda run: values[run][self.sort], reverse=self.descending)
         return ranked + [run for run in rows if run not in ranked]
 
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Sequence[TableColumn]:
         name, model = (
             max((len(each[key]) for each in self.values.values()), default=0) for key in ("name", "model")
         )
         lead = "/".join(sorted({each["lead"] for each in self.values.values()}))
         return [
-            Column("name", "  name", min(max(name, 5), 22) + 2, widest=name + 2),
-            Column("status", "status", 10),
-            Column("objective", "objective", 10, need=2),
-            Column("step", "step", self.widest("step", 5), True),
-            Column("loss", lead, self.widest("loss", len(lead) + 1), True),
-            Column("eval", "eval", self.widest("eval", 5), True),
-            Column("dtype", "dtype", 6, need=5),
-            Column("started", "started", 12, need=1),
-            Column("model", "model", min(max(model, 6), 24), need=4, widest=model),
-            Column("curve", "", 12, need=3, widest=60),
+            TableColumn("name", "  name", min(max(name, 5), 22) + 2, widest=name + 2),
+            TableColumn("status", "status", 10),
+            TableColumn("objective", "objective", 10, need=2),
+            TableColumn("step", "step", self.widest("step", 5), True),
+            TableColumn("loss", lead, self.widest("loss", len(lead) + 1), True),
+            TableColumn("eval", "eval", self.widest("eval", 5), True),
+            TableColumn("dtype", "dtype", 6, need=5),
+            TableColumn("started", "started", 12, need=1),
+            TableColumn("model", "model", min(max(model, 6), 24), need=4, widest=model),
+            TableColumn("curve", "", 12, need=3, widest=60),
         ]
 
     def cell(self, row: Curves, key: str, width: int) -> Text:

@@ -93,7 +93,7 @@ class _Answers(Pager):
         return Group(Rule(title, align="left", style=palette.line), table, Text())
 
 
-class Samples(Pane):
+class SamplesPane(Pane):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "right", "later", "step", key_display="←→", priority=True, tooltip="Earlier or later samples"

@@ -71,7 +71,7 @@ class _DeepSpeed(Pager):
         return self.lines_of(text, width)
 
 
-class Settings(Searchable):
+class SettingsPane(Searchable):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "right,left",

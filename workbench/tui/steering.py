@@ -42,7 +42,7 @@ def state(reader: RunReader) -> str:
     return f"{reader.run.name} {doing}."
 
 
-class Steering:
+class RequestSender:
     def __init__(self, app: App[Any]) -> None:
         self.app = app
         self._waiting: dict[str, tuple[Curves, str]] = {}

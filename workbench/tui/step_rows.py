@@ -14,7 +14,7 @@ from workbench.runs import step_files
 from workbench.tui.canvas import Line, Pager
 from workbench.tui.dialogs import BACK
 from workbench.tui.keybar import KeyBar
-from workbench.tui.table import Column, Table
+from workbench.tui.table import Table, TableColumn
 from workbench.tui.watched import Watched
 from workbench.views import metrics
 from workbench.views.text import counted, inline, number
@@ -70,12 +70,12 @@ class _Rows(Table):
 
         return sorted(rows, key=rank)
 
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Sequence[TableColumn]:
         longest = max((len(_place(row)) for row in self.lines), default=0)
         return [
-            *(Column(key, key, self.widest(key, 7), True) for key in self.keys),
-            Column("place", "file:line", max(min(longest, self.width // 3), 9)),
-            Column("text", "text", 20, widest=400),
+            *(TableColumn(key, key, self.widest(key, 7), True) for key in self.keys),
+            TableColumn("place", "file:line", max(min(longest, self.width // 3), 9)),
+            TableColumn("text", "text", 20, widest=400),
         ]
 
     def cell(self, row: Row, key: str, width: int) -> Text:

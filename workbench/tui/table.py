@@ -18,7 +18,7 @@ GAP = 2
 
 
 @dataclass(frozen=True)
-class Column:
+class TableColumn:
     key: str
     heading: str
     width: int
@@ -29,7 +29,7 @@ class Column:
     """Spare width is given to the columns in turn, each up to this."""
 
 
-def fit(columns: Sequence[Column], width: int) -> dict[Column, int]:
+def fit(columns: Sequence[TableColumn], width: int) -> dict[TableColumn, int]:
     kept = list(columns)
     while (spare := width + GAP - sum(column.width + GAP for column in kept)) < 0 and len(kept) > 1:
         kept.remove(max(reversed(kept), key=lambda column: column.need))
@@ -49,7 +49,7 @@ class Table(Pager, CursorList):
     class Moved(Message):
         pass
 
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Sequence[TableColumn]:
         raise NotImplementedError
 
     def cell(self, row: Any, key: str, width: int) -> Text:
@@ -113,7 +113,7 @@ class Table(Pager, CursorList):
             )
         return line
 
-    def _heading(self, column: Column) -> Text:
+    def _heading(self, column: TableColumn) -> Text:
         text = Text(column.heading, self.palette.muted)
         if column.key == self.sort:
             arrow = "↓" if self.descending else "↑"

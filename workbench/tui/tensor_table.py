@@ -9,10 +9,10 @@ from rich.text import Text
 
 from workbench.runs.step_files import size_of
 from workbench.runs.tensor_history import FAULTS
-from workbench.tui.table import Column, Table
+from workbench.tui.table import Table, TableColumn
 from workbench.tui.watched import Watched
 from workbench.views.bars import sparkline
-from workbench.views.tensor_names import shorten
+from workbench.views.tensors.names import shorten
 from workbench.views.text import counted, inline, number
 
 STATISTICS = {
@@ -31,7 +31,7 @@ def no_statistics(watched: Watched) -> str:
     return "No parameter statistics" + (" yet" if watched.reader.is_live else " were recorded")
 
 
-class TensorTable(Table):
+class ParameterTable(Table):
     """A row is a tensor's number."""
 
     def __init__(self, watched: Watched) -> None:
@@ -83,20 +83,20 @@ class TensorTable(Table):
             )
         self.entitle(title, verdict)
 
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Sequence[TableColumn]:
         tensors, needs = self.tensors, {"mean": 3, "std": 2, "largest": 1, self.sort: 0}
         longest, fault = max(map(len, tensors.names), default=0), max(map(len, tensors.faults), default=0)
         shape = max((len("×".join(map(str, shape))) for shape in tensors.shapes), default=0)
         return [
-            Column("name", "name", 20 if self.width < 95 else min(longest, 34), widest=longest),
-            *([Column("fault", "fault", fault)] if fault else []),
-            Column("shape", "shape", max(shape, 5), True, need=5),
+            TableColumn("name", "name", 20 if self.width < 95 else min(longest, 34), widest=longest),
+            *([TableColumn("fault", "fault", fault)] if fault else []),
+            TableColumn("shape", "shape", max(shape, 5), True, need=5),
             *(
-                Column(key, heading, max(len(heading) + 1, 8 + (key == "mean")), True, needs.get(key, 0))
+                TableColumn(key, heading, max(len(heading) + 1, 8 + (key == "mean")), True, needs.get(key, 0))
                 for key, heading in STATISTICS.items()
                 if self._has(key)
             ),
-            Column("history", f"{STATISTICS[self.statistic]} history", 17, need=4, widest=120),
+            TableColumn("history", f"{STATISTICS[self.statistic]} history", 17, need=4, widest=120),
         ]
 
     def cell(self, row: int, key: str, width: int) -> Text:

@@ -7,10 +7,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from workbench.doctor.report import TORCH, ModuleFigures, Probe, Report, power
+from workbench.doctor.report import TORCH, AttentionProbe, DoctorReport, ModuleFigures, power
 from workbench.findings import Finding
 from workbench.tensors.rows import group_name
-from workbench.views.tensor_names import shorten
+from workbench.views.tensors.names import shorten
 from workbench.views.text import LEVEL_STYLES, compact, counted, literal, number, size_text
 
 _FIGURES_WIDTH = 50
@@ -43,7 +43,7 @@ def _headroom(value: float | None) -> Text:
     return Text(f"{text}×", "bold red" if value < 1 else "yellow" if value < 4 else "")
 
 
-def _about(report: Report) -> Table:
+def _about(report: DoctorReport) -> Table:
     machine, batches = report.machine, f"{report.batches} batch{'es' * (report.batches != 1)}"
     devices = [f"{len(list(same))} × {name}".removeprefix("1 × ") for name, same in groupby(machine.devices)]
     python, *libraries = (f"{name} {version}" for name, version in machine.versions.items())
@@ -64,7 +64,7 @@ def _about(report: Report) -> Table:
     return table
 
 
-def _modules(report: Report, every: bool, width: int) -> Table:
+def _modules(report: DoctorReport, every: bool, width: int) -> Table:
     groups: dict[str, list[str]] = {}
     for name in report.dtypes["fp32"].modules:
         groups.setdefault(name if every else group_name(name), []).append(name)
@@ -92,14 +92,14 @@ def _modules(report: Report, every: bool, width: int) -> Table:
     return table
 
 
-def _outcome(probes: list[Probe]) -> Text:
+def _outcome(probes: list[AttentionProbe]) -> Text:
     if not (failed := [probe for probe in probes if probe.result != "ok"]):
         return Text("ok", "green") if len(probes) == len(_SIDES) else Text("-", "dim")
     sides = "" if len(failed) == len(_SIDES) else ": " + ", ".join(_SIDES[probe.padding] for probe in failed)
     return Text(_RESULTS[failed[0].result] + sides, "dim" if failed[0].implementation == TORCH else "yellow")
 
 
-def _attention(report: Report) -> Table:
+def _attention(report: DoctorReport) -> Table:
     table, previous = _table("", "mask", *report.dtypes), None
     for name, mask in dict.fromkeys((probe.implementation, probe.mask) for probe in report.attention):
         probes = [probe for probe in report.attention if (probe.implementation, probe.mask) == (name, mask)]
@@ -109,7 +109,7 @@ def _attention(report: Report) -> Table:
     return table
 
 
-def _verdicts(report: Report) -> Table:
+def _verdicts(report: DoctorReport) -> Table:
     table = _table("", "verdict", figures=["loss", "grad error", "headroom", "underflow", "scale"])
     for dtype, verdict in report.dtypes.items():
         word = Text("✓ safe", "green") if verdict.safe else Text("✗ unsafe", "bold red")
@@ -143,7 +143,7 @@ def _findings(findings: list[Finding]) -> Table:
     return table
 
 
-def parts(report: Report, every_module: bool, width: int) -> Iterator[RenderableType]:
+def parts(report: DoctorReport, every_module: bool, width: int) -> Iterator[RenderableType]:
     yield _about(report)
     yield _heading(
         "Modules", "errors against fp32" + ("" if every_module else "; * is the worst of the layers")

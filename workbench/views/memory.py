@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from workbench.ds.advice import Advice
-from workbench.ds.fitting import GIB, Option
+from workbench.memory.fit import GIB, Option
+from workbench.memory.recommend import Advice
 from workbench.views.text import compact, counted, literal
 
 _HEADINGS = {

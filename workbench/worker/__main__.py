@@ -10,8 +10,8 @@ import traceback
 from pathlib import Path
 
 from workbench.runs.layout import Attempt
-from workbench.worker import lifeline
-from workbench.worker.failure import describe
+from workbench.worker.process import lifeline
+from workbench.worker.process.failure import describe
 
 
 def main(attempt: Attempt) -> int:
@@ -26,7 +26,8 @@ def main(attempt: Attempt) -> int:
     lifeline.attach(attempt)
     try:
         gc.disable()  # collecting takes a fifth of the time of these imports
-        from workbench.worker import loop, setup
+        from workbench.worker import loop
+        from workbench.worker.process import setup
 
         setup.join_ranks()
         gc.enable()

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.files import remove, sync
+from workbench.nn.shards import shape_of
 from workbench.runs.checkpoints import Manifest, point_latest_at, prune
 from workbench.runs.outcome import DISK_ADVICE
 from workbench.worker.objectives.base import Objective
-from workbench.worker.shards import shape_of
 
 MOMENT_BYTES, MASTER_BYTES, OTHER_BYTES = 8, 4, 1 << 20
 

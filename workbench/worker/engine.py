@@ -11,15 +11,15 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from workbench.worker.forward import as_forward_of
+from workbench.nn.forward import as_forward_of
+from workbench.nn.shards import shape_of
 from workbench.worker.phases import Phases
-from workbench.worker.shards import shape_of
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Work:
+class UpdateBatch:
     """One optimizer update."""
 
     passes: Sequence[Callable[[], torch.Tensor]]
@@ -44,7 +44,7 @@ class Update:
         )
 
 
-class Runner:
+class InferenceEngine:
     """An engine that only runs its model."""
 
     def __init__(self, module: torch.nn.Module, config: dict[str, Any], groups: Any = None) -> None:
@@ -72,7 +72,7 @@ class Runner:
         self._engine.destroy()
 
 
-class Engine(Runner):
+class Engine(InferenceEngine):
     def __init__(
         self, module: torch.nn.Module, config: dict[str, Any], rates: Mapping[Any, float] | None = None
     ) -> None:
@@ -116,7 +116,7 @@ class Engine(Runner):
     def can_lower_loss_scale(self) -> bool:
         return bool(self._scaler and self._scaler.dynamic and self._scaler.cur_scale > self._scaler.min_scale)
 
-    def update(self, work: Work, lr: float) -> Update:
+    def update(self, work: UpdateBatch, lr: float) -> Update:
         """One step on the mean loss."""
         engine, weight = self._engine, work.weight
         for group, rate in zip(engine.optimizer.param_groups, self._rates, strict=True):

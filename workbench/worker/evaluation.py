@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from workbench.worker.metrics import Metrics, means
 from workbench.worker.objectives.base import Objective
-from workbench.worker.tally import Tally, means
 
 
 @torch.no_grad()
@@ -19,7 +19,7 @@ def evaluate(objective: Objective, is_cancelled: Callable[[], bool]) -> dict[str
     objective.module.eval()
     try:
         for source, held_out in sources.items():
-            tally = Tally(objective.engine.device)
+            tally = Metrics(objective.engine.device)
             for start in range(0, len(held_out), size):
                 if is_cancelled():
                     return None

@@ -9,28 +9,28 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from workbench.ds.schedule import is_evaluated, learning_rate
 from workbench.errors import WorkbenchError
+from workbench.nn.allocator import keep_freed_memory
+from workbench.nn.emulation import sums_in_fp32
 from workbench.runs.layout import Attempt
-from workbench.worker.allocator import keep_freed_memory
+from workbench.schedule import is_evaluated, learning_rate
 from workbench.worker.checkpoints import Checkpoints
 from workbench.worker.context import Context
-from workbench.worker.emulation import sums_in_fp32
 from workbench.worker.engine import Update
 from workbench.worker.evaluation import evaluate
 from workbench.worker.guard import SkipGuard
+from workbench.worker.metrics import Metrics, means
 from workbench.worker.objectives import OBJECTIVES
 from workbench.worker.objectives.base import RewardError
 from workbench.worker.postmortem import keep_for_replay
-from workbench.worker.recorder import Recorder
-from workbench.worker.samples import Samples
+from workbench.worker.recorder import RunWriter
+from workbench.worker.samples import FixedSamples
 from workbench.worker.statistics import Statistics
 from workbench.worker.steering import Steering
-from workbench.worker.tally import Tally, means
 
 
 def train(attempt: Attempt) -> None:
-    with Recorder(attempt) as recorder:
+    with RunWriter(attempt) as recorder:
         trainer = Trainer(attempt, recorder)
         if trainer.plan.device == "cpu":
             keep_freed_memory()
@@ -40,7 +40,7 @@ def train(attempt: Attempt) -> None:
 
 
 class Trainer:
-    def __init__(self, attempt: Attempt, recorder: Recorder) -> None:
+    def __init__(self, attempt: Attempt, recorder: RunWriter) -> None:
         context = Context(attempt, recorder.progress)
         self.job, self.plan, self.dataset = context.job, context.plan, context.dataset
         self.recorder, self.settings, self.train = recorder, context.settings, context.settings.train
@@ -51,7 +51,7 @@ class Trainer:
         self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps, attempt.run.name)
         self.statistics = Statistics(self.engine, recorder, self.train.stats_every, self.job.steps)
         self.steering = Steering(attempt, recorder, self.train, self.job.steps, self.job.start_step)
-        self.samples = Samples(self.objective, recorder)
+        self.samples = FixedSamples(self.objective, recorder)
         self._saved = self._evaluated = 0
 
     def run(self) -> None:
@@ -91,7 +91,7 @@ class Trainer:
         examples = [self.dataset.train[index] for index in indices]
         lr = self.steering.rate(step, learning_rate(self.train, step, self.job.steps))
         loss_scale, searching_for_scale = self.engine.loss_scale, self.engine.can_lower_loss_scale
-        tally = Tally(self.engine.device, len(examples))
+        tally = Metrics(self.engine.device, len(examples))
         self.statistics.before_step(step)
 
         phases.begin("rollout" if self.settings.rollouts else "forward")

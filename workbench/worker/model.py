@@ -12,16 +12,16 @@ from transformers import BitsAndBytesConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from workbench.data.dataset import Example
-from workbench.data.tokenizer import model_config
 from workbench.ds.plan import Plan
+from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.worker import forward, fusing, loading
-from workbench.worker.allocator import releasing_freed_memory
-from workbench.worker.batches import Batch, collate, split
+from workbench.nn import forward, fusing, loading
+from workbench.nn.allocator import releasing_freed_memory
+from workbench.nn.batches import MicroBatch, collate, split_micro_batches
+from workbench.nn.generation import Completion, sample
+from workbench.nn.saving import save_model
 from workbench.worker.context import Context
-from workbench.worker.engine import Runner
-from workbench.worker.sampling import Answer, sample
-from workbench.worker.saving import save_model
+from workbench.worker.engine import InferenceEngine
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def _in_4_bits(plan: Plan) -> dict[str, Any]:
 
 
 class Model:
-    engine: Runner
+    engine: InferenceEngine
     """Set once the engine exists."""
 
     def __init__(self, context: Context, name: str, head: loading.Head, trained: bool = True) -> None:
@@ -77,28 +77,30 @@ class Model:
             self.network.gradient_checkpointing_enable({"use_reentrant": False})
         self.module.train(trained)
         if not trained:
-            self.engine = Runner(self.module.requires_grad_(False), config)
+            self.engine = InferenceEngine(self.module.requires_grad_(False), config)
 
-    def split(self, examples: Sequence[Example]) -> list[list[int]]:
-        return split(examples, self.context.plan, dist.get_rank(), self.is_packed)
+    def split_micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
+        return split_micro_batches(examples, self.context.plan, dist.get_rank(), self.is_packed)
 
-    def collate(self, examples: Sequence[Example], chosen: Sequence[int]) -> Batch:
+    def collate(self, examples: Sequence[Example], chosen: Sequence[int]) -> MicroBatch:
         self.context.progress()
         return collate([examples[index] for index in chosen], self.engine.device, self.is_packed)
 
-    def predict(self, batch: Batch, temperature: float = 1.0, entropy: bool = False) -> forward.Predictions:
+    def predict(
+        self, batch: MicroBatch, temperature: float = 1.0, entropy: bool = False
+    ) -> forward.Predictions:
         outputs: list[Any] = self.engine.run(
             lambda: list(forward.predict(self.network, batch, temperature, entropy))
         )
         return forward.Predictions(*outputs)
 
-    def scores(self, batch: Batch) -> torch.Tensor:
+    def scores(self, batch: MicroBatch) -> torch.Tensor:
         return self.engine.run(lambda: forward.scores(self.network, batch))
 
-    def values(self, batch: Batch) -> torch.Tensor:
+    def values(self, batch: MicroBatch) -> torch.Tensor:
         return self.engine.run(lambda: forward.values(self.network, batch))
 
-    def sample(self, answers: Sequence[Answer], temperature: float = 1.0) -> None:
+    def sample(self, answers: Sequence[Completion], temperature: float = 1.0) -> None:
         """Called on every rank, with its own answers or with none."""
         context, was_training = self.context, self.module.training
 
@@ -125,10 +127,10 @@ class Reference:
         self.model = trained if trained.has_adapter else Model(trained.context, trained.name, "lm", False)
 
     @torch.no_grad()
-    def log_probs(self, batch: Batch, temperature: float = 1.0) -> torch.Tensor:
+    def log_probs(self, batch: MicroBatch, temperature: float = 1.0) -> torch.Tensor:
         if not self.model.has_adapter:
             return self.model.predict(batch, temperature).log_probs
-        from workbench.worker.lora import as_it_started
+        from workbench.nn.lora import as_it_started
 
         with as_it_started(self.model.module):
             return self.model.predict(batch, temperature).log_probs

@@ -2,51 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch.distributed as dist
 from safetensors import SafetensorError
 
 from workbench.data.dataset import Example
 from workbench.files import atomic, remove
-from workbench.runs.layout import Run, read_json
+from workbench.nn.failed_step import _described
 
 if TYPE_CHECKING:  # reading a step back needs no DeepSpeed
     from workbench.worker.objectives.base import Objective
-
-
-def _described(example: Example) -> dict[str, Any]:
-    tokens = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-    rejected = {"rejected": _described(example.rejected)} if example.rejected else {}
-    return tokens | {"file": example.file, "line": example.line} | rejected
-
-
-def _example(described: dict[str, Any]) -> Example:
-    ids, labels = np.array([described["input_ids"], described["labels"]], np.int64)
-    rejected = _example(described["rejected"]) if "rejected" in described else None
-    return Example(ids, labels, str(described["file"]), int(described["line"]), rejected=rejected)
-
-
-@dataclass(frozen=True)
-class FailedStep:
-    step: int
-    seed: int
-    loss_scale: float | None
-    examples: list[Example]
-
-    def torch_seed(self, rank: int) -> int:
-        return int(np.random.SeedSequence([self.seed, self.step, rank]).generate_state(1)[0])
-
-    @classmethod
-    def read(cls, run: Run) -> "FailedStep":
-        def convert(kept: dict[str, Any]) -> FailedStep:
-            first, *others = map(_example, kept["examples"])
-            scale = kept["loss_scale"] and float(kept["loss_scale"])
-            return cls(int(kept["step"]), int(kept["seed"]), scale, [first, *others])
-
-        return read_json(run.replay / "step.json", convert)
 
 
 def keep_for_replay(

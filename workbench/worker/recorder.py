@@ -8,13 +8,13 @@ import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.files import sync
+from workbench.nn.batches import count_tokens
 from workbench.runs import lines
 from workbench.runs.layout import Attempt
-from workbench.worker.batches import count_tokens
 from workbench.worker.monitors import Monitors
 
 
-class Recorder:
+class RunWriter:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self._is_writer = dist.get_rank() == 0

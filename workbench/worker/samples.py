@@ -7,10 +7,10 @@ import numpy as np
 
 from workbench.data.dataset import IGNORED, Example
 from workbench.data.tokenizer import opening_ids
-from workbench.ds.schedule import is_evaluated
+from workbench.nn.generation import Completion
+from workbench.schedule import is_evaluated
 from workbench.worker.objectives.base import Objective
-from workbench.worker.recorder import Recorder
-from workbench.worker.sampling import Answer
+from workbench.worker.recorder import RunWriter
 
 PROMPTS, OPENING_TOKENS, TRIAL_TOKENS, FEWEST_TOKENS = 3, 32, 3, 8
 SHARE_OF_RUN, LEAST_SECONDS = 0.004, 0.25  # what `auto` may spend
@@ -23,10 +23,10 @@ def _prompt_of(example: Example) -> np.ndarray:
     return example.input_ids[: end if end > 1 else min(OPENING_TOKENS, (len(example.input_ids) + 1) // 2)]
 
 
-class Samples:
+class FixedSamples:
     """Every rank draws the same answers: ZeRO-3 needs them all, and a fault then meets them all."""
 
-    def __init__(self, objective: Objective, recorder: Recorder) -> None:
+    def __init__(self, objective: Objective, recorder: RunWriter) -> None:
         self.objective, self.context, self.recorder = objective, objective.context, recorder
         self.settings = self.context.settings.samples
         self._spent = 0.0
@@ -47,7 +47,7 @@ class Samples:
             for example in next(iter(dataset.eval.values()), dataset.train)[:PROMPTS]:
                 yield example.messages[-1]["content"] if example.messages else None, _prompt_of(example)
 
-    def _answer(self, answers: list[Answer]) -> float:
+    def _answer(self, answers: list[Completion]) -> float:
         """Returns how long it took."""
         started = time.perf_counter()
         self.objective.model.sample(answers)
@@ -57,7 +57,7 @@ class Samples:
     def _affordable(self, step_seconds: float) -> float:
         """How many whole samples there is still time for."""
         if self._cost is None:
-            trial = [Answer(np.array([token]), TRIAL_TOKENS) for token in range(PROMPTS)]
+            trial = [Completion(np.array([token]), TRIAL_TOKENS) for token in range(PROMPTS)]
             self._cost = self._answer(trial) * self.settings.max_new_tokens / TRIAL_TOKENS
         allowed = max(SHARE_OF_RUN * step_seconds * self.context.job.steps, LEAST_SECONDS)
         return (allowed - self._spent) / self._cost
@@ -86,7 +86,7 @@ class Samples:
         for text, ids in self._prompts():
             kept = ids[-max(size - most, size // 2) :].astype(np.int64)
             texts.append(text if text and len(kept) == len(ids) else self._text(kept))
-            answers.append(Answer(kept, min(most, size - len(kept))))
+            answers.append(Completion(kept, min(most, size - len(kept))))
         self._cost = self._answer(answers)
         return [
             {

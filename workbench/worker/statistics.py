@@ -2,16 +2,16 @@
 
 from functools import partial
 
+from workbench.nn.statistics import ParameterProbe
+from workbench.nn.update_watch import UpdateWatch
 from workbench.worker.engine import Engine, Update
-from workbench.worker.probes import Probe
-from workbench.worker.recorder import Recorder
-from workbench.worker.updates import UpdateWatch
+from workbench.worker.recorder import RunWriter
 
 
 class Statistics:
-    def __init__(self, engine: Engine, recorder: Recorder, every: int, steps: int) -> None:
+    def __init__(self, engine: Engine, recorder: RunWriter, every: int, steps: int) -> None:
         self.engine, self.recorder, self.every, self.steps = engine, recorder, every, steps
-        self._probe = Probe(engine.module)
+        self._probe = ParameterProbe(engine.module)
         self._watch: UpdateWatch | None = None
         self._nonfinite: int | None = None
         recorder.parameters(self._probe.layout())

@@ -6,17 +6,17 @@ from typing import Any
 import torch.distributed as dist
 
 from workbench.config.schema import Train
-from workbench.ds.schedule import rate_after_change
+from workbench.nn.inbox import Asked, Inbox
 from workbench.runs.layout import Attempt
 from workbench.runs.requests import rate_changes
-from workbench.worker.inbox import Asked, Inbox
-from workbench.worker.recorder import Recorder
+from workbench.schedule import rate_after_change
+from workbench.worker.recorder import RunWriter
 
 
 class Steering:
     """Every method is called on all ranks."""
 
-    def __init__(self, attempt: Attempt, recorder: Recorder, train: Train, steps: int, start: int) -> None:
+    def __init__(self, attempt: Attempt, recorder: RunWriter, train: Train, steps: int, start: int) -> None:
         self.recorder, self.train, self.steps = recorder, train, steps
         self._inbox = Inbox(attempt)
         shared: list[Any] = [rate_changes(attempt.run) if dist.get_rank() == 0 else None]

@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
-from workbench.worker.batches import count_tokens
+from workbench.nn.batches import count_tokens
+from workbench.nn.loading import Head
 from workbench.worker.context import Context
-from workbench.worker.engine import Engine, Work
-from workbench.worker.loading import Head
+from workbench.worker.engine import Engine, UpdateBatch
+from workbench.worker.metrics import Metrics
 from workbench.worker.model import Model
-from workbench.worker.tally import Tally
 
 
 class RewardError(WorkbenchError):
@@ -37,11 +37,11 @@ class Objective:
     def _make_engine(self) -> Engine:
         return Engine(self.model.module, self.context.deepspeed)
 
-    def updates(self, step: int, examples: Sequence[Example], tally: Tally) -> Iterator[Work]:
+    def updates(self, step: int, examples: Sequence[Example], tally: Metrics) -> Iterator[UpdateBatch]:
         """The step's optimizer updates. Each is carried out before the next is asked for."""
         raise NotImplementedError
 
-    def evaluate(self, examples: Sequence[Example], tally: Tally) -> None:
+    def evaluate(self, examples: Sequence[Example], tally: Metrics) -> None:
         """Adds `loss`, and whatever else it measures."""
         raise NotImplementedError
 
@@ -75,16 +75,19 @@ class Offline(Objective):
         """How many terms the examples add to the loss."""
         return len(examples)
 
-    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Tally) -> torch.Tensor:
+    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Metrics) -> torch.Tensor:
         """Of one pass. A sum, since a mean of means depends on how a step is split."""
         raise NotImplementedError
 
-    def updates(self, step: int, examples: Sequence[Example], tally: Tally) -> Iterator[Work]:
+    def updates(self, step: int, examples: Sequence[Example], tally: Metrics) -> Iterator[UpdateBatch]:
         tally.tokens = count_tokens(examples)
-        passes = [partial(self.loss_sum, examples, chosen, tally) for chosen in self.model.split(examples)]
-        yield Work(passes, self.weight(examples))
+        passes = [
+            partial(self.loss_sum, examples, chosen, tally)
+            for chosen in self.model.split_micro_batches(examples)
+        ]
+        yield UpdateBatch(passes, self.weight(examples))
 
-    def evaluate(self, examples: Sequence[Example], tally: Tally) -> None:
-        for chosen in self.model.split(examples):
+    def evaluate(self, examples: Sequence[Example], tally: Metrics) -> None:
+        for chosen in self.model.split_micro_batches(examples):
             weight = self.weight([examples[index] for index in chosen])
             tally.add("loss", self.loss_sum(examples, chosen, tally), weight)

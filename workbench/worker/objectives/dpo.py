@@ -9,13 +9,13 @@ import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.data.store import digest_of
-from workbench.worker.batches import sides
+from workbench.nn.batches import sides
 from workbench.worker.context import Context
-from workbench.worker.engine import Work
+from workbench.worker.engine import UpdateBatch
+from workbench.worker.metrics import Metrics
 from workbench.worker.model import Reference
 from workbench.worker.objectives.base import Offline
 from workbench.worker.objectives.reward import preference_loss
-from workbench.worker.tally import Tally
 
 STATE = "reference.json"
 
@@ -41,21 +41,21 @@ class Dpo(Offline):
         if not new:
             return
         sums = torch.zeros(len(new), 2, dtype=torch.float64, device=self.engine.device)
-        for chosen in self.model.split(new):
+        for chosen in self.model.split_micro_batches(new):
             batch = self.model.collate(new, chosen)
             sums[chosen] = batch.sums(self.reference.log_probs(batch)).view(-1, 2)
         dist.all_reduce(sums)
         self._known().update(zip(map(_key, new), sums.tolist(), strict=True))
 
-    def updates(self, step: int, examples: Sequence[Example], tally: Tally) -> Iterator[Work]:
+    def updates(self, step: int, examples: Sequence[Example], tally: Metrics) -> Iterator[UpdateBatch]:
         self._consult_reference(examples)
         return super().updates(step, examples, tally)
 
-    def evaluate(self, examples: Sequence[Example], tally: Tally) -> None:
+    def evaluate(self, examples: Sequence[Example], tally: Metrics) -> None:
         self._consult_reference(examples)
         super().evaluate(examples, tally)
 
-    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Tally) -> torch.Tensor:
+    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Metrics) -> torch.Tensor:
         settings, batch = self.context.settings.dpo, self.model.collate(examples, chosen)
         known = [value for index in chosen for value in self._known()[_key(examples[index])]]
         reference = torch.tensor(known, dtype=torch.float64).to(self.engine.device, non_blocking=True)

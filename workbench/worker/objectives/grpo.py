@@ -7,21 +7,21 @@ import numpy as np
 import torch
 
 from workbench.data.dataset import Example
-from workbench.worker import losses
-from workbench.worker.batches import count_labels
-from workbench.worker.engine import Work
+from workbench.nn import losses
+from workbench.nn.batches import count_labels
+from workbench.worker.engine import UpdateBatch
+from workbench.worker.metrics import Metrics
 from workbench.worker.objectives.online import Online
-from workbench.worker.tally import Tally
 
 
 class Grpo(Online):
-    def updates(self, step: int, examples: Sequence[Example], tally: Tally) -> Iterator[Work]:
+    def updates(self, step: int, examples: Sequence[Example], tally: Metrics) -> Iterator[UpdateBatch]:
         size = self.context.settings.grpo.group_size
         rollout = self.roll_out(step, examples, size, tally)
         groups = rollout.rewards.reshape(-1, size)
         tally.add("no_signal", np.ptp(groups, axis=1) == 0)
         advantages = losses.group_advantages(groups).ravel()
-        passes = self.model.split(rollout.examples)
+        passes = self.model.split_micro_batches(rollout.examples)
         batches = [self.model.collate(rollout.examples, chosen) for chosen in passes]
         references = [self.reference_log_probs(batch) for batch in batches]
         # The first update starts from the weights that drew the answers, so these need no pass of their own.
@@ -43,7 +43,7 @@ class Grpo(Online):
             tally.add_rows([place // size for place in chosen], batch.sums(terms.detach()), batch.counts)
             return terms.sum()
 
-        work = Work(
+        work = UpdateBatch(
             [partial(loss_sum, number) for number in range(len(passes))], count_labels(rollout.examples)
         )
         yield from [work] * self.settings.epochs

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from workbench.data.dataset import Example
-from workbench.worker.batches import count_labels
+from workbench.nn.batches import count_labels
+from workbench.worker.metrics import Metrics
 from workbench.worker.objectives.base import Offline
-from workbench.worker.tally import Tally
 
 
 class NextToken(Offline):
     def weight(self, examples: Sequence[Example]) -> int:
         return count_labels(examples)
 
-    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Tally) -> torch.Tensor:
+    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Metrics) -> torch.Tensor:
         batch = self.model.collate(examples, chosen)
         predictions = self.model.predict(batch)
         tally.add_rows(chosen, -batch.sums(predictions.log_probs.detach()), batch.counts)

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from workbench.config.post_training import Rollouts
+from workbench.config.post_training import RolloutSettings
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
-from workbench.worker import losses
-from workbench.worker.batches import Batch, count_tokens
+from workbench.nn import losses
+from workbench.nn.batches import MicroBatch, count_tokens
+from workbench.nn.generation import Completion
+from workbench.nn.scorers import RuleRewards
 from workbench.worker.context import Context
-from workbench.worker.judge import Judge
+from workbench.worker.metrics import Metrics
 from workbench.worker.model import Reference
 from workbench.worker.objectives.base import Objective, RewardError
-from workbench.worker.rewards import Checks
-from workbench.worker.sampling import Answer
-from workbench.worker.tally import Tally
+from workbench.worker.reward_model import RewardModel
 
 SAMPLES_SHOWN = 3
 EVALUATION = 0
@@ -38,14 +38,14 @@ class Rollout:
 class Online(Objective):
     def __init__(self, context: Context) -> None:
         assert context.settings.rollouts
-        self.settings: Rollouts = context.settings.rollouts
-        self.checks = Checks(context.project, self.settings.rewards)
-        self.judge = Judge(context) if self.settings.reward_model else None
+        self.settings: RolloutSettings = context.settings.rollouts
+        self.checks = RuleRewards(context.project, self.settings.rewards)
+        self.judge = RewardModel(context) if self.settings.reward_model else None
         super().__init__(context)
         self.reference = Reference(self.model) if self.settings.kl_coef else None
         self.frozen += [part.model for part in (self.judge, self.reference) if part]
 
-    def _own_answers(self, step: int, prompts: Sequence[Example], copies: int) -> dict[int, Answer]:
+    def _own_answers(self, step: int, prompts: Sequence[Example], copies: int) -> dict[int, Completion]:
         context, answers = self.context, {}
         rank, ranks, size = dist.get_rank(), context.plan.world_size, context.plan.micro_batch_size * copies
         total = len(prompts) * copies
@@ -53,12 +53,12 @@ class Online(Objective):
             prompt = prompts[place // copies]
             room = min(self.settings.max_new_tokens, context.dataset.block_size - len(prompt.input_ids))
             random = np.random.RandomState([context.settings.seed, step, place, prompt.row])
-            answers[place] = Answer(prompt.input_ids, room, random)
+            answers[place] = Completion(prompt.input_ids, room, random)
         for start in range(0, -(-total // ranks), size):
             self.model.sample(list(answers.values())[start : start + size], self.settings.temperature)
         return answers
 
-    def roll_out(self, step: int, prompts: Sequence[Example], copies: int, tally: Tally) -> Rollout:
+    def roll_out(self, step: int, prompts: Sequence[Example], copies: int, tally: Metrics) -> Rollout:
         own, failure = [], None
         for place, answer in self._own_answers(step, prompts, copies).items():
             written = answer.tokens[: -1 if answer.stopped else None]
@@ -89,12 +89,12 @@ class Online(Objective):
         ]
         return Rollout(examples, rewards)
 
-    def reference_log_probs(self, batch: Batch) -> torch.Tensor | None:
+    def reference_log_probs(self, batch: MicroBatch) -> torch.Tensor | None:
         """With no penalty there is no reference, and no KL to report."""
         return self.reference.log_probs(batch, self.settings.temperature) if self.reference else None
 
     def divergence(
-        self, batch: Batch, log_probs: torch.Tensor, reference: torch.Tensor | None, tally: Tally
+        self, batch: MicroBatch, log_probs: torch.Tensor, reference: torch.Tensor | None, tally: Metrics
     ) -> torch.Tensor:
         """For each token. Summed over an answer, it is the KL that is reported."""
         if reference is None:
@@ -103,7 +103,7 @@ class Online(Objective):
         return log_probs - reference
 
     def policy_loss(
-        self, log_probs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, tally: Tally
+        self, log_probs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, tally: Metrics
     ) -> torch.Tensor:
         ratios = (log_probs - old).exp()
         terms, is_clipped = losses.clipped_policy(ratios, advantages, self.settings.clip_range)
@@ -111,9 +111,9 @@ class Online(Objective):
         tally.add("clipped", is_clipped)
         return terms
 
-    def evaluate(self, examples: Sequence[Example], tally: Tally) -> None:
+    def evaluate(self, examples: Sequence[Example], tally: Metrics) -> None:
         rollout = self.roll_out(EVALUATION, examples, 1, tally)
-        for chosen in self.model.split(rollout.examples):
+        for chosen in self.model.split_micro_batches(rollout.examples):
             tally.add("loss", -rollout.rewards[chosen])
             if self.reference:
                 batch = self.model.collate(rollout.examples, chosen)

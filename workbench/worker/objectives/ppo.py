@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from workbench.data.dataset import Example, open_dataset
-from workbench.worker import losses
-from workbench.worker.average import MovingAverage
-from workbench.worker.batches import Batch, count_labels, count_tokens
+from workbench.nn import losses
+from workbench.nn.batches import MicroBatch, count_labels, count_tokens
 from workbench.worker.context import Context
-from workbench.worker.engine import Engine, Work
+from workbench.worker.ema import MovingAverage
+from workbench.worker.engine import Engine, UpdateBatch
+from workbench.worker.metrics import Metrics
 from workbench.worker.model import Model
 from workbench.worker.objectives.online import Online, Rollout
-from workbench.worker.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Experience:
     """One pass's answers, as the models saw them when they were drawn."""
 
     chosen: list[int]
-    batch: Batch
-    critic_batch: Batch
+    batch: MicroBatch
+    critic_batch: MicroBatch
     log_probs: torch.Tensor
     values: torch.Tensor
     advantages: torch.Tensor
@@ -52,7 +52,7 @@ class Ppo(Online):
         return Engine(both, context.deepspeed, {self.model.module: 1.0, self.critic.module: share})
 
     @torch.no_grad()
-    def _experience(self, rollout: Rollout, chosen: list[int], tally: Tally) -> Experience:
+    def _experience(self, rollout: Rollout, chosen: list[int], tally: Metrics) -> Experience:
         own = self.own
         batch, critic_batch = (model.collate(rollout.examples, chosen) for model in (self.model, self.critic))
         log_probs, entropy, _ = self.model.predict(batch, own.temperature, entropy=True)
@@ -75,7 +75,7 @@ class Ppo(Online):
         variance = self.engine.sum_over_ranks((own - mean).square().sum()) / max(count - 1, 1)
         return [replace(x, advantages=(x.advantages - mean) * (variance + 1e-8) ** -0.5) for x in passes]
 
-    def _loss_sum(self, old: Experience, tally: Tally) -> torch.Tensor:
+    def _loss_sum(self, old: Experience, tally: Metrics) -> torch.Tensor:
         def both() -> tuple[torch.Tensor, torch.Tensor]:
             return self.model.predict(old.batch, self.own.temperature).log_probs, self.critic.values(
                 old.critic_batch
@@ -91,7 +91,7 @@ class Ppo(Online):
         tally.add_rows(old.chosen, old.batch.sums(terms.detach()), old.batch.counts)
         return terms.sum()
 
-    def _pretraining_passes(self, step: int, weight: int, tally: Tally) -> list[Callable[[], torch.Tensor]]:
+    def _pretraining_passes(self, step: int, weight: int, tally: Metrics) -> list[Callable[[], torch.Tensor]]:
         if not self.pretraining:
             return []
         blocks = [self.pretraining.train[index] for index in self.pretraining.batch(step)]
@@ -102,20 +102,21 @@ class Ppo(Online):
             tally.add("pretrain_loss", terms)
             return terms.sum() * (self.own.pretrain_coef * weight / count_labels(blocks))  # a mean of its own
 
-        return [partial(loss_sum, chosen) for chosen in self.model.split(blocks)]
+        return [partial(loss_sum, chosen) for chosen in self.model.split_micro_batches(blocks)]
 
-    def updates(self, step: int, examples: Sequence[Example], tally: Tally) -> Iterator[Work]:
+    def updates(self, step: int, examples: Sequence[Example], tally: Metrics) -> Iterator[UpdateBatch]:
         rollout = self.roll_out(step, examples, 1, tally)
         weight = count_labels(rollout.examples)
         experiences = [
-            self._experience(rollout, chosen, tally) for chosen in self.model.split(rollout.examples)
+            self._experience(rollout, chosen, tally)
+            for chosen in self.model.split_micro_batches(rollout.examples)
         ]
         if self.own.whiten:
             experiences = self._whitened(experiences, weight)
         # The last pass must reach every trained weight, since ZeRO sums the gradients during it.
         passes = self._pretraining_passes(step, weight, tally)
         passes += [partial(self._loss_sum, experience, tally) for experience in experiences]
-        yield from [Work(passes, weight)] * self.own.epochs
+        yield from [UpdateBatch(passes, weight)] * self.own.epochs
         if self.average:
             self.average.update()
 

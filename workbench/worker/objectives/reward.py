@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from workbench.data.dataset import Example
-from workbench.worker import losses
+from workbench.nn import losses
+from workbench.worker.metrics import Metrics
 from workbench.worker.objectives.base import Offline
-from workbench.worker.tally import Tally
 
 
 def preference_loss(
-    rewards: torch.Tensor, pairs: list[int], tally: Tally, smoothing: float = 0.0
+    rewards: torch.Tensor, pairs: list[int], tally: Metrics, smoothing: float = 0.0
 ) -> torch.Tensor:
     """`rewards` alternate between the chosen and the rejected side."""
     margins = rewards[0::2] - rewards[1::2]
@@ -22,8 +22,8 @@ def preference_loss(
     return terms.sum().float()
 
 
-class RewardModel(Offline):
+class RewardTraining(Offline):
     head = "score"
 
-    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Tally) -> torch.Tensor:
+    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Metrics) -> torch.Tensor:
         return preference_loss(self.model.scores(self.model.collate(examples, chosen))[:, 0], chosen, tally)

@@ -1,0 +1,68 @@
+"""`wb config check`, which commands/config.py registers."""
+
+import os
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from workbench.commands.common import options
+from workbench.commands.common.output import out, print_findings, print_json
+from workbench.config.project import require_root
+from workbench.ds.lint.check import check_file
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.hardware import detect
+from workbench.views.text import counted
+
+
+def _of_project(assignments: list[str] | None, stage: str | None, world_size: int | None) -> list[Finding]:
+    from workbench.launch.checking import check_project, findings_of
+
+    require_root()
+    options.overrides(assignments)  # a slip on the command line is no finding
+    try:
+        stages = options.load_stages(assignments, stage=stage)
+    except WorkbenchError as error:
+        if error.where.startswith("--"):
+            raise
+        return findings_of(error)
+    hardware = detect()
+    return list(dict.fromkeys(x for project in stages for x in check_project(project, hardware, world_size)))
+
+
+def check(
+    file: Annotated[
+        str | None, typer.Argument(metavar="FILE", help="A DeepSpeed JSON file. Without it: the project.")
+    ] = None,
+    world_size: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The number of ranks that it will run on.")
+    ] = None,
+    stage: options.Stage = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find what DeepSpeed would refuse, ignore or get wrong. Exits with 1 if there is an error.
+
+    Example: wb config check ds_config.json --world-size 8
+    """
+    if file is None:
+        findings = _of_project(assignments, stage, world_size)
+    elif assignments or stage:
+        raise WorkbenchError("--set and --stage are for a project, not for a file", fix="Leave out FILE.")
+    elif file.lower().endswith((".yaml", ".yml", ".j2")):
+        fix = "To check a project with its template, leave out FILE."
+        raise WorkbenchError("not a DeepSpeed JSON file", where=file, fix=fix)
+    else:
+        findings = check_file(Path(os.path.expanduser(file)), world_size)
+    counts = Counter(finding.level for finding in findings)
+    if as_json:
+        print_json({"findings": [asdict(finding) for finding in findings]})
+    else:
+        print_findings(findings, out)
+        tally = [counted(counts[x], x) for x in ("error", "warning", "note") if counts[x]]
+        out.print(", ".join(tally if counts["error"] else ["No errors", *tally]), style="bold")
+    if counts["error"]:
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Checks and imports DeepSpeed JSON files that people wrote themselves."""

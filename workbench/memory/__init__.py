@@ -1,0 +1,1 @@
+"""Estimates the memory that a run needs, and finds settings that fit."""

@@ -1,0 +1,78 @@
+"""Reads a model's config.json, and says what it allows, without loading any weights."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from workbench.config.project import Project
+from workbench.errors import WorkbenchError
+from workbench.models.adapters import base_of
+from workbench.models.lazy_transformers import collecting_rarely, import_transformers
+
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@contextmanager
+def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[None]:
+    silenced = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), collecting_rarely():
+            yield
+    except Exception as error:  # Hugging Face's libraries raise many kinds, a bare Exception among them
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise WorkbenchError(
+            f"cannot load the {what} of {model}: {cause}",
+            where=project.where("model"),
+            fix="Check the name and the network; a gated model needs `hf auth login`. "
+            "A model that brings its own code is not run. `tiny` needs no download.",
+        ) from None
+    finally:
+        logging.disable(silenced)
+
+
+def tokenizer_home(model: str) -> str:
+    """An adapter need not bring a tokenizer."""
+    return model if os.path.isfile(Path(model) / "tokenizer_config.json") else base_of(model)
+
+
+@cache  # each call would ask the Hub for the newest revision
+def _snapshot_folder(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    return Path(hf_hub_download(name, "config.json")).parent
+
+
+def model_folder(project: Project, model: str) -> Path:
+    """Where the model's files are, or will be once transformers has fetched them."""
+    model = tokenizer_home(model)
+    if Path(model).is_absolute():
+        return Path(model)
+    with explaining_load_errors(project, model, "configuration"):
+        return _snapshot_folder(model)
+
+
+def model_config(project: Project, model: str) -> dict[str, Any]:
+    """Its config.json, or that of an adapter's base."""
+    path = model_folder(project, base_of(model)) / "config.json"
+    with explaining_load_errors(project, model, "configuration"):
+        return dict(json.loads(path.read_bytes()))
+
+
+def model_limits(project: Project, model: str) -> tuple[int | None, int | None]:
+    """The model's positions and vocabulary size, where it states them."""
+    model = base_of(model)
+    with explaining_load_errors(project, model, "configuration"):
+        config = import_transformers().AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = config.get_text_config()
+    stated = (getattr(config, key, None) for key in _POSITION_KEYS)
+    positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
+    return positions, getattr(config, "vocab_size", None)

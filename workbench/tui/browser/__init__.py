@@ -1,0 +1,1 @@
+"""The interactive checkpoint browser of `wb inspect`."""

@@ -1,0 +1,1 @@
+"""Tables and histograms of a checkpoint's tensors."""

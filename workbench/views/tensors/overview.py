@@ -1,0 +1,38 @@
+"""The table of `wb inspect`, for tensors in memory."""
+
+from typing import Any
+
+from rich.console import Console
+
+from workbench.tensors.arrays import read_objects
+from workbench.tensors.survey import Survey, survey
+from workbench.views.tensors.layout import UNLIMITED
+from workbench.views.tensors.table import TensorTable
+
+
+class ParameterOverview:
+    """Prints as a table, through `print` or through Rich."""
+
+    def __init__(self, found: Survey) -> None:
+        self._survey = found
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `wb inspect --json` prints, with NaN where that has null for a statistic."""
+        return self._survey.document(self._survey.rows)
+
+    def __rich__(self) -> TensorTable:
+        return TensorTable(self._survey, self._survey.rows)
+
+    def __repr__(self) -> str:
+        console = Console(width=UNLIMITED, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(self)
+        return captured.get().rstrip()
+
+
+def parameter_overview(x: Any) -> ParameterOverview:
+    """Exact statistics of a torch module, a state dict, or nested dicts and lists of numpy arrays.
+
+    >>> print(parameter_overview(model))
+    """
+    return ParameterOverview(survey(read_objects(x), histograms=True))

@@ -1,0 +1,1 @@
+"""The worker as an operating-system process: how it starts, and how it ends."""
