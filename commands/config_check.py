@@ -13,22 +13,22 @@ from workbench.commands.common.output import out, print_findings, print_json
 from workbench.config.project import require_root
 from workbench.ds.lint.check import check_file
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding
+from workbench.findings import Finding, without_code
 from workbench.hardware import detect
 from workbench.views.text import counted
 
 
 def _of_project(assignments: list[str] | None, stage: str | None, world_size: int | None) -> list[Finding]:
-    from workbench.launch.checking import check_project, findings_of
+    from workbench.launch.checking import check_project
 
     require_root()
     options.overrides(assignments)  # a slip on the command line is no finding
     try:
         stages = options.load_stages(assignments, stage=stage)
     except WorkbenchError as error:
-        if error.where.startswith("--"):
+        if error.place.is_flag:
             raise
-        return findings_of(error)
+        return error.findings
     hardware = detect()
     return list(dict.fromkeys(x for project in stages for x in check_project(project, hardware, world_size)))
 
@@ -59,7 +59,7 @@ def check(
         findings = check_file(Path(os.path.expanduser(file)), world_size)
     counts = Counter(finding.level for finding in findings)
     if as_json:
-        print_json({"findings": [asdict(finding) for finding in findings]})
+        print_json({"findings": [asdict(finding, dict_factory=without_code) for finding in findings]})
     else:
         print_findings(findings, out)
         tally = [counted(counts[x], x) for x in ("error", "warning", "note") if counts[x]]

@@ -22,7 +22,7 @@ from workbench.commands.common.progress import Say, tokenizing, working
 from workbench.config.root import find_root, runs_folder
 from workbench.doctor.report import DoctorReport
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding
+from workbench.findings import Finding, without_code
 from workbench.runs.layout import find_run
 
 Model = Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP, callback=model_named)]
@@ -90,7 +90,7 @@ def doctor(
     with working("Preparing the data") as say:
         report = _report(model or model_flag, data, stage, assignments, batches, say)
     if as_json:
-        print_json(asdict(report))
+        print_json(asdict(report, dict_factory=without_code))
     else:
         from workbench.views.doctor import parts
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 
 MAX_SETTINGS_BYTES = 1 << 20
 
@@ -63,4 +64,6 @@ def read_settings_text(path: Path) -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise WorkbenchError("not UTF-8", where=f"{path}:{line}", fix="Save the file as UTF-8.") from None
+        raise WorkbenchError(
+            "not UTF-8", where=Place(file=str(path), line=line), fix="Save the file as UTF-8."
+        ) from None

@@ -47,4 +47,4 @@ def print_findings(findings: Iterable[Finding], console: Console = err) -> None:
 
 
 def print_error(error: WorkbenchError) -> None:
-    print_findings([Finding("error", error.where, error.message, error.fix)])
+    print_findings([Finding.at("error", error.place, error.message, error.fix)])

@@ -12,6 +12,7 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.tokens import CommentToken
 
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -52,7 +53,7 @@ class Document:
             problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
             raise WorkbenchError(
                 f"not valid YAML: {problem}",
-                where=f"{name}:{mark.line + 1}" if mark else name,
+                where=Place(file=name, line=mark.line + 1) if mark else name,
                 fix="Write each key once, as `key: value`; indent with spaces; quote text with symbols."
                 + " Retype its no-break spaces, which look like plain ones." * ("\xa0" in text),
             ) from None

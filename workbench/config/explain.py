@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from workbench.config.document import Key, dotted
 from workbench.config.schema import Settings, SourceSettings
 from workbench.errors import WorkbenchError, nearest
+from workbench.findings import Finding, Place
 
 MOST_SHOWN = 10
 
@@ -75,16 +76,15 @@ def _describe(key: Key, problems: list[ErrorDetails]) -> tuple[str, str]:
     return f"{given} should {rule}", f"Did you mean {match}?" if match else ""
 
 
-def explain(error: ValidationError, values: Any, where: Callable[[Key], str]) -> WorkbenchError:
+def explain(error: ValidationError, values: Any, where: Callable[[Key], Place]) -> WorkbenchError:
     by_key: dict[Key, list[ErrorDetails]] = {}
     for problem in error.errors():
         by_key.setdefault(_key_of(problem, values), []).append(problem)
     # A bad item in a list also fails the other members of its union; the item's own error says more.
     parents = {key[:length] for key in by_key for length in range(len(key))}
     keys = [key for key in by_key if key not in parents]
-    found = [(where(key), *_describe(key, by_key[key])) for key in keys[:MOST_SHOWN]]
+    found = [Finding.at("error", where(key), *_describe(key, by_key[key])) for key in keys[:MOST_SHOWN]]
     if len(found) == 1:
-        place, message, fix = found[0]
-        return WorkbenchError(message, where=place, fix=fix)
-    lines = [f"  {place}: {message}. {fix}".rstrip() for place, message, fix in found]
-    return WorkbenchError("\n".join([f"{len(keys)} settings are wrong", *lines]))
+        return WorkbenchError.of(found[0])
+    lines = [f"  {finding.place}: {finding.message}. {finding.fix}".rstrip() for finding in found]
+    return WorkbenchError("\n".join([f"{len(keys)} settings are wrong", *lines]), findings=found)

@@ -12,6 +12,7 @@ from workbench.config.root import FILE_NAME
 from workbench.config.schema import Settings
 from workbench.config.stages import check_stages, lay_over, require_stage
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 
 if TYPE_CHECKING:
     from workbench.config.project import Override
@@ -19,12 +20,12 @@ if TYPE_CHECKING:
 
 def layered(
     document: Document, overrides: Sequence[Override], stage: str | None
-) -> tuple[dict[str, Any], dict[Key, str]]:
+) -> tuple[dict[str, Any], dict[Key, Place]]:
     """The values, not yet validated, and where each came from."""
     values = {} if document.values is None else deepcopy(document.values)
     if not isinstance(values, dict):
         raise WorkbenchError("not a mapping", where=FILE_NAME, fix="Write one `key: value` a line.")
-    origins = {key: f"{FILE_NAME}:{line}" for key, line in document.lines.items()}
+    origins = {key: Place(file=FILE_NAME, line=line) for key, line in document.lines.items()}
     over_the_stage = []
     for override in overrides:
         if override.in_file:
@@ -43,9 +44,9 @@ def layered(
     return values, origins
 
 
-def _apply(override: Override, values: dict[str, Any], origins: dict[Key, str]) -> None:
+def _apply(override: Override, values: dict[str, Any], origins: dict[Key, Place]) -> None:
     put(values, override.key, deepcopy(override.value))
     forget(origins, override.key)
-    origins[override.key] = override.flag
+    origins[override.key] = Place(file=override.flag)
     if override.key[0] not in Settings.model_fields:
-        origins.setdefault(override.key[:1], override.flag)
+        origins.setdefault(override.key[:1], Place(file=override.flag))

@@ -9,8 +9,6 @@ from workbench.errors import WorkbenchError
 if TYPE_CHECKING:
     from workbench.config.project import Project
 
-LINK_KEYS = ("model", "ppo.reward_model", "grpo.reward_model")
-
 
 def check_links(stages: dict[str, Project]) -> None:
     order = list(stages)

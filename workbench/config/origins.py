@@ -1,18 +1,23 @@
-"""Where each setting got its value: a line of wb.yaml, or a flag."""
+"""Where each setting got its value: a line of wb.yaml, or a command-line flag."""
+
+from dataclasses import replace
 
 from workbench.config.document import Key, dotted
-from workbench.config.root import FILE_NAME
+from workbench.findings import Place
 
 
-def place_of(origins: dict[Key, str], key: Key) -> str:
+def place_of(origins: dict[Key, Place], key: Key) -> Place:
+    """Return the place of `key`: its own origin, or the flag that set a section around it."""
     for length in range(len(key), 0, -1):
         origin = origins.get(key[:length])
         # A key that the file leaves out has no line, even if its section has one.
-        if origin and (length == len(key) or not origin.startswith(FILE_NAME)):
-            return f"{origin}: {dotted(key)}"
-    return dotted(key)
+        if origin and (length == len(key) or origin.line is None):
+            # An origin has a key of its own when the value was copied from that key.
+            return replace(origin, key=origin.key or dotted(key))
+    return Place(dotted(key))
 
 
-def forget(origins: dict[Key, str], key: Key) -> None:
+def forget(origins: dict[Key, Place], key: Key) -> None:
+    """Remove the origins of `key` and of every key inside it."""
     for known in [known for known in origins if known[: len(key)] == key]:
         del origins[known]

@@ -15,13 +15,15 @@ from pydantic import ValidationError
 from workbench.config.document import Document, Key, dotted, put
 from workbench.config.explain import explain, suggest_key
 from workbench.config.layers import layered
-from workbench.config.links import LINK_KEYS, check_links, with_stand_ins
+from workbench.config.links import check_links, with_stand_ins
 from workbench.config.origins import place_of
 from workbench.config.root import FILE_NAME, find_root
-from workbench.config.schema import PATH_KEYS, Settings
+from workbench.config.schema import Settings, keys_with
 from workbench.config.stages import within_stage
+from workbench.config.traits import PATH
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
+from workbench.findings import Place
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Override:
 
 
 def _is_path(key: Key) -> bool:
-    return dotted(within_stage(key)) in PATH_KEYS
+    return dotted(within_stage(key)) in keys_with(PATH)
 
 
 def exists_from_here(name: str) -> bool:
@@ -76,7 +78,7 @@ def _rebase(value: Any, root: Path) -> Any:
 class Project:
     root: Path
     settings: Settings = field(default_factory=Settings)
-    origins: dict[Key, str] = field(default_factory=dict)
+    origins: dict[Key, Place] = field(default_factory=dict)
     stage: str | None = None
     """The stage of wb.yaml that these settings are for."""
     day: date = field(default_factory=date.today)
@@ -84,7 +86,7 @@ class Project:
     short_floats: bool = True
     """False for a run that began by reading a float32 0.1 as 0.10000000149011612, and must go on so."""
 
-    def where(self, key: str) -> str:
+    def where(self, key: str) -> Place:
         """Where a setting got its value, for messages: `wb.yaml:12: train.lr` or `--set: train.lr`."""
         return place_of(self.origins, tuple(key.split(".")))
 
@@ -110,7 +112,7 @@ class Project:
     def links(self, stages: Iterable[str]) -> dict[str, str]:
         """The keys that say `run:STAGE` for one of these stages, each with that stage."""
         by_value = {f"run:{stage}": stage for stage in stages}
-        keys = [key for key in LINK_KEYS if key.partition(".")[0] in ("model", self.settings.objective)]
+        keys = ["model", *self.settings.spec.model_keys]
         return {key: by_value[value] for key in keys if (value := self.value(key)) in by_value}
 
     def path(self, name: str) -> Path:

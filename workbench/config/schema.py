@@ -1,14 +1,25 @@
 """Every key of wb.yaml, with its type, default and meaning."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
-from workbench.config.post_training import DpoSettings, GrpoSettings, Lora, PpoSettings, RolloutSettings
+from workbench.config.objective_settings import ObjectiveSections, RolloutSettings
+from workbench.config.traits import (
+    KEEPS_TOKENS,
+    MAY_CHANGE_IN_FORK,
+    MAY_CHANGE_ON_RESUME,
+    PATH,
+    SHAPES_TOKENS,
+    Trait,
+)
 from workbench.config.values import (
     EMPTY_IS_MAPPING,
     LOWER_CASE,
     NOT_BOOLEAN,
+    ONE_IS_LIST,
     Count,
     DtypeName,
     Name,
@@ -18,13 +29,7 @@ from workbench.config.values import (
     Section,
     fraction_or_steps,
 )
-
-# Keys whose values can be paths: relative to the project in wb.yaml, to the current folder in a command.
-PATH_KEYS = {
-    "model", "data.train", "data.eval", "data.chat_template", "deepspeed.template",
-    "ppo.reward_model", "ppo.pretrain_data", "grpo.reward_model",
-}  # fmt: skip
-
+from workbench.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, ObjectiveSpec, Role
 
 Column = Literal[
     "text", "prompt", "input", "response", "system", "history", "messages", "tools", "chosen", "rejected",
@@ -66,71 +71,85 @@ def _rising(bounds: list[float]) -> list[float]:
 
 
 class Data(Section):
-    train: Name | Sources = "data/train.jsonl"
+    # The files may move before a resume, since it compares the tokens and not the paths.
+    train: Annotated[Name | Sources, PATH, KEEPS_TOKENS, MAY_CHANGE_ON_RESUME] = "data/train.jsonl"
     """A file, folder, glob or Hugging Face data set; or a list of {path, weight}."""
-    slice: Annotated[list[Annotated[float, NOT_BOOLEAN]], AfterValidator(_rising)] = [0.0, 1.0]
+    slice: Annotated[list[Annotated[float, NOT_BOOLEAN]], AfterValidator(_rising), KEEPS_TOKENS] = [0.0, 1.0]
     """The part of train's shuffled rows to use. [0, 0.2] and [0.2, 0.6] never share a row."""
-    eval: Name | None = None
+    eval: Annotated[Name | None, PATH, KEEPS_TOKENS, MAY_CHANGE_ON_RESUME] = None
     """Evaluation data. null: hold out eval_fraction of train."""
-    eval_fraction: Annotated[NonNegative, Field(lt=1)] = 0.05
+    eval_fraction: Annotated[NonNegative, Field(lt=1), KEEPS_TOKENS] = 0.05
     """The share of train to hold out. 0: no evaluation."""
-    columns: Columns = {}
+    columns: Annotated[Columns, SHAPES_TOKENS] = {}
     """The file's own names for these fields, or numbers from 1 if it has no header. The rest are detected."""
-    encoding: Annotated[Name, AfterValidator(_known_encoding)] = "utf-8"
+    encoding: Annotated[Name, AfterValidator(_known_encoding), SHAPES_TOKENS] = "utf-8"
     """How the data files are encoded."""
-    skip_bad_rows: bool = False
+    skip_bad_rows: Annotated[bool, SHAPES_TOKENS] = False
     """false: a bad row stops the command. true: it is left out, and counted."""
-    chat_template: Name | None = None
+    chat_template: Annotated[Name | None, PATH, SHAPES_TOKENS] = None
     """A Jinja file, plain (labelled turns) or raw (no labels). null: the model's own, else plain."""
-    train_on_prompt: bool = False
+    train_on_prompt: Annotated[bool, SHAPES_TOKENS] = False
     """false: the loss falls on answers only. true: on whole conversations."""
-    too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE] = "truncate"
+    too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE, SHAPES_TOKENS] = "truncate"
     """What happens to an example longer than block_size. truncate keeps its start; drop omits it."""
-    block_size: Annotated[Count, Field(ge=2)] | None = None
+    block_size: Annotated[Annotated[Count, Field(ge=2)] | None, SHAPES_TOKENS] = None
     """The most tokens in an example. null: the tokenizer's limit, capped at 1024."""
-    global_sample_mapping: bool = False
+    global_sample_mapping: Annotated[bool, KEEPS_TOKENS] = False
     """false: shuffle within each epoch. true: shuffle all epochs together."""
 
 
 class Train(Section):
-    epochs: PositiveCount = 1
+    epochs: Annotated[PositiveCount, MAY_CHANGE_IN_FORK] = 1
     """Passes over the data."""
-    steps: PositiveCount | None = None
+    steps: Annotated[PositiveCount | None, MAY_CHANGE_IN_FORK] = None
     """Optimizer steps. When set, it overrides epochs."""
     batch_size: PositiveCount = 8
     """Examples per optimizer step, over all ranks."""
-    micro_batch_size: Annotated[PositiveCount | Literal["auto"], LOWER_CASE] = "auto"
+    micro_batch_size: Annotated[PositiveCount | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """Examples per forward pass. It changes memory and speed, and the result only by rounding."""
-    lr: NonNegative = 2e-5
+    lr: Annotated[NonNegative, MAY_CHANGE_IN_FORK] = 2e-5
     """The peak learning rate."""
-    schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], LOWER_CASE] = "cosine"
+    schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], LOWER_CASE, MAY_CHANGE_IN_FORK] = (
+        "cosine"
+    )
     """After the warm-up: constant, linear, cosine, or wsd, which holds and falls over the last fifth."""
-    warmup: Annotated[NonNegative, AfterValidator(fraction_or_steps)] = 0.03
+    warmup: Annotated[NonNegative, AfterValidator(fraction_or_steps), MAY_CHANGE_IN_FORK] = 0.03
     """Below 1, a fraction of the run. From 1 up, whole steps."""
     weight_decay: NonNegative = 0.0
     """AdamW's decay. Biases and norms have none."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm. 0: off."""
-    dropout: Annotated[NonNegative, Field(lt=1)] | None = 0.0
+    dropout: Annotated[Annotated[NonNegative, Field(lt=1)] | None, MAY_CHANGE_IN_FORK] = 0.0
     """Replaces every dropout rate of the model. null: the model's own."""
-    attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE] = "auto"
+    attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """transformers' attention implementation, sdpa or eager. auto: sdpa where the model has it."""
-    packing: bool = True
+    packing: Annotated[bool, MAY_CHANGE_ON_RESUME] = True
     """true: examples are laid end to end where the model allows it. false: they are padded."""
-    compile: bool = False
+    compile: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """true: torch.compile fuses each layer's MLP and norms. It needs a compiler, and delays step 1."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """true: activations are not kept, which saves memory and costs a second forward pass."""
-    eval_every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
+    eval_every: Annotated[Count | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """Steps between evaluations. auto: five to ten a run. 0: only the last step, which always has one."""
-    save_every: Count = 500
+    save_every: Annotated[Count, MAY_CHANGE_ON_RESUME] = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
-    keep_checkpoints: Count = 3
+    keep_checkpoints: Annotated[Count, MAY_CHANGE_ON_RESUME] = 3
     """How many of the newest checkpoints are kept, beside the best by evaluation loss. 0: all."""
-    stats_every: Count = 10
+    stats_every: Annotated[Count, MAY_CHANGE_ON_RESUME] = 10
     """Steps between parameter statistics. 0: off."""
-    max_skipped_steps: PositiveCount = 20
+    max_skipped_steps: Annotated[PositiveCount, MAY_CHANGE_ON_RESUME] = 20
     """The run fails after this many non-finite steps in a row."""
+
+
+class Lora(Section):
+    rank: Count = 0
+    """The adapter's rank. 0: train all weights."""
+    alpha: Positive | None = None
+    """The adapter's update is scaled by alpha / rank. null: twice the rank."""
+    targets: Annotated[list[Name], ONE_IS_LIST] = []
+    """The layers to adapt, by the end of their names, such as [q_proj, v_proj]. []: all but the head."""
+    base_4bit: bool = False
+    """true: the frozen base is held in 4 bits (NF4). Needs the 4bit extra."""
 
 
 class SampleSettings(Section):
@@ -154,9 +173,9 @@ class DeepSpeed(Section):
     """What is sharded over the ranks: 0 nothing, 1 the optimizer, 2 also gradients, 3 also weights."""
     offload: Annotated[Literal["none", "optimizer", "all"], LOWER_CASE] = "none"
     """What is kept in host memory. optimizer needs stage 1 or above, all needs stage 3."""
-    template: Name | None = None
+    template: Annotated[Name | None, PATH, MAY_CHANGE_ON_RESUME] = None
     """The project's own Jinja template or plain DeepSpeed JSON."""
-    overrides: Annotated[dict[str, JsonValue], EMPTY_IS_MAPPING] = {}
+    overrides: Annotated[dict[str, JsonValue], EMPTY_IS_MAPPING, MAY_CHANGE_ON_RESUME] = {}
     """Merged into the rendered JSON."""
 
 
@@ -169,12 +188,19 @@ class Launch(Section):
     """sbatch's long options for `wb train --slurm`, such as {time: "4:00:00", gpus-per-node: 8}."""
 
 
-class Settings(Section):
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[*OBJECTIVES]
+
+
+class _SharedSettings(Section):
     version: Annotated[Literal[1], NOT_BOOLEAN] = 1
     """The format of this file."""
-    objective: Annotated[Literal["pretrain", "sft", "reward", "dpo", "ppo", "grpo"], LOWER_CASE] = "sft"
-    """What is learnt: pretrain, sft, reward, dpo, ppo or grpo."""
-    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    objective: Annotated[ObjectiveName, LOWER_CASE] = Field(
+        DEFAULT_OBJECTIVE.name, description=f"What is learnt. One of {', '.join(OBJECTIVES)}."
+    )
+    model: Annotated[Name, PATH] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name, a folder, run:NAME, or tiny."""
     dtype: DtypeName = "auto"
     """fp32, bf16, fp16 or auto: bf16 where it is native, else fp16 on a GPU and fp32 on a CPU."""
@@ -183,21 +209,57 @@ class Settings(Section):
     data: Data = Data()
     train: Train = Train()
     lora: Lora = Lora()
-    dpo: DpoSettings = DpoSettings()
-    ppo: PpoSettings = PpoSettings()
-    grpo: GrpoSettings = GrpoSettings()
-    samples: SampleSettings = SampleSettings()
-    monitor: Monitor = Monitor()
+
+
+class Settings(ObjectiveSections, _SharedSettings):
+    """All of wb.yaml. The keys of the base classes come first, starting with the last base."""
+
+    samples: Annotated[SampleSettings, MAY_CHANGE_ON_RESUME] = SampleSettings()
+    monitor: Annotated[Monitor, MAY_CHANGE_ON_RESUME] = Monitor()
     deepspeed: DeepSpeed = DeepSpeed()
-    launch: Launch = Launch()
+    launch: Annotated[Launch, MAY_CHANGE_ON_RESUME] = Launch()
     stages: Annotated[dict[str, dict[str, JsonValue]], EMPTY_IS_MAPPING] = {}
     """Name -> overrides of the keys above. They run in order."""
 
     @property
-    def rollouts(self) -> RolloutSettings | None:
-        """The objective's own section, if it learns from answers that it draws."""
-        return {"ppo": self.ppo, "grpo": self.grpo}.get(self.objective)
+    def spec(self) -> ObjectiveSpec:
+        """The objective's row in the table of objectives."""
+        return OBJECTIVES[self.objective]
 
     @property
-    def has_reference(self) -> bool:
-        return self.objective in ("dpo", "ppo", "grpo")
+    def rollouts(self) -> RolloutSettings | None:
+        """The objective's own section, if the objective learns from completions that it samples."""
+        if self.spec.samples and self.spec.section:
+            return getattr(self, self.spec.section)
+        return None
+
+    def of_objective(self, setting: str | None) -> Any:
+        """Return the value of a key in the objective's own section, or None if `setting` is None."""
+        if setting is None or self.spec.section is None:
+            return None
+        return getattr(getattr(self, self.spec.section), setting)
+
+    @property
+    def roles(self) -> list[Role]:
+        """The objective's other models that a run with these settings uses."""
+        return [role for role in self.spec.roles if role.is_needed(self)]
+
+    @property
+    def named_models(self) -> dict[str, Role]:
+        """The dotted keys that name one of those models, each with its role."""
+        return {key: role for key, role in self.spec.model_keys.items() if role.is_needed(self)}
+
+
+def _traits(section: type[BaseModel], prefix: str, inherited: set[Trait]) -> Iterator[tuple[str, set[Trait]]]:
+    for name, field in section.model_fields.items():
+        traits = inherited | {mark for mark in field.metadata if isinstance(mark, Trait)}
+        if isinstance(field.default, BaseModel):
+            yield from _traits(type(field.default), f"{prefix}{name}.", traits)
+        else:
+            yield prefix + name, traits
+
+
+@cache
+def keys_with(trait: Trait) -> frozenset[str]:
+    """Return the dotted keys of the settings that declare `trait`, or whose section does."""
+    return frozenset(key for key, traits in _traits(Settings, "", set()) if trait in traits)

@@ -6,6 +6,7 @@ from typing import Any
 from workbench.config.document import Key
 from workbench.config.origins import forget, place_of
 from workbench.errors import WorkbenchError, nearest
+from workbench.findings import Place
 
 STAGE_NAME = re.compile(r"\w[\w+=@-]{0,39}")
 
@@ -15,7 +16,7 @@ def within_stage(key: Key) -> Key:
     return key[2:] if key[:1] == ("stages",) and len(key) > 2 else key
 
 
-def check_stages(stages: Any, origins: dict[Key, str]) -> None:
+def check_stages(stages: Any, origins: dict[Key, Place]) -> None:
     if not isinstance(stages or {}, dict):
         fix = "Write each stage's name as a key, with its settings indented below."
         raise WorkbenchError("not a mapping", where=place_of(origins, ("stages",)), fix=fix)
@@ -36,11 +37,11 @@ def require_stage(stages: dict[str, Any], stage: str, flag: str) -> None:
         match = nearest(stage, stages)
         listed = f"The stages are {', '.join(stages)}." if stages else "wb.yaml has no stages."
         raise WorkbenchError(
-            f"no stage {stage!r}", where=flag, fix=f"Did you mean {match}?" if match else listed
+            f"no stage {stage!r}", where=Place(file=flag), fix=f"Did you mean {match}?" if match else listed
         )
 
 
-def lay_over(values: dict[str, Any], origins: dict[Key, str], stage: str) -> None:
+def lay_over(values: dict[str, Any], origins: dict[Key, Place], stage: str) -> None:
     """Turn the file's values, and the places that they came from, into the stage's."""
     stages = values.pop("stages", None) or {}
     require_stage(stages, stage, "--stage")
@@ -58,7 +59,8 @@ def lay_over(values: dict[str, Any], origins: dict[Key, str], stage: str) -> Non
                 forget(origins, key)
                 own = (*head, *key)
                 above = (origins[own[:depth]] for depth in range(len(own), 0, -1) if own[:depth] in origins)
-                origins[key] = next(above, "")
+                if origin := next(above, None):
+                    origins[key] = origin
                 origins.update({k[2:]: at for k, at in origins.items() if k[: len(own)] == own})
 
     merge(values, stages[stage] or {}, ())

@@ -43,6 +43,13 @@ def fraction_or_steps(value: float) -> float:
     return value
 
 
+def _one_as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | dict) else value
+
+
+ONE_IS_LIST = BeforeValidator(_one_as_list)
 NOT_BOOLEAN = BeforeValidator(_refuse_boolean)
 LOWER_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 EMPTY_IS_MAPPING = BeforeValidator(lambda value: {} if value is None else value)

@@ -10,6 +10,8 @@ from typing import Any
 from filelock import FileLock
 
 from workbench.config.project import Project
+from workbench.config.schema import keys_with
+from workbench.config.traits import SHAPES_TOKENS
 from workbench.data.encoding import Encoder, Progress, open_reader
 from workbench.data.sources import DataSource
 from workbench.data.store import Store, is_whole
@@ -18,7 +20,6 @@ from workbench.errors import WorkbenchError
 from workbench.files import atomic
 from workbench.models.config import model_folder
 
-_SETTINGS = {"block_size", "encoding", "skip_bad_rows", "chat_template", "train_on_prompt", "too_long"}
 # A smaller source is read whole even for a preview, so that training finds it done.
 _LARGE_BYTES = 16 << 20
 
@@ -55,7 +56,7 @@ def _writes_the_date(template: str | None, model_files: Path) -> bool:
 def _recipe(project: Project, model_files: Path) -> list[Any]:
     """All that decides the tokens besides the data and the tokenizer, this package's own code included."""
     code = [digest_file(path) for path in sorted(Path(__file__).parent.glob("*.*")) if path.is_file()]
-    settings = project.settings.data.model_dump(include=_SETTINGS)
+    settings = {key: project.value(key) for key in keys_with(SHAPES_TOKENS)}
     libraries = [version("transformers"), version("tokenizers")]
     objective, template = project.settings.objective, chosen_template(project)
     day = str(project.day) if objective != "pretrain" and _writes_the_date(template, model_files) else None

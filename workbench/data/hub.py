@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 
 _PARTS = re.compile(r"(.+?)(?::([\w.-]+))?(?:@([\w.-]+))?", re.DOTALL)
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|te?xt|md|gz|xlsx?)$", re.IGNORECASE)
@@ -34,7 +35,7 @@ def is_data_set(project: Project, name: str) -> bool:
     return bool(looks_remote) and not os.path.exists(path.parent)
 
 
-def load(project: Project, name: str, where: str, for_evaluation: bool) -> Any:
+def load(project: Project, name: str, where: Place, for_evaluation: bool) -> Any:
     try:
         import datasets
     except ImportError:

@@ -123,7 +123,7 @@ def _load(project: Project, model: str, progress: Progress | None, most: int | N
         **data.model_dump(include={"eval_fraction", "global_sample_mapping"}),
         **settings.train.model_dump(include={"epochs", "steps", "batch_size"}),
     }
-    findings = [Finding(level, project.where("data.block_size"), reason)]
+    findings = [Finding.at(level, project.where("data.block_size"), reason)]
     if data.slice != [0, 1]:
         findings += _slice(project, stores[: len(entries)], manifest)
     dataset = Dataset(manifest, project.cache)
@@ -141,7 +141,9 @@ def _slice(project: Project, stores: list[Store], manifest: dict[str, Any]) -> l
     # A skipped row that is taken out of the file moves the slice, though it changes no token.
     places = [sha256(indices.astype("<u8").tobytes()).hexdigest() for indices in chosen]
     manifest |= {"slice": bounds, "fingerprint": digest([manifest["fingerprint"], places])}
-    return [Finding("note", where, f"takes {sum(map(len, chosen)):,} of {sum(map(len, stores)):,} examples")]
+    return [
+        Finding.at("note", where, f"takes {sum(map(len, chosen)):,} of {sum(map(len, stores)):,} examples")
+    ]
 
 
 def _evaluation_findings(project: Project, dataset: Dataset) -> list[Finding]:
@@ -151,7 +153,9 @@ def _evaluation_findings(project: Project, dataset: Dataset) -> list[Finding]:
         message = (
             f"{shared:,} of the rows evaluated on are also trained on, which flatters the evaluation loss"
         )
-        return [Finding("warning", where, message)]
+        return [Finding.at("warning", where, message)]
     if data.eval_fraction and dataset.train and not dataset.eval and not data.eval:
-        return [Finding("note", where, "one example is too few to hold any out, so there is no evaluation")]
+        return [
+            Finding.at("note", where, "one example is too few to hold any out, so there is no evaluation")
+        ]
     return []

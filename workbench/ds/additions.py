@@ -1,6 +1,5 @@
 """What a project adds to DeepSpeed's JSON, by template and overrides, and where each key is written."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +8,7 @@ from workbench.config.document import Key, dotted
 from workbench.config.project import Project
 from workbench.ds import templating
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding
+from workbench.findings import Finding, Place
 
 OVERRIDES = ("deepspeed", "overrides")
 
@@ -32,12 +31,6 @@ def leaves(tree: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
 def is_auto(value: Any) -> bool:
     """Hugging Face's word for "the trainer's own value"."""
     return str(value).strip().lower() == "auto"
-
-
-def source(origin: str) -> dict[str, Any]:
-    """`wb.yaml:12` or `--set`, as a finding's fields."""
-    match = re.fullmatch(r"(.*):(\d+)", origin)
-    return {"file": match[1], "line": int(match[2])} if match else {"file": origin}
 
 
 @dataclass
@@ -77,5 +70,6 @@ def additions_of(project: Project, variables: dict[str, Any]) -> Additions:
         origins.insert(
             1, next((at for inner, at in project.origins.items() if inner[: len(key)] == key), None)
         )
-        found.add(key[2:], value, where=dotted(key), **source(next(filter(None, origins), "")))
+        origin = next(filter(None, origins), Place())
+        found.add(key[2:], value, where=dotted(key), file=origin.file, line=origin.line)
     return found

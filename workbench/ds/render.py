@@ -120,12 +120,14 @@ def render(
         findings = [_excused(finding, config, trained_with) for finding in findings]
     errors = [finding for finding in findings if finding.level == "error"]
     if len(errors) == 1:
-        raise WorkbenchError(errors[0].message, where=errors[0].place, fix=errors[0].fix)
+        raise WorkbenchError.of(errors[0])
     if errors:
         lines = [f"{error.place}: {error.message}" for error in errors]
         fixes = " ".join(dict.fromkeys(error.fix for error in errors if error.fix))
         raise WorkbenchError(
-            "\n  ".join([f"{len(errors)} of DeepSpeed's settings are wrong", *lines]), fix=fixes
+            "\n  ".join([f"{len(errors)} of DeepSpeed's settings are wrong", *lines]),
+            fix=fixes,
+            findings=errors,
         )
     return config, findings
 

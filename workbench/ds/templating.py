@@ -12,6 +12,7 @@ from workbench.config.document import MAX_DEPTH
 from workbench.ds.lint import json_file
 from workbench.errors import WorkbenchError
 from workbench.files import MAX_SETTINGS_BYTES, read_settings_text
+from workbench.findings import Place
 
 _environment = ImmutableSandboxedEnvironment(
     loader=PackageLoader("workbench.templates", "deepspeed"), undefined=StrictUndefined, trim_blocks=False
@@ -72,7 +73,7 @@ def from_file(path: Path, name: str, variables: dict[str, Any]) -> tuple[dict[st
             lines = [frame.lineno for frame in frames if frame.filename in ("<template>", "<unknown>")]
             raise WorkbenchError(
                 f"the template failed: {error}",
-                where=f"{name}:{lines[-1]}" if lines else name,
+                where=Place(file=name, line=lines[-1]) if lines else name,
                 fix=f"It runs in Jinja's sandbox, with these variables: {', '.join(variables)}.",
             ) from None
     try:

@@ -8,25 +8,12 @@ from pathlib import Path
 from workbench.config.document import Document
 from workbench.config.explain import leaf_keys
 from workbench.config.project import FILE_NAME, Override, Project, build
-from workbench.config.schema import Settings
+from workbench.config.schema import Settings, keys_with
+from workbench.config.traits import MAY_CHANGE_IN_FORK, MAY_CHANGE_ON_RESUME
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.models.recorded import reading_as
 from workbench.runs.job import Job
-
-# Where the data lies is free, since its fingerprint is compared.
-_FREE = (
-    "launch.", "deepspeed.template", "deepspeed.overrides", "data.train", "data.eval",
-    "ppo.pretrain_data",
-    "train.micro_batch_size", "train.attention", "train.eval_every", "train.save_every",
-    "samples.", "monitor.", "train.packing", "train.compile", "train.gradient_checkpointing",
-    "train.keep_checkpoints", "train.stats_every", "train.max_skipped_steps",
-)  # fmt: skip
-_IN_A_FORK = ("train.lr", "train.schedule", "train.warmup", "train.steps", "train.epochs", "train.dropout")
-
-
-def _is_free(key: str) -> bool:
-    return key in _FREE or f"{key.partition('.')[0]}." in _FREE
 
 
 def resumed_project(
@@ -71,10 +58,14 @@ def differences(project: Project, job: Job, fork: bool = False) -> tuple[list[Fi
         has_moved = key == "model" and Path(job.model).is_absolute() and not Path(job.model).exists()
         if key == "train.epochs" and project.settings.train.steps:
             findings.append(
-                Finding("warning", project.where(key), "has no effect unless train.steps is null")
+                Finding.at("warning", project.where(key), "has no effect unless train.steps is null")
             )
-        elif _is_free(key) or has_moved or (fork and key in _IN_A_FORK):
-            findings.append(Finding("note", project.where(key), f"was {before}, and is now {now}"))
+        elif (
+            key in keys_with(MAY_CHANGE_ON_RESUME)
+            or has_moved
+            or (fork and key in keys_with(MAY_CHANGE_IN_FORK))
+        ):
+            findings.append(Finding.at("note", project.where(key), f"was {before}, and is now {now}"))
         else:
             breaking[key] = f"{project.where(key)} was {before}, and is now {now}"
     return findings, breaking
@@ -86,7 +77,7 @@ def continuing(project: Project, job: Job, fork: bool, has_checkpoint: bool) -> 
     if not has_checkpoint:
         return project, [*findings, *(Finding("note", "", change) for change in breaking.values())]
     if breaking:
-        can_fork = all(key in _IN_A_FORK for key in breaking)
+        can_fork = all(key in keys_with(MAY_CHANGE_IN_FORK) for key in breaking)
         other_way = "Or give a new --name, which forks the run." if can_fork else "Or start a new run."
         raise WorkbenchError(
             "\n  ".join(["the run cannot go on with these changes", *breaking.values()]),

@@ -17,7 +17,7 @@ def compare(before: Job, run: Run, draft: Draft) -> list[Finding]:
     findings += [*edited_files(before, draft.job), *_compare_machines(before, draft.job)]
     if before.steps != draft.job.steps and draft.project.settings.data.global_sample_mapping:
         message = "another length reshuffles all epochs, so examples will not be drawn equally often"
-        findings.append(Finding("warning", draft.project.where("data.global_sample_mapping"), message))
+        findings.append(Finding.at("warning", draft.project.where("data.global_sample_mapping"), message))
     return findings
 
 
@@ -48,7 +48,7 @@ def _compare_models(before: Job, draft: Draft) -> list[Finding]:
             raise WorkbenchError(message, where=where, fix=fix)
         if then["revision"] and then["revision"] != now["revision"]:  # which an edited model card changes too
             message = f"the run began with revision {then['revision']}, and it has been updated since"
-            findings.append(Finding("warning", where, message, "If its weights changed, start a new run."))
+            findings.append(Finding.at("warning", where, message, "If its weights changed, start a new run."))
     return findings
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.config.post_training import RolloutSettings
+from workbench.config.objective_settings import RolloutSettings
 from workbench.config.project import Project
 from workbench.config.schema import Data
 from workbench.data.cache import digest_file
@@ -50,14 +50,14 @@ def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
     settings, findings = project.settings, []
     if reason := why_padded(model_config(project, model), settings.train, dataset.block_size):
         findings.append(Finding("note", "", f"examples are padded, which is slower: {reason}"))
-    if settings.has_reference and settings.train.dropout != 0:
+    if settings.spec.has_reference and settings.train.dropout != 0:
         message = (
             f"dropout is off under {settings.objective}, or the model would differ from its own reference"
         )
-        findings.append(Finding("note", project.where("train.dropout"), message))
+        findings.append(Finding.at("note", project.where("train.dropout"), message))
     if settings.lora.rank and adapter_config(model):
         message = "its adapter is trained further, with the alpha and targets that it has"
-        findings.append(Finding("note", project.where("model"), message))
+        findings.append(Finding.at("note", project.where("model"), message))
     if settings.rollouts:
         findings += _about_prompts(project, settings.rollouts, dataset)
     return findings
@@ -73,7 +73,7 @@ def _about_prompts(project: Project, rollouts: RolloutSettings, dataset: Dataset
             f"than this, and as few as {room.min():,} tokens"
         )
         where = project.where(f"{project.settings.objective}.max_new_tokens")
-        yield Finding("warning", where, message, "Raise data.block_size.")
+        yield Finding.at("warning", where, message, "Raise data.block_size.")
     checked = used if any(reward.check == "number" for reward in rollouts.rewards) else []
     if rows := [f"{x.file}:{x.line}" for x in checked if not re.search(r"\d", x.reference or "")]:
         message = (
@@ -88,7 +88,7 @@ def gather_extras(
     """The job's `extras`."""
     settings = project.settings
     extras: dict[str, Any] = {"files": _file_digests(project)}
-    if settings.has_reference or settings.lora.rank:
+    if settings.spec.has_reference or settings.lora.rank:
         extras["frozen"] = {"model": _identity(project, model)}
     if not (rollouts := settings.rollouts):
         return extras

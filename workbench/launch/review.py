@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from workbench.config.links import LINK_KEYS
 from workbench.config.project import FILE_NAME, Project, build
 from workbench.data.encoding import Progress
 from workbench.errors import WorkbenchError, nearest
@@ -18,6 +17,7 @@ from workbench.launch.draft import Draft, make_draft
 from workbench.launch.pipeline import Pipeline
 from workbench.launch.start import stage_of, write_run
 from workbench.models.recorded import recorded_model
+from workbench.objectives import OBJECTIVES
 from workbench.runs.create import check_name
 from workbench.runs.layout import Attempt, lookup_run
 from workbench.runs.reader import RunReader
@@ -162,7 +162,7 @@ class Review:
         pipeline.todo[stage] = reader.attempt.number + 1 if reader else 1
 
     def _refuse_misspelt_links(self, project: Project) -> None:
-        for key in LINK_KEYS:
+        for key in ["model", *(key for spec in OBJECTIVES.values() for key in spec.model_keys)]:
             name = str(self.pipeline.written(str(project.stage)).value(key))
             reference = name.removeprefix("run:")
             match = nearest(reference, self.pipeline.runs) if name != reference else None

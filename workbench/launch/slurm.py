@@ -11,13 +11,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 from workbench.launch.pipeline import Pipeline
 
 WARNING_SECONDS = 300
 _OWN_OPTIONS = {"nodes", "ntasks", "ntasks-per-node", "chdir", "requeue", "no-requeue", "wrap", "array"}
 
 
-def _directive(name: str, value: object, where: str) -> str:
+def _directive(name: str, value: object, where: Place) -> str:
     """sbatch reads these lines itself. It knows quotes and backslashes, and expands nothing."""
     if not re.fullmatch(r"[a-z][a-z-]*", name) or not str(value).isprintable():
         raise WorkbenchError(

@@ -23,7 +23,7 @@ def stage_of(run: Run) -> str | None:
 
 
 def write_attempt(draft: Draft, run: Run, number: int) -> Attempt:
-    notes = [": ".join(filter(None, (item.level, item.place, item.message))) for item in draft.findings]
+    notes = [": ".join(filter(None, (item.level, str(item.place), item.message))) for item in draft.findings]
     attempt = add_attempt(run, number, replace(draft.job, notes=notes))
     write_text(run.deepspeed_json, json.dumps(draft.deepspeed, indent=2) + "\n")
     if draft.project.stage:

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from workbench.config.post_training import REWARD_ARGUMENTS
+from workbench.config.objective_settings import REWARD_ARGUMENTS
 from workbench.config.project import Project
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 from workbench.launch.monitors import require_monitors
 
 
@@ -101,7 +102,7 @@ def _check_function(project: Project, reference: str) -> None:
     try:
         tree = ast.parse(project.path(file).read_bytes())
     except (SyntaxError, ValueError, RecursionError) as error:
-        place = f"{file}:{getattr(error, 'lineno', None) or 1}"
+        place = Place(file=file, line=getattr(error, "lineno", None) or 1)
         raise WorkbenchError(getattr(error, "msg", str(error)), where=place, fix="Correct it.") from None
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     example = f"Write `def {name}({', '.join(REWARD_ARGUMENTS)}):`, with any of those arguments."
@@ -110,5 +111,5 @@ def _check_function(project: Project, reference: str) -> None:
     arguments = functions[name].args
     for argument in arguments.args[: len(arguments.args) - len(arguments.defaults)]:
         if argument.arg not in REWARD_ARGUMENTS:
-            place = f"{file}:{argument.lineno}"
+            place = Place(file=file, line=argument.lineno)
             raise WorkbenchError(f"a reward function is given no `{argument.arg}`", where=place, fix=example)

@@ -55,7 +55,7 @@ def workload_of(
         scorer = judge if judge.shape.vocabulary == actor.shape.vocabulary else actor
     if settings.objective == "ppo":
         networks.append(replace(scorer, name="critic", head="score"))
-    if settings.has_reference and not actor.rank and (not rollouts or rollouts.kl_coef):
+    if settings.spec.has_reference and not actor.rank and (not rollouts or rollouts.kl_coef):
         networks.append(replace(actor, name="reference", **frozen))
     block_size = block_size or choose_block_size(settings.data.block_size, None, actor.shape.positions)[0]
     return Workload(tuple(networks), block_size)

@@ -147,7 +147,7 @@ def load_for_run(
 ) -> Any:
     """As a run with these settings holds it. With `has_adapter`, inside the PEFT model that trains one."""
     train, sharding = settings.train, sharding or nullcontext()
-    options["dropout"] = 0.0 if settings.has_reference else train.dropout
+    options["dropout"] = 0.0 if settings.spec.has_reference else train.dropout
     if is_packed or head != "classifier":  # train.attention is chosen for another model
         options["attn_implementation"] = attention_for(train, is_packed)
     torch.manual_seed(settings.seed)
@@ -161,4 +161,4 @@ def load_for_run(
     torch.manual_seed(settings.seed)
     if not adapter_config(name):
         return lora.with_new_adapter(base, settings.lora)
-    return lora.with_saved_adapter(base, name, keep_reference=settings.has_reference and head == "lm")
+    return lora.with_saved_adapter(base, name, keep_reference=settings.spec.has_reference and head == "lm")

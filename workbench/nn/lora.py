@@ -9,7 +9,7 @@ from typing import Any
 import peft
 import torch
 
-from workbench.config.post_training import Lora
+from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError, nearest
 from workbench.nn.loading import adaptable_layers
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.config.post_training import REWARD_ARGUMENTS, Reward
+from workbench.config.objective_settings import REWARD_ARGUMENTS, Reward
 from workbench.config.project import Project
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError

@@ -15,7 +15,7 @@ from workbench.ds.ownership import SCHEDULERS
 from workbench.ds.plan import make_plan
 from workbench.ds.render import BY_HIDDEN_SIZE, assemble
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding, Level
+from workbench.findings import Finding, Level, Place
 from workbench.hardware import Hardware
 
 FLAG = "--from-deepspeed"
@@ -145,7 +145,9 @@ def settings_from(path: Path) -> tuple[list[Override], list[Finding]]:
     faults = {x.where: x for x in config.findings if x.level == "error" or x.message.startswith(useless)}
     if config["fp16.enabled"] is True and config["bf16.enabled"] is True:
         raise WorkbenchError(
-            "fp16 and bf16 are both on", where=f"{path}:{file.line_of('fp16')}", fix="Turn one off."
+            "fp16 and bf16 are both on",
+            where=Place(file=str(path), line=file.line_of("fp16")),
+            fix="Turn one off.",
         )
     if duplicates := [finding for finding in file.findings if finding.level == "error"]:
         raise WorkbenchError(duplicates[0].message, where=duplicates[0].place, fix=duplicates[0].fix)

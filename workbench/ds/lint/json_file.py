@@ -11,7 +11,7 @@ from hjson import decoder
 
 from workbench.config.document import MAX_DEPTH
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding
+from workbench.findings import Finding, Place
 
 MAX_KEYS = 2000
 
@@ -34,7 +34,7 @@ class ConfigFile:
 
 class UnreadableError(WorkbenchError):
     def __init__(self, name: str, message: str, fix: str, line: int = 1) -> None:
-        super().__init__(message, where=f"{name}:{line}", fix=fix)
+        super().__init__(message, where=Place(file=name, line=line), fix=fix)
         self.finding = Finding("error", "", message, fix, name, line)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from workbench.config.post_training import RolloutSettings
+from workbench.config.objective_settings import RolloutSettings
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
 from workbench.nn import losses

@@ -1,13 +1,15 @@
-"""The keys of wb.yaml for adapters, and for the objectives that have their own."""
+"""The sections of wb.yaml that belong to one objective each."""
 
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from workbench.config.traits import MAY_CHANGE_ON_RESUME, PATH
 from workbench.config.values import (
     LOWER_CASE,
     NOT_BOOLEAN,
+    ONE_IS_LIST,
     Count,
     Name,
     NonNegative,
@@ -18,21 +20,6 @@ from workbench.config.values import (
 
 REWARD_ARGUMENTS = ("prompt", "completion", "reference", "messages")
 Share = Annotated[NonNegative, Field(le=1)]
-
-
-def _one_as_list(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str | dict) else value
-
-
-class Lora(Section):
-    rank: Count = 0
-    """The adapter's rank. 0: train all weights."""
-    alpha: Positive | None = None
-    """The adapter's update is scaled by alpha / rank. null: twice the rank."""
-    targets: Annotated[list[Name], BeforeValidator(_one_as_list)] = []
-    """The layers to adapt, by the end of their names, such as [q_proj, v_proj]. []: all but the head."""
-    base_4bit: bool = False
-    """true: the frozen base is held in 4 bits (NF4). Needs the 4bit extra."""
 
 
 class DpoSettings(Section):
@@ -89,11 +76,11 @@ def _compares(size: int) -> int:
 
 
 class RolloutSettings(Section):
-    reward_model: Name | None = None
+    reward_model: Annotated[Name | None, PATH] = None
     """A reward run or any Hugging Face classifier, named as `model` is."""
     reward_label: str | Count | None = None
     """The class of a classifier whose log-odds are the reward. null: its only one, or the last of two."""
-    rewards: Annotated[list[Reward], BeforeValidator(_one_as_list)] = []
+    rewards: Annotated[list[Reward], ONE_IS_LIST] = []
     """Added to the model's: exact, number, file.py:function, or {check, pattern or function; weight}."""
     max_new_tokens: PositiveCount = 128
     """The longest answer."""
@@ -124,7 +111,7 @@ class PpoSettings(RolloutSettings):
     """The weight of the critic's loss."""
     ema_decay: Annotated[NonNegative, Field(lt=1)] = 0.0
     """Keeps an fp32 moving average of the actor, such as 0.992, and saves it as model-ema/. 0: off."""
-    pretrain_data: Name | None = None
+    pretrain_data: Annotated[Name | None, PATH, MAY_CHANGE_ON_RESUME] = None
     """Plain text whose next-token loss is mixed in."""
     pretrain_coef: NonNegative = 1.0
     """The weight of that loss."""
@@ -133,3 +120,11 @@ class PpoSettings(RolloutSettings):
 class GrpoSettings(RolloutSettings):
     group_size: Annotated[Count, AfterValidator(_compares)] = 8
     """Answers drawn for each prompt."""
+
+
+class ObjectiveSections(Section):
+    """The part of `schema.Settings` that holds one section for each objective with settings of its own."""
+
+    dpo: DpoSettings = DpoSettings()
+    ppo: PpoSettings = PpoSettings()
+    grpo: GrpoSettings = GrpoSettings()
