@@ -1,41 +1,61 @@
-"""Whether a model writes text or scores it, from its configuration alone."""
+"""Whether a model generates text or scores it, and what its classes are, from its configuration alone.
+
+In this module `model` is an absolute folder or a Hugging Face name, as `locate.locate_model` returns it.
+"""
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapter_config
 from workbench.models.config import model_config
 
+MAX_CLASSES_SHOWN = 20
 
-def _has_classes(project: Project, model: str) -> bool:
+
+def _has_classification_head(project: Project, model: str) -> bool:
     architectures = model_config(project, model).get("architectures") or []
     return any(str(name).endswith("ForSequenceClassification") for name in architectures)
 
 
 def is_classifier(project: Project, model: str) -> bool:
-    """A reward model is a classifier with one class."""
+    """Return whether the model scores a text. A reward model is a classifier with one class."""
     adapter = adapter_config(model)
-    return adapter.get("task_type") == "SEQ_CLS" if adapter else _has_classes(project, model)
+    if adapter:
+        return adapter.get("task_type") == "SEQ_CLS"
+    return _has_classification_head(project, model)
 
 
 def class_names(project: Project, model: str) -> list[str]:
-    if not _has_classes(project, model):
+    """List a classifier's classes in the order of its logits."""
+    if not _has_classification_head(project, model):
+        # A language model, alone or under an adapter, is given a new head with one score.
         return ["LABEL_0"]
     config = model_config(project, model)
     names = config.get("id2label") or {}
-    return [str(names.get(str(n), f"LABEL_{n}")) for n in range(len(names) or config.get("num_labels", 2))]
+    count = len(names) or config.get("num_labels", 2)
+    return [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)]
+
+
+def class_index(project: Project, model: str, label: str | int | None, where: object, fix: str) -> int:
+    """Return the index of the class that `label` names, by its name in any letter case or by its index.
+
+    No label means the only class, or the last of two. A label that names no class raises an error that lists
+    the classes, with the caller's `where` and `fix`.
+    """
+    names = class_names(project, model)
+    if label is None and len(names) <= 2:
+        return len(names) - 1
+    # Names come second, so that a class called "1" wins over the class at index 1.
+    indices = {str(index): index for index in range(len(names))}
+    indices |= {name.casefold(): index for index, name in enumerate(names)}
+    if label is None or str(label).casefold() not in indices:
+        listed = ", ".join(names[:MAX_CLASSES_SHOWN])
+        raise WorkbenchError(f"the classifier's classes are {listed}", where=where, fix=fix)
+    return indices[str(label).casefold()]
 
 
 def reward_class(project: Project, model: str) -> int:
-    """The number of the class that `reward_label` means."""
-    rollouts, names = project.settings.rollouts, class_names(project, model)
-    label = rollouts.reward_label if rollouts else None
-    if label is None and len(names) <= 2:
-        return len(names) - 1
-    numbers = {str(n): n for n in range(len(names))} | {name.casefold(): n for n, name in enumerate(names)}
-    if label is None or str(label).casefold() not in numbers:
-        raise WorkbenchError(
-            f"the classifier's classes are {', '.join(names[:20])}",
-            where=project.where(f"{project.settings.objective}.reward_label"),
-            fix="Name the one to reward.",
-        )
-    return numbers[str(label).casefold()]
+    """Return the index of the class whose log-odds are the reward, as the objective's `reward_label` says."""
+    settings = project.settings
+    label = settings.rollouts.reward_label if settings.rollouts else None
+    where = project.where(settings.spec.key("reward_label"))
+    return class_index(project, model, label, where, fix="Name the one to reward.")
