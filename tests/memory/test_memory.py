@@ -1,7 +1,9 @@
 import json
 import shlex
 from dataclasses import replace
+from functools import partial
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -13,7 +15,6 @@ from workbench.memory.fit import GIB, option_for
 from workbench.memory.sizes import workload_of
 from workbench.models.shape import shape_from
 from workbench.nn.parameter_count import counted
-from workbench.runs.job import Job
 
 SIZES = {
     "hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 3, "num_attention_heads": 8,
@@ -150,11 +151,13 @@ def test_auto_takes_the_largest_pass_that_fits_and_samples_fewer_prompts_at_once
 
 def test_training_uses_that_choice_and_warns_when_nothing_fits(tmp_path, monkeypatch):
     project = project_at(write_project(tmp_path))
+    real = psutil.virtual_memory()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name, memory, tokens in (("roomy", 8 * GIB, 1024), ("tight", 1, 256)):
-        monkeypatch.setattr("workbench.launch.draft.detect", lambda m=memory: Hardware(host_memory=m))
-        job = Job.read(create(project, name))
-        assert job.plan["pass_tokens"] == tokens
-        assert any("may not fit" in note for note in job.notes) == (name == "tight")
+        monkeypatch.setattr(psutil, "virtual_memory", partial(real._replace, total=memory))
+        job = json.loads(create(project, name).job.read_text())
+        assert job["plan"]["pass_tokens"] == tokens
+        assert any("may not fit" in note for note in job["notes"]) == (name == "tight")
 
 
 @pytest.mark.parametrize(
