@@ -120,8 +120,16 @@ class Project:
 
     @property
     def cache(self) -> Path:
-        """For what can be made again: tokens, and the built-in model."""
-        return self.root / ".wb" if (self.root / FILE_NAME).is_file() else user_cache_path("wb")
+        """The folder to write what can be made again into: tokens, and the built-in model.
+
+        It is the project's `.wb/`. Outside a project, or where `.wb/` is read-only or cannot be made, it is
+        the user's cache folder.
+        """
+        local = self.root / ".wb"
+        folders = [folder for folder in (local, local / "tokens") if os.path.isdir(folder)] or [self.root]
+        if (self.root / FILE_NAME).is_file() and all(os.access(folder, os.W_OK) for folder in folders):
+            return local
+        return user_cache_path("wb")
 
     @property
     def runs(self) -> Path:
