@@ -32,8 +32,9 @@ def list_(as_json: options.Json = False) -> None:
 
     Example: wb runs list --json
     """
+    runs = list_runs(runs_folder())
     readers = []
-    for run in list_runs(runs_folder()):
+    for run in runs:
         try:
             readers.append(RunReader(run))
         except WorkbenchError as error:
@@ -44,6 +45,8 @@ def list_(as_json: options.Json = False) -> None:
         print_json([reader.summary() for reader in readers])
     elif readers:
         out.print(listing(readers, out.width))
+    elif runs:
+        err.print(literal(f"No run here can be read: {', '.join(run.name for run in runs)}."))
     elif find_root():
         err.print("No runs here yet. `wb train` starts one.")
     else:

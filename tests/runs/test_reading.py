@@ -3,18 +3,23 @@ import json
 import math
 import os
 import shutil
+import subprocess
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from tests.cli import call
 from tests.folders import add_steps, live_run
+from tests.projects import create, project_at, write_project
 from workbench.errors import WorkbenchError
+from workbench.runs import lines, requests
 from workbench.runs.create import check_name
 from workbench.runs.layout import Run, find_run
 from workbench.runs.lines import last_lines
 from workbench.runs.liveness import Heartbeat
+from workbench.runs.outcome import Outcome
 from workbench.runs.reader import RunReader
 
 
@@ -98,3 +103,63 @@ def test_an_unreadable_run_hides_no_other(tmp_path, monkeypatch, capsys):
     assert (code, [run["name"] for run in json.loads(out)]) == (0, ["good"])
     assert "Upgrade wb" in err
     assert "job.json: damaged" in err
+
+
+def test_a_list_of_only_unreadable_runs_does_not_say_that_there_are_none(tmp_path, monkeypatch, capsys):
+    live_run(write_project(tmp_path), "broken").job.write_text("")
+    code, _, err = call(monkeypatch, capsys, tmp_path, "runs", "list")
+    assert code == 0 and "No run here can be read: broken" in err and "No runs" not in err
+
+
+@pytest.fixture(params=["empty", "truncated", "zeros"])
+def cut_power(request):
+    def damage(path):
+        content = path.read_bytes()
+        left = {"empty": b"", "truncated": content[: len(content) // 2], "zeros": bytes(len(content))}
+        path.write_bytes(left[request.param])
+
+    return damage
+
+
+@pytest.mark.parametrize("damaged", ["heartbeat", "outcome", "all"])
+def test_after_a_power_cut_a_run_is_listed_as_lost_and_resumes(
+    tmp_path, monkeypatch, capsys, cut_power, damaged
+):
+    attempt = create(project_at(write_project(tmp_path)), "a")
+    if damaged != "heartbeat":
+        Outcome("stopped").write(attempt.outcome)
+    requests.send(attempt, "save")
+    everything = [attempt.heartbeat(0), attempt.outcome, attempt.run.marker, *attempt.inbox.iterdir()]
+    for path in {"heartbeat": everything[:1], "outcome": everything[1:2], "all": everything}[damaged]:
+        cut_power(path)
+    _, out, _ = call(monkeypatch, capsys, tmp_path, "runs", "list", "--json")
+    (run,) = json.loads(out)
+    assert run["status"] == "lost"
+    assert run["error"].endswith("as after a power cut. `wb train --resume a` continues it.")
+    monkeypatch.setattr(subprocess, "Popen", Mock(side_effect=KeyboardInterrupt))  # no worker is to start
+    call(monkeypatch, capsys, tmp_path, "train", "--resume", "a", "--detach")
+    assert [resumed.number for resumed in attempt.run.attempts()] == [1, 2]
+
+
+def test_an_outcome_counts_whatever_became_of_the_heartbeat(tmp_path, cut_power):
+    attempt = live_run(tmp_path)
+    Outcome("finished").write(attempt.outcome)
+    cut_power(attempt.heartbeat(0))
+    assert RunReader(attempt.run).outcome == Outcome("finished")
+    attempt.heartbeat(0).unlink()
+    assert RunReader(attempt.run).outcome == Outcome("finished")
+
+
+def test_a_run_with_a_damaged_marker_keeps_its_place_in_the_list(tmp_path, cut_power):
+    older, newer = live_run(tmp_path, "b"), live_run(tmp_path, "a")
+    older.run.marker.write_text('{"format": 1, "created": 1000}')
+    os.utime(newer.job, (2000, 2000))
+    cut_power(newer.run.marker)
+    assert (find_run("latest", tmp_path / "runs").name, RunReader(newer.run).created) == ("a", 2000)
+
+
+def test_statistics_whose_tensor_names_are_damaged_are_left_out(tmp_path):
+    attempt = live_run(tmp_path)
+    attempt.parameters.write_bytes(bytes(40) + b"\n")
+    lines.append(attempt.parameters, {"step": 1, "mean": [0.0]})
+    assert RunReader(attempt.run).parameters() == (0, [])

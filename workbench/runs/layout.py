@@ -21,6 +21,17 @@ def read_json(path: Path, convert: Callable[[Any], T]) -> T:
         raise WorkbenchError("damaged", where=path, fix="Restore it from a copy.") from None
 
 
+def read_json_if_intact(path: Path, convert: Callable[[Any], T]) -> T | None:
+    """Like `read_json`, but return None if the file is damaged. Use it for a file that a run can do without.
+
+    A power cut can leave any file that was written shortly before it empty, truncated or full of zeros.
+    """
+    try:
+        return read_json(path, convert)
+    except WorkbenchError:
+        return None
+
+
 def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
     found = {path.name.removeprefix(prefix): path for path in folder.glob(f"{prefix}*")}
     return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
@@ -142,7 +153,14 @@ class Run:
 
     def created(self) -> float:
         """When, in seconds since the epoch. Refuses a folder that this version cannot read."""
-        version, created = read_json(self.marker, lambda run: (int(run["format"]), float(run["created"])))
+        try:
+            version, created = read_json(self.marker, lambda run: (int(run["format"]), float(run["created"])))
+        except WorkbenchError:
+            # The first job is written a moment before run.json, so it can date a run whose marker is damaged.
+            attempts = self.attempts()
+            if not attempts:
+                raise
+            return attempts[0].job.stat().st_mtime
         if version > FORMAT_VERSION:
             raise WorkbenchError(
                 f"format {version} is newer than this wb", where=self.marker, fix="Upgrade wb."

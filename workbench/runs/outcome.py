@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from workbench.files import write_text
-from workbench.runs.layout import Run, read_json
+from workbench.runs.layout import Run, read_json_if_intact
 from workbench.runs.lines import last_lines
 
 
@@ -30,7 +30,14 @@ class Outcome:
 
     @classmethod
     def read(cls, path: Path) -> "Outcome | None":
-        return read_json(path, lambda content: cls(**content)) if path.exists() else None
+        """Read an outcome, or return None if none is written yet.
+
+        A damaged file shows that the attempt ended but not how, so it is read as `lost`.
+        """
+        if not path.exists():
+            return None
+        outcome = read_json_if_intact(path, lambda content: cls(**content))
+        return outcome or cls("lost", f"its {path.name} is damaged, as after a power cut")
 
 
 MEMORY_ADVICE = (

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -9,7 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.lines import Tail, last_lines, parse
-from workbench.runs.liveness import heartbeats
+from workbench.runs.liveness import NO_HEARTBEAT, heartbeats
 from workbench.runs.outcome import Outcome, resume_advice
 
 LIVE = ("starting", "running", "stalled")
@@ -56,25 +57,40 @@ class RunReader:
         if resumed:
             self._open()
         # Liveness, then outcome, then records: a run that ends in between is seen whole, and never as lost.
+        self._read_state()
+        changed = self._read_records() or resumed
+        if self.status == "starting" and self.step > self.job.start_step:
+            self.outcome = Outcome("running")
+        return changed
+
+    def _read_state(self) -> None:
+        """Set `pids` and `outcome`. A healthy run is left as `starting`, for `poll` to look at its steps."""
         try:
             beats = heartbeats(self.attempt, self.job.nodes)
-            alive, outcome = beats[0].is_alive, Outcome.read(self.attempt.outcome)
         except FileNotFoundError:
+            beats = [NO_HEARTBEAT]
             self._is_gone = not self.run.marker.exists()
-            beats, alive, outcome = [], False, Outcome("lost", "its folder was deleted or moved")
-        changed = self._read_records() or resumed
+        is_alive = beats[0].is_alive
+        try:
+            outcome = Outcome.read(self.attempt.outcome)
+        except FileNotFoundError:  # the folder is being deleted
+            outcome = None
         self.pids = [pid for beat in beats for pid in beat.pids]
         stalls = [beat.stall for beat in beats if beat.stall]
+
+        if self._is_gone:
+            self.outcome = Outcome("lost", "its folder was deleted or moved")
+            return
         if outcome:
             self.outcome = outcome
-        elif not alive:
-            advice = None if self.is_external else resume_advice(self.run)
-            self.outcome = Outcome("lost", beats[0].obituary, advice)
+        elif not is_alive:
+            self.outcome = Outcome("lost", beats[0].obituary)
         elif stalls:
             self.outcome = Outcome("stalled", "\n".join(stalls))
         else:
-            self.outcome = Outcome("running" if self.step > self.job.start_step else "starting")
-        return changed
+            self.outcome = Outcome("starting")
+        if self.status == "lost" and not self.outcome.fix and not self.is_external:
+            self.outcome = replace(self.outcome, fix=resume_advice(self.run))
 
     def _add(self, records: Iterable[dict[str, Any]]) -> None:
         metrics, last = self.metrics, self.step
@@ -132,6 +148,8 @@ class RunReader:
             return 0, []
         with self.attempt.parameters.open("rb") as file:
             columns = parse(file.readline()) | newest
+        if "name" not in columns:  # the first line, which names the tensors, is damaged
+            return 0, []
         step = columns.pop("step")
         return step, [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
