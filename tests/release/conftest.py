@@ -1,0 +1,42 @@
+import fcntl
+import json
+import os
+
+import pytest
+
+from tests.release import golden, versions
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return versions.release(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session")
+def current(tmp_path_factory):
+    return versions.working_tree(tmp_path_factory.mktemp("current"))
+
+
+@pytest.fixture(scope="session")
+def golden_results(request, tmp_path_factory):
+    """A function from a project's name to what the release learns in it, unbroken, on this machine."""
+    recorded = json.loads(golden.FILE.read_text())
+    assert recorded["commit"] == versions.RELEASE
+    if recorded["machine"] == golden.machine():
+        return recorded["projects"].__getitem__
+
+    # The last bits differ between machines, so the release is trained here, once for all of xdist's workers.
+    shared = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        shared = shared.parent
+    release = request.getfixturevalue("release")
+
+    def train_once(project):
+        with (shared / f"golden-{project}.json").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not os.fstat(file.fileno()).st_size:
+                json.dump(golden.train(release, tmp_path_factory.mktemp("golden") / project, project), file)
+            file.seek(0)
+            return json.load(file)
+
+    return train_once
