@@ -7,6 +7,7 @@ from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import ADAPTER_CONFIG
 from workbench.runs.layout import find_run
+from workbench.runs.reader import RunReader
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -21,6 +22,13 @@ def locate_model(project: Project, key: str = "model") -> str:
     if name.startswith("run:"):
         run = find_run(name.removeprefix("run:"), project.runs)
         if not run.model.is_dir():
+            reader = RunReader(run)
+            if reader.status == "finished" and not reader.is_external:
+                raise WorkbenchError(
+                    f"run {run.name} has finished, but {run.model} is missing",
+                    where=project.where(key),
+                    fix="Restore it from a copy, or name another model.",
+                )
             raise WorkbenchError(
                 f"run {run.name} has no model/: it has not finished, or another trainer wrote it",
                 where=project.where(key),

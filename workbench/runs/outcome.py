@@ -6,8 +6,10 @@ import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from workbench.errors import WorkbenchError
 from workbench.files import write_text
-from workbench.runs.layout import Run, read_json_if_intact
+from workbench.runs.job import Job
+from workbench.runs.layout import Attempt, Run, read_json_if_intact
 from workbench.runs.lines import last_lines
 
 
@@ -40,20 +42,57 @@ class Outcome:
         return outcome or cls("lost", f"its {path.name} is damaged, as after a power cut")
 
 
-MEMORY_ADVICE = (
-    "resume with a lower train.micro_batch_size, train.gradient_checkpointing or more ranks; a lower "
-    "data.block_size, deepspeed.zero_stage: 3 or deepspeed.offload need a new run once there is a checkpoint"
-)
 DISK_ADVICE = (
     "Free some space or lower train.keep_checkpoints, then resume. Earlier checkpoints are unharmed."
 )
 
 
-def exit_outcome(who: str, code: int, log: Path) -> Outcome:
-    """For a process that ended without saying why."""
-    if code == -signal.SIGKILL:
-        fix = f"`wb train --resume NAME` continues it. If no one killed it, memory ran out: {MEMORY_ADVICE}."
-        return Outcome("failed", f"{who} was killed by SIGKILL", fix)
+def _either(choices: list[str]) -> str:
+    """Join choices as in "a, b or c"."""
+    if len(choices) == 1:
+        return choices[0]
+    return f"{', '.join(choices[:-1])} or {choices[-1]}"
+
+
+def memory_advice(attempt: Attempt) -> str:
+    """List the settings that would save memory, leaving out those that the attempt already uses."""
+    try:
+        job = Job.read(attempt)
+    except (WorkbenchError, OSError):  # the advice must never hide the failure that it is about
+        return "resume with a lower train.micro_batch_size"
+    zero_stage, offload = job.plan["zero_stage"], job.settings["deepspeed"]["offload"]
+
+    on_resume = []
+    if job.plan["micro_batch_size"] > 1:
+        on_resume.append("a lower train.micro_batch_size")
+    if not job.settings["train"]["gradient_checkpointing"]:
+        on_resume.append("train.gradient_checkpointing")
+    on_resume.append("more ranks")
+
+    in_new_run = ["a lower data.block_size"]
+    if zero_stage < 3:
+        in_new_run.append("deepspeed.zero_stage: 3")
+    if offload == "none":
+        in_new_run.append("deepspeed.offload")
+    elif offload == "optimizer":
+        in_new_run.append("deepspeed.offload: all")
+    return (
+        f"resume with {_either(on_resume)}; {_either(in_new_run)} needs a new run once there is a checkpoint"
+    )
+
+
+def exit_outcome(who: str, code: int, log: Path, if_killed: str | None = None) -> Outcome:
+    """Describe the end of a process that left no report, from its exit code and its log.
+
+    `log` lies in the folder of the process's attempt. A process that belongs to no attempt passes the advice
+    to give after SIGKILL as `if_killed`.
+    """
+    if code == -signal.SIGKILL:  # which is also how the kernel ends a process when memory runs out
+        if if_killed is None:
+            attempt = Attempt(log.parent)
+            advice = memory_advice(attempt)
+            if_killed = f"{resume_advice(attempt.run)} If no one killed it, memory ran out: {advice}."
+        return Outcome("failed", f"{who} was killed by SIGKILL", if_killed)
     if code < 0:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         return Outcome("failed", f"{who} was killed by {name}", f"Its log is {log}")
