@@ -1,1 +1,1 @@
-"""One file a command: parse, call, print."""
+"""The `wb` command line: one module for each command, which parses flags, calls the library and prints."""

@@ -1,13 +1,16 @@
-"""Finds the command, and prints its errors."""
+"""The entry point of `wb`: one Typer group that imports a command's module only when it is called."""
 
-import os
 import sys
 from importlib import import_module
 from io import TextIOWrapper
+from typing import Annotated, Any
 
+import typer
+from typer.core import TyperCommand
+
+from workbench.commands.common.group import CommandGroup, command_app
 from workbench.errors import WorkbenchError
 
-# Each is a module beside this one with a callable named `app`, imported only when it is called.
 COMMANDS = {
     "init": "Scaffold a project that trains as it stands.",
     "config": "Edit and check settings, plan memory, render DeepSpeed's JSON.",
@@ -22,8 +25,9 @@ COMMANDS = {
     "export": "Turn a run or checkpoint into a Hugging Face folder.",
     "completion": "Print the script for shell completion.",
 }
-# Words that are tried as commands.
-ELSEWHERE = {
+"""Each command's line in `wb --help`. A command is a module beside this one, with a Typer named `app`."""
+
+SUGGESTIONS = {
     "check": "wb config check",
     "compare": "wb watch RUN RUN",
     "list": "wb runs list",
@@ -33,55 +37,82 @@ ELSEWHERE = {
     "status": "wb runs list",
     "stop": "wb runs stop RUN",
 }
-SUMMARY = """A terminal workbench for training language models on DeepSpeed.
-
-Start with `wb init my-project`. `wb COMMAND --help` has an example of each command, and `wb --version` the
-version."""
+"""Words that people try as commands, each with what to type instead."""
 
 
-def _has_dashboard() -> bool:
-    from workbench.commands.common.follow import has_terminal
+class LazyGroup(CommandGroup):
+    """The group of all commands, which imports only the one that is called.
+
+    It holds a stand-in for each command, with only a name and a summary. That is enough for `wb --help`, for
+    spelling suggestions and for completing a command's name.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, summary in COMMANDS.items():
+            self.add_command(TyperCommand(name, help=summary))
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Read `wb help X` as `wb X --help`, and `wb` alone as `wb watch` where a dashboard can open."""
+        if args[:1] == ["help"]:
+            args = [*args[1:], "--help"]
+        elif not args and _can_open_dashboard():
+            args = ["watch"]
+        return super().parse_args(ctx, args)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        """Import the command that the first argument names, and return it in place of its stand-in."""
+        name = args[0]
+        if name in COMMANDS:
+            module = import_module(f"workbench.commands.{name}")
+            return name, typer.main.get_command(module.app), args[1:]
+        if name in SUGGESTIONS and not ctx.resilient_parsing:  # shell completion parses resiliently
+            raise WorkbenchError(f"there is no command {name}", fix=f"Use `{SUGGESTIONS[name]}`.")
+        return super().resolve_command(ctx, args)
+
+
+def _can_open_dashboard() -> bool:
+    from workbench.commands.common.output import has_terminal
     from workbench.config.root import find_root
 
     return has_terminal() and find_root() is not None
 
 
-def _dispatch(arguments: list[str]) -> None:
-    if not arguments and _has_dashboard():
-        arguments = ["watch"]
-    if arguments[:1] == ["help"]:
-        arguments = [*arguments[1:], "--help"]
-    name, *rest = arguments or [""]
-    if name in ELSEWHERE:
-        raise WorkbenchError(f"there is no command {name}", fix=f"Use `{ELSEWHERE[name]}`.")
-    if name == "--version":
+app = command_app(cls=LazyGroup, no_args_is_help=True)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
         from importlib.metadata import version
 
         print(f"wb {version('wb-workbench')}")
-        sys.exit(0)
-    if name in COMMANDS:
-        import_module(f"workbench.commands.{name}").app(rest, prog_name=f"wb {name}")
-        return
-    from workbench.commands.common.group import command_app
+        raise typer.Exit
 
-    overview = command_app(no_args_is_help=True, help=SUMMARY)
-    for name, summary in COMMANDS.items():
-        overview.command(name, help=summary)(lambda: None)
-    overview([argument for argument in arguments[:1] if argument != "--"], prog_name="wb")
+
+@app.callback()
+def wb(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit."),
+    ] = False,
+) -> None:
+    """A terminal workbench for training language models on DeepSpeed.
+
+    Start with `wb init my-project`. `wb COMMAND --help` has an example of each command.
+    """
 
 
 def main() -> None:
+    """Run the command line. Bad input ends here, as a short message and a non-zero exit status.
+
+    Typer itself exits with 130 on Ctrl-C, and quietly with 1 when the reader of a pipe has gone.
+    """
     if isinstance(sys.stdout, TextIOWrapper):  # a login node's locale may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _dispatch(sys.argv[1:])
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        sys.exit(1)
+        app(prog_name="wb")
     except (WorkbenchError, OSError) as error:
-        from workbench.commands.common.output import print_error
+        from workbench.commands.common.output import print_error  # `wb --help` does without Rich
 
         if isinstance(error, OSError):
             error = WorkbenchError(error.strerror or str(error), where=error.filename or "")

@@ -1,20 +1,20 @@
-"""Shell completion. The commands are separate apps, so Typer's own cannot see them all."""
+"""`wb completion`: the scripts for bash and zsh, and the candidates that they ask for at each Tab.
 
-from contextlib import suppress
-from importlib import import_module
+Typer supplies the names of commands and flags. The scripts are our own, because Typer's cannot leave the
+cursor right after `KEY=`, nor complete after the `:` of `run:NAME`, where bash splits words. People keep
+copies of the scripts, so `wb completion SHELL --line TEXT` has to keep printing one candidate on each line.
+"""
+
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperGroup
 
-from workbench.commands.app import COMMANDS
+from workbench.commands.app import app as root_app
 from workbench.commands.common.group import command_app
-from workbench.config.explain import leaf_keys
-from workbench.config.project import load
 from workbench.config.root import runs_folder
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
-from workbench.runs.create import RUN_NAME
-from workbench.runs.layout import list_runs
 
 app = command_app()
 
@@ -33,61 +33,98 @@ compdef _wb wb workbench""",
 }
 
 
-def _values(kind: str, typed: str) -> list[str]:
-    """What can stand for a metavar."""
-    if kind in ("KEY", "KEY=VALUE"):
-        return [key + "=" * (kind != "KEY") for key in leaf_keys()]
-    if kind.islower():
-        return kind.split("|")
-    if kind == "D":
-        return [*DTYPES, "auto"]
-    if kind == "S":
-        with suppress(WorkbenchError):
-            return list(load().settings.stages)
-    # The shell inserts a name as it is, so one that wb would not have made is left out.
+def _stage_names() -> list[str]:
+    from workbench.config.project import load
+
+    try:
+        return list(load().settings.stages)
+    except WorkbenchError:
+        return []
+
+
+def _runs_and_models(metavar: str, typed: str) -> list[str]:
+    from workbench.runs.create import RUN_NAME
+    from workbench.runs.layout import list_runs
+
+    # The shell inserts a name unquoted, so one that wb would not have made is left out.
     runs = [run.name for run in list_runs(runs_folder()) if RUN_NAME.fullmatch(run.name)]
-    found = [*runs, "latest"] if "RUN" in kind else []
-    if "MODEL" in kind:  # where a bare name will do, `run:` would only hide the folder runs/
-        found += ["tiny", *(f"run:{name}" for name in runs if "RUN" not in kind or typed.startswith("run:"))]
-    return found
+    values = []
+    if "RUN" in metavar:
+        values += [*runs, "latest"]
+    if "MODEL" in metavar:
+        values.append("tiny")
+        # Where a run's bare name will do, offering `run:NAME` would only hide the folder runs/.
+        if "RUN" not in metavar or typed.startswith("run:"):
+            values += [f"run:{name}" for name in runs]
+    return values
 
 
-def _parameters(name: str, words: list[str]) -> tuple[list[str], dict[str, str | None], list[str], list[str]]:
-    """The subcommands to choose from, the flags' and the arguments' metavars, and the words left."""
-    module = import_module(f"workbench.commands.{name}")
-    if name == "inspect":
-        actions = module.parser(name)._actions
-        flags = {x: None if a.nargs == 0 else a.metavar or "" for a in actions for x in a.option_strings}
-        return [], flags, [action.metavar for action in actions if not action.option_strings], words
-    command: Any = typer.main.get_command(module.app)
-    if subcommands := getattr(command, "commands", None):
-        if not words or words[0] not in subcommands:
-            return list(subcommands), {}, [], words
-        command, words = subcommands[words[0]], words[1:]
-    options = [x for x in command.params if x.param_type_name == "option" and not x.hidden]
-    flags = {flag: None if x.is_flag else x.metavar or "" for x in options for flag in x.opts}
-    arguments = [x for x in command.params if x.param_type_name == "argument"]
-    return [], flags, [x.metavar or "" for x in arguments for _ in range(1 if x.nargs == 1 else 99)], words
+def _values(parameter: Any, typed: str) -> list[str]:
+    """List the values that a flag or an argument can take. Its metavar says which kind they are."""
+    metavar = parameter.metavar or ""
+    if metavar in ("KEY", "KEY=VALUE"):
+        from workbench.config.explain import leaf_keys
+
+        suffix = "" if metavar == "KEY" else "="
+        return [key + suffix for key in leaf_keys()]
+    if metavar.islower():  # the choices themselves, as in `bash|zsh`
+        return metavar.split("|")
+    if metavar == "D":
+        return [*DTYPES, "auto"]
+    if metavar == "S":
+        return _stage_names()
+    return _runs_and_models(metavar, typed)
+
+
+def _next_argument(command: Any, words: list[str], value_flags: dict[str, Any]) -> Any:
+    """Return the positional parameter that the word after `words` would fill, or None."""
+    filled = 0
+    for previous, word in zip(["", *words], words, strict=False):
+        if not word.startswith("-") and previous not in value_flags:
+            filled += 1
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    for position, argument in enumerate(arguments):
+        takes_many = argument.nargs != 1
+        if position == filled or takes_many:
+            return argument
+    return None
+
+
+def _offers(words: list[str], typed: str) -> list[str]:
+    """List what can follow `wb` and the finished `words`. `typed` is the word under the cursor."""
+    command: Any = typer.main.get_command(root_app)
+    ctx = typer.Context(command, resilient_parsing=True)
+    while isinstance(command, TyperGroup) and words:
+        _, command, words = command.resolve_command(ctx, words)
+    if command is None:
+        return []
+
+    value_flags = {}
+    for parameter in command.params:
+        if parameter.param_type_name == "option" and not parameter.is_flag:
+            value_flags.update(dict.fromkeys(parameter.opts, parameter))
+    if words and words[-1] in value_flags:
+        return _values(value_flags[words[-1]], typed)
+    flag, equals, value = typed.partition("=")
+    if equals and flag in value_flags:
+        return [f"{flag}={offer}" for offer in _values(value_flags[flag], value)]
+    if typed.startswith("-") or isinstance(command, TyperGroup):
+        return [item.value for item in command.shell_complete(typer.Context(command), typed)]
+    argument = _next_argument(command, words, value_flags)
+    return _values(argument, typed) if argument else []
 
 
 def candidates(line: str) -> list[str]:
-    *words, typed = [*line.split()[1:], *([""] if line.endswith(" ") else [])] or [""]
-    found = list(COMMANDS) if not words else []
-    if words and words[0] in COMMANDS:
-        found, flags, arguments, words = _parameters(words[0], words[1:])
-        pairs = zip(["", *words], words, strict=False)
-        given = sum(not word.startswith("-") and flags.get(before) is None for before, word in pairs)
-        flag, equals, value = typed.partition("=")
-        if words and (kind := flags.get(words[-1])) is not None:
-            found = _values(kind, typed)
-        elif equals and (kind := flags.get(flag)):
-            found = [f"{flag}={word}" for word in _values(kind, value)]
-        elif typed.startswith("-"):
-            found = [word for word in flags if word.startswith("--")]
-        elif given < len(arguments):
-            found = _values(arguments[given], typed)
-    # After KEY= comes a value, which may be a file.
-    return [word for word in found if word.startswith(typed) and not (word == typed and word.endswith("="))]
+    """List the words that can complete `line`, which is a command line up to the cursor."""
+    words = line.split()[1:]
+    typed = ""
+    if words and not line.endswith(" "):
+        typed = words.pop()
+    matches = [offer for offer in _offers(words, typed) if offer.startswith(typed)]
+    if typed.endswith("="):
+        # After `KEY=` comes a value, which may be a file. Offering `KEY=` again would hide the files.
+        return [match for match in matches if match != typed]
+    return matches
 
 
 @app.command()
@@ -102,7 +139,9 @@ def completion(
     if line is None:
         print(SCRIPTS[shell])
         return
-    # bash replaces only what follows the word's last : or =.
-    kept = max(map(line.rpartition(" ")[2].rfind, ":=")) + 1 if shell == "bash" else 0
-    for word in candidates(line):
-        print(word[kept:])
+    start = 0
+    if shell == "bash":  # it replaces only what follows the word's last `:` or `=`
+        typed = line.rpartition(" ")[2]
+        start = max(typed.rfind(":"), typed.rfind("=")) + 1
+    for candidate in candidates(line):
+        print(candidate[start:])

@@ -1,4 +1,4 @@
-"""Calling `wb` as a user does."""
+"""Helpers that call `wb` as a user does."""
 
 import json
 import os
@@ -12,6 +12,7 @@ COMMAND = [sys.executable, "-m", "workbench"]
 
 
 def wb(*arguments, cwd, expect=0, env=None, **options):
+    """Run `wb` in a new process, and check that it exits with `expect` and prints no traceback."""
     result = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         cwd=cwd,
@@ -28,18 +29,21 @@ def wb(*arguments, cwd, expect=0, env=None, **options):
 
 
 def wb_json(*arguments, **options):
+    """Run `wb ... --json`, and parse its output as strict JSON."""
     return json.loads(wb(*arguments, "--json", **options).stdout, parse_constant=pytest.fail)
 
 
 def shared_data(name):
+    """Return the path of a file in the folder WB_TEST_DATA, or skip the test if that is not set."""
     if not os.environ.get("WB_TEST_DATA"):
         pytest.skip("WB_TEST_DATA is not set")
     return Path(os.environ["WB_TEST_DATA"]).resolve() / name
 
 
 def call(monkeypatch, capsys, folder, *arguments):
-    """The same in this process, which is quicker. Returns the exit status, stdout and stderr."""
-    import torch  # noqa: F401  (or a command may hide it from transformers, which later tests need whole)
+    """Run `wb` in this process, which is quicker. Return the exit status, stdout and stderr."""
+    # Some commands hide torch from transformers unless it is imported already, and later tests need it.
+    import torch  # noqa: F401
 
     from workbench.commands.app import main
 

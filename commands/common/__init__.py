@@ -1,1 +1,1 @@
-"""What several commands share: options, output and progress bars."""
+"""What several commands share: Typer's set-up, options, printing, spinners and following a run."""

@@ -1,28 +1,42 @@
-"""Flags that several commands share, and the project that they describe."""
+"""Flags that several commands share, and the functions that load a project with those flags applied.
+
+The settings' schema is slow to import, so only the functions that need it import it. A command that reads no
+settings, such as `wb inspect`, can then use these flags and still start quickly.
+"""
 
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from workbench.commands.common.output import print_findings
-from workbench.config import project
-from workbench.config.project import Override, Project
 from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 
+if TYPE_CHECKING:
+    from workbench.config.project import Override, Project
+
 
 def model_named(name: str | None) -> str | None:
-    """A run's folder stands for its model. Its bare name cannot: a run may be named after a Hub model."""
+    """Resolve the value of `--model`: the path of a run's folder stands for the model that the run saved.
+
+    A run's bare name does not, because a run may be named after a Hugging Face model. The user is told how
+    to name the run's model instead.
+    """
+    if not name or name == "tiny":
+        return name
     from workbench.runs.layout import lookup_run
 
-    run = lookup_run(name, runs_folder()) if name and name != "tiny" else None
-    if name is None or run is None:
+    run = lookup_run(name, runs_folder())
+    if run is None:
         return name
-    if os.path.isdir(name):
-        return os.path.join(name, run.model.name) if run.path.samefile(name) and run.model.is_dir() else name
-    print_findings([Finding("note", name, f"read as a Hugging Face name; the run's model is run:{name}")])
+    if not os.path.isdir(name):
+        note = f"read as a Hugging Face name; the run's model is run:{name}"
+        print_findings([Finding("note", name, note)])
+        return name
+    if run.path.samefile(name) and run.model.is_dir():
+        return os.path.join(name, run.model.name)
     return name
 
 
@@ -53,6 +67,7 @@ AnyModel = Annotated[
 ]
 Step = Annotated[int | None, Option("--step", metavar="N", help="Use a run's checkpoint of this step.")]
 
+# The setting that each shorthand flag stands for: `--zero 3` is `--set deepspeed.zero_stage=3`.
 _FLAG_KEYS = {
     "model": "model",
     "data": "data.train",
@@ -63,27 +78,44 @@ _FLAG_KEYS = {
 }
 
 
-def overrides(assignments: list[str] | None = None, **flags: object) -> list[Override]:
-    found = []
+def overrides(assignments: list[str] | None = None, **flags: object) -> "list[Override]":
+    """Turn the values of `--set`, and of shorthand flags such as `zero=3`, into changes to the settings.
+
+    The shorthand flags come last, so they win. A flag whose value is None was not given.
+    """
+    from workbench.config.project import Override
+
+    changes = []
     for assignment in assignments or []:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise WorkbenchError("has no `=`", where=f"--set {assignment}", fix="Write --set KEY=VALUE.")
-        found.append(Override.parse(key, text, "--set"))
+        changes.append(Override.parse(key, text, "--set"))
     for flag, value in flags.items():
         if value is not None:
-            found.append(Override(tuple(_FLAG_KEYS[flag].split(".")), value, f"--{flag}"))
-    return found
+            changes.append(Override(tuple(_FLAG_KEYS[flag].split(".")), value, f"--{flag}"))
+    return changes
 
 
 def load_project(
     assignments: list[str] | None = None, *, required: bool = True, stage: str | None = None, **flags: object
-) -> Project:
+) -> "Project":
+    """Load the project around the current folder, with the command line's changes applied.
+
+    Unless it is `required`, a missing wb.yaml gives the default settings.
+    """
+    from workbench.config import project
+
     return project.load(overrides(assignments, **flags), required=required, stage=stage)
 
 
 def load_stages(
     assignments: list[str] | None = None, *, required: bool = True, stage: str | None = None, **flags: object
-) -> list[Project]:
-    """Each stage, or the one asked for, or the project alone; `run:STAGE` is what that stage starts from."""
+) -> "list[Project]":
+    """Load one project for each stage of wb.yaml, or for `stage` alone. Without stages, load the project.
+
+    A model given as `run:STAGE` is replaced by the model that that stage starts from.
+    """
+    from workbench.config import project
+
     return project.load_stages(overrides(assignments, **flags), required=required, stage=stage)

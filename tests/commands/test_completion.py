@@ -34,10 +34,17 @@ def root(tmp_path, monkeypatch):
         ("wb inspect a --diff t", "tiny"), ("wb inspect a --state m", "master"),
         ("wb completion ", "bash zsh"), ("wb train --resume=b", "--resume=beta"),
         ("wb train --set data.train=", ""), ("wb init --recipe d", "dpo"),
+        ("wb --v", "--version"), ("wb resume ", ""), ("wb runs nothing ", ""), ("wb completion --", "--help"),
+        ("wb inspect a --cast=b", "--cast=bf16"), ("wb inspect a ", ""),
     ],
 )  # fmt: skip
 def test_what_is_offered(root, line, expected):
     assert candidates(line) == expected.split()
+
+
+@pytest.mark.parametrize(("shell", "printed"), [("bash", "alpha\n"), ("zsh", "run:alpha\n")])
+def test_the_call_that_installed_scripts_make(root, monkeypatch, capsys, shell, printed):
+    assert call(monkeypatch, capsys, root, "completion", shell, "--line", "wb chat run:a") == (0, printed, "")
 
 
 @pytest.mark.parametrize("line", ["wb chat run:al", "wb train --resume=al"])
@@ -50,7 +57,7 @@ def test_bash_completes_a_run_after_a_sign(root, line):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_an_example_in_its_help(root, monkeypatch, capsys, name):
     app = import_module(f"workbench.commands.{name}").app
-    group = getattr(typer.main.get_command(app), "commands", {}) if isinstance(app, typer.Typer) else {}
+    group = getattr(typer.main.get_command(app), "commands", {})
     for words in [[name], *([name, subcommand] for subcommand in group)]:
         text = call(monkeypatch, capsys, root, *words, "--help")[1]
         assert ("Example" in text, "[[" in text) == (True, False), words

@@ -1,6 +1,8 @@
 import csv
 import io
+import json
 import math
+import shlex
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.cli import wb, wb_json
+from tests.cli import COMMAND, wb, wb_json
 from tests.tensors.support import assert_describes
 from workbench.models.weights import locate_weights
 
@@ -32,7 +34,7 @@ def test_json_beside_a_broken_project(folder):
     }
 
 
-def test_only_check_makes_a_fault_fail(folder):
+def test_only_check_makes_an_error_fail(folder):
     assert "holds NaN: ln.weight" in wb("inspect", "bad.pt", cwd=folder).stdout
     flags = ("--check", "--cast", "fp16", "--diff", "good.safetensors", "--sort", "nan", "--reverse")
     spoilt, big = wb_json("inspect", "bad.pt", *flags, cwd=folder, expect=1)["tensors"]
@@ -82,11 +84,63 @@ def test_a_model_that_cannot_be_downloaded(tmp_path):
     assert "some/model: not a file, folder or run, and Hugging Face cannot be reached" in result.stderr
 
 
-@pytest.mark.parametrize("target", ["tiny", "bad.pt"])
-def test_neither_torch_nor_textual_is_imported(folder, target):
-    log = wb("inspect", target, cwd=folder, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "numpy" in imported and not imported & {"torch", "textual"}
+@pytest.mark.parametrize(
+    ("line", "needed", "spared"),
+    [
+        ("inspect tiny", "numpy", "torch textual"),
+        ("inspect bad.pt", "numpy", "torch textual pydantic"),
+        ("inspect good.safetensors --filter ln --sort max --state weights --json", "numpy", "torch pydantic"),
+        ("inspect good.safetensors --step 3", "numpy", "torch pydantic"),
+        ("inspect --help", "workbench.commands.inspect", "numpy pydantic"),
+        ("--help", "typer", "rich pydantic workbench.commands.inspect workbench.commands.train"),
+    ],
+)
+def test_only_what_is_needed_is_imported(folder, line, needed, spared):
+    script = (
+        "import atexit, sys, workbench.commands.app as app\n"
+        "atexit.register(lambda: print(*sys.modules))\n"
+        "app.main()"
+    )
+    command = [sys.executable, "-c", script, *line.split()]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == (2 if "--step" in line else 0), result.stderr  # a file has no steps
+    imported = set(result.stdout.splitlines()[-1].split())
+    assert needed in imported and not imported & set(spared.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("--json x.pt", "a-1 b c"),
+        ("x.pt --json --json --filter=b --filter c", "b c"),
+        ("--filter -1 x.pt --json", "a-1"),
+        ("x.pt --json --filter=", "a-1 b c"),
+        ("x.pt --sort nothing --sort=MEAN --state=weights --json", "c b a-1"),
+        ("--json -- -x.pt", "a-1 b c"),
+        ("-1 --json --filter -1", "a-1"),
+        ("'-the file.pt' --json", "a-1 b c"),
+    ],
+)
+def test_ways_to_write_the_arguments(tmp_path, line, names):
+    tensors = {"a-1": torch.tensor(3.0), "b": torch.tensor(2.0), "c": torch.tensor(1.0)}
+    for name in ("x.pt", "-x.pt", "-1", "-the file.pt"):
+        torch.save(tensors, tmp_path / name)
+    document = json.loads(wb("inspect", *shlex.split(line), cwd=tmp_path).stdout)
+    assert [row["name"] for row in document["tensors"]] == names.split()
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--csv"]])
+def test_a_closed_pipe_ends_the_command_quietly(tmp_path, flags):
+    save_file({f"t{index}": torch.ones(1) for index in range(5000)}, tmp_path / "x.safetensors")
+    command = [*COMMAND, "inspect", "x.safetensors", *flags]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
+
+
+def test_a_finding_has_only_its_documented_keys(folder):
+    (finding,) = wb_json("inspect", "bad.pt", cwd=folder)["findings"]
+    assert list(finding) == ["level", "where", "message", "fix", "file", "line"]
 
 
 def test_importing_workbench_imports_nothing_heavy():

@@ -1,11 +1,11 @@
 """Everything that `wb inspect` learns about a checkpoint."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from workbench.errors import WorkbenchError, nearest
-from workbench.findings import Finding
+from workbench.findings import Finding, without_code
 from workbench.tensors import verdict
 from workbench.tensors.cast import Cast
 from workbench.tensors.checkpoint import Checkpoint, Tensor, natural
@@ -52,7 +52,7 @@ class Survey:
         return {
             "tensors": [{field: value(row) for field, value in fields} for row in rows],
             "total": self.total(),
-            "findings": [vars(finding) for finding in self.findings],
+            "findings": [asdict(finding, dict_factory=without_code) for finding in self.findings],
         }
 
 

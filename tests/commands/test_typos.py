@@ -7,6 +7,7 @@ import pytest
 
 from tests.cli import call
 from tests.folders import add_steps, live_run
+from workbench.commands.common import output
 from workbench.commands.common.options import model_named
 from workbench.runs.outcome import Outcome
 
@@ -30,6 +31,16 @@ def run(monkeypatch, capsys, tmp_path):
     ("line", "advice"),
     [
         ("resume a", "wb train --resume RUN"),
+        ("help status", "wb runs list"),
+        ("trian", "Did you mean 'train'?"),
+        ("runs lsit", "Did you mean 'list'?"),
+        ("--verison", "--version"),
+        ("runs stop", "wb runs stop --help"),
+        ("inspect", "PATH|RUN|MODEL"),
+        ("inspect a --step x", "--step"),
+        ("inspect a --step", "wb inspect --help"),
+        ("inspect a --jso", "--json"),
+        ("inspect a --state mastre", "Did you mean master?"),
         ("train --lr 1e-3", "--set train.lr=VALUE"),
         ("train --batch-size=4", "--set train.batch_size=VALUE"),
         ("train --lora-rank 8", "--set lora.rank=VALUE"),
@@ -39,9 +50,23 @@ def run(monkeypatch, capsys, tmp_path):
         ("init ../other --model run:aa", "Did you mean a?"),
     ],
 )
-def test_a_slip_is_told_what_to_type(run, line, advice):
+def test_a_typo_gets_advice_from_the_one_error_printer(run, line, advice):
     code, _, err = run(line)
     assert (code, advice in err) == (2, True), err
+    assert err.startswith("error: ")
+
+
+@pytest.mark.parametrize("group", ["", "config", "data", "runs"])
+def test_a_group_alone_prints_its_help(run, group):
+    assert run(group) == (2, "", run(f"{group} -h")[1])
+
+
+def test_wb_alone_opens_the_dashboard_in_a_project_on_a_terminal(run, monkeypatch):
+    report = run("watch")
+
+    monkeypatch.setattr(output, "has_terminal", lambda: True)
+    assert run("") == report
+    assert run("", ".")[2].startswith("Usage: wb ")
 
 
 def test_help_and_version(run):
