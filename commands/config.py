@@ -1,3 +1,5 @@
+"""`wb config`: shows, changes and renders a project's settings. `check` and `plan` have their own files."""
+
 import json
 from typing import Annotated, Literal
 
@@ -25,7 +27,7 @@ app = command_app(
     help=f"{COMMANDS['config']}\n\nExample: wb config set train.lr 1e-4",
 )
 
-Key = Annotated[str, typer.Argument(metavar="KEY", help="A dotted key, such as train.lr.")]
+KeyArgument = Annotated[str, typer.Argument(metavar="KEY", help="A dotted key, such as train.lr.")]
 
 
 @app.command()
@@ -43,7 +45,10 @@ def show(stage: options.Stage = None, assignments: options.Set = None, as_json: 
 
 @app.command()
 def get(
-    key: Key, stage: options.Stage = None, assignments: options.Set = None, as_json: options.Json = False
+    key: KeyArgument,
+    stage: options.Stage = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print one setting: text as it is, anything else as JSON.
 
@@ -56,13 +61,15 @@ def get(
         print_json(value)
 
 
-def _check(project: Project) -> None:
-    render_json(project, make_plan(project, detect())[0])
+def _check_deepspeed_json(project: Project) -> None:
+    """Raise an error if the settings give no valid DeepSpeed JSON on this machine."""
+    plan, _ = make_plan(project, detect())
+    render_json(project, plan)
 
 
 @app.command("set", context_settings={"ignore_unknown_options": True})  # so that -1 is a value
 def set_(
-    key: Key,
+    key: KeyArgument,
     value: Annotated[
         str | None, typer.Argument(metavar="VALUE", help="Written as in YAML. KEY=VALUE works too.")
     ] = None,
@@ -75,8 +82,9 @@ def set_(
         key, equals, value = key.partition("=")
         if not equals:
             raise WorkbenchError("has no value", where=key, fix="Write wb config set KEY VALUE.")
-    root, change = require_root(), Override.parse(key, value, "config set")
-    remaining = set_value(root, change, _check)
+    root = require_root()
+    change = Override.parse(key, value, "config set")
+    remaining = set_value(root, change, _check_deepspeed_json)
     out.print(literal(f"{key} = {json.dumps(change.value_from(root), default=str)}"), soft_wrap=True)
     if remaining:
         print_findings([Finding("warning", "still wrong", f"{remaining} {remaining.fix}")])
@@ -91,6 +99,7 @@ def render(
     ] = "train",
     stage: options.Stage = None,
     assignments: options.Set = None,
+    # The output is always JSON. The flag is accepted because the other commands have it.
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
 ) -> None:
     """Print the DeepSpeed JSON that training would use on this machine.
@@ -98,9 +107,10 @@ def render(
     Example: wb config render --dtype bf16 --zero 3
     """
     project = options.load_project(assignments, stage=stage, dtype=dtype, zero=zero)
-    plan, choices = make_plan(project, detect())
+    plan, plan_findings = make_plan(project, detect())
     config, findings = render_json(project, plan, role, hidden_size=hidden_size_of(project))
-    print_findings([*choices, *findings] if role == "train" else [])
+    if role == "train":
+        print_findings([*plan_findings, *findings])
     print_json(config, indent=2)
 
 

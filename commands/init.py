@@ -1,3 +1,5 @@
+"""`wb init`: creates a project, from flags or by asking."""
+
 import os
 import shlex
 import sys
@@ -10,90 +12,103 @@ from workbench.commands.common import options
 from workbench.commands.common.group import command_app
 from workbench.commands.common.output import out, print_error, print_findings
 from workbench.config.document import Document
-from workbench.config.project import FILE_NAME, Override, Project, build, exists_from_here
-from workbench.config.root import find_root
-from workbench.config.scaffold import RECIPES, refuse_existing, scaffold
+from workbench.config.project import Override, Project, build, exists_from_here
+from workbench.config.recipes import (
+    DEFAULT_RECIPE,
+    RECIPES,
+    Recipe,
+    describe_recipes,
+    find_recipe,
+    recipe_by_file_name,
+    recipes_for,
+)
+from workbench.config.root import FILE_NAME, find_root
+from workbench.config.scaffold import refuse_existing, scaffold
 from workbench.config.schema import Settings
-from workbench.errors import WorkbenchError, nearest
+from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.models.locate import locate_model
 from workbench.views.text import literal
 
 app = command_app()
 
+# For each flag, the question that asks for it and the default answer.
 _QUESTIONS = {
-    "recipe": ("Recipe: sft (answers), pretrain (text), dpo or rlhf (preferences), grpo (rewards)", "sft"),
+    "recipe": (f"Recipe: {describe_recipes()}", DEFAULT_RECIPE.name),
     "model": ("Model: a Hugging Face name, a folder, or tiny", Settings().model),
     "dtype": ("Dtype: auto, fp32, bf16 or fp16", "auto"),
     "data": ("Your data file, or Enter for starter data", ""),
 }
-# The first is the one that is chosen for such data.
-_RECIPES_FOR = {
-    "text": ["pretrain", "sft"],
-    "conversations": ["sft"],
-    "pairs": ["dpo", "rlhf"],
-    "prompts": ["grpo"],
-}
 
 
-def _check(root: Path, flags: dict[str, str]) -> Project:
-    data, recipe = flags.get("data", ""), flags.get("recipe", "sft").strip().lower()
-    if recipe not in RECIPES:
-        match = nearest(recipe, RECIPES)
-        fix = f"Did you mean {match}?" if match else f"Use one of {', '.join(RECIPES)}."
-        raise WorkbenchError(f"there is no recipe {recipe!r}", where="--recipe", fix=fix)
-    is_hub_name = data.count("/") == 1 and not Path(data).suffix and not Path(data).parent.exists()
-    if data and not exists_from_here(data) and not is_hub_name:
+def _could_be_hub_name(data: str) -> bool:
+    """Return whether `data` has the form OWNER/NAME, and is not a mistyped path in a folder that exists."""
+    return data.count("/") == 1 and not Path(data).suffix and not Path(data).parent.exists()
+
+
+def _project_from(root: Path, flags: dict[str, str]) -> Project:
+    """Check the flags, and return the project that they describe, with its paths relative to `root`."""
+    values = dict(flags)
+    find_recipe(values.pop("recipe", DEFAULT_RECIPE.name))
+    data = values.get("data", "")
+    if data and not exists_from_here(data) and not _could_be_hub_name(data):
         raise WorkbenchError(f"no file {data}", where="--data", fix="Give its path from the current folder.")
-    settings = {flag: value for flag, value in flags.items() if flag != "recipe"}
     here = find_root() or Path.cwd()
-    if settings.get("model", "").startswith("run:") and here != root:  # the new project has no such run
-        current = build(here, Document("", FILE_NAME), options.overrides(model=settings["model"]))
-        settings["model"] = os.path.relpath(locate_model(current))
-    return build(root, Document("", FILE_NAME), options.overrides(None, **settings))
+    if values.get("model", "").startswith("run:") and here != root:
+        # The run belongs to the current project, so the new one has to name its model by path.
+        current = build(here, Document("", FILE_NAME), options.overrides(model=values["model"]))
+        values["model"] = os.path.relpath(locate_model(current))
+    return build(root, Document("", FILE_NAME), options.overrides(None, **values))
 
 
-def _suit(flags: dict[str, str]) -> tuple[str, str | None]:
-    """The recipe, and the reward that the data allows. Data that does not suit may only lack a setting."""
+def _choose_recipe(flags: dict[str, str]) -> tuple[Recipe, str | None]:
+    """Return the recipe that was asked for or that suits the data, and the built-in reward that suits it.
+
+    Data that cannot be read, or does not suit the recipe, is only a warning: it may just lack a setting.
+    """
     from workbench.data.sniffing import sniff
 
-    data, asked = flags.get("data", ""), flags.get("recipe", "").strip().lower()
-    recipe = asked or ("pretrain" if data.lower().endswith(".txt") else "sft")
+    data = flags.get("data", "")
+    recipe = find_recipe(flags["recipe"]) if "recipe" in flags else recipe_by_file_name(data)
     if not data or not exists_from_here(data):
         return recipe, None
     try:
-        found = sniff(_check(Path.cwd(), flags), "dpo" if recipe == "rlhf" else recipe)
+        contents = sniff(_project_from(Path.cwd(), flags), recipe.objective.name)
     except WorkbenchError as error:
         print_findings([Finding("warning", error.where, error.message, error.fix)])
         return recipe, None
-    suited = _RECIPES_FOR[found.kind]
-    if not asked:
-        print_findings([Finding("note", data, f"holds {found.kind}, so the recipe is {suited[0]}")])
-        return suited[0], found.check
-    if asked not in suited:
-        fix = (
-            f"Name its columns in data.columns, or delete {FILE_NAME} and use --recipe {' or '.join(suited)}."
-        )
-        print_findings([Finding("warning", data, f"holds {found.kind}, which {asked} cannot train on", fix)])
-    return asked, found.check
+    suitable = recipes_for(contents.kind)
+    if "recipe" not in flags:
+        recipe = suitable[0]
+        print_findings([Finding("note", data, f"holds {contents.kind}, so the recipe is {recipe.name}")])
+    elif recipe not in suitable:
+        names = " or ".join(other.name for other in suitable)
+        message = f"holds {contents.kind}, which {recipe.name} cannot train on"
+        fix = f"Name its columns in data.columns, or delete {FILE_NAME} and use --recipe {names}."
+        print_findings([Finding("warning", data, message, fix)])
+    return recipe, contents.check
 
 
-def _imported(path: Path, flags: dict[str, str]) -> list[Override]:
+def _import_deepspeed_json(path: Path, flags: dict[str, str]) -> list[Override]:
+    """Return the settings that stand for a DeepSpeed JSON. `--dtype` wins over the JSON's dtype."""
     from workbench.ds.lint.importing import settings_from
 
     overrides, findings = settings_from(path.expanduser())
     print_findings(findings)
-    return [override for override in overrides if not ("dtype" in flags and override.key == ("dtype",))]
+    if "dtype" in flags:
+        return [override for override in overrides if override.key != ("dtype",)]
+    return overrides
 
 
-def _ask(root: Path) -> dict[str, str]:
+def _ask_for_flags(root: Path) -> dict[str, str]:
+    """Ask each question until its answer is valid. An empty answer leaves the flag out."""
     answers: dict[str, str] = {}
     for flag, (question, default) in _QUESTIONS.items():
         while answer := typer.prompt(question, default=default, show_default=bool(default)).strip():
             try:
-                _check(root, answers | {flag: answer})
+                _project_from(root, answers | {flag: answer})
             except WorkbenchError as error:
-                print_error(WorkbenchError(error.message, fix=error.fix))
+                print_error(WorkbenchError(error.message, fix=error.fix))  # without the name of the flag
             else:
                 answers[flag] = answer
                 break
@@ -105,17 +120,19 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")] = Path(),
     recipe: Annotated[
         str | None,
-        typer.Option(metavar="|".join(RECIPES), help="Default: what suits --data, or sft."),
+        typer.Option(
+            metavar="|".join(RECIPES), help=f"Default: what suits --data, or {DEFAULT_RECIPE.name}."
+        ),
     ] = None,
     model: options.Model = None,
     dtype: options.Dtype = None,
     data: options.Data = None,
     deepspeed_file: Annotated[
         Path | None,
-        typer.Option("--from-deepspeed", metavar="FILE", help="Take over a DeepSpeed JSON's values."),
+        typer.Option("--from-deepspeed", metavar="FILE", help="Import the settings of a DeepSpeed JSON."),
     ] = None,
 ) -> None:
-    """Scaffold a project that trains as it stands. In a terminal and with no flags, it asks.
+    """Create a project that is ready to train. In a terminal and with no flags, it asks questions.
 
     Example: wb init my-project --data chats.jsonl
     """
@@ -124,13 +141,18 @@ def init(
     given = {"recipe": recipe, "model": model, "dtype": dtype, "data": data}
     flags = {flag: value for flag, value in given.items() if value is not None}
     if not (flags or deepspeed_file) and sys.stdin.isatty() and sys.stdout.isatty():
-        flags = _ask(root)
-    settings = _check(root, flags).settings
-    imported = _imported(deepspeed_file, flags) if deepspeed_file else []
-    recipe, check = _suit(flags)
-    for name, written in scaffold(root, recipe, settings, "data" in flags, check, imported).items():
-        advice = "; add runs/ and .wb/ to it" if name == ".gitignore" else "; training will use it"
-        line = f"wrote {folder / name}" if written else f"kept {folder / name} as it is{advice}"
+        flags = _ask_for_flags(root)
+    settings = _project_from(root, flags).settings
+    imported = _import_deepspeed_json(deepspeed_file, flags) if deepspeed_file else []
+    chosen_recipe, reward_check = _choose_recipe(flags)
+    files = scaffold(root, chosen_recipe, settings, "data" in flags, reward_check, imported)
+    for name, was_written in files.items():
+        if was_written:
+            line = f"wrote {folder / name}"
+        elif name == ".gitignore":
+            line = f"kept {folder / name} as it is; add runs/ and .wb/ to it"
+        else:
+            line = f"kept {folder / name} as it is; training will use it"
         out.print(literal(line), soft_wrap=True)
     change_folder = "" if root == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
     out.print(literal("\nNext: ") + literal(f"{change_folder}wb train", "bold"), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""Regenerates the table of keys in settings.md from the schema."""
+"""Regenerates the table of keys in settings.md from the schema. Run it as `python docs/reference.py`."""
 
 import json
 from pathlib import Path
@@ -11,15 +11,18 @@ HEADER = "| key | default | meaning |\n|---|---|---|\n"
 
 
 def row(key: str) -> str:
+    """Format one setting's row. Its meaning is the docstring of its field."""
     section, _, name = key.rpartition(".")
-    model = type(getattr(Settings(), section)) if section else Settings
+    section_type = type(getattr(Settings(), section)) if section else Settings
     default = json.dumps(Project(Path()).value(key)).strip('"')
-    return f"| `{key}` | `{default}` | {model.model_fields[name].description} |\n"
+    return f"| `{key}` | `{default}` | {section_type.model_fields[name].description} |\n"
 
 
 def regenerated(text: str) -> str:
+    """Return the page with new rows in place of all between the table's header and the next heading."""
     before, _, rest = text.partition(HEADER)
-    return before + HEADER + "".join(map(row, leaf_keys())) + rest[rest.index("\n## ") :]
+    after = rest[rest.index("\n## ") :]
+    return before + HEADER + "".join(map(row, leaf_keys())) + after
 
 
 if __name__ == "__main__":

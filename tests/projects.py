@@ -19,11 +19,11 @@ SETTINGS = {
 
 
 def ragged_rows(count=24):
-    """Answers of very different lengths, on which a mean of means is far from the mean."""
+    """Completions of very different lengths, on which a mean of means is far from the mean."""
     rng = random.Random(0)
     for index in range(count):
-        answer = "".join(rng.choices("ab c", k=[1, 2, 30, 60][index % 4])).strip() or "a"
-        yield {"prompt": f"q{index}", "completion": answer}
+        completion = "".join(rng.choices("ab c", k=[1, 2, 30, 60][index % 4])).strip() or "a"
+        yield {"prompt": f"q{index}", "completion": completion}
 
 
 def write_project(root, rows=None):
@@ -43,7 +43,7 @@ def project_at(root, changes=None):
 
 
 def create(project, name):
-    """An attempt that is ready for workers."""
+    """Create a run, and return its first attempt, ready for workers to start on."""
     return Start(project, name).attempt(Cluster())
 
 

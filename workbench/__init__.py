@@ -1,4 +1,7 @@
-"""A terminal workbench for training language models on DeepSpeed."""
+"""A terminal workbench for training language models on DeepSpeed.
+
+The names in `__all__` are the public Python interface. Everything else is reached through the `wb` command.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,8 +13,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Recorder", "WorkbenchCallback", "parameter_overview"]
 
-# Imported on first use: every command pays for what this file imports.
-_HOMES = {
+# The module of each public name. It is imported on first use, since every command imports this file.
+_MODULES = {
     "Recorder": "workbench.integrations.recorder",
     "WorkbenchCallback": "workbench.integrations.callback",
     "parameter_overview": "workbench.views.tensors.overview",
@@ -19,9 +22,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

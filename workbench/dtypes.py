@@ -5,13 +5,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Dtype:
+    """A floating-point format."""
+
     name: str
-    """As written in wb.yaml. Its partial is templates/deepspeed/precision/NAME.j2."""
+    """The name in wb.yaml. Its part of DeepSpeed's JSON is templates/deepspeed/precision/NAME.j2."""
     torch_name: str
+    """The attribute of `torch` that stands for it."""
     bytes: int
     largest: float
+    """The largest finite value."""
     epsilon: float
+    """The gap between 1 and the next larger value."""
     loss_scaling: bool = False
+    """Whether its range is so narrow that the loss has to be scaled, or gradients would underflow."""
 
 
 DTYPES = {
@@ -25,6 +31,6 @@ DTYPES = {
 
 
 def canonical(name: str) -> str:
-    """The table's name for any accepted spelling. An unknown name comes back in lower case."""
+    """Return the table's name for a spelling such as `BFloat16`. An unknown name is only lower-cased."""
     name = name.strip().lower()
     return next((dtype.name for dtype in DTYPES.values() if dtype.torch_name == name), name)

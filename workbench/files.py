@@ -1,4 +1,4 @@
-"""Whole-file reads and atomic writes."""
+"""Writes files so that a crash never leaves half of one, and reads the small files that people write."""
 
 import os
 import shutil
@@ -25,10 +25,12 @@ def atomic(target: Path) -> Iterator[Path]:
 
 
 def temporary_beside(target: Path) -> Path:
+    """Return an unused hidden name next to `target`. A rename is atomic only within one file system."""
     return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a folder with its contents, if it exists."""
     shutil.rmtree(path, ignore_errors=True)
     if not path.is_dir():
         path.unlink(missing_ok=True)
@@ -45,7 +47,8 @@ def sync(*paths: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    path = path.resolve()
+    """Write a UTF-8 file atomically, keeping the permissions of any file that it replaces."""
+    path = path.resolve()  # so that a symbolic link is written through, and not replaced
     with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         if path.exists():
             shutil.copymode(path, temporary)
@@ -55,7 +58,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_settings_text(path: Path) -> str:
-    """A small file that a person wrote: settings or a template. Line endings are kept."""
+    """Read a small UTF-8 file that a person wrote, such as wb.yaml or a template, keeping line endings."""
     with path.open("rb") as file:
         content = file.read(MAX_SETTINGS_BYTES + 1)
     if len(content) > MAX_SETTINGS_BYTES:

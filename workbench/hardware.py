@@ -1,4 +1,4 @@
-"""What this machine computes on, found without importing torch."""
+"""Detects this machine's GPUs, native dtypes and memory, without importing torch."""
 
 import os
 import platform
@@ -8,86 +8,117 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import pynvml
 
+# For each 16-bit dtype, the flags in /proc/cpuinfo (x86, then Arm) of which any one means native support.
 _CPU_FLAGS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
+_FIRST_CAPABILITY_WITH_BF16 = 8  # Ampere
+
+LIBRARIES = ("wb-workbench", "torch", "deepspeed", "transformers", "tokenizers", "numpy")
+"""The packages whose versions a run records."""
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """What one machine offers for training.
+
+    Memory sizes are totals and not what is free, so that other programs change no decision.
+    """
+
     gpus: tuple[str, ...] = ()
+    """The name of each GPU that training can use."""
     native_dtypes: frozenset[str] = frozenset({"fp32"})
+    """The dtypes that the GPUs, or else the CPU, have instructions for. Any other is emulated."""
     unusable_gpus: int = 0
-    """Present, but the installed torch has no CUDA."""
+    """The number of GPUs that cannot be used because the installed torch has no CUDA."""
     gpu_memory: int = 0
-    """Of the smallest, in bytes. Totals, so that what else is running changes no decision. 0: unknown."""
+    """The memory of the smallest GPU, in bytes. 0: unknown."""
     host_memory: int = 0
-    """0: unknown."""
+    """The host memory that this process may use, in bytes. 0: unknown."""
 
 
-def _memory(gpu: Any) -> int:
-    with suppress(pynvml.NVMLError):  # not told under MIG, nor where it is the host's own
-        return pynvml.nvmlDeviceGetMemoryInfo(gpu).total
-    return 0
+class _Gpu(NamedTuple):
+    name: str
+    major_capability: int
+    memory: int
 
 
-def _visible_gpus() -> list[tuple[str, int, int]]:
-    """Each one's name, major compute capability and memory."""
+def _describe_gpu(index: int) -> _Gpu:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    name = pynvml.nvmlDeviceGetName(handle)
+    major_capability, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    memory = 0
+    with suppress(pynvml.NVMLError):  # NVML gives none under MIG, or for a GPU that shares the host's memory
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    return _Gpu(name, major_capability, memory)
+
+
+def _visible_gpus() -> list[_Gpu]:
+    """List the GPUs that CUDA would see. NVML itself ignores CUDA_VISIBLE_DEVICES."""
     try:
         pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        gpus = [
-            (pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetCudaComputeCapability(h)[0], _memory(h))
-            for h in handles
-        ]
+        gpus = [_describe_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError:
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not gpus:
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if selection is None or not gpus:
         return gpus
-    # CUDA stops at the first entry that is no device. One named by UUID is taken to be like the first.
-    entries = takewhile(
-        lambda entry: entry.startswith(("GPU-", "MIG-")) or (entry.isdecimal() and int(entry) < len(gpus)),
-        map(str.strip, visible.split(",")),
-    )
-    return [gpus[int(entry) if entry.isdecimal() else 0] for entry in entries]
+    visible = []
+    for entry in map(str.strip, selection.split(",")):
+        if entry.isdecimal() and int(entry) < len(gpus):
+            visible.append(gpus[int(entry)])
+        elif entry.startswith(("GPU-", "MIG-")):
+            visible.append(gpus[0])  # a device named by UUID is assumed to be like the first
+        else:
+            break  # as CUDA does, at the first entry that is not a device
+    return visible
 
 
 def _torch_has_cuda() -> bool:
+    """Run torch/version.py on its own to find out, since importing torch takes seconds."""
     spec = find_spec("torch")
-    return bool(
-        spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
-    )
+    if spec is None or not spec.origin:
+        return False
+    return bool(runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])
 
 
 def _host_memory() -> int:
-    """The machine's, or less where a container or Slurm sets a limit on this process's group or a parent."""
-    groups, sizes = Path("/proc/self/cgroup"), [psutil.virtual_memory().total]
-    own = Path(groups.read_text().rpartition("0::/")[2].strip() if groups.exists() else "")
-    for group in (own, *own.parents):
+    """Return the machine's memory, or the lowest limit on this process's cgroup and those above it.
+
+    Containers and Slurm set such limits.
+    """
+    sizes = [psutil.virtual_memory().total]
+    membership = Path("/proc/self/cgroup")
+    cgroup = Path()
+    if membership.exists():
+        cgroup = Path(membership.read_text().rpartition("0::/")[2].strip())  # cgroup v2's line is 0::/PATH
+    for group in (cgroup, *cgroup.parents):
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
             sizes.append(int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
     return min(sizes)
 
 
 def detect() -> Hardware:
+    """Describe this machine."""
     gpus = _visible_gpus()
     if gpus and _torch_has_cuda():
-        native = {"fp32", "fp16", "bf16"} if all(major >= 8 for _, major, _ in gpus) else {"fp32", "fp16"}
-        names, _, sizes = zip(*gpus, strict=True)
-        return Hardware(names, frozenset(native), 0, min(sizes), _host_memory())
+        native = {"fp32", "fp16"}
+        if all(gpu.major_capability >= _FIRST_CAPABILITY_WITH_BF16 for gpu in gpus):
+            native.add("bf16")
+        return Hardware(
+            gpus=tuple(gpu.name for gpu in gpus),
+            native_dtypes=frozenset(native),
+            gpu_memory=min(gpu.memory for gpu in gpus),
+            host_memory=_host_memory(),
+        )
     cpuinfo = Path("/proc/cpuinfo")
     flags = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
-    native = {"fp32"} | {dtype for dtype, needed in _CPU_FLAGS.items() if needed & flags}
-    return Hardware((), frozenset(native), len(gpus), 0, _host_memory())
-
-
-LIBRARIES = ("wb-workbench", "torch", "deepspeed", "transformers", "tokenizers", "numpy")
+    native = {"fp32"} | {dtype for dtype, supporting in _CPU_FLAGS.items() if supporting & flags}
+    return Hardware(native_dtypes=frozenset(native), unusable_gpus=len(gpus), host_memory=_host_memory())
 
 
 def _version(library: str) -> str | None:
@@ -98,6 +129,7 @@ def _version(library: str) -> str | None:
 
 
 def environment(hardware: Hardware) -> dict[str, Any]:
+    """Describe the machine and the installed libraries, for the record that a run keeps of each launch."""
     return {
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES},
         "host": socket.gethostname(),

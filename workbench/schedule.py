@@ -1,29 +1,49 @@
-"""What happens at which step. DeepSpeed's own schedulers spend steps at a learning rate of zero."""
+"""The learning rate at each step, and which steps are evaluated.
+
+wb sets the learning rate itself, because DeepSpeed's schedulers spend steps at a learning rate of zero.
+Throughout, `step` counts from 1, and `steps` is the length of the run.
+"""
 
 import math
 
 from workbench.config.schema import Train
 
 WSD_DECAY_SHARE = 0.2
+"""The fraction of the steps after the warm-up over which the warmup-stable-decay schedule decays."""
 AUTO_EVALUATIONS = 5
+"""The number of evaluations that `eval_every: auto` aims for."""
+
+
+def _evaluation_intervals(train: Train, steps: int) -> list[int]:
+    """List the numbers whose multiples are evaluated. A 0 stands for none."""
+    if train.eval_every != "auto":
+        return [train.eval_every]
+    # Evaluations have to fall on steps that are saved, or there is no best checkpoint to keep.
+    interval = math.ceil(steps / AUTO_EVALUATIONS)
+    if 0 < train.save_every < interval:
+        return [interval - interval % train.save_every]
+    return [interval, train.save_every]
 
 
 def is_evaluated(train: Train, step: int, steps: int) -> bool:
-    intervals = [train.eval_every] if isinstance(train.eval_every, int) else []
-    if train.eval_every == "auto":
-        # On steps that are saved, so that there is a best checkpoint to keep.
-        fifth, saves = math.ceil(steps / AUTO_EVALUATIONS), train.save_every
-        intervals = [fifth - fifth % saves] if 0 < saves < fifth else [fifth, saves]
-    return step == steps or any(every and step % every == 0 for every in intervals)
+    """Return whether an evaluation follows this step. One always follows the last."""
+    intervals = _evaluation_intervals(train, steps)
+    return step == steps or any(interval > 0 and step % interval == 0 for interval in intervals)
 
 
 def warmup_steps(train: Train, steps: int) -> int:
-    # Rounded first, since 0.07 * 100 is a little over 7.
-    return int(train.warmup) if train.warmup >= 1 else math.ceil(round(train.warmup * steps, 9))
+    """Return the length of the warm-up in steps, whether `train.warmup` gives steps or a fraction."""
+    if train.warmup >= 1:
+        return int(train.warmup)
+    # Rounded first, since 0.07 * 100 is a little over 7 in floating point.
+    return math.ceil(round(train.warmup * steps, 9))
 
 
-def _decay(train: Train, step: int, steps: int) -> float:
-    """It would reach zero one step after the last."""
+def _decay_factor(train: Train, step: int, steps: int) -> float:
+    """Return the fraction of the peak learning rate that the decay leaves at this step.
+
+    It is 1 up to the first step after the warm-up, and would reach 0 one step after the last.
+    """
     warmup = warmup_steps(train, steps)
     if step <= warmup:
         return 1.0
@@ -38,11 +58,17 @@ def _decay(train: Train, step: int, steps: int) -> float:
 
 
 def learning_rate(train: Train, step: int, steps: int) -> float:
-    """For `step` in 1..`steps`."""
+    """Return the learning rate of a step: a linear warm-up to `train.lr`, and then the decay."""
     warmup = warmup_steps(train, steps)
-    return train.lr * step / warmup if step <= warmup else train.lr * _decay(train, step, steps)
+    if step <= warmup:
+        return train.lr * step / warmup
+    return train.lr * _decay_factor(train, step, steps)
 
 
 def rate_after_change(train: Train, step: int, steps: int, changed_after: int, value: float) -> float:
-    """`value` at the next step, and the rest of the decay from there. A warm-up would climb past it."""
-    return value * (_decay(train, step, steps) / _decay(train, changed_after + 1, steps))
+    """Return the learning rate of a step, given that a user set it to `value` after step `changed_after`.
+
+    The next step uses `value`, and the decay goes on in proportion from there. Any warm-up that is left is
+    dropped, since it would climb past `value`.
+    """
+    return value * (_decay_factor(train, step, steps) / _decay_factor(train, changed_after + 1, steps))

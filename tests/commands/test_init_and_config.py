@@ -32,7 +32,7 @@ def test_a_scaffold_has_data_that_its_recipe_accepts(run, tmp_path, recipe):
 
 @pytest.mark.parametrize("model", ["tiny", "owner/real"])
 @pytest.mark.parametrize("recipe", ["dpo", "rlhf", "grpo"])
-def test_a_post_training_recipe_has_right_settings_and_whole_rows(run, recipe, model):
+def test_a_post_training_recipe_has_valid_settings_and_enough_examples(run, recipe, model):
     assert run("init", "--recipe", recipe.upper(), "--model", model)[0] == 0
     stages = json.loads(run("config", "get", "stages")[1])
     assert list(stages) == (["sft", "reward", "ppo"] if recipe == "rlhf" else [])
@@ -75,7 +75,7 @@ def test_init_warns_of_data_that_the_recipe_cannot_use(run, tmp_path):
     )
 
 
-def test_init_takes_over_a_deepspeed_config(run, tmp_path):
+def test_init_imports_a_deepspeed_config(run, tmp_path):
     zero = {"stage": 3, "reduce_bucket_size": 1000}
     config = {"train_batch_size": 32, "fp16": {"enabled": True}, "zero_optimization": zero}
     (tmp_path / "ds.json").write_text(json.dumps(config))
@@ -128,6 +128,24 @@ def test_get_set_and_render(run):
     assert "Did you mean train.lr?" in run("config", "get", "train.lrr")[2]
     config = json.loads(run("config", "render", "--dtype", "bf16", "--zero", "3")[1])
     assert (config["gradient_clipping"], config["zero_optimization"]["stage"]) == (0.5, 3)
+
+
+def test_set_refuses_a_new_conflict_in_a_file_that_has_another(run, tmp_path):
+    (tmp_path / "wb.yaml").write_text(
+        "deepspeed: {overrides: {gradient_clipping: 1, optimizer: {params: {weight_decay: 0.5}}}}\n"
+    )
+    assert run("config", "set", "train.max_grad_norm", "2")[0] == 2
+    code, _, err = run("config", "set", "seed", "2")
+    assert (code, "still wrong" in err) == (0, True)
+    assert run("config", "set", "train.weight_decay", "0.5") == (0, "train.weight_decay = 0.5\n", "")
+
+
+def test_the_advice_for_adams_betas_works(run):
+    run("init")
+    key = "deepspeed.overrides.optimizer.params.betas"
+    assert key in run("config", "set", "train.betas", "[0.9, 0.95]")[2]
+    assert run("config", "set", key, "[0.9, 0.95]")[0] == 0
+    assert json.loads(run("config", "render")[1])["optimizer"]["params"]["betas"] == [0.9, 0.95]
 
 
 def test_users_text_stays_text_in_errors(run, tmp_path):

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 from workbench.commands.common.options import load_project
-from workbench.config.document import Document, dump
+from workbench.config.document import MAX_VALUES, Document, dump
 from workbench.config.edit import set_value
 from workbench.config.explain import known_keys
 from workbench.config.project import Override, build
@@ -87,7 +88,7 @@ def test_files_as_editors_save_them(file, text):
     ],
     ids=lambda value: value[:24],
 )
-def test_a_fault_is_named_with_its_line(file, text, expected):
+def test_an_error_is_named_with_its_line(file, text, expected):
     file.write_text(text)
     assert re.search(expected, refusal())
 
@@ -125,10 +126,82 @@ def test_set_checks_before_it_writes(file, key, text):
     assert file.read_text() == CLEAN
 
 
-def test_set_mends_two_faults_one_at_a_time(file):
+def test_set_mends_two_errors_one_at_a_time(file):
     file.write_text("dtype: x\nseed: y\n")
     assert "seed" in str(change(file, "dtype", "fp32"))
     assert change(file, "seed", "1") is None
+
+
+def test_set_refuses_a_wrong_value_behind_many_other_errors(file):
+    text = "train:\n" + "".join(f"  unknown{index}: 1\n" for index in range(12))
+    file.write_text(text)
+    with pytest.raises(WorkbenchError):
+        change(file, "launch.nproc", "many")
+    assert file.read_text() == text
+
+
+def test_set_is_not_misled_by_an_error_that_mentions_its_key(file):
+    file.write_text("dtype: seed\n")
+    assert change(file, "seed", "1").place.key == "dtype"
+    assert file.read_text() == "dtype: seed\nseed: 1\n"
+
+
+def test_set_mends_a_stage_although_a_later_one_is_wrong(file):
+    file.write_text("stages:\n  a: {seed: x}\n  b: {dtype: y}\n")
+    assert change(file, "stages.a.seed", "1").place.key == "dtype"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("seed: x", "'x' should be a valid integer"),
+        ("seed: []", "[] should be a valid integer"),
+        ("seed: 1.5", "1.5 should be a valid integer, got a number with a fractional part"),
+        ("seed: 4294967296", "4294967296 should be less than 4294967296"),
+        ("model: ''", "'' should have at least 1 character"),
+        ("model: true", "True should be a valid string"),
+        ("train: 1", "1 should be a valid dictionary"),
+        ("train: {lr: -1}", "-1 should be greater than or equal to 0"),
+        ("train: {lr: .inf}", "inf should be a finite number"),
+        ("train: {lr: x}", "'x' should be a valid number"),
+        ("train: {packing: x}", "'x' should be a valid boolean"),
+        ("train: {eval_every: x}", "'x' should be a valid integer or be 'auto'"),
+        ("lora: {alpha: 0}", "0 should be greater than 0"),
+        ("data: {slice: 1}", "1 should be a valid list"),
+        ("data: {train: []}", "[] should be a valid string or have at least 1 item"),
+        ("data: {encoding: '{x}'}", "'{x}' should be a text encoding, such as utf-8, cp1252, utf-16 or gbk"),
+        ("deepspeed: {zero_stage: 4}", "4 should be less than or equal to 3"),
+        ("deepspeed: {offload: x}", "'x' should be 'none', 'optimizer' or 'all'"),
+    ],
+)
+def test_each_kind_of_validation_error_states_its_rule(line, message):
+    with pytest.raises(WorkbenchError) as caught:
+        build(Path("/"), Document(line, "wb.yaml"))
+    assert caught.value.message == message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: [" + "1," * 400_000 + "]\n",
+        "a: {" + "b," * 400_000 + "}\n",
+        "a:\n" + "-\n" * 400_000,
+        "".join(f"k{index}:\n" for index in range(MAX_VALUES + 1)),
+    ],
+    ids=["flow list", "flow mapping", "block list", "block mapping"],
+)
+def test_too_many_values_are_refused_without_the_slow_parser(file, monkeypatch, text):
+    monkeypatch.setattr(YAML, "parse", lambda *_: pytest.fail("ruamel takes seconds to reach the limit"))
+    file.write_text(text)
+    assert "past the limit of 32 levels or 100,000 values" in refusal()
+
+
+def test_only_values_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr("workbench.config.document.MAX_VALUES", 5)
+    text = "a: 1\nb: '1, 2, 3, 4'  # 5, 6\nc: [d?]\n"  # libyaml's YAML 1.1 is stricter than this
+    assert Document(text, "wb.yaml").values == {"a": 1, "b": "1, 2, 3, 4", "c": ["d?"]}
+    with pytest.raises(WorkbenchError, match="past the limit"):
+        Document(text + "e: 1\n", "wb.yaml")
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1))

@@ -1,16 +1,27 @@
-"""YAML as a person wrote it: values, line numbers, and edits that keep the comments."""
+"""Reads and edits the YAML of wb.yaml, keeping what a person wrote: line numbers, comments and spellings.
+
+YAML reads `0123` as the number 123 and `1.10` as 1.1, wherever they stand. This module asks the schema, so
+that a setting which takes text gets the text as it was written.
+"""
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML
+from ruamel.yaml.anchor import Anchor
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import CommentMark, YAMLError, YAMLWarning
+from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.tokens import CommentToken
 
+from workbench.config.schema import types_at
 from workbench.errors import WorkbenchError
 from workbench.findings import Place
 
@@ -18,127 +29,79 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 Key = tuple[str | int, ...]
+"""The path to a value: `("train", "lr")`. An integer indexes a list."""
+
+_TAG_PREFIX = "tag:yaml.org,2002:"
+# ruamel keeps four slots of comments for each key of a mapping. This one holds what follows the value.
+_COMMENT_SLOTS, _AFTER_VALUE = 4, 2
+
+
+@dataclass(frozen=True)
+class _Spelt:
+    """A scalar that YAML reads as a number or a date, with the node that holds its spelling."""
+
+    value: Any
+    node: ScalarNode = field(compare=False)
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class _Constructor(RoundTripConstructor):
+    """Builds a `_Spelt` for each number and date."""
+
+    def construct_spelt(self, node: ScalarNode) -> _Spelt:
+        try:
+            value = RoundTripConstructor.yaml_constructors[node.tag](self, node)
+        except (ValueError, IndexError):  # it only looks like one, as `2024-13-45` does
+            value = node.value
+        return _Spelt(value, node)
+
+
+class _Representer(RoundTripRepresenter):
+    """Writes a `_Spelt` exactly as it was read, and None as `null`."""
+
+    def represent_spelt(self, spelt: _Spelt) -> ScalarNode:
+        node = spelt.node
+        anchor = Anchor()
+        anchor.value = node.anchor
+        anchor.always_dump = True
+        return self.represent_scalar(node.tag, node.value, style=node.style, anchor=anchor)
+
+    def represent_null(self, _: None) -> ScalarNode:
+        return self.represent_scalar(_TAG_PREFIX + "null", "null")
+
+
+for _kind in ("int", "float", "timestamp"):
+    _Constructor.add_constructor(_TAG_PREFIX + _kind, _Constructor.construct_spelt)
+_Representer.add_representer(_Spelt, _Representer.represent_spelt)
+_Representer.add_representer(type(None), _Representer.represent_null)
 
 
 def _yaml() -> YAML:
     yaml = YAML()
+    yaml.Constructor = _Constructor
+    yaml.Representer = _Representer
     yaml.preserve_quotes = True
-    yaml.width = 4096
+    yaml.width = 4096  # so that long lines are not folded
     yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.representer.add_representer(
-        type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
     return yaml
 
 
 def dump(value: Any) -> str:
+    """Return `value` as YAML, indented as wb.yaml is."""
     text = io.StringIO()
     _yaml().dump(value, text)
     return text.getvalue()
 
 
 def dotted(key: Key) -> str:
+    """Return a key as users write it: `train.lr`."""
     return ".".join(map(str, key))
 
 
-class Document:
-    def __init__(self, text: str, name: str) -> None:
-        self.name, self._text = name, text
-        self.lines: dict[Key, int] = {}
-        try:
-            self._refuse_deep_nesting()
-            tree = self._load()
-        except (YAMLError, ValueError, TypeError, KeyError) as error:
-            mark = getattr(error, "problem_mark", None)
-            problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-            raise WorkbenchError(
-                f"not valid YAML: {problem}",
-                where=Place(file=name, line=mark.line + 1) if mark else name,
-                fix="Write each key once, as `key: value`; indent with spaces; quote text with symbols."
-                + " Retype its no-break spaces, which look like plain ones." * ("\xa0" in text),
-            ) from None
-        self.values = self._plain(tree, (), iter(range(MAX_VALUES)))
-
-    @classmethod
-    def of(cls, values: dict[str, Any], name: str) -> "Document":
-        """For values that were recorded, and so have no lines."""
-        document = cls("", name)
-        document.values = values
-        return document
-
-    def _load(self) -> Any:
-        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
-            return _yaml().load(self._text.replace("\r\n", "\n"))
-
-    def _refuse_deep_nesting(self) -> None:
-        depth = 0
-        for event in _yaml().parse(self._text):
-            depth += isinstance(event, events.CollectionStartEvent)
-            depth -= isinstance(event, events.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise self._too_large()
-
-    def _too_large(self) -> WorkbenchError:
-        return WorkbenchError(
-            f"past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values",
-            where=self.name,
-            fix="Flatten it, and look for an alias that repeats itself.",
-        )
-
-    def _plain(self, node: Any, key: Key, budget: Iterator[int]) -> Any:
-        # Aliases can expand a short file without bound, so the limits are checked again here.
-        if len(key) > MAX_DEPTH or next(budget, None) is None:
-            raise self._too_large()
-        if isinstance(node, CommentedMap | CommentedSeq):
-            for part, place in (node.lc.data or {}).items():
-                self.lines[*key, part if isinstance(node, list) else str(part)] = place[0] + 1
-        if isinstance(node, dict):
-            return {str(k): self._plain(v, (*key, str(k)), budget) for k, v in node.items()}
-        if isinstance(node, list):
-            return [self._plain(v, (*key, i), budget) for i, v in enumerate(node)]
-        if isinstance(node, bool | ScalarBoolean):
-            return bool(node)
-        return next((kind(node) for kind in (int, float, str) if isinstance(node, kind)), node)
-
-    def with_value(self, key: Key, value: Any) -> str:
-        """The file's text with one key changed."""
-        tree = self._load() if isinstance(self.values, dict) else CommentedMap()
-        section: Any = tree
-        for part in key[:-1]:
-            if not isinstance(section.get(part), CommentedMap):
-                break
-            section = section[part]
-        # ruamel hangs the lines below a section on its last key. They must stay below a new one.
-        below = "" if isinstance(value, dict | list) else _take_lines_below(section)
-        put(tree, key, value)
-        if below:
-            holder, last = _last_key(section)
-            comments = holder.ca.items.setdefault(last, [None] * 4)
-            comments[2] = comments[2] or CommentToken("\n", CommentMark(0))
-            comments[2].value += below
-        return dump(tree).replace("\n", "\r\n" if "\r\n" in self._text else "\n")
-
-
-def _last_key(section: CommentedMap) -> tuple[CommentedMap, Any]:
-    last = next(reversed(section), None)
-    value = section.get(last)
-    if isinstance(value, CommentedMap) and value and not value.fa.flow_style():
-        return _last_key(value)
-    return section, last
-
-
-def _take_lines_below(section: CommentedMap) -> str:
-    holder, last = _last_key(section)
-    comment = holder.ca.items.get(last, [None] * 4)[2]
-    if not comment or not comment.value.startswith(("#", "\n")):
-        return ""
-    own_line, _, below = comment.value.partition("\n")
-    comment.value = own_line + "\n"
-    return below
-
-
 def put(tree: Any, key: Key, value: Any) -> None:
-    """Set a nested key, making the mappings on the way. A number indexes a list."""
+    """Set a nested key in `tree`, creating the mappings on the way. A number indexes a list."""
     head, *rest = key
     if isinstance(tree, list):
         if not str(head).isdecimal() or int(head) >= len(tree):
@@ -150,3 +113,163 @@ def put(tree: Any, key: Key, value: Any) -> None:
         put(tree[head], tuple(rest), value)
     else:
         tree[head] = value
+
+
+class Document:
+    """A YAML text, parsed but not validated: all of wb.yaml, or one value from the command line."""
+
+    def __init__(self, text: str, name: str, at: Key = ()) -> None:
+        """Parse `text`. Errors call it `name`. If it is one setting's value, `at` is that setting's key."""
+        self.name = name
+        self.lines: dict[Key, int] = {}
+        """The line of each key and list item, counted from 1."""
+        self._text = text
+        self._value_count = 0
+        try:
+            self._refuse_oversized()
+            tree = self._load()
+        except (YAMLError, ValueError, TypeError, KeyError) as error:  # ruamel raises all of these
+            raise self._not_yaml(error) from None
+        self.values = self._to_plain(tree, at)
+        """The content, as plain dictionaries, lists and scalars."""
+
+    @classmethod
+    def of(cls, values: dict[str, Any], name: str) -> "Document":
+        """Wrap settings that a run recorded. They have no text, and so no line numbers."""
+        document = cls("", name)
+        document.values = values
+        return document
+
+    def with_value(self, key: Key, value: Any) -> str:
+        """Return the text with one key set, keeping its comments and line endings."""
+        tree = self._load() if isinstance(self.values, dict) else CommentedMap()
+        section: Any = tree  # the innermost mapping on the way to the key that exists already
+        for part in key[:-1]:
+            if not isinstance(section.get(part), CommentedMap):
+                break
+            section = section[part]
+        # ruamel attaches the blank lines and comments below a section to its last key. A key that is added
+        # would land below them, so they are taken off and attached to whichever key is last afterwards.
+        lines_below = "" if isinstance(value, dict | list) else _detach_lines_below(section)
+        put(tree, key, value)
+        if lines_below:
+            _attach_lines_below(section, lines_below)
+        newline = "\r\n" if "\r\n" in self._text else "\n"
+        return dump(tree).replace("\n", newline)
+
+    def _load(self) -> Any:
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+            return _yaml().load(self._text.replace("\r\n", "\n"))
+
+    def _refuse_oversized(self) -> None:
+        """Check the limits before any tree is built, since building one recurses and is slow."""
+        if len(self._text) > MAX_VALUES:  # a shorter text has no room for that many values
+            # ruamel parses in Python, and takes seconds to reach the limit. libyaml is fifty times as fast.
+            # It knows only YAML 1.1, so whether the syntax is right is left to ruamel.
+            import yaml as pyyaml  # type: ignore[import-untyped]
+
+            with suppress(pyyaml.YAMLError):
+                self._check_limits(
+                    pyyaml.parse(self._text, getattr(pyyaml, "CSafeLoader", pyyaml.SafeLoader))
+                )
+        self._check_limits(_yaml().parse(self._text))
+
+    def _check_limits(self, events: Iterable[object]) -> None:
+        """Raise at the first parser event past a limit. ruamel and PyYAML name their events alike."""
+        # What a node counts for in each open collection. Every other node of a mapping is a key.
+        weights = [1.0]
+        value_count = 0.0
+        for event in events:
+            kind = type(event).__name__
+            if kind in ("ScalarEvent", "AliasEvent", "MappingStartEvent", "SequenceStartEvent"):
+                value_count += weights[-1]
+            if kind == "MappingStartEvent":
+                weights.append(0.5)
+            elif kind == "SequenceStartEvent":
+                weights.append(1.0)
+            elif kind in ("MappingEndEvent", "SequenceEndEvent"):
+                weights.pop()
+            if len(weights) - 1 > MAX_DEPTH or value_count > MAX_VALUES:
+                raise self._too_large()
+
+    def _to_plain(self, node: Any, key: Key) -> Any:
+        """Strip ruamel's types from the tree at `key`, and record its line numbers."""
+        # Aliases can expand a short file without bound, so the limits are checked again here.
+        self._value_count += 1
+        if len(key) > MAX_DEPTH or self._value_count > MAX_VALUES:
+            raise self._too_large()
+        if isinstance(node, CommentedMap | CommentedSeq):
+            for part, (line, *_) in (node.lc.data or {}).items():
+                self.lines[*key, part if isinstance(node, list) else str(part)] = line + 1
+        if isinstance(node, dict):
+            return {str(name): self._to_plain(item, (*key, str(name))) for name, item in node.items()}
+        if isinstance(node, list):
+            return [self._to_plain(item, (*key, index)) for index, item in enumerate(node)]
+        if isinstance(node, _Spelt):
+            node = _as_setting_takes_it(node, key)
+        if isinstance(node, bool | ScalarBoolean):
+            return bool(node)
+        for plain_type in (int, float, str):
+            if isinstance(node, plain_type):
+                return plain_type(node)
+        return node
+
+    def _not_yaml(self, error: Exception) -> WorkbenchError:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        fix = "Write each key once, as `key: value`; indent with spaces; quote text with symbols."
+        if "\xa0" in self._text:
+            fix += " Retype its no-break spaces, which look like plain ones."
+        where = Place(file=self.name, line=mark.line + 1) if mark else self.name
+        return WorkbenchError(f"not valid YAML: {problem}", where=where, fix=fix)
+
+    def _too_large(self) -> WorkbenchError:
+        return WorkbenchError(
+            f"past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values",
+            where=self.name,
+            fix="Flatten it, and look for an alias that repeats itself.",
+        )
+
+
+def _as_setting_takes_it(spelt: _Spelt, key: Key) -> Any:
+    """Choose between a scalar's text and the number or date that YAML made of it.
+
+    A setting that takes either text or an integer, such as a column, gets the integer only if printing it
+    gives the text back: `12`, but not `012`, `1_2` or `1e3`.
+    """
+    types = types_at(key)
+    if str not in types:
+        return spelt.value
+    text = spelt.node.value
+    if int in types and isinstance(spelt.value, int) and str(spelt.value) == text:
+        return spelt.value
+    return text
+
+
+def _last_key(section: CommentedMap) -> tuple[CommentedMap, Any]:
+    """Return the key on the section's last line, however deeply nested, with the mapping that holds it."""
+    last = next(reversed(section), None)
+    value = section.get(last)
+    if isinstance(value, CommentedMap) and value and not value.fa.flow_style():
+        return _last_key(value)
+    return section, last
+
+
+def _detach_lines_below(section: CommentedMap) -> str:
+    """Remove and return the comments and blank lines that follow the section's last line."""
+    mapping, last = _last_key(section)
+    comment = mapping.ca.items.get(last, [None] * _COMMENT_SLOTS)[_AFTER_VALUE]
+    if not comment or not comment.value.startswith(("#", "\n")):
+        return ""
+    same_line, _, lines_below = comment.value.partition("\n")
+    comment.value = same_line + "\n"
+    return lines_below
+
+
+def _attach_lines_below(section: CommentedMap, lines: str) -> None:
+    """Put what `_detach_lines_below` returned after the section's last line."""
+    mapping, last = _last_key(section)
+    comments = mapping.ca.items.setdefault(last, [None] * _COMMENT_SLOTS)
+    if not comments[_AFTER_VALUE]:
+        comments[_AFTER_VALUE] = CommentToken("\n", CommentMark(0))
+    comments[_AFTER_VALUE].value += lines

@@ -1,39 +1,78 @@
-"""`run:STAGE`, by which a stage uses what an earlier one made."""
+"""Links between stages: a setting whose value is `run:STAGE` uses the model that an earlier stage trained."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import Protocol
 
-from typing import TYPE_CHECKING
-
+from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
+from workbench.objectives import Head
 
-if TYPE_CHECKING:
-    from workbench.config.project import Project
+_MODEL_WITH_HEAD: dict[Head, str] = {"lm": "a model that writes text", "score": "a reward model"}
 
 
-def check_links(stages: dict[str, Project]) -> None:
+class StageSettings(Protocol):
+    """What the checks need of a stage. `project.Project` provides it."""
+
+    @property
+    def settings(self) -> Settings:
+        """The stage's settings, with each `run:STAGE` as it is written."""
+
+    def where(self, key: str) -> Place:
+        """Return where a setting got its value."""
+
+
+def find_links(settings: Settings, stages: Iterable[str]) -> dict[str, str]:
+    """Map each dotted key whose value is `run:STAGE`, for one of these stages, to that stage."""
+    stage_by_value = {f"run:{stage}": stage for stage in stages}
+    links = {}
+    for key in ("model", *settings.spec.model_keys):
+        value = attrgetter(key)(settings)
+        if value in stage_by_value:
+            links[key] = stage_by_value[value]
+    return links
+
+
+def check_links(stages: Mapping[str, StageSettings]) -> None:
+    """Refuse a link to a stage that has not run yet, or whose model cannot be used in that way.
+
+    `stages` is in the order in which they run.
+    """
     order = list(stages)
-    for name, project in stages.items():
-        for key, stage in project.links(order).items():
-            where, objective = project.where(key), stages[stage].settings.objective
-            if order.index(stage) >= order.index(name):
-                fix = f"Reorder the stages, or name another run by its path, as in run:runs/{stage}."
-                raise WorkbenchError(f"stage {stage} does not come before stage {name}", where=where, fix=fix)
-            wants_scores = key != "model"
-            if wants_scores != (objective == "reward") and project.settings.objective != "reward":
-                wanted = "a reward model" if wants_scores else "a model that writes text"
-                message = f"stage {stage} has objective {objective}, so it does not make {wanted}"
-                raise WorkbenchError(message, where=where, fix="Name another stage.")
-            ranks = stages[stage].settings.lora.rank, project.settings.lora.rank
-            if key == "model" and all(ranks) and ranks[0] != ranks[1]:
-                message = f"the adapter of stage {stage} is trained further, and its rank is {ranks[0]}"
-                fix = "Use that rank, or 0 to train all weights."
-                raise WorkbenchError(message, where=project.where("lora.rank"), fix=fix)
+    for name, stage in stages.items():
+        for key, source_name in find_links(stage.settings, order).items():
+            if order.index(source_name) >= order.index(name):
+                raise WorkbenchError(
+                    f"stage {source_name} does not come before stage {name}",
+                    where=stage.where(key),
+                    fix=f"Reorder the stages, or name another run by its path, as in run:runs/{source_name}.",
+                )
+            source = stages[source_name].settings
+            _check_head(stage, key, source_name, source)
+            if key == "model":
+                _check_lora_rank(stage, source_name, source)
 
 
-def with_stand_ins(stages: dict[str, Project]) -> dict[str, Project]:
-    """`run:STAGE` becomes the model that that stage starts from, which has the same shape and tokenizer."""
-    found: dict[str, Project] = {}
-    for name, project in stages.items():
-        links = project.links(found)
-        found[name] = project.changed({key: found[stage].settings.model for key, stage in links.items()})
-    return found
+def _check_head(stage: StageSettings, key: str, source_name: str, source: Settings) -> None:
+    spec = stage.settings.spec
+    if key == "model" and spec.head == "score":
+        return  # it can start from either kind, since a language model is given a new head
+    needed = spec.head if key == "model" else spec.model_keys[key].head
+    if source.spec.head != needed:
+        raise WorkbenchError(
+            f"stage {source_name} has objective {source.objective}, "
+            f"so it does not make {_MODEL_WITH_HEAD[needed]}",
+            where=stage.where(key),
+            fix="Name another stage.",
+        )
+
+
+def _check_lora_rank(stage: StageSettings, source_name: str, source: Settings) -> None:
+    rank, source_rank = stage.settings.lora.rank, source.lora.rank
+    if rank and source_rank and rank != source_rank:
+        raise WorkbenchError(
+            f"the adapter of stage {source_name} is trained further, and its rank is {source_rank}",
+            where=stage.where("lora.rank"),
+            fix="Use that rank, or 0 to train all weights.",
+        )

@@ -1,4 +1,8 @@
-"""A project: its folder, and its settings once the command line has had its say."""
+"""Loads a project: the folder that holds wb.yaml, and its validated settings.
+
+The command line wins over the stage, and the stage wins over the rest of the file. Commands call `load` or
+`load_stages`. Code that already has the folder and the text calls `build`.
+"""
 
 import glob
 import os
@@ -14,12 +18,10 @@ from pydantic import ValidationError
 
 from workbench.config.document import Document, Key, dotted, put
 from workbench.config.explain import explain, suggest_key
-from workbench.config.layers import layered
-from workbench.config.links import check_links, with_stand_ins
-from workbench.config.origins import place_of
+from workbench.config.layers import LayeredValues, place_of
+from workbench.config.links import check_links, find_links
 from workbench.config.root import FILE_NAME, find_root
-from workbench.config.schema import Settings, keys_with
-from workbench.config.stages import within_stage
+from workbench.config.schema import Settings, keys_with, within_stage
 from workbench.config.traits import PATH
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
@@ -28,24 +30,31 @@ from workbench.findings import Place
 
 @dataclass(frozen=True)
 class Override:
+    """A value that replaces the one in wb.yaml. Pipelines store these as JSON, under the fields' names."""
+
     key: Key
     value: Any
     flag: str
+    """What errors name as the value's origin, such as `--set`."""
     typed: bool = True
-    """On a command line, where paths start from the current folder."""
+    """Whether it was typed on a command line, where a path starts from the current folder."""
     in_file: bool = False
-    """As if written in wb.yaml, where a stage's own value beats it."""
+    """Whether it counts as written in wb.yaml, so that a stage's own value wins over it."""
 
     @classmethod
     def parse(cls, key: str, text: str, flag: str) -> "Override":
+        """Make an override from a dotted key and a value written in YAML, as in `--set KEY=TEXT`."""
         parts = tuple(key.strip().split("."))
-        # A name such as `2024`, `*.jsonl` or `a #1.json` is not YAML, and must stay as typed.
-        is_name = _is_path(parts) and text != "null" and not text.startswith("[")
-        return cls(parts, text if is_name else Document(text, flag).values, flag)
+        # A path such as `*.jsonl` or `a #1.json` is not YAML, and must stay as typed.
+        if _is_path(parts) and text != "null" and not text.startswith("["):
+            return cls(parts, text, flag)
+        return cls(parts, Document(text, flag, at=parts).values, flag)
 
     def value_from(self, root: Path) -> Any:
-        """The value, with paths made relative to the project."""
-        return _rebase(self.value, root) if self.typed and _is_path(self.key) else self.value
+        """Return the value, with any typed path made relative to the project's folder."""
+        if self.typed and _is_path(self.key):
+            return _relative_to_project(self.value, root)
+        return self.value
 
 
 def _is_path(key: Key) -> bool:
@@ -53,19 +62,19 @@ def _is_path(key: Key) -> bool:
 
 
 def exists_from_here(name: str) -> bool:
-    """Whether a path or glob finds something from the current folder."""
+    """Return whether a path or glob finds something from the current folder."""
     path = os.path.expanduser(name)
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
-def _rebase(value: Any, root: Path) -> Any:
+def _relative_to_project(value: Any, root: Path) -> Any:
+    """Rewrite the paths in `value`, which start from the current folder, to start from `root`."""
     if isinstance(value, list):
-        return [_rebase(item, root) for item in value]
-    if isinstance(value, dict):
-        return {key: _rebase(item, root) if key == "path" else item for key, item in value.items()}
-    if not isinstance(value, str) or value == "tiny":
-        return value
-    if not exists_from_here(value):
+        return [_relative_to_project(item, root) for item in value]
+    if isinstance(value, dict) and "path" in value:  # one source of a mix
+        return value | {"path": _relative_to_project(value["path"], root)}
+    # What is not found may be a Hugging Face name or run:NAME. `tiny` is always the built-in model.
+    if not isinstance(value, str) or value == "tiny" or not exists_from_here(value):
         return value
     path = os.path.expanduser(value)
     absolute = Path(os.path.abspath(path))
@@ -76,51 +85,56 @@ def _rebase(value: Any, root: Path) -> Any:
 
 @dataclass(frozen=True)
 class Project:
+    """A project's folder with one set of validated settings: the file's, or one stage's."""
+
     root: Path
+    """The folder that holds wb.yaml. Outside any project, the current folder."""
     settings: Settings = field(default_factory=Settings)
     origins: dict[Key, Place] = field(default_factory=dict)
+    """The line or flag that set each key. A key that has its default is absent."""
     stage: str | None = None
     """The stage of wb.yaml that these settings are for."""
     day: date = field(default_factory=date.today)
-    """For a chat template that writes the date. A resumed run keeps the one that it began on."""
+    """The date for a chat template that writes one. A resumed run keeps the date on which it began."""
     short_floats: bool = True
-    """False for a run that began by reading a float32 0.1 as 0.10000000149011612, and must go on so."""
+    """Whether a float32 in a data file is read by its shortest digits: 0.1, not 0.10000000149011612.
+    It is False only to resume a run that began with the long digits."""
 
     def where(self, key: str) -> Place:
-        """Where a setting got its value, for messages: `wb.yaml:12: train.lr` or `--set: train.lr`."""
+        """Return where a setting got its value: `wb.yaml:12: train.lr` or `--set: train.lr`."""
         return place_of(self.origins, tuple(key.split(".")))
 
     def value(self, key: str) -> Any:
-        """A setting by its dotted key, as plain data."""
+        """Return the setting with this dotted key, as plain data. A number in the key indexes a list."""
         value: Any = self.settings.model_dump()
         parts = tuple(key.split("."))
         for depth, part in enumerate(parts, 1):
             if isinstance(value, list):
                 value = {str(index): item for index, item in enumerate(value)}
             if not isinstance(value, dict) or part not in value:
-                raise WorkbenchError("unknown key", where=key, fix=suggest_key(parts[:depth]))
+                fix = suggest_key(parts[:depth], self.settings.objective)
+                raise WorkbenchError("unknown key", where=key, fix=fix)
             value = value[part]
         return value
 
     def changed(self, changes: dict[str, Any]) -> "Project":
-        """With other values for these dotted keys."""
+        """Return a copy with other values for these dotted keys. The values must be valid."""
         values = self.settings.model_dump()
         for key, value in changes.items():
             put(values, tuple(key.split(".")), value)
         return replace(self, settings=Settings.model_validate(values))
 
     def links(self, stages: Iterable[str]) -> dict[str, str]:
-        """The keys that say `run:STAGE` for one of these stages, each with that stage."""
-        by_value = {f"run:{stage}": stage for stage in stages}
-        keys = ["model", *self.settings.spec.model_keys]
-        return {key: by_value[value] for key in keys if (value := self.value(key)) in by_value}
+        """Map each dotted key whose value is `run:STAGE`, for one of these stages, to that stage."""
+        return find_links(self.settings, stages)
 
     def path(self, name: str) -> Path:
+        """Resolve a path from the settings, which is relative to the project's folder unless absolute."""
         return self.root / os.path.expanduser(name)
 
     @property
     def cache(self) -> Path:
-        """The folder to write what can be made again into: tokens, and the built-in model.
+        """The folder for what can be made again: tokens, and the built-in model.
 
         It is the project's `.wb/`. Outside a project, or where `.wb/` is read-only or cannot be made, it is
         the user's cache folder.
@@ -133,10 +147,12 @@ class Project:
 
     @property
     def runs(self) -> Path:
+        """The folder that holds one folder for each run."""
         return self.root / "runs"
 
 
 def require_root() -> Path:
+    """Return the nearest project's folder, or raise an error that names any projects just below here."""
     root = find_root()
     if root is None:
         below = [path.parent.name for path in sorted(Path.cwd().glob(f"*/{FILE_NAME}"))]
@@ -151,10 +167,12 @@ def require_root() -> Path:
 
 @lru_cache(1)  # a launch asks for the same text several times
 def parsed(text: str) -> Document:
+    """Parse the text of a wb.yaml. The result is shared between callers, so it must not be changed."""
     return Document(text, FILE_NAME)
 
 
 def read_document(root: Path) -> Document:
+    """Read and parse the wb.yaml in `root`, without validating it."""
     text = read_settings_text(root / FILE_NAME)
     if not text.strip():  # more likely lost than meant, and the defaults would train something else
         raise WorkbenchError("is empty", where=FILE_NAME, fix="Restore it, or delete it and run `wb init`.")
@@ -164,48 +182,77 @@ def read_document(root: Path) -> Document:
 def build(
     root: Path, document: Document, overrides: Sequence[Override] = (), stage: str | None = None
 ) -> Project:
-    rebased = [replace(override, value=override.value_from(root)) for override in overrides]
-    values, origins = layered(document, rebased, stage)
+    """Apply a stage, if one is given, and the overrides to `document`, and validate the result."""
+    layered = LayeredValues(document)
+    after_stage = []
+    for override in overrides:
+        key = override.key
+        if override.in_file:
+            layered.set(key, override.value_from(root), override.flag)
+        elif key[0] == "stages":
+            if len(key) > 2 and isinstance(layered.values.get("stages"), dict):
+                layered.require_stage(str(key[1]), override.flag)  # or a typo would add a stage
+            layered.set(key, override.value_from(root), override.flag)
+        else:
+            after_stage.append(override)
+    layered.check_stages()
+    if stage is not None:
+        layered.apply_stage(stage)
+    for override in after_stage:
+        layered.set(override.key, override.value_from(root), override.flag)
     try:
-        return Project(root, Settings.model_validate(values), origins, stage)
+        return Project(root, Settings.model_validate(layered.values), layered.origins, stage)
     except ValidationError as error:
-        raise explain(error, values, lambda key: place_of(origins, key)) from None
+        raise explain(error, layered.values, layered.where) from None
 
 
 def build_stages(root: Path, document: Document, overrides: Sequence[Override] = ()) -> dict[str, Project]:
-    """Each stage in order, with `run:STAGE` as it is written. Empty if there are none."""
-    whole = build(root, document, overrides)
-    stages = {name: build(root, document, overrides, name) for name in whole.settings.stages}
-    check_links(stages)
+    """Build every stage, in order, so that each can be examined before any has run. Empty if there are none.
+
+    The model that `run:STAGE` names does not exist yet, so the link is replaced by a stand-in: the model that
+    STAGE starts from, which has the same shape and tokenizer.
+    """
+    names = build(root, document, overrides).settings.stages
+    as_written = {name: build(root, document, overrides, name) for name in names}
+    check_links(as_written)
+    stages: dict[str, Project] = {}
+    for name, project in as_written.items():
+        stand_ins = {key: stages[source].settings.model for key, source in project.links(stages).items()}
+        stages[name] = project.changed(stand_ins)
     return stages
 
 
 def file_settings(root: Path, stage: str | None = None) -> Settings | None:
-    """What wb.yaml says on its own, if it is right without the command line."""
+    """Return what wb.yaml says without any command line, or None if it is missing or wrong."""
     try:
         return build(root, read_document(root), stage=stage).settings
     except (WorkbenchError, FileNotFoundError):
         return None
 
 
-def _source(required: bool) -> tuple[Path, Document]:
+def _nearest_project(required: bool) -> tuple[Path, Document]:
     root = require_root() if required else find_root()
-    return (root, read_document(root)) if root else (Path.cwd(), Document("", FILE_NAME))
+    if root is None:
+        return Path.cwd(), Document("", FILE_NAME)
+    return root, read_document(root)
 
 
 def load(overrides: Sequence[Override] = (), *, required: bool = True, stage: str | None = None) -> Project:
-    """The nearest project. If there is none and none is required: defaults, in the current folder."""
-    return build(*_source(required), overrides, stage)
+    """Load the nearest project. If there is none and none is required, use defaults in the current folder."""
+    root, document = _nearest_project(required)
+    return build(root, document, overrides, stage)
 
 
 def load_stages(
     overrides: Sequence[Override] = (), *, required: bool = True, stage: str | None = None
 ) -> list[Project]:
-    """All that would be trained: each stage, or the one asked for, or the project itself if it has none.
+    """Load all that would be trained: the given stage, else every stage, else the project itself.
 
-    They can be examined before anything has run, since `run:STAGE` is replaced by a stand-in.
+    Each `run:STAGE` is replaced by a stand-in, as in `build_stages`.
     """
-    root, document = _source(required)
-    asked = build(root, document, overrides, stage)
-    stages = with_stand_ins(build_stages(root, document, overrides))
-    return [stages[stage]] if stage else list(stages.values()) or [asked]
+    root, document = _nearest_project(required)
+    project = build(root, document, overrides, stage)  # this also refuses a stage that does not exist
+    stages = build_stages(root, document, overrides)
+    if stage:
+        return [stages[stage]]
+    return list(stages.values()) or [project]

@@ -1,4 +1,8 @@
-"""Where the project is. This does not import the schema, which takes a quarter of a second."""
+"""Finds the project's folder.
+
+This module does not import the schema, which takes a quarter of a second, so that commands which need no
+settings start quickly.
+"""
 
 from pathlib import Path
 
@@ -6,10 +10,14 @@ FILE_NAME = "wb.yaml"
 
 
 def find_root() -> Path | None:
+    """Return the nearest folder at or above the current one that holds wb.yaml, or None."""
     here = Path.cwd()
-    return next((folder for folder in (here, *here.parents) if (folder / FILE_NAME).is_file()), None)
+    for folder in (here, *here.parents):
+        if (folder / FILE_NAME).is_file():
+            return folder
+    return None
 
 
 def runs_folder() -> Path:
-    """Found without reading wb.yaml, so that a typo there never hides a run."""
+    """Return the folder that holds the runs. wb.yaml is not read, so a typo there never hides a run."""
     return (find_root() or Path.cwd()) / "runs"

@@ -1,4 +1,4 @@
-"""The files of a new project."""
+"""Writes the files of a new project, from a recipe and the templates in templates/project/."""
 
 import json
 import re
@@ -7,32 +7,27 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from workbench.config import starter
 from workbench.config.document import Document
-from workbench.config.project import FILE_NAME, Override
+from workbench.config.project import Override
+from workbench.config.recipes import Recipe
+from workbench.config.root import FILE_NAME
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
 from workbench.files import write_text
+from workbench.objectives import OBJECTIVES
 
-RECIPES = {
-    "sft": ("data/train.jsonl", starter.conversations),
-    "pretrain": ("data/train.txt", starter.harbour_log),
-    "dpo": ("data/preferences.jsonl", starter.preferences),
-    "rlhf": ("data/preferences.jsonl", starter.preferences),
-    "grpo": ("data/prompts.jsonl", starter.sums),
-}
 _COMMENT_COLUMN = 30
 
 
-def _line(key: str, value: str, comment: str) -> str:
+def _setting_line(key: str, value: str, comment: str) -> str:
+    """Format `key: value  # comment`, quoting a value that YAML would not read back as the same text."""
     is_plain = re.fullmatch(r"[\w./][\w./:-]*\w", value) and Document(value, key).values == value
-    return (
-        f"{key}: {value if is_plain else json.dumps(value, ensure_ascii=False)} ".ljust(_COMMENT_COLUMN)
-        + f"# {comment}"
-    )
+    written = value if is_plain else json.dumps(value, ensure_ascii=False)
+    return f"{key}: {written} ".ljust(_COMMENT_COLUMN) + f"# {comment}"
 
 
 def refuse_existing(root: Path) -> None:
+    """Raise an error if `root` is a project already."""
     if (root / FILE_NAME).exists():
         raise WorkbenchError(
             "already exists, and is never overwritten",
@@ -43,15 +38,17 @@ def refuse_existing(root: Path) -> None:
 
 def scaffold(
     root: Path,
-    recipe: str,
+    recipe: Recipe,
     settings: Settings,
-    own_data: bool,
-    check: str | None = None,
+    has_user_data: bool,
+    reward_check: str | None = None,
     imported: Sequence[Override] = (),
 ) -> dict[str, bool]:
-    """Returns each file's name, and whether it was written rather than found there.
+    """Write a project in `root`. Return each file's name with True, or False if it existed and was kept.
 
-    `check` is the built-in reward that suits the answers in the user's prompts, if they have any.
+    `settings` gives the model, the dtype and the user's data file. `reward_check` is the built-in reward that
+    suits the reference answers in that file, if it has any. `imported` holds settings taken from a DeepSpeed
+    JSON.
     """
     templates = Environment(
         loader=PackageLoader("workbench.templates", "project"),
@@ -59,28 +56,36 @@ def scaffold(
         keep_trailing_newline=True,
         trim_blocks=True,
     )
-    starter_name, starter_text = RECIPES[recipe]
-    files = {} if own_data else {starter_name: starter_text()}
+    files = {}
+    if not has_user_data:
+        files[recipe.starter_file] = recipe.starter_text()
     files[".gitignore"] = templates.get_template("gitignore").render()
-    if recipe == "grpo" and own_data and not check:
+    if recipe.needs_reward_rule and has_user_data and not reward_check:
         files["rewards.py"] = templates.get_template("rewards.py.j2").render()
-    template = templates.select_template([f"{recipe}.yaml.j2", "wb.yaml.j2"])
-    text = template.render(
-        line=_line,
-        recipe=recipe,
+
+    text = templates.get_template(
+        recipe.template
+    ).render(
+        line=_setting_line,
+        objective=recipe.objective.name,
+        objectives=list(OBJECTIVES),
         model=settings.model,
         dtype=settings.dtype,
-        data=settings.data.train if own_data else starter_name,
-        tiny=settings.model == "tiny",  # it starts from nothing, so it takes high rates
-        starter=not own_data,
-        check=check,
+        data=settings.data.train if has_user_data else recipe.starter_file,
+        tiny=settings.model == "tiny",  # it starts from random weights, so it needs high learning rates
+        starter=not has_user_data,
+        check=reward_check,
         has_overrides=any(override.key[:2] == ("deepspeed", "overrides") for override in imported),
     )
     for override in imported:
         text = Document(text, FILE_NAME).with_value(override.key, override.value)
-    files[FILE_NAME] = text
-    written = {name: not (root / name).exists() for name in files}
-    for name in filter(written.get, files):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        write_text(root / name, files[name])
+    files[FILE_NAME] = text  # last, so that an interrupted `wb init` can be run again
+
+    written = {}
+    for name, content in files.items():
+        path = root / name
+        written[name] = not path.exists()
+        if written[name]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, content)
     return written

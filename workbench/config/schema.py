@@ -1,8 +1,14 @@
-"""Every key of wb.yaml, with its type, default and meaning."""
+"""Every key of wb.yaml, with its type, default and meaning.
+
+A field's docstring is its row in docs/settings.md, so it stays on one line; run docs/reference.py after a
+change. The upper-case marks on a field are traits (see `traits`) and validators (see `values`). The sections
+that belong to one objective are in `objective_settings`.
+"""
 
 from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
@@ -27,7 +33,7 @@ from workbench.config.values import (
     Positive,
     PositiveCount,
     Section,
-    fraction_or_steps,
+    should,
 )
 from workbench.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, ObjectiveSpec, Role
 
@@ -35,18 +41,22 @@ Column = Literal[
     "text", "prompt", "input", "response", "system", "history", "messages", "tools", "chosen", "rejected",
     "reference",
 ]  # fmt: skip
+"""The roles that a column of a data file can have."""
 Columns = Annotated[dict[Column, str | PositiveCount | None], EMPTY_IS_MAPPING]
+"""For each role, the column's name or number. None turns off a column that would be detected."""
 
 
-def _known_encoding(name: str) -> str:
+def _check_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except (LookupError, ValueError):
-        raise ValueError("should be a text encoding, such as utf-8, cp1252, utf-16 or gbk") from None
+        raise should("be a text encoding, such as utf-8, cp1252, utf-16 or gbk") from None
     return name
 
 
 class SourceSettings(Section):
+    """One entry of `data.train`, when that is a list of sources to mix."""
+
     path: Name
     """A file, folder, glob or Hugging Face data set."""
     weight: Positive | None = None
@@ -64,32 +74,37 @@ def _bare_paths_as_sources(value: Any) -> Any:
 Sources = Annotated[list[SourceSettings], Field(min_length=1), BeforeValidator(_bare_paths_as_sources)]
 
 
-def _rising(bounds: list[float]) -> list[float]:
+def _check_slice(bounds: list[float]) -> list[float]:
     if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= 1:
-        raise ValueError("should be [from, to] with 0 <= from < to <= 1")
+        raise should("be [from, to] with 0 <= from < to <= 1")
     return bounds
 
 
+_Slice = Annotated[list[Annotated[float, NOT_BOOLEAN]], AfterValidator(_check_slice)]
+
+
 class Data(Section):
+    """The data to train and evaluate on, and how it is tokenized."""
+
     # The files may move before a resume, since it compares the tokens and not the paths.
     train: Annotated[Name | Sources, PATH, KEEPS_TOKENS, MAY_CHANGE_ON_RESUME] = "data/train.jsonl"
     """A file, folder, glob or Hugging Face data set; or a list of {path, weight}."""
-    slice: Annotated[list[Annotated[float, NOT_BOOLEAN]], AfterValidator(_rising), KEEPS_TOKENS] = [0.0, 1.0]
-    """The part of train's shuffled rows to use. [0, 0.2] and [0.2, 0.6] never share a row."""
+    slice: Annotated[_Slice, KEEPS_TOKENS] = [0.0, 1.0]
+    """The part of data.train's shuffled rows to use. [0, 0.2] and [0.2, 0.6] never share a row."""
     eval: Annotated[Name | None, PATH, KEEPS_TOKENS, MAY_CHANGE_ON_RESUME] = None
-    """Evaluation data. null: hold out eval_fraction of train."""
+    """The evaluation data. null: hold out eval_fraction of data.train."""
     eval_fraction: Annotated[NonNegative, Field(lt=1), KEEPS_TOKENS] = 0.05
-    """The share of train to hold out. 0: no evaluation."""
+    """The fraction of data.train to hold out for evaluation. 0: no evaluation."""
     columns: Annotated[Columns, SHAPES_TOKENS] = {}
-    """The file's own names for these fields, or numbers from 1 if it has no header. The rest are detected."""
-    encoding: Annotated[Name, AfterValidator(_known_encoding), SHAPES_TOKENS] = "utf-8"
-    """How the data files are encoded."""
+    """Maps a role, such as prompt, to a column's name, or to its number from 1. Other roles are detected."""
+    encoding: Annotated[Name, AfterValidator(_check_encoding), SHAPES_TOKENS] = "utf-8"
+    """The text encoding of the data files."""
     skip_bad_rows: Annotated[bool, SHAPES_TOKENS] = False
     """false: a bad row stops the command. true: it is left out, and counted."""
     chat_template: Annotated[Name | None, PATH, SHAPES_TOKENS] = None
     """A Jinja file, plain (labelled turns) or raw (no labels). null: the model's own, else plain."""
     train_on_prompt: Annotated[bool, SHAPES_TOKENS] = False
-    """false: the loss falls on answers only. true: on whole conversations."""
+    """false: the loss mask covers only the assistant's turns. true: it covers whole conversations."""
     too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE, SHAPES_TOKENS] = "truncate"
     """What happens to an example longer than block_size. truncate keeps its start; drop omits it."""
     block_size: Annotated[Annotated[Count, Field(ge=2)] | None, SHAPES_TOKENS] = None
@@ -98,37 +113,45 @@ class Data(Section):
     """false: shuffle within each epoch. true: shuffle all epochs together."""
 
 
+def _check_warmup(value: float) -> float:
+    if value >= 1 and not value.is_integer():
+        raise should("be a fraction below 1, or a whole number of steps")
+    return value
+
+
 class Train(Section):
+    """The length of the run, the optimizer, and how often to evaluate and save."""
+
     epochs: Annotated[PositiveCount, MAY_CHANGE_IN_FORK] = 1
-    """Passes over the data."""
+    """The number of epochs over the training data."""
     steps: Annotated[PositiveCount | None, MAY_CHANGE_IN_FORK] = None
-    """Optimizer steps. When set, it overrides epochs."""
+    """The number of optimizer steps. When set, it overrides epochs."""
     batch_size: PositiveCount = 8
-    """Examples per optimizer step, over all ranks."""
+    """The global batch size: examples per optimizer step, over all ranks."""
     micro_batch_size: Annotated[PositiveCount | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
-    """Examples per forward pass. It changes memory and speed, and the result only by rounding."""
+    """Examples per micro-batch on each rank. It affects memory and speed, and the result only by rounding."""
     lr: Annotated[NonNegative, MAY_CHANGE_IN_FORK] = 2e-5
     """The peak learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], LOWER_CASE, MAY_CHANGE_IN_FORK] = (
         "cosine"
     )
-    """After the warm-up: constant, linear, cosine, or wsd, which holds and falls over the last fifth."""
-    warmup: Annotated[NonNegative, AfterValidator(fraction_or_steps), MAY_CHANGE_IN_FORK] = 0.03
-    """Below 1, a fraction of the run. From 1 up, whole steps."""
+    """The learning-rate decay: constant, linear, cosine, or wsd, which is linear over the last fifth only."""
+    warmup: Annotated[NonNegative, AfterValidator(_check_warmup), MAY_CHANGE_IN_FORK] = 0.03
+    """The length of the linear warm-up. Below 1: a fraction of the run. From 1 up: a number of steps."""
     weight_decay: NonNegative = 0.0
-    """AdamW's decay. Biases and norms have none."""
+    """AdamW's weight decay. Biases and norms are not decayed."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm. 0: off."""
     dropout: Annotated[Annotated[NonNegative, Field(lt=1)] | None, MAY_CHANGE_IN_FORK] = 0.0
-    """Replaces every dropout rate of the model. null: the model's own."""
+    """Replaces every dropout probability of the model. null: keep the model's own."""
     attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """transformers' attention implementation, sdpa or eager. auto: sdpa where the model has it."""
     packing: Annotated[bool, MAY_CHANGE_ON_RESUME] = True
-    """true: examples are laid end to end where the model allows it. false: they are padded."""
+    """true: a micro-batch's examples are packed end to end if the model allows it. false: padded."""
     compile: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """true: torch.compile fuses each layer's MLP and norms. It needs a compiler, and delays step 1."""
     gradient_checkpointing: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
-    """true: activations are not kept, which saves memory and costs a second forward pass."""
+    """true: activations are recomputed, which saves memory and costs a second forward pass."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """Steps between evaluations. auto: five to ten a run. 0: only the last step, which always has one."""
     save_every: Annotated[Count, MAY_CHANGE_ON_RESUME] = 500
@@ -142,6 +165,8 @@ class Train(Section):
 
 
 class Lora(Section):
+    """Low-rank adaptation: the base model is frozen, and small adapter matrices are trained instead."""
+
     rank: Count = 0
     """The adapter's rank. 0: train all weights."""
     alpha: Positive | None = None
@@ -149,19 +174,23 @@ class Lora(Section):
     targets: Annotated[list[Name], ONE_IS_LIST] = []
     """The layers to adapt, by the end of their names, such as [q_proj, v_proj]. []: all but the head."""
     base_4bit: bool = False
-    """true: the frozen base is held in 4 bits (NF4). Needs the 4bit extra."""
+    """true: QLoRA, which holds the frozen base model in 4 bits (NF4). Needs the 4bit extra."""
 
 
 class SampleSettings(Section):
+    """Completions that are generated during training for people to read. Nothing is learnt from them."""
+
     prompts: list[Name] = []
-    """Prompts that are answered as training goes on. []: the first three of the held-out examples."""
+    """Prompts for which completions are sampled during training. []: the first three held-out examples."""
     every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
     """Steps between samples. auto: at the end, and at evaluations if quick or prompts are given. 0: off."""
     max_new_tokens: PositiveCount = 48
-    """The longest sample."""
+    """The most tokens in a sampled completion."""
 
 
 class Monitor(Section):
+    """Where metrics are sent, besides the run's folder."""
+
     tensorboard: bool = False
     """true: metrics also go to the run's tensorboard/ folder. Needs the tensorboard extra."""
     wandb: Name | None = None
@@ -169,43 +198,49 @@ class Monitor(Section):
 
 
 class DeepSpeed(Section):
+    """How the model is sharded and offloaded, and additions to the JSON that DeepSpeed is given."""
+
     zero_stage: Annotated[Count, Field(le=3)] = 2
-    """What is sharded over the ranks: 0 nothing, 1 the optimizer, 2 also gradients, 3 also weights."""
+    """What ZeRO shards over the ranks: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights."""
     offload: Annotated[Literal["none", "optimizer", "all"], LOWER_CASE] = "none"
-    """What is kept in host memory. optimizer needs stage 1 or above, all needs stage 3."""
+    """What is offloaded to host memory: none, optimizer (from stage 1), or all (also weights; stage 3)."""
     template: Annotated[Name | None, PATH, MAY_CHANGE_ON_RESUME] = None
     """The project's own Jinja template or plain DeepSpeed JSON."""
     overrides: Annotated[dict[str, JsonValue], EMPTY_IS_MAPPING, MAY_CHANGE_ON_RESUME] = {}
-    """Merged into the rendered JSON."""
+    """DeepSpeed keys that are merged into the rendered JSON, after the template."""
 
 
 class Launch(Section):
+    """How the training processes are started and watched."""
+
     nproc: Annotated[Annotated[PositiveCount, Field(le=1024)] | Literal["auto"], LOWER_CASE] = "auto"
     """Training processes on each node. auto: one per GPU, or 1 on a CPU."""
     stall_seconds: Annotated[Positive | Literal["auto"], LOWER_CASE] = "auto"
-    """Time without progress after which the run is reported as stalled. auto: judged from its pace."""
+    """Time without progress after which the run is reported as stalled. auto: set from its step times."""
     slurm: Annotated[dict[str, str | int | bool], EMPTY_IS_MAPPING] = {}
     """sbatch's long options for `wb train --slurm`, such as {time: "4:00:00", gpus-per-node: 8}."""
 
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a type checker cannot read a Literal that is made at run time
     ObjectiveName = str
 else:
     ObjectiveName = Literal[*OBJECTIVES]
 
 
 class _SharedSettings(Section):
+    """The keys that come before the objectives' sections."""
+
     version: Annotated[Literal[1], NOT_BOOLEAN] = 1
-    """The format of this file."""
+    """The version of this file's format."""
     objective: Annotated[ObjectiveName, LOWER_CASE] = Field(
-        DEFAULT_OBJECTIVE.name, description=f"What is learnt. One of {', '.join(OBJECTIVES)}."
+        DEFAULT_OBJECTIVE.name, description=f"The training objective: one of {', '.join(OBJECTIVES)}."
     )
     model: Annotated[Name, PATH] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face name, a folder, run:NAME, or tiny."""
+    """The model to start from: a Hugging Face name, a folder, run:NAME, or tiny."""
     dtype: DtypeName = "auto"
     """fp32, bf16, fp16 or auto: bf16 where it is native, else fp16 on a GPU and fp32 on a CPU."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
-    """Decides the data order, the held-out rows, dropout and tiny's weights."""
+    """The random seed for the data order, the held-out rows, dropout and tiny's weights."""
     data: Data = Data()
     train: Train = Train()
     lora: Lora = Lora()
@@ -219,7 +254,7 @@ class Settings(ObjectiveSections, _SharedSettings):
     deepspeed: DeepSpeed = DeepSpeed()
     launch: Annotated[Launch, MAY_CHANGE_ON_RESUME] = Launch()
     stages: Annotated[dict[str, dict[str, JsonValue]], EMPTY_IS_MAPPING] = {}
-    """Name -> overrides of the keys above. They run in order."""
+    """A pipeline: each stage's name, with its overrides of the keys above. The stages run in order."""
 
     @property
     def spec(self) -> ObjectiveSpec:
@@ -251,6 +286,7 @@ class Settings(ObjectiveSections, _SharedSettings):
 
 
 def _traits(section: type[BaseModel], prefix: str, inherited: set[Trait]) -> Iterator[tuple[str, set[Trait]]]:
+    """Yield each setting's dotted key with its traits, which include those of the sections around it."""
     for name, field in section.model_fields.items():
         traits = inherited | {mark for mark in field.metadata if isinstance(mark, Trait)}
         if isinstance(field.default, BaseModel):
@@ -263,3 +299,64 @@ def _traits(section: type[BaseModel], prefix: str, inherited: set[Trait]) -> Ite
 def keys_with(trait: Trait) -> frozenset[str]:
     """Return the dotted keys of the settings that declare `trait`, or whose section does."""
     return frozenset(key for key, traits in _traits(Settings, "", set()) if trait in traits)
+
+
+def check_token_traits(data: type[BaseModel]) -> None:
+    """Refuse a `data` section with a key that does not say whether it changes the tokens.
+
+    Such a key would be missing from the token cache's key, and stale tokens would be reused silently.
+    """
+    for key, traits in _traits(data, "data.", set()):
+        if len(traits & {SHAPES_TOKENS, KEEPS_TOKENS}) != 1:
+            raise TypeError(f"{key} must declare exactly one of SHAPES_TOKENS and KEEPS_TOKENS")
+
+
+check_token_traits(Data)
+
+
+def within_stage(key: tuple[str | int, ...]) -> tuple[str | int, ...]:
+    """Return the setting that a key inside a stage overrides: `train.lr` for `stages.NAME.train.lr`."""
+    if len(key) > 2 and key[0] == "stages":
+        return key[2:]
+    return key
+
+
+def types_at(key: tuple[str | int, ...]) -> list[Any]:
+    """List the types that the setting at `key` takes, or nothing if there is no such setting.
+
+    A list counts as the type of its items, and indices in `key` are passed over, since several settings take
+    either one item or a list.
+    """
+    types: list[Any] = [Settings]
+    for part in within_stage(key):
+        if not str(part).isdecimal():
+            types = [inner for outer in types for inner in _types_inside(outer, str(part))]
+    return types
+
+
+def section_at(key: tuple[str | int, ...]) -> type[Section] | None:
+    """Return the class of the section at `key`, or None if something else is there."""
+    return next(filter(_is_section, types_at(key)), None)
+
+
+def _is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Section)
+
+
+def _types_inside(outer: Any, name: str) -> list[Any]:
+    if get_origin(outer) is dict:
+        _, value_type = get_args(outer)
+        return _alternatives(value_type)
+    if _is_section(outer) and name in outer.model_fields:
+        return _alternatives(outer.model_fields[name].annotation)
+    return []
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    """Flatten the unions, lists and `Annotated` in a type: `Name | list[int]` gives `[str, int]`."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, list):
+        return _alternatives(arguments[0])
+    if origin in (Union, UnionType):
+        return [member for argument in arguments for member in _alternatives(argument)]
+    return [annotation]

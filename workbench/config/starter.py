@@ -1,4 +1,8 @@
-"""Starter data: made-up, generated from a few patterns, and easy enough for `tiny` to learn from."""
+"""The data that `wb init` writes when it is given none. Each function returns the text of one file.
+
+The data is made up from a few patterns, and is easy enough for the built-in model `tiny` to learn from. It is
+the same on every call, and the stored runs in the tests depend on that.
+"""
 
 import json
 import random
@@ -7,6 +11,7 @@ from itertools import product
 from typing import Any
 
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+# A large unit, a small one, and how many of the small are in the large.
 _UNITS = [
     ("metres", "centimetres", 100),
     ("hours", "minutes", 60),
@@ -25,6 +30,7 @@ def _jsonl(rows: Iterable[dict[str, Any]]) -> str:
 
 
 def conversations() -> str:
+    """Return one-turn chats about units and weekdays, as JSON Lines."""
     pairs = [
         (f"How many {small} are in {amount} {large}?", f"{amount} {large} are {amount * factor} {small}.")
         for amount, (large, small, factor) in product(range(2, 52), _UNITS)
@@ -32,11 +38,14 @@ def conversations() -> str:
     for (index, day), gap in product(enumerate(_DAYS), range(2, 8)):
         pairs.append((f"Which day is {gap} days after {day}?", f"It is {_DAYS[(index + gap) % 7]}."))
     random.Random(0).shuffle(pairs)
-    turns = ([{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs)
-    return _jsonl({"messages": messages} for messages in turns)
+    return _jsonl(
+        {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+        for question, answer in pairs
+    )
 
 
 def harbour_log() -> str:
+    """Return plain text: a harbour's log, with one line a day."""
     choose = random.Random(0).choice
     return "".join(
         f"{_DAYS[day % 7]}, day {day + 1}. The morning was {choose(_WEATHER)}. "
@@ -46,27 +55,32 @@ def harbour_log() -> str:
     )
 
 
+def _with_typos(sentence: str, rng: random.Random) -> str:
+    letters = list(sentence)
+    for index in rng.sample(range(len(letters)), rng.randint(1, 4)):
+        letters[index] = rng.choice([letter for letter in "aeinorst" if letter != letters[index]])
+    return "".join(letters)
+
+
 def preferences() -> str:
-    """A whole sentence is preferred to a refusal, to half of one, and to one with slips of the pen."""
-    rng, rows = random.Random(0), []
+    """Return preference pairs as JSON Lines: a sentence beats a refusal, a fragment or a copy with typos."""
+    rng = random.Random(0)
+    rows = []
     for boat, cargo, direction in product(_BOATS, _CARGO, _DIRECTIONS):
         for day in rng.sample(_DAYS, 3):
-            answer = f"The {boat} sails {direction} on {day}."
-            slips = list(answer)
-            for place in rng.sample(range(len(slips)), rng.randint(1, 4)):
-                slips[place] = rng.choice([letter for letter in "aeinorst" if letter != slips[place]])
-            worse = [
-                rng.choice(_REFUSALS),
-                answer[: rng.randrange(5, len(answer) - 5)].strip(),
-                "".join(slips),
-            ]
             prompt = f"Write the log line: {boat}, {cargo}, {direction}, {day}."
-            rows.append({"prompt": prompt, "chosen": answer, "rejected": rng.choices(worse, [1, 1, 3])[0]})
+            chosen = f"The {boat} sails {direction} on {day}."
+            misspelt = _with_typos(chosen, rng)
+            refusal = rng.choice(_REFUSALS)
+            fragment = chosen[: rng.randrange(5, len(chosen) - 5)].strip()
+            [rejected] = rng.choices([refusal, fragment, misspelt], weights=[1, 1, 3])
+            rows.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
     rng.shuffle(rows)
     return _jsonl(rows)
 
 
 def sums() -> str:
+    """Return additions as prompts, each with its result as the reference answer, as JSON Lines."""
     rows = [
         {"prompt": f"What is {first} plus {second}?", "reference": str(first + second)}
         for first, second in product(range(1, 21), repeat=2)

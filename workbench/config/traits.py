@@ -1,4 +1,4 @@
-"""What a setting declares about itself, on its own field: `train: Annotated[Name, PATH, ...]`.
+"""Traits: facts that a setting declares on its own field, as in `model: Annotated[Name, PATH]`.
 
 A trait on a section holds for every key in it. `schema.keys_with` lists the keys that have a trait.
 """

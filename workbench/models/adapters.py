@@ -1,4 +1,4 @@
-"""A PEFT adapter's folder, which holds no model of its own."""
+"""Reads a PEFT adapter's folder, which holds only the adapter's weights, and finds its base model."""
 
 import json
 import os
@@ -12,13 +12,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 def adapter_config(model: str | Path) -> dict[str, Any] | None:
-    """None for a whole model, or for a Hugging Face name."""
+    """Return a LoRA adapter's configuration, or None for a full model or a Hugging Face name."""
     folder = Path(model)
-    if (
-        not folder.is_absolute()
-        or not (folder / ADAPTER_CONFIG).is_file()
-        or (folder / "config.json").exists()
-    ):
+    is_adapter = folder.is_absolute() and (folder / ADAPTER_CONFIG).is_file()
+    if not is_adapter or (folder / "config.json").exists():
         return None
     try:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
@@ -33,28 +30,29 @@ def adapter_config(model: str | Path) -> dict[str, Any] | None:
     return config
 
 
-def _after_a_move(base: Path, adapter: Path) -> Path:
-    """Where a base that was inside the adapter's project is now."""
+def _base_after_project_moved(base: Path, adapter: Path) -> Path:
+    """Return where a base model that was inside the adapter's project is now, or else `base` itself."""
+    # The adapter lies up to three levels inside PROJECT/runs/NAME, whose first job recorded PROJECT's path.
     for run in adapter.parents[:3]:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            project_then = json.loads((run / "attempts/1/job.json").read_bytes())["project"]
-            return run.parents[1] / base.relative_to(project_then)
+            old_project = json.loads((run / "attempts/1/job.json").read_bytes())["project"]
+            return run.parents[1] / base.relative_to(old_project)
     return base
 
 
 def base_of(model: str) -> str:
-    """The model that an adapter belongs on; any other model itself."""
+    """Return an adapter's base model. Any other model is its own base."""
     config = adapter_config(model)
     if config is None:
         return model
     base: str = config["base_model_name_or_path"]
-    for place in (Path(base), _after_a_move(Path(base), Path(model))):
-        if os.path.isfile(place / "config.json"):
-            return str(place.resolve())
+    for folder in (Path(base), _base_after_project_moved(Path(base), Path(model))):
+        if os.path.isfile(folder / "config.json"):
+            return str(folder.resolve())
     if Path(base).is_absolute():
         raise WorkbenchError(
             f"its base model {base} is gone",
             where=Path(model) / ADAPTER_CONFIG,
             fix="Put it back, or correct base_model_name_or_path.",
         )
-    return base
+    return base  # a Hugging Face name

@@ -15,12 +15,17 @@ from workbench.errors import WorkbenchError
 from workbench.models.adapters import base_of
 from workbench.models.lazy_transformers import collecting_rarely, import_transformers
 
-_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+"""The names under which different families state their context length."""
 
 
 @contextmanager
 def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[None]:
-    silenced = logging.root.manager.disable
+    """Silence Hugging Face's libraries in the block, and turn anything they raise into a `WorkbenchError`.
+
+    `what` is the part of the model that the block loads, such as "tokenizer".
+    """
+    previous_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), collecting_rarely():
@@ -34,11 +39,11 @@ def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[
             "A model that brings its own code is not run. `tiny` needs no download.",
         ) from None
     finally:
-        logging.disable(silenced)
+        logging.disable(previous_level)
 
 
 def tokenizer_home(model: str) -> str:
-    """An adapter need not bring a tokenizer."""
+    """Return the model to load the tokenizer from: this one, or the base of an adapter that has none."""
     return model if os.path.isfile(Path(model) / "tokenizer_config.json") else base_of(model)
 
 
@@ -52,7 +57,7 @@ def _snapshot_folder(name: str) -> Path:
 
 
 def model_folder(project: Project, model: str) -> Path:
-    """Where the model's files are, or will be once transformers has fetched them."""
+    """Return the folder that holds the model's tokenizer, or will once transformers has downloaded it."""
     model = tokenizer_home(model)
     if Path(model).is_absolute():
         return Path(model)
@@ -61,18 +66,21 @@ def model_folder(project: Project, model: str) -> Path:
 
 
 def model_config(project: Project, model: str) -> dict[str, Any]:
-    """Its config.json, or that of an adapter's base."""
+    """Return the model's config.json as it is written. For an adapter, return its base model's."""
     path = model_folder(project, base_of(model)) / "config.json"
     with explaining_load_errors(project, model, "configuration"):
         return dict(json.loads(path.read_bytes()))
 
 
 def model_limits(project: Project, model: str) -> tuple[int | None, int | None]:
-    """The model's positions and vocabulary size, where it states them."""
+    """Return the model's context length and vocabulary size, each None if the model has none.
+
+    Unlike `model_config`, this imports transformers, which fills in the family's defaults.
+    """
     model = base_of(model)
     with explaining_load_errors(project, model, "configuration"):
         config = import_transformers().AutoConfig.from_pretrained(model, trust_remote_code=False)
-        config = config.get_text_config()
-    stated = (getattr(config, key, None) for key in _POSITION_KEYS)
+        config = config.get_text_config()  # a multimodal model nests its language model's
+    stated = (getattr(config, key, None) for key in POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
     return positions, getattr(config, "vocab_size", None)

@@ -1,7 +1,4 @@
-"""Whether a model generates text or scores it, and what its classes are, from its configuration alone.
-
-In this module `model` is an absolute folder or a Hugging Face name, as `locate.locate_model` returns it.
-"""
+"""Whether a model generates text or scores it, and what its classes are, from its configuration alone."""
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError

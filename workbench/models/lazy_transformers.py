@@ -1,4 +1,7 @@
-"""Importing transformers for its tokenizers alone, which would bring torch: seconds, and 240 MiB."""
+"""Imports transformers without torch, for commands that need only its tokenizers.
+
+transformers imports torch whenever it is installed, which takes seconds and hundreds of MiB.
+"""
 
 import gc
 import sys
@@ -10,13 +13,19 @@ _may_need_torch = True
 
 
 def forgo_torch() -> None:
-    """For a process that will load no model. transformers never asks a second time whether torch is there."""
+    """Promise that this process will load no model, so that `import_transformers` may hide torch.
+
+    It cannot be undone, since transformers checks only once whether torch is installed.
+    """
     global _may_need_torch
     _may_need_torch = False
 
 
 def import_transformers() -> Any:
-    if not (_may_need_torch or {"torch", "transformers"} & sys.modules.keys()):
+    """Import and return transformers. After `forgo_torch`, it is made to believe that torch is missing."""
+    is_too_late = "torch" in sys.modules or "transformers" in sys.modules
+    if not _may_need_torch and not is_too_late:
+        # A None in sys.modules makes the import system report that there is no such module.
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
             import transformers
@@ -29,7 +38,10 @@ def import_transformers() -> Any:
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Modules and batches of rows outlive Python's young collections, which then set off full ones."""
+    """Make Python's garbage collector run rarely during the block.
+
+    Imported modules and batches of rows survive the young collections, which then set off slow full ones.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     try:

@@ -1,39 +1,30 @@
-"""What a MODEL names: `tiny`, `run:NAME`, a folder, or a model on Hugging Face."""
+"""Resolves the name of a model: `tiny`, `run:NAME`, a folder, or a model on Hugging Face."""
 
 import os
 import re
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 from workbench.models.adapters import ADAPTER_CONFIG
-from workbench.runs.layout import find_run
+from workbench.runs.layout import Run, find_run
 from workbench.runs.reader import RunReader
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+"""The form of a name on Hugging Face: NAME or OWNER/NAME."""
 
 
 def locate_model(project: Project, key: str = "model") -> str:
-    """The model that a setting names, as an absolute folder or a Hugging Face name."""
+    """Return the model that the setting `key` names, as an absolute folder or a Hugging Face name."""
     name: str = project.value(key)
     if name == "tiny":
-        from workbench.models import tiny
+        from workbench.models import tiny  # it imports numpy and tokenizers
 
         return str(tiny.materialise(project.cache, project.settings.seed))
     if name.startswith("run:"):
         run = find_run(name.removeprefix("run:"), project.runs)
         if not run.model.is_dir():
-            reader = RunReader(run)
-            if reader.status == "finished" and not reader.is_external:
-                raise WorkbenchError(
-                    f"run {run.name} has finished, but {run.model} is missing",
-                    where=project.where(key),
-                    fix="Restore it from a copy, or name another model.",
-                )
-            raise WorkbenchError(
-                f"run {run.name} has no model/: it has not finished, or another trainer wrote it",
-                where=project.where(key),
-                fix="Name a finished run; `wb runs list` shows them. Or give a model's folder.",
-            )
+            raise _no_model_error(run, project.where(key))
         return str(run.model)
     folder = project.path(name)
     if any(os.path.isfile(folder / file) for file in ("config.json", ADAPTER_CONFIG)):
@@ -45,3 +36,18 @@ def locate_model(project: Project, key: str = "model") -> str:
             fix="Give a model's folder, a Hugging Face name, run:NAME, or tiny.",
         )
     return name
+
+
+def _no_model_error(run: Run, where: Place) -> WorkbenchError:
+    reader = RunReader(run)
+    if reader.status == "finished" and not reader.is_external:
+        return WorkbenchError(
+            f"run {run.name} has finished, but {run.model} is missing",
+            where=where,
+            fix="Restore it from a copy, or name another model.",
+        )
+    return WorkbenchError(
+        f"run {run.name} has no model/: it has not finished, or another trainer wrote it",
+        where=where,
+        fix="Name a finished run; `wb runs list` shows them. Or give a model's folder.",
+    )

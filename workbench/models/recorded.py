@@ -1,60 +1,108 @@
-"""The settings and the model that a run was launched with, though its project may have moved since."""
+"""Recovers the settings and the model that a run was launched with, even if its project has since moved.
+
+They come from the run's `Job`, the record that is written at each launch.
+"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from workbench.config.document import Document
-from workbench.config.project import FILE_NAME, Override, Project, build
+from workbench.config.document import Document, Key, dotted
+from workbench.config.project import Override, Project, build
+from workbench.config.root import FILE_NAME
+from workbench.config.schema import types_at
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
+from workbench.objectives import OBJECTIVES
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 
 
 def as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Override]) -> Project:
-    """Another trainer's settings are not wb's, so its run has the defaults."""
+    """Rebuild the project as the run was trained, with `overrides` applied on top.
+
+    `has_tokenizer` says that the tokenizer which the run saved will be used. A run that another trainer
+    recorded gets the default settings, since its own are not wb's.
+    """
     settings: dict[str, Any] = {}
-    if job.settings["objective"] != "external":
+    if job.settings["objective"] in OBJECTIVES:
         settings = job.settings | {"dtype": job.plan["dtype"], "stages": {}}
-        if has_tokenizer:  # which holds the template, whatever has become of its file
+        if has_tokenizer:  # it holds the chat template, whose own file may be gone
             settings["data"] = settings["data"] | {"chat_template": None}
     recorded = [Override((key,), value, f"run {run.name}", typed=False) for key, value in settings.items()]
-    around = run.path.parent.parent
-    root = around if (around / FILE_NAME).is_file() or not os.path.isdir(job.project) else Path(job.project)
-    return reading_as(build(root, Document("", FILE_NAME), [*recorded, *overrides]), job)
+    project = build(_project_folder(run, job), Document("", FILE_NAME), [*recorded, *overrides])
+    return reading_as(project, job)
+
+
+def _project_folder(run: Run, job: Job) -> Path:
+    """Return the project that the run lies in. For a run that was copied out, return the one it came from."""
+    above_runs = run.path.parent.parent
+    if not (above_runs / FILE_NAME).is_file() and os.path.isdir(job.project):
+        return Path(job.project)
+    return above_runs
 
 
 def starting_model(project: Project, job: Job) -> str:
-    if os.path.isdir(job.model) or not os.path.isabs(job.model):
+    """Return the model that the run started from, looking in the project if its recorded folder is gone."""
+    is_hub_name = not os.path.isabs(job.model)
+    if is_hub_name or os.path.isdir(job.model):
         return job.model
     if project.settings.model == "tiny" or project.path(project.settings.model).is_dir():
         return locate_model(project)
-    if (moved := recorded_model(job, project)) and os.path.isdir(moved):
+    moved = recorded_model(job, project)
+    if moved and os.path.isdir(moved):
         return moved
     raise WorkbenchError("the model that the run began from is gone", where=job.model, fix="Put it back.")
 
 
+def recorded_model(job: Job, project: Project) -> str | None:
+    """Return the folder that `model: run:NAME` meant at the launch, since `run:latest` changes its meaning.
+
+    Return None if the setting names no run, or was changed since the launch.
+    """
+    name = project.settings.model
+    if not name.startswith("run:") or name != job.settings["model"]:
+        return None
+    if Path(job.model).is_dir():
+        return job.model
+    run_name = Path(job.model).parent.name
+    return str(project.runs / run_name / "model")  # the project has moved
+
+
 def reading_as(project: Project, job: Job) -> Project:
-    """So that the same files give the job's own tokens again."""
+    """Make the project read its files as the job did, so that the same files give the same tokens."""
     day = project.day
     if "day" in job.data:
         day = date.fromisoformat(job.data["day"])
-    elif job.data.get("train"):  # it recorded none, but its tokens were made on that day
+    elif job.data.get("train"):  # no date was recorded, so take the one on which its tokens were cached
         with suppress(OSError):
             facts = project.cache / job.data["train"][0]["folder"] / "facts.json"
             day = date.fromtimestamp(facts.stat().st_mtime)
-    return replace(project, day=day, short_floats=job.data.get("short_floats", not job.data))
+    # A job that recorded its data without this key read the long digits.
+    short_floats = job.data.get("short_floats", not job.data)
+    project = replace(project, day=day, short_floats=short_floats)
+
+    current = project.settings.model_dump(exclude={"launch"})  # which has no bearing on the result
+    return project.changed(dict(_recorded_as_integers(current, job.settings, ())))
 
 
-def recorded_model(job: Job, project: Project) -> str | None:
-    """The run's own model, though the project may have moved and `run:latest` may mean another by now."""
-    if not project.settings.model.startswith("run:") or project.settings.model != job.settings["model"]:
-        return None
-    return (
-        job.model if Path(job.model).is_dir() else str(project.runs / Path(job.model).parent.name / "model")
-    )
+def _recorded_as_integers(current: Any, recorded: Any, key: Key) -> Iterator[tuple[str, int]]:
+    """Yield each dotted key whose text was recorded as the integer that it spells, with that integer.
+
+    The first release read `columns: {prompt: 01}` as column 1, where this one reads the name `01`. A run that
+    it started keeps its reading, so that it still resumes from the same wb.yaml.
+    """
+    if isinstance(current, dict) and isinstance(recorded, dict):
+        for name in current.keys() & recorded.keys():
+            yield from _recorded_as_integers(current[name], recorded[name], (*key, name))
+    elif isinstance(current, list) and isinstance(recorded, list):
+        for index, (item, recorded_item) in enumerate(zip(current, recorded, strict=False)):
+            yield from _recorded_as_integers(item, recorded_item, (*key, index))
+    elif isinstance(current, str) and type(recorded) is int and current != str(recorded):
+        with suppress(WorkbenchError):  # the text need not be valid YAML
+            if str in types_at(key) and Document(current, FILE_NAME).values == recorded:
+                yield dotted(key), recorded

@@ -1,4 +1,8 @@
-"""`tiny`: a small Llama with a byte-level tokenizer, written as an ordinary model folder without torch."""
+"""The built-in model `tiny`: a small, randomly initialized Llama with a byte-level tokenizer.
+
+It needs no download. It is written without torch as an ordinary Hugging Face folder, so that no other code
+has to treat it specially.
+"""
 
 import json
 from pathlib import Path
@@ -10,8 +14,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from workbench.files import atomic
 
-HIDDEN, INTERMEDIATE, LAYERS, POSITIONS = 64, 192, 2, 1024
-END, SPECIAL_TOKENS = "<|end|>", ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
+HIDDEN = 64
+INTERMEDIATE = 192
+LAYERS = 2
+POSITIONS = 1024
+END = "<|end|>"
+# Ids 0 to 255 are the bytes, and these follow in order.
+SPECIAL_TOKENS = [END, "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
 CHAT_TEMPLATE = """\
@@ -40,10 +49,13 @@ CONFIG = {
 
 
 def _tokenizer() -> Tokenizer:
-    # ByteLevel stands each byte for a character: printable ones for themselves, the rest from U+0100 on.
+    # ByteLevel writes each byte as a character: a printable one as itself, the rest from U+0100 on.
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     substitutes = iter(character for character in alphabet if ord(character) > 255)
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(substitutes): byte for byte in range(256)}
+    vocabulary = {}
+    for byte in range(256):
+        character = chr(byte) if chr(byte) in alphabet else next(substitutes)
+        vocabulary[character] = byte
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -60,13 +72,16 @@ def _weights(seed: int) -> dict[str, np.ndarray]:
         shapes |= {f"{layer}.{part}_layernorm": (HIDDEN,) for part in ("input", "post_attention")}
     shapes |= {"model.norm": (HIDDEN,), "lm_head": (VOCABULARY, HIDDEN)}
     random = np.random.RandomState(seed)  # its stream, unlike Generator's, is fixed across numpy releases
-    return {
-        f"{name}.weight": (random.normal(0, 0.02, shape) if len(shape) == 2 else np.ones(shape)).astype("f4")
-        for name, shape in shapes.items()
-    }
+    weights = {}
+    for name, shape in shapes.items():
+        is_norm = len(shape) == 1
+        weight = np.ones(shape) if is_norm else random.normal(0, 0.02, shape)
+        weights[f"{name}.weight"] = weight.astype(np.float32)
+    return weights
 
 
 def materialise(cache: Path, seed: int) -> Path:
+    """Return the folder in `cache` that holds `tiny` with this seed's weights, writing it if needed."""
     folder = cache / f"tiny-{seed}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "tiny.lock"):

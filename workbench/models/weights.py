@@ -1,4 +1,7 @@
-"""Where the weights of a PATH, RUN or MODEL are on disk."""
+"""Finds weights on disk from what a user typed: a path, a run, a Hugging Face name, or `tiny`.
+
+It serves commands such as `wb inspect`, which take more than a model: also a single file, or a checkpoint.
+"""
 
 import os
 from pathlib import Path
@@ -12,6 +15,11 @@ _FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json")
 
 
 def weights_of_run(run: Run, step: int | None, needs_optimizer: bool = False) -> Path:
+    """Return the folder of a run's checkpoint at `step`.
+
+    With no step, return its final model. If there is none, or the optimizer's state is needed, return its
+    newest checkpoint.
+    """
     if step is None and not needs_optimizer and run.model.is_dir():
         return run.model
     checkpoints = run.checkpoints()
@@ -25,7 +33,7 @@ def weights_of_run(run: Run, step: int | None, needs_optimizer: bool = False) ->
 
 
 def _download(name: str, fix: str) -> Path:
-    """Only the files that `from_pretrained` would read the weights from."""
+    """Download only a Hub model's weight files. Return the single file, or the index of the shards."""
     from huggingface_hub import errors, hf_hub_download
 
     from workbench.tensors.shards import WEIGHT_FILES, weight_map
@@ -38,16 +46,18 @@ def _download(name: str, fix: str) -> Path:
             except errors.EntryNotFoundError as error:
                 is_offline = isinstance(error, errors.LocalEntryNotFoundError)  # do not wait for it again
                 continue
-            for shard in sorted(set(weight_map(path).values())) if path.suffix == ".json" else ():
-                hf_hub_download(name, shard, revision=path.parent.name)
+            if path.suffix == ".json":
+                commit = path.parent.name  # so that the shards land beside their index
+                for shard in sorted(set(weight_map(path).values())):
+                    hf_hub_download(name, shard, revision=commit)
             return path
-        cause = (
-            "Hugging Face cannot be reached or refused it"
-            if is_offline
-            else "its repository has no weights that wb reads"
-        )
+        if is_offline:
+            cause = "Hugging Face cannot be reached or refused it"
+        else:
+            cause = "its repository has no weights that wb reads"
     except errors.GatedRepoError:
-        cause, fix = "the model is gated", "Accept its licence on Hugging Face, then run `hf auth login`."
+        cause = "the model is gated"
+        fix = "Accept its licence on Hugging Face, then run `hf auth login`."
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "Hugging Face has no such model"
     except WorkbenchError:
@@ -57,30 +67,37 @@ def _download(name: str, fix: str) -> Path:
     raise WorkbenchError(f"not a file, folder or run, and {cause}", where=name, fix=fix)
 
 
-def _by_name(name: str) -> Run | Path:
-    # Not at the top: a path needs no project, and the settings' schema is slow to import.
+def _find_by_name(name: str) -> Run | Path:
+    """Resolve a name that is not an existing path."""
+    # Imported here: a path needs no project, and the settings' schema is slow to import.
     from workbench.config import project
     from workbench.models.locate import HUB_NAME, locate_model
 
     runs = runs_folder()
     if name == "tiny":
-        return Path(locate_model(project.load([project.Override(("model",), name, name)], required=False)))
+        # The project, if there is one, gives the seed and the cache.
+        with_tiny = project.load([project.Override(("model",), name, flag=name)], required=False)
+        return Path(locate_model(with_tiny))
     if name == "latest" or name.startswith("run:"):
         return find_run(name.removeprefix("run:"), runs)
     if name and (run := lookup_run(name, runs)):
         return run
     match = nearest(name, [run.name for run in list_runs(runs)])
     fix = f"Did you mean the run {match}?" if match else _WHAT_TO_GIVE
-    if not HUB_NAME.fullmatch(name) or name.endswith(_FILE_SUFFIXES) or name[:5] == "runs/":
+    looks_like_path = name.endswith(_FILE_SUFFIXES) or name.startswith("runs/")
+    if looks_like_path or not HUB_NAME.fullmatch(name):
         raise WorkbenchError("no such file, folder or run", where=name or "''", fix=fix)
     return _download(name, fix)
 
 
 def find_weights(reference: str, step: int | None = None) -> Run | Path:
-    """A path that exists wins over a run of that name, and a run over a model on Hugging Face."""
+    """Return the run, or the file or folder, that `reference` names. Only a run can have a `step`.
+
+    A path that exists wins over a run of that name, and a run wins over a model on Hugging Face.
+    """
     found: Run | Path = Path(os.path.expanduser(reference))
     if not reference or not os.path.lexists(str(found)):
-        found = _by_name(reference)
+        found = _find_by_name(reference)
     if isinstance(found, Path) and os.path.isfile(Run(found).marker):
         found = Run(found)
     if isinstance(found, Path) and step is not None:
@@ -91,5 +108,6 @@ def find_weights(reference: str, step: int | None = None) -> Run | Path:
 
 
 def locate_weights(reference: str, *, step: int | None = None, needs_optimizer: bool = False) -> Path:
+    """Return the file or folder that `reference` names. For a run, `weights_of_run` chooses the folder."""
     found = find_weights(reference, step)
     return weights_of_run(found, step, needs_optimizer) if isinstance(found, Run) else found
