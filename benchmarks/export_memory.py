@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workbench.launch.ranks import local_environment
+from workbench.launch.process.ranks import local_environment
 from workbench.models.tiny import materialise
 
 LAYERS = {"small": 3, "large": 15}

@@ -25,7 +25,7 @@ from workbench.config.document import Document
 from workbench.config.project import Project, build
 from workbench.hardware import Hardware
 from workbench.launch.cluster import Cluster
-from workbench.launch.ranks import local_environment
+from workbench.launch.process.ranks import local_environment
 from workbench.memory.fit import option_for
 from workbench.memory.sizes import workload_of
 from workbench.runs.layout import Run

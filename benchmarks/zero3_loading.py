@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from workbench.launch.ranks import local_environment
+from workbench.launch.process.ranks import local_environment
 
 
 def anonymous_bytes() -> int:

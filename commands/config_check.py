@@ -19,7 +19,7 @@ from workbench.views.text import counted
 
 
 def _of_project(assignments: list[str] | None, stage: str | None, world_size: int | None) -> list[Finding]:
-    from workbench.launch.checking import check_project
+    from workbench.launch.preflight import check_project
 
     require_root()
     options.overrides(assignments)  # a slip on the command line is no finding

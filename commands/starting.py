@@ -1,92 +1,61 @@
-"""The three ways that `wb train` gets an attempt to run: a new run, a resumed one, or a fork."""
+"""`wb train` for a single run: a new one, a resume or a fork."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
+from workbench.commands.common.follow import Display, Interrupts
 from workbench.commands.common.output import err, print_findings
-from workbench.commands.common.progress import preparing_data
-from workbench.config.project import Override, Project, file_settings, load
+from workbench.commands.common.progress import tokenizing, working
+from workbench.config.project import Override, load
 from workbench.config.root import runs_folder
-from workbench.errors import WorkbenchError
-from workbench.findings import Finding
-from workbench.launch import resume
-from workbench.launch.asking import root_of
-from workbench.launch.changes import continuing, resumed_project
 from workbench.launch.cluster import Cluster
-from workbench.launch.draft import Draft, make_draft
-from workbench.launch.start import stage_of, write_run
-from workbench.models.recorded import recorded_model
-from workbench.runs.create import check_name
+from workbench.launch.create import create_attempt
+from workbench.launch.decide import LaunchSpec
+from workbench.launch.prepare import PreparedLaunch, prepare_launch
+from workbench.launch.process.spawn import start_supervisor
 from workbench.runs.layout import Attempt, find_run
-from workbench.runs.reader import RunReader
 from workbench.views import data as data_view
 from workbench.views.text import literal
 
 
-@dataclass(frozen=True)
-class Start:
-    project: Project
-    name: str | None
-    earlier: RunReader | None = None
-    changes: Sequence[Finding] = ()
-    file_settings: dict[str, Any] | None = None
-    """What the next resume compares wb.yaml with."""
+class Start(LaunchSpec):
+    """A launch that comes from a command line, and that shows its progress and findings on stderr."""
 
     @classmethod
-    def of(cls, overrides: Sequence[Override], name: str | None, reference: str | None) -> "Start":
-        if reference is None:
-            return cls(load(overrides), name)
-        earlier = RunReader(find_run(reference, runs_folder()))
-        if earlier.is_external:
-            raise WorkbenchError(
-                "another trainer wrote it, so wb can neither resume nor fork it",
-                where=earlier.run.name,
-                fix="Resume it with that trainer, or start a new run with its saved model as --model.",
-            )
-        root, stage, job = root_of(earlier.run), stage_of(earlier.run), earlier.job
-        name, in_file = name or earlier.run.name, file_settings(root, stage)
-        project, edits = resumed_project(root, job, in_file, overrides, stage)
-        project, changes = continuing(project, job, name != earlier.run.name, bool(earlier.run.checkpoints()))
-        return cls(
-            project, name, earlier, [*edits, *changes], in_file.model_dump() if in_file else job.file_settings
-        )
+    def of(cls, overrides: Sequence[Override], name: str | None, resume: str | None) -> Self:
+        """Describe the launch that the flags ask for. `name` and `resume` are --name and --resume."""
+        if resume is None:
+            return cls.decide(load(overrides), name)
+        return cls.continuing(find_run(resume, runs_folder()), overrides, name)
 
-    @property
-    def in_place(self) -> RunReader | None:
-        """The run, if it is to go on in its own folder."""
-        return self.earlier if self.earlier and self.earlier.run.name == self.name else None
-
-    def draft(self, cluster: Cluster) -> Draft:
-        if self.in_place:
-            resume.refuse_if_live(self.in_place, cluster)
-        elif self.name is not None:
-            check_name(self.project.runs, self.name)
-        model = recorded_model(self.earlier.job, self.project) if self.earlier else None
-        with preparing_data() as progress:
-            draft = make_draft(
-                self.project, cluster, model, progress, self.earlier.run if self.earlier else None
-            )
-        draft.findings += self.changes
-        if self.file_settings:
-            draft.job = replace(draft.job, file_settings=self.file_settings)
-        return draft
+    def prepare(self, cluster: Cluster) -> PreparedLaunch:
+        """Check the launch and build its Job, under a spinner."""
+        with working("Preparing the data") as say:
+            return prepare_launch(self, cluster, tokenizing(say), say)
 
     def attempt(self, cluster: Cluster) -> Attempt:
-        draft = self.draft(cluster)
-        if not self.earlier:
-            attempt = write_run(draft, self.name)
-        else:
-            with err.status("Checking the checkpoint"):
-                attempt = (
-                    resume.resume(self.earlier, draft)
-                    if self.in_place
-                    else resume.fork(self.earlier, draft, str(self.name))
-                )
-        print_draft(draft)
+        """Prepare the launch and create its attempt, without starting any process."""
+        prepared = self.prepare(cluster)
+        with err.status("Starting"):
+            attempt = create_attempt(prepared)
+        print_launch(prepared)
         return attempt
 
 
-def print_draft(draft: Draft) -> None:
-    print_findings(draft.findings)
-    err.print(literal(data_view.summary(draft.dataset)))
+def print_launch(prepared: PreparedLaunch, with_notes: bool = True) -> None:
+    """Print a launch's findings, and a summary of its data."""
+    print_findings(finding for finding in prepared.findings if with_notes or finding.level != "note")
+    err.print(literal(data_view.summary(prepared.inputs.dataset)))
+
+
+def train_run(start: Start, cluster: Cluster, display: Display) -> None:
+    """Start this node's part of a run, and show it until it ends or the user leaves."""
+    if cluster.node == 0:
+        attempt = start.attempt(cluster)
+    else:
+        err.print(literal(f"Waiting for node 0 to start the run in {start.project.runs}"))
+        attempt = cluster.await_attempt(start.project.runs, [start.name] if start.name else [])
+    interrupts = Interrupts(attempt)
+    start_supervisor(attempt, cluster.node)
+    reader = display.follow(attempt, interrupts, quiet=cluster.node > 0)
+    display.conclude(reader, interrupts)

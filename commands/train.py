@@ -1,3 +1,5 @@
+"""`wb train`: read the flags, and start a run or a pipeline here or submit it to Slurm."""
+
 import json
 from typing import Annotated, Any
 
@@ -6,103 +8,95 @@ from typer.core import TyperCommand
 
 from workbench.commands import staging
 from workbench.commands.common import options
-from workbench.commands.common.follow import Interrupts, Showing
+from workbench.commands.common.follow import Display
 from workbench.commands.common.group import command_app
 from workbench.commands.common.output import err, print_findings, print_json
-from workbench.commands.starting import Start, print_draft
+from workbench.commands.starting import Start, print_launch, train_run
 from workbench.config.explain import leaf_keys
 from workbench.config.project import Override, require_root
 from workbench.errors import WorkbenchError
-from workbench.launch import asking, slurm
+from workbench.launch import slurm
 from workbench.launch.cluster import Cluster
-from workbench.launch.pipeline import Pipeline
-from workbench.launch.resume import choose_checkpoint
-from workbench.launch.start import launch
+from workbench.launch.decide import LaunchKind
+from workbench.launch.pipeline.select import named_pipeline, resumed_pipeline
+from workbench.launch.pipeline.state import Pipeline
 from workbench.models.lazy_transformers import forgo_torch
+from workbench.objectives import DEFAULT_OBJECTIVE
 from workbench.views.text import literal
 
 app = command_app()
 
+_NAME_HELP = (
+    f"The run's name. Default: {DEFAULT_OBJECTIVE.name}-1, {DEFAULT_OBJECTIVE.name}-2, ... Stage S is NAME-S."
+)
 
-class _PointingToSet(TyperCommand):
-    """Answers a setting that is tried as a flag, such as --lr."""
+
+class _SettingAwareCommand(TyperCommand):
+    """A command that answers a setting typed as a flag, such as --lr, with the --set that was meant."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         known = {flag for parameter in self.params for flag in parameter.opts}
-        for flag in (word.partition("=")[0] for word in args if word.startswith("--")):
+        flags = [word.partition("=")[0] for word in args if word.startswith("--")]
+        for flag in flags:
             if flag not in known and (key := _setting_for(flag)):
                 raise WorkbenchError("is a setting, not a flag", where=flag, fix=f"Write --set {key}=VALUE.")
         return super().parse_args(ctx, args)
 
 
 def _setting_for(flag: str) -> str | None:
+    """Return the setting that a flag spells, as --train.lr, --train-lr and --lr all spell `train.lr`."""
     name = flag.removeprefix("--").replace("-", "_")
-    return next(
-        (key for key in leaf_keys() if name in (key, key.replace(".", "_"), key.split(".")[-1])), None
-    )
+    for key in leaf_keys():
+        if name in (key, key.replace(".", "_"), key.split(".")[-1]):
+            return key
+    return None
 
 
-def _asked(
+def _run_or_pipeline(
     overrides: list[Override], name: str | None, resume: str | None, stage: str | None
 ) -> Start | Pipeline:
-    if resume is not None and (found := asking.by_reference(resume, overrides, name, stage)):
-        print_findings(found[1])
-        return found[0]
+    """Return the single run, or the pipeline, that the flags ask for."""
+    if resume is not None and (found := resumed_pipeline(resume, overrides, name, stage)):
+        pipeline, findings = found
+        print_findings(findings)
+        return pipeline
     start = Start.of(overrides, name, resume)
     if resume is None and (stage is not None or start.project.settings.stages):
-        return asking.by_name(start.project.root, overrides, name, stage)
+        return named_pipeline(start.project.root, overrides, name, stage)
     if stage is not None:
         raise WorkbenchError(f"{resume} goes on as a run of its own", where="--stage", fix="Leave it out.")
     return start
 
 
-def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, showing: Showing) -> None:
-    """What would be refused is found now, not after the queue."""
+def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, display: Display) -> None:
+    """Submit a Slurm job or print its script. The launch is checked here first, and not after the queue."""
     if isinstance(asked, Pipeline):
-        review = staging.reviewed(asked, Cluster())
-        if not review.drafts:
-            return staging.conclude_finished(review.pipeline, showing)
-        stage, draft = next(iter(review.drafts.items()))
-        if earlier := review.pipeline.reader(stage):
-            choose_checkpoint(earlier, draft)
-        staging.print_drafts(review)
-        name, script = review.pipeline.runs[stage], slurm.render_pipeline_script(review.pipeline, nodes)
+        checked = staging.check_stages(asked, Cluster())
+        if not checked.launches:
+            staging.conclude_finished(checked.pipeline, display)
+            return
+        staging.print_stages(checked)
+        _, prepared = checked.first
+        script = slurm.render_pipeline_script(checked.pipeline, nodes)
     else:
-        draft, earlier = asked.draft(Cluster()), asked.earlier
-        if earlier:
-            choose_checkpoint(earlier, draft)
-        print_draft(draft)
-        name = asked.name or ""
-        script = slurm.render_script(asked.project, asked.name, nodes, earlier.run.name if earlier else None)
+        prepared = asked.prepare(Cluster())
+        print_launch(prepared)
+        resume = asked.earlier.run.name if asked.earlier else None
+        script = slurm.render_script(asked.project, asked.name, nodes, resume)
     if print_only:
         print(script, end="")
         return
-    job = slurm.submit(draft.project, script)
-    name = name or slurm.default_name(draft.project, job)
-    err.print(literal(f"Submitted job {job}. Once it has started, `wb watch {name}` shows it."))
-    if showing.as_json:
-        print_json({"name": name, "slurm_job": job})
+    project = prepared.spec.project
+    job_id = slurm.submit(project, script)
+    name = prepared.spec.name or slurm.default_name(project, job_id)
+    err.print(literal(f"Submitted job {job_id}. Once it has started, `wb watch {name}` shows it."))
+    if display.as_json:
+        print_json({"name": name, "slurm_job": job_id})
 
 
-def _train_one(start: Start, cluster: Cluster, showing: Showing) -> None:
-    if cluster.node == 0:
-        attempt = start.attempt(cluster)
-    else:
-        err.print(literal(f"Waiting for node 0 to start the run in {start.project.runs}"))
-        attempt = cluster.await_attempt(start.project.runs, [start.name] if start.name else [])
-    interrupts = Interrupts(attempt)
-    launch(attempt, cluster.node)
-    showing.conclude(showing.follow(attempt, interrupts, quiet=cluster.node > 0), interrupts)
-
-
-@app.command(cls=_PointingToSet)
+@app.command(cls=_SettingAwareCommand)
 def train(
-    name: Annotated[
-        str | None,
-        Option(
-            "--name", metavar="NAME", help="The run's name. Default: sft-1, sft-2, ... Stage S is NAME-S."
-        ),
-    ] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help=_NAME_HELP)] = None,
     model: options.Model = None,
     data: options.Data = None,
     dtype: options.Dtype = None,
@@ -131,7 +125,8 @@ def train(
         bool, Option("--slurm", help="Submit a job that saves, requeues and resumes.")
     ] = False,
     print_only: Annotated[bool, Option("--print", help="With --slurm: print the script instead.")] = False,
-    submitted: Annotated[str | None, Option("--pipeline", hidden=True)] = None,  # from a Slurm script
+    # A pipeline's Slurm script passes `Pipeline.to_json()` here, in place of every other setting.
+    submitted: Annotated[str | None, Option("--pipeline", hidden=True)] = None,
 ) -> None:
     """Train on DeepSpeed, under a live dashboard. The run outlives the terminal.
 
@@ -141,25 +136,27 @@ def train(
     Example: wb train --name first --data chats.jsonl --dtype bf16
     """
     if print_only and (as_json or not use_slurm):
-        raise WorkbenchError(
-            "prints a Slurm script", where="--print", fix="Use it with --slurm, and no --json."
-        )
+        fix = "Use it with --slurm, and no --json."
+        raise WorkbenchError("prints a Slurm script", where="--print", fix=fix)
     forgo_torch()
     overrides = options.overrides(
         assignments, model=model, data=data, dtype=dtype, zero=zero, nproc=nproc, steps=steps
     )
-    showing = Showing(detach, no_tui, as_json)
-    asked = (
-        Pipeline.from_values(require_root(), json.loads(submitted))
-        if submitted
-        else _asked(overrides, name, resume, stage)
-    )
-    if isinstance(asked, Start) and asked.in_place and asked.in_place.status == "finished":
+    display = Display(detach, no_tui, as_json)
+    asked: Start | Pipeline
+    if submitted:
+        asked = Pipeline.from_values(require_root(), json.loads(submitted))
+    else:
+        asked = _run_or_pipeline(overrides, name, resume, stage)
+
+    # Resuming a finished run is no error, so that a requeued Slurm job ends well.
+    resumed = asked.earlier if isinstance(asked, Start) and asked.kind is LaunchKind.RESUME else None
+    if resumed and resumed.status == "finished":
         err.print("It has finished. To train further, fork it with --name and more --steps.")
-        return showing.conclude(asked.in_place)
-    if use_slurm:
-        return _submit(asked, nnodes or 1, print_only, showing)
-    cluster = Cluster.find(nnodes, node_rank, rdzv_endpoint)
-    if isinstance(asked, Pipeline):
-        return staging.train_stages(asked, cluster, showing)
-    _train_one(asked, cluster, showing)
+        display.conclude(resumed)
+    elif use_slurm:
+        _submit(asked, nnodes or 1, print_only, display)
+    elif isinstance(asked, Pipeline):
+        staging.train_stages(asked, Cluster.find(nnodes, node_rank, rdzv_endpoint), display)
+    else:
+        train_run(asked, Cluster.find(nnodes, node_rank, rdzv_endpoint), display)

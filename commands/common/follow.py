@@ -1,4 +1,4 @@
-"""Showing a run while it lasts: the dashboard in a terminal, plain lines elsewhere."""
+"""Show a run while it lasts: the dashboard in a terminal, and plain lines elsewhere."""
 
 import shlex
 import signal
@@ -21,48 +21,57 @@ from workbench.views.text import literal
 
 POLL_SECONDS = 0.2
 LINES_PER_RUN = 25
+"""About this many evenly spaced steps of a run are printed."""
 QUIET_SECONDS = 10
-
-
-def _evaluation_line(entry: dict[str, Any]) -> str:
-    names = [name for name in ("loss", "accuracy", "reward") if f"eval_{name}" in entry]
-    return f"step {entry['step']}: evaluation " + ", ".join(
-        f"{name} {entry[f'eval_{name}']:.4f}" for name in names
-    )
+"""After this long without a line, the next step is printed whether or not it is due."""
 
 
 def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> None:
-    """Until the run ends: evenly spaced steps, every skip and evaluation, and no long silence."""
-    every = max(reader.job.steps // LINES_PER_RUN, 1)
-    shown = evaluated = reader.job.start_step
-    last_line, status = time.monotonic(), ""
+    """Print evenly spaced steps, every skipped step and every evaluation, until the run ends.
+
+    With `quiet`, only wait for the end.
+    """
+    interval = max(reader.job.steps // LINES_PER_RUN, 1)
+    last_seen_step = last_evaluated_step = reader.job.start_step
+    last_print_time = time.monotonic()
+    was_stalled = False
     while True:
-        # The last entry is looked at again, since its evaluation arrives after it.
-        start = bisect_left(reader.metrics, shown, key=lambda entry: entry["step"])
-        for entry in [] if quiet else reader.metrics[start:]:
-            step, lines = entry["step"], []
-            is_due = step % every == 0 or step in (1, reader.job.steps) or entry["skipped"]
-            if step > shown and (is_due or time.monotonic() - last_line > QUIET_SECONDS):
+        # The last step seen is looked at again, since its evaluation arrives after it.
+        start = bisect_left(reader.metrics, last_seen_step, key=lambda entry: entry["step"])
+        entries = [] if quiet else reader.metrics[start:]
+        for entry in entries:
+            step = entry["step"]
+            lines = []
+            is_due = step % interval == 0 or step in (1, reader.job.steps) or entry["skipped"]
+            if step > last_seen_step and (is_due or time.monotonic() - last_print_time > QUIET_SECONDS):
                 lines.append(runs.step_line(reader, entry))
-            if "eval_loss" in entry and step > evaluated:
-                evaluated = step
-                lines.append(_evaluation_line(entry))
-                lines += [
-                    f"  {name}: {loss:.4f}" for name, loss in entry.get("eval_loss_by_source", {}).items()
-                ]
+            if "eval_loss" in entry and step > last_evaluated_step:
+                last_evaluated_step = step
+                lines += _evaluation_lines(entry)
             for line in lines:
                 console.print(literal(line), soft_wrap=True)
-                last_line = time.monotonic()
-        if reader.status == "stalled" != status and not quiet:
+                last_print_time = time.monotonic()
+
+        is_stalled = reader.status == "stalled"
+        if is_stalled and not was_stalled and not quiet:
             console.print(literal(f"stalled: {reader.outcome.error}"), soft_wrap=True)
-        shown, status = reader.step, reader.status
+        was_stalled = is_stalled
+        last_seen_step = reader.step
         if not reader.is_live:
             return
         time.sleep(POLL_SECONDS)
         reader.poll()
 
 
+def _evaluation_lines(entry: dict[str, Any]) -> list[str]:
+    names = [name for name in ("loss", "accuracy", "reward") if f"eval_{name}" in entry]
+    values = ", ".join(f"{name} {entry[f'eval_{name}']:.4f}" for name in names)
+    by_source = [f"  {source}: {loss:.4f}" for source, loss in entry.get("eval_loss_by_source", {}).items()]
+    return [f"step {entry['step']}: evaluation {values}", *by_source]
+
+
 def print_report(reader: RunReader, console: Console) -> None:
+    """Print a run's summary, followed by its error or by how to resume it."""
     console.print(runs.report(reader), soft_wrap=True)
     if reader.outcome.error:
         print_error(WorkbenchError(reader.outcome.error, fix=reader.outcome.fix or ""))
@@ -71,11 +80,18 @@ def print_report(reader: RunReader, console: Console) -> None:
 
 
 class Interrupts:
-    """The first signal stops the run after its step. A second Ctrl-C ends it at once."""
+    """Turns this process's signals into requests to a run, which does not get them in its own session.
+
+    The first signal stops the run after its step, and a second Ctrl-C ends it at once. Making an instance
+    installs the handlers.
+    """
 
     def __init__(self, attempt: Attempt, pipeline: Attempt | None = None) -> None:
-        self.attempt, self.pipeline = attempt, pipeline
+        self.attempt = attempt
+        self.pipeline = pipeline
+        """The folder of the pipeline that the run is a stage of, which gets the same requests."""
         self.seen: set[int] = set()
+        """The signals received so far."""
         for number in STOP_SIGNALS:
             signal.signal(number, self._handle)
 
@@ -85,14 +101,17 @@ class Interrupts:
         self.interrupt(number)
 
     def interrupt(self, number: int = signal.SIGINT) -> None:
-        for folder in filter(None, [self.pipeline, self.attempt]):
-            folder.request("kill" if number == signal.SIGINT and number in self.seen else "stop").touch()
+        """Act as on the signal `number`. The dashboard calls this, since it reads Ctrl-C as a key."""
+        is_second_ctrl_c = number == signal.SIGINT and number in self.seen
+        for folder in (self.pipeline, self.attempt):
+            if folder:
+                folder.request("kill" if is_second_ctrl_c else "stop").touch()
         self.seen.add(number)
 
 
 @dataclass(frozen=True)
-class Showing:
-    """How `wb train` was asked to show what it starts."""
+class Display:
+    """How `wb train` shows what it starts, as chosen by --detach, --no-tui and --json."""
 
     detach: bool
     no_tui: bool
@@ -100,28 +119,30 @@ class Showing:
 
     @property
     def console(self) -> Console:
+        """Where text for people goes. Under --json, stdout is kept for the JSON."""
         return err if self.as_json else out
 
     def follow(self, attempt: Attempt, interrupts: Interrupts, quiet: bool) -> RunReader:
-        """Returns when the run has ended, or the user has left it."""
+        """Show the attempt until it has ended or the user has left the dashboard."""
         reader = RunReader(attempt.run)
         err.print(literal(f"Started {reader.run.name}: {runs.setup(reader.job.plan)}"))
-        if not (self.detach or self.no_tui or self.as_json) and has_terminal():
-            from workbench.tui.dashboard import Dashboard
-
-            Dashboard([reader], exit_when_done=True, interrupt=interrupts.interrupt).run()
-            reader.poll()
-        elif not self.detach:
+        if self.detach:
+            return reader
+        if self.no_tui or self.as_json or not has_terminal():
             print_lines(reader, self.console, quiet)
+            return reader
+        from workbench.tui.dashboard import Dashboard  # Textual is slow to import
+
+        Dashboard([reader], exit_when_done=True, interrupt=interrupts.interrupt).run()
+        reader.poll()
         return reader
 
     def conclude(self, reader: RunReader, interrupts: Interrupts | None = None) -> None:
-        name = shlex.quote(reader.run.name)
+        """Report how the run stands. Exit with 1 if it failed or was lost, and 130 if a signal stopped it."""
         if reader.is_live:
-            self.console.print(
-                literal(f"It goes on: `wb watch {name}` shows it, `wb runs stop {name}` stops it."),
-                soft_wrap=True,
-            )
+            name = shlex.quote(reader.run.name)
+            advice = f"It goes on: `wb watch {name}` shows it, `wb runs stop {name}` stops it."
+            self.console.print(literal(advice), soft_wrap=True)
         else:
             print_report(reader, self.console)
         if self.as_json:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workbench.launch.ranks import local_environment
+from workbench.launch.process.ranks import local_environment
 
 
 def try_all(configs, folder):

@@ -15,6 +15,7 @@ from workbench.ds.lint import keys
 from workbench.ds.lint.check import check, check_file
 from workbench.errors import WorkbenchError
 from workbench.launch.cluster import Cluster
+from workbench.launch.prepare import resolve_inputs
 
 BASE = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
 
@@ -189,9 +190,9 @@ def test_a_slip_that_a_stored_run_was_trained_with_does_not_stop_it_from_going_o
     (root / "data/train.jsonl").write_text(starter.conversations())
     slip, run = Override(("deepspeed", "overrides", "steps_per_prnt"), 5, "--set"), root / "runs/stored"
     with pytest.raises(WorkbenchError, match="steps_per_print"):
-        Start.of([slip], None, str(run)).draft(Cluster())
+        resolve_inputs(Start.of([slip], None, str(run)), Cluster())
     trained_with = json.loads((run / "deepspeed.json").read_text()) | {"steps_per_prnt": 5}
     (run / "deepspeed.json").write_text(json.dumps(trained_with))
-    draft = Start.of([slip], None, str(run)).draft(Cluster())
+    draft = resolve_inputs(Start.of([slip], None, str(run)), Cluster())
     assert draft.deepspeed == trained_with
     assert [x.level for x in draft.findings if "steps_per_print" in x.message] == ["warning"]

@@ -12,7 +12,7 @@ from tests.integrations.test_recorder import OPTIMIZERS, checked_step, network
 from tests.projects import project_at, write_project
 from tests.worker.oracle import assert_rows, tables
 from workbench import Recorder
-from workbench.launch.ranks import local_environment
+from workbench.launch.process.ranks import local_environment
 from workbench.models.locate import locate_model
 from workbench.runs.layout import Run
 

@@ -6,6 +6,8 @@ import pytest
 from tests.launch.live import processes_of
 from tests.launch.network import two_namespaces
 from tests.projects import write_project
+from workbench.ds import render
+from workbench.runs.job import Job
 
 
 @pytest.fixture
@@ -22,3 +24,38 @@ def root(tmp_path, monkeypatch):
 @pytest.fixture
 def namespaces():
     yield from two_namespaces()
+
+
+class Counts:
+    """The stage of each rendering of DeepSpeed's JSON, and how many Jobs were made rather than read."""
+
+    def __init__(self):
+        self.rendered, self.jobs = [], 0
+
+    def take(self):
+        taken = {"render": self.rendered, "Job": self.jobs}
+        self.rendered, self.jobs = [], 0
+        return taken
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    counts, assemble, init, read = Counts(), render.assemble, Job.__init__, Job.read
+
+    def counting_assemble(project, *arguments, **options):
+        counts.rendered.append(project.stage)
+        return assemble(project, *arguments, **options)
+
+    def counting_init(*arguments, **fields):  # dataclasses.replace comes here too
+        counts.jobs += 1
+        init(*arguments, **fields)
+
+    def uncounted_read(attempt):
+        job = read(attempt)
+        counts.jobs -= 1
+        return job
+
+    monkeypatch.setattr(render, "assemble", counting_assemble)
+    monkeypatch.setattr(Job, "__init__", counting_init)
+    monkeypatch.setattr(Job, "read", uncounted_read)
+    return counts

@@ -9,7 +9,7 @@ import pytest
 from workbench.commands.common.options import overrides
 from workbench.commands.starting import Start
 from workbench.launch.cluster import Cluster
-from workbench.launch.start import launch
+from workbench.launch.process.spawn import start_supervisor
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
 
@@ -27,7 +27,7 @@ def start(root, *assignments, name=None, resume=None):
     """As `wb train --detach` does, without another interpreter's start."""
     with contextlib.chdir(root):
         attempt = Start.of(overrides(list(assignments)), name, resume).attempt(Cluster())
-    launch(attempt, 0)
+    start_supervisor(attempt, 0)
     return RunReader(attempt.run)
 
 

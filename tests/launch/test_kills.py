@@ -62,6 +62,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_the_unbroken_one(root):
         assert ends(reader).status == ("lost" if victim == "supervisor" else "failed")
         assert victim in reader.outcome.error
         assert "killed" in reader.outcome.error
+        assert "`wb train --resume killed`" in reader.outcome.fix
         print(f"kill {number + 1}: {victim}, {moment}, at step {reader.step}")
         reader = start(root, resume="killed")
 

@@ -86,7 +86,7 @@ def test_a_change_that_would_break_the_run_is_refused(root, stopped, change, nam
     assert (len(stopped.attempts()), [path.name for path in (root / "runs").iterdir()]) == (1, ["a"])
 
 
-def test_a_new_rate_needs_a_fork_also_when_it_comes_from_the_file(root, stopped):
+def test_a_new_learning_rate_needs_a_fork_also_when_it_comes_from_the_file(root, stopped):
     edit(root, "0.003", "0.001")
     with pytest.raises(WorkbenchError, match=r"edited wb\.yaml: train\.lr was 0\.003") as caught:
         begin(root, resume="a")
@@ -138,6 +138,43 @@ def test_with_only_damaged_checkpoints_it_does_not_start_over_in_silence(root, s
         begin(root, resume="a")
 
 
+def finish_without_checkpoints(root, run):
+    shutil.copytree(locate_model(project_at(root)), run.model)
+    Outcome("finished").write(run.attempts()[-1].outcome)
+    shutil.rmtree(run.checkpoint_folder)
+
+
+def test_a_fork_of_a_finished_run_without_checkpoints_is_pointed_to_its_model(root, stopped):
+    finish_without_checkpoints(root, stopped)
+    with pytest.raises(WorkbenchError, match="a: its checkpoints have been deleted") as caught:
+        begin(root, "train.steps=40", resume="a", name="b")
+    assert "--model run:a" in caught.value.fix
+    assert not (root / "runs/b").exists()
+    assert Job.read(begin(root, "model=run:a", name="b")).model == str(stopped.model)
+
+
+@pytest.mark.parametrize("name", [None, "fork"])
+@pytest.mark.parametrize("evidence", ["a record of the save", "a resume from it"])
+def test_a_stopped_run_whose_checkpoints_were_deleted_does_not_start_over(root, stopped, name, evidence):
+    if evidence == "a record of the save":
+        lines.append(stopped.attempts()[0].records, {"kind": "checkpoint", "step": 6})
+    else:
+        Outcome("stopped").write(begin(root, resume="a").outcome)
+    shutil.rmtree(stopped.checkpoint_folder)
+    with pytest.raises(WorkbenchError, match="checkpoints have been deleted") as caught:
+        begin(root, resume="a", name=name)
+    assert "--model" not in caught.value.fix
+    assert RunReader(stopped).step >= 6
+
+
+@pytest.mark.parametrize(
+    "launch", [{"name": "b"}, {"resume": "a"}, {"resume": "a", "name": "b"}], ids=["new", "resume", "fork"]
+)
+def test_a_launch_renders_once_and_builds_one_job(root, stopped, counts, launch):
+    begin(root, "deepspeed.overrides.steps_per_print=5", **launch)
+    assert counts.take() == {"render": [None], "Job": 1}
+
+
 def test_of_two_resumes_at_once_one_wins(root, stopped):
     with contextlib.chdir(root):
         first, second = (Start.of([], None, "a") for _ in range(2))
@@ -186,14 +223,14 @@ def test_a_model_may_move_but_not_change(root):
     [
         ([], "base", None),
         (["lora.rank=2"], "base", "model"),
-        (["objective=ppo", "ppo.reward_model=judge"], "base", "model"),
-        (["objective=ppo", "ppo.reward_model=judge"], "judge", "ppo.reward_model"),
+        (["objective=ppo", "ppo.reward_model=scorer"], "base", "model"),
+        (["objective=ppo", "ppo.reward_model=scorer"], "scorer", "ppo.reward_model"),
     ],
 )
 def test_weights_that_no_checkpoint_holds_may_not_change(root, settings, changed, key):
-    for name in ("base", "judge"):
+    for name in ("base", "scorer"):
         shutil.copytree(locate_model(project_at(root)), root / name)
-    config = root / "judge/config.json"
+    config = root / "scorer/config.json"
     config.write_text(config.read_text().replace("CausalLM", "SequenceClassification"))
     attempt = begin(root, "model=base", *settings, name="a")
     add_checkpoint(attempt.run, 1)
@@ -224,8 +261,10 @@ def test_a_slurm_job_that_could_not_resume_is_not_submitted(root, stopped, monke
 
 def test_a_fork_takes_the_requests_saves_and_rows_up_to_its_step(root, stopped):
     (first,) = stopped.attempts()
-    rates = [{"step": step, "action": "set-lr", "value": step / 100} for step in (2, 7)]
-    lines.append(first.records, *({"kind": "request", **x} for x in rates), {"kind": "checkpoint", "step": 6})
+    set_lrs = [{"step": step, "action": "set-lr", "value": step / 100} for step in (2, 7)]
+    lines.append(
+        first.records, *({"kind": "request", **x} for x in set_lrs), {"kind": "checkpoint", "step": 6}
+    )
     lines.append(first.rows, *({"step": step, "attempt": 1} for step in range(1, 8)))
     shutil.rmtree(stopped.checkpoint(6))
     second = begin(root, resume="a")
@@ -235,7 +274,7 @@ def test_a_fork_takes_the_requests_saves_and_rows_up_to_its_step(root, stopped):
     fork = begin(root, resume="a", name="b")
     rows = [tuple(json.loads(line).values()) for line in fork.rows.read_text().splitlines()]
     assert rows == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
-    assert (RunReader(fork.run).requests, RunReader(fork.run).saves) == (rates[:1], [{"step": 5}])
+    assert (RunReader(fork.run).requests, RunReader(fork.run).saves) == (set_lrs[:1], [{"step": 5}])
     assert RunReader(begin(root, "train.lr=0.003", resume="a", name="c").run).requests == []
 
 
@@ -268,13 +307,13 @@ def test_an_edited_template_or_reward_function_is_named(root, name, old, new):
 
 
 @pytest.mark.parametrize(
-    ("objective", "told"), [("sft", "tokenization has changed"), ("grpo", "would end at other tokens")]
+    ("objective", "expected"), [("sft", "tokenization has changed"), ("grpo", "would end at other tokens")]
 )
-def test_a_template_that_ends_answers_otherwise_is_refused(root, objective, told):
+def test_a_template_that_ends_completions_otherwise_is_refused(root, objective, expected):
     stopped_with_files(root, f"objective={objective}")
     template = root / "chat.jinja"
     template.write_text(template.read_text().replace("eos_token", "'<|user|>'"))
-    with pytest.raises(WorkbenchError, match=told):
+    with pytest.raises(WorkbenchError, match=expected):
         begin(root, resume="a")
 
 
@@ -314,20 +353,20 @@ def without_later_keys(attempt):
 
 
 def test_a_run_that_read_float32_with_all_its_digits_goes_on_so(root):
-    answers = pyarrow.array([0.1] * 30, "float32")
-    parquet.write_table(pyarrow.table({"prompt": ["q"] * 30, "response": answers}), root / "rows.parquet")
+    responses = pyarrow.array([0.1] * 30, "float32")
+    parquet.write_table(pyarrow.table({"prompt": ["q"] * 30, "response": responses}), root / "rows.parquet")
     with contextlib.chdir(root):
         start = Start.of(overrides(["data.train=rows.parquet"]), "a", None)
     attempt = replace(start, project=replace(start.project, short_floats=False)).attempt(Cluster())
     add_checkpoint(attempt.run, 1)
     without_later_keys(attempt)
 
-    def answer(attempt):
+    def completion(attempt):
         labels = open_dataset(Job.read(attempt).data, root / ".wb").train[0].labels
         return bytes(labels[(labels >= 0) & (labels < 256)].tolist())
 
-    assert answer(replace(start, name="b").attempt(Cluster())) == b"0.1"
+    assert completion(replace(start, name="b").attempt(Cluster())) == b"0.1"
     for _ in range(2):
         resumed = begin(root, resume="a")
-        assert answer(resumed) == b"0.10000000149011612"
+        assert completion(resumed) == b"0.10000000149011612"
         Outcome("stopped").write(resumed.outcome)

@@ -10,11 +10,13 @@ from tests.cli import call
 from tests.launch.live import until
 from tests.launch.test_resume_rules import add_checkpoint, begin, edit
 from tests.launch.test_slurm import AWKWARD, srun_arguments
-from tests.projects import project_at
+from tests.projects import SETTINGS, project_at
 from workbench.commands import staging
-from workbench.launch import conductor
-from workbench.launch.pipeline import Pipeline
+from workbench.config.document import dump
+from workbench.launch.pipeline import runner
+from workbench.launch.pipeline.state import Pipeline
 from workbench.models.locate import locate_model
+from workbench.runs import lines
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 from workbench.runs.outcome import Outcome
@@ -33,13 +35,14 @@ stages:
 
 @pytest.fixture
 def wb(root, monkeypatch, capsys):
-    """`wb`, with this process standing in for each supervisor and conductor."""
+    """`wb`, with this process standing in for each supervisor and pipeline runner."""
     (root / "wb.yaml").write_text(STAGES + (root / "wb.yaml").read_text())
-    monkeypatch.setattr(staging, "launch", lambda *_: None)
-    monkeypatch.setattr(conductor, "launch", lambda *_: None)
-    monkeypatch.setattr(conductor, "stop_on_signals", lambda _: None)
+    monkeypatch.setattr(staging, "start_supervisor", lambda *_: None)
+    monkeypatch.setattr(staging, "start_runner", lambda *_: None)
+    monkeypatch.setattr(runner, "start_supervisor", lambda *_: None)
+    monkeypatch.setattr(runner, "stop_on_signals", lambda _: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("workbench.launch.pipeline.ENDING_SECONDS", 0)
+    monkeypatch.setattr("workbench.launch.pipeline.state.ENDING_SECONDS", 0)
     return lambda *arguments: call(monkeypatch, capsys, root, *arguments)
 
 
@@ -74,7 +77,7 @@ def end(root, name, status="finished", pipeline="a"):
 def started(wb, *arguments):
     code, out, err = wb("train", "--detach", "--json", *arguments)
     assert code == 0, err
-    return json.loads(out) | {"told": err}
+    return json.loads(out) | {"stderr": err}
 
 
 def refused(wb, *arguments):
@@ -92,20 +95,20 @@ def halfway(root, wb):
 
 
 def test_the_command_line_beats_the_stage_which_beats_the_file(wb):
-    def rate(*arguments):
+    def lr(*arguments):
         return float(wb("config", "get", "train.lr", *arguments)[1])
 
-    assert [rate(), rate("--stage", "one"), rate("--stage", "two")] == [0.003, 0.003, 0.001]
-    assert rate("--stage", "two", "--set", "train.lr=0.5") == 0.5
-    assert rate("--stage", "two", "--set", "stages.two.train.lr=0.25") == 0.25
+    assert [lr(), lr("--stage", "one"), lr("--stage", "two")] == [0.003, 0.003, 0.001]
+    assert lr("--stage", "two", "--set", "train.lr=0.5") == 0.5
+    assert lr("--stage", "two", "--set", "stages.two.train.lr=0.25") == 0.25
     assert wb("config", "get", "train.batch_size", "--stage", "two")[1] == "4\n"
     assert wb("config", "set", "train.lr", "0.1")[0] == 0
-    assert [rate("--stage", "one"), rate("--stage", "two")] == [0.1, 0.001]
+    assert [lr("--stage", "one"), lr("--stage", "two")] == [0.1, 0.001]
     assert json.loads(wb("data", "stats", "--json", "--stage", "two")[1])["train_examples"] == 11
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "told"),
+    ("old", "new", "expected"),
     [
         ("lr: 0.001", "lrr: 0.001", "wb.yaml:8: train.lrr: unknown key"),
         ("[0.5, 1]", "[1, 0.5]", "wb.yaml:6: data.slice"),
@@ -127,9 +130,9 @@ def test_the_command_line_beats_the_stage_which_beats_the_file(wb):
         ),
     ],
 )
-def test_a_fault_in_a_later_stage_starts_nothing(root, wb, old, new, told):
+def test_an_error_in_a_later_stage_starts_nothing(root, wb, old, new, expected):
     edit(root, old, new)
-    assert told in refused(wb)
+    assert expected in refused(wb)
     assert not (root / "runs").exists()
 
 
@@ -157,7 +160,7 @@ def test_with_no_name_it_is_the_same_pipeline_and_cannot_run_twice(root, wb):
     assert started(wb)["name"] == "pipeline-two"
     end(root, "pipeline-two", pipeline="pipeline")
     report = started(wb)
-    assert (report["name"], report["status"], "Nothing is left" in report["told"]) == (
+    assert (report["name"], report["status"], "Nothing is left" in report["stderr"]) == (
         "pipeline-two",
         "finished",
         True,
@@ -173,14 +176,14 @@ def test_a_finished_stage_that_has_changed_is_not_passed_over(root, wb, halfway)
     assert "stage one: a-one has finished, but since then\n  data.train" in refused(wb, "--name=a")
 
 
-def test_a_slip_that_a_stage_was_trained_with_does_not_stop_it_from_going_on(root, wb, halfway):
-    slip, trained = (
+def test_a_typo_that_a_stage_was_trained_with_does_not_stop_it_from_going_on(root, wb, halfway):
+    typo, trained = (
         "--set=stages.two.deepspeed.overrides.steps_per_prnt=5",
         root / "runs/a-two/deepspeed.json",
     )
-    assert "steps_per_print" in refused(wb, "--name=a", slip)
+    assert "steps_per_print" in refused(wb, "--name=a", typo)
     trained.write_text(json.dumps(json.loads(trained.read_text()) | {"steps_per_prnt": 5}))
-    assert started(wb, "--name=a", slip)["name"] == "a-two"
+    assert started(wb, "--name=a", typo)["name"] == "a-two"
 
 
 def test_a_stage_is_not_resumed_on_top_of_another_first_stage(root, wb, halfway):
@@ -216,11 +219,11 @@ def test_resume_keeps_the_command_line_and_survives_a_typo(root, wb):
     assert "train.steps was 7" in refused(wb, "--name=a")
     (root / "wb.yaml").write_text("trian: [")
     report = started(wb, "--resume=a")
-    assert (report["name"], report["steps"], "its copy" in report["told"]) == ("a-two", 7, True)
+    assert (report["name"], report["steps"], "its copy" in report["stderr"]) == ("a-two", 7, True)
 
 
 def test_a_model_on_the_command_line_is_seen_to_cut_the_chain(wb):
-    assert "starts from tiny, not from stage one" in started(wb, "--model=tiny")["told"]
+    assert "starts from tiny, not from stage one" in started(wb, "--model=tiny")["stderr"]
 
 
 def test_a_slurm_job_runs_the_stages_as_they_were_submitted(root, wb, tmp_path):
@@ -238,9 +241,9 @@ def test_a_slurm_job_runs_the_stages_as_they_were_submitted(root, wb, tmp_path):
     )
 
 
-def conduct(root, node=0):
+def run_pipeline(root, node=0):
     folder = Pipeline(root, "a").folder
-    conductor.Conductor(folder, node).run()
+    runner.PipelineRunner(folder, node).run()
     return Outcome.read(folder.outcome)
 
 
@@ -249,13 +252,13 @@ def test_no_stage_follows_a_failure_or_a_stop_in_the_last_step(root, wb, status,
     started(wb, "--name=a")
     Run(root / "runs/a-one").attempts()[0].request("stop").touch()
     end(root, "a-one", status, pipeline=None)
-    assert (conduct(root).status, (root / "runs/a-two").exists()) == (ending, False)
+    assert (run_pipeline(root).status, (root / "runs/a-two").exists()) == (ending, False)
 
 
 def test_a_stop_of_the_pipeline_reaches_the_live_stage(root, wb):
     started(wb, "--name=a")
     with ThreadPoolExecutor() as pool:
-        outcome = pool.submit(conduct, root)
+        outcome = pool.submit(run_pipeline, root)
         Pipeline(root, "a").folder.request("stop").touch()
         try:
             until(Run(root / "runs/a-one").attempts()[0].request("stop").exists, seconds=20)
@@ -268,7 +271,7 @@ def test_a_stage_that_cannot_start_leaves_the_reason(root, wb):
     started(wb, "--name=a")
     end(root, "a-one", pipeline=None)
     (root / "data/train.jsonl").unlink()
-    outcome = conduct(root)
+    outcome = run_pipeline(root)
     assert (outcome.status, "stage two: data.train: there is no file" in outcome.error) == ("failed", True)
 
 
@@ -278,7 +281,7 @@ def test_rows_added_between_stages_do_not_make_slices_overlap(root, wb):
     with (root / "data/train.jsonl").open("a") as data:
         data.write('{"prompt": "a", "completion": "b"}')
     folder = Pipeline(root, "a").folder
-    conductor.Conductor(folder, 0).begin_here("two")
+    runner.PipelineRunner(folder, 0).launch_stage("two")
     assert "would overlap" in Outcome.read(folder.outcome).error
     assert not (root / "runs/a-two").exists()
 
@@ -292,10 +295,56 @@ def test_another_node_joins_each_stage_as_it_was_launched(root, wb, monkeypatch)
     started(wb, "--name=a", "--nnodes=2", "--node-rank=0")
     end(root, "a-one", pipeline=None)
     edit(root, "0.001", "0.5")
-    conductor.Conductor(Pipeline(root, "a").folder, 0).begin_here("two")
+    runner.PipelineRunner(Pipeline(root, "a").folder, 0).launch_stage("two")
     joined = []
-    monkeypatch.setattr(conductor, "launch", lambda *given: (joined.append(given), end(root, "a-two")))
-    conduct(root, node=1)
+    monkeypatch.setattr(runner, "start_supervisor", lambda *given: (joined.append(given), end(root, "a-two")))
+    run_pipeline(root, node=1)
     ((attempt, node),) = joined
     job = Job.read(attempt)
     assert (attempt.run.name, node, job.nodes, job.settings["train"]["lr"]) == ("a-two", 1, 2, 0.001)
+
+
+def test_changed_data_stops_a_stage_that_is_under_way(root, wb):
+    started(wb, "--name=a")
+    end(root, "a-one", "stopped")
+    data = root / "data/train.jsonl"
+    data.write_text(data.read_text().replace("q3", "q4", 1))
+    assert "stage one: a-one is under way, but since then\n  data.train" in refused(wb, "--name=a")
+
+
+def test_a_finished_stage_whose_model_was_deleted_is_not_called_unfinished(root, wb):
+    started(wb, "--name=a")
+    end(root, "a-one")
+    shutil.rmtree(root / "runs/a-one/model")
+    assert f"{root / 'runs/a-one/model'} is missing" in refused(wb, "--name=a")
+
+
+def test_a_stage_whose_checkpoints_were_deleted_does_not_start_over(root, wb, halfway):
+    lines.append(Run(root / "runs/a-two").attempts()[-1].records, {"kind": "checkpoint", "step": 1})
+    shutil.rmtree(root / "runs/a-two/checkpoints")
+    assert "stage two: a-two: its checkpoints have been deleted" in refused(wb, "--name=a")
+
+
+def test_a_reward_model_that_is_still_to_be_trained_has_a_stand_in(root, wb):
+    pairs = [{"prompt": f"q{index}", "chosen": "yes", "rejected": "no"} for index in range(24)]
+    (root / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    stages = {
+        "scorer": {"objective": "reward"},
+        "policy": {"objective": "grpo", "grpo": {"reward_model": "run:scorer"}},
+    }
+    (root / "wb.yaml").write_text(dump(SETTINGS | {"data": {"train": "pairs.jsonl"}, "stages": stages}))
+    assert "Stage policy will follow as a-policy" in started(wb, "--name=a")["stderr"]
+
+
+def test_each_stage_is_rendered_and_built_once_when_it_is_checked_and_when_it_starts(root, wb, counts):
+    started(wb, "--name=a")
+    assert counts.take() == {"render": ["one", "two"], "Job": 2}
+    end(root, "a-one", "stopped")
+    started(wb, "--name=a")
+    assert counts.take() == {"render": ["one", "two"], "Job": 2}
+    end(root, "a-one", pipeline=None)
+    runner.PipelineRunner(Pipeline(root, "a").folder, 0).launch_stage("two")
+    assert counts.take() == {"render": ["two"], "Job": 1}
+    end(root, "a-two", "stopped")
+    started(wb, "--name=a")  # the finished stage is only compared, which needs no Job
+    assert counts.take() == {"render": ["one", "two"], "Job": 1}

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.folders import live_run
-from workbench.launch import stall
+from workbench.launch.process import stall
 
 
 @pytest.mark.parametrize(("content", "patience"), [(b"", 30), (b"saving", 600)])

@@ -21,9 +21,15 @@ ENDLESS = "train.steps=100000"
 
 
 def in_foreground(root, *arguments):
-    return subprocess.Popen(
-        [*COMMAND, "train", *arguments], cwd=root, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
-    )
+    """As from a terminal, even if the tests run under nohup, whose ignored SIGHUP a child would inherit."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        command = [*COMMAND, "train", *arguments]
+        return subprocess.Popen(
+            command, cwd=root, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+        )
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_run_from_start_to_inspect(root):
@@ -83,6 +89,26 @@ def test_a_hung_rank_is_reported_with_stacks_and_can_recover(root):
     assert_nothing_is_left(root)
 
 
+@pytest.mark.parametrize("emptied", [["node-0.heartbeat.json"], ["node-0.heartbeat.json", "outcome.json"]])
+def test_a_run_whose_small_files_a_power_cut_has_emptied_is_lost_and_resumes(root, emptied):
+    reader = start(root, ENDLESS, name="a")
+    reaches(reader, 2)
+    reader.attempt.request("stop").touch()
+    saved = ends(reader).step
+    assert_nothing_is_left(root)
+    reader.attempt.outcome.unlink()
+    for name in emptied:
+        (reader.attempt.path / name).write_bytes(b"")
+    assert [run["status"] for run in wb_json("runs", "list", cwd=root)] == ["lost"]
+
+    reader = start(root, resume="a")
+    reaches(reader, saved + 2)
+    reader.attempt.request("stop").touch()
+    assert (ends(reader).status, reader.job.start_step) == ("stopped", saved)
+    assert [entry["step"] for entry in reader.metrics] == list(range(1, reader.step + 1))
+    assert_nothing_is_left(root)
+
+
 def test_a_second_ctrl_c_ends_it_at_once(root):
     attempt = live_run(root)
     with patch("signal.signal") as install:
@@ -111,7 +137,7 @@ def test_a_failed_worker_gives_its_cause_in_a_few_lines(root):
     assert_nothing_is_left(root)
 
 
-def test_a_write_that_fails_leaves_the_last_checkpoint_whole(root):
+def test_a_write_that_fails_leaves_the_last_checkpoint_intact(root):
     reader = start(root, ENDLESS, "train.save_every=2", "train.keep_checkpoints=1")
     until(reader.run.checkpoints)
     reader.poll()

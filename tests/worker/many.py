@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import Mock, patch
 
 from workbench.errors import WorkbenchError
-from workbench.launch.ranks import local_environment
+from workbench.launch.process.ranks import local_environment
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.runs.outcome import Outcome

@@ -1,4 +1,7 @@
-"""This command's place among several nodes. They share the project's folder and meet through it."""
+"""This command's place among several nodes.
+
+The nodes share the project's folder. Node 0 creates the attempt there, and the others find it by polling.
+"""
 
 import os
 import socket
@@ -7,41 +10,47 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 
 from workbench.errors import WorkbenchError
+from workbench.runs.job import ClusterRecord
 from workbench.runs.layout import Attempt, list_runs
 from workbench.runs.reader import RunReader
 
-JOIN_SECONDS = 3600  # node 0 tokenizes the data first
+JOIN_SECONDS = 3600
+"""How long the other nodes wait for node 0, which tokenizes the data first."""
 DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The nodes of a launch, as one of them sees them. The default is a single host."""
+
     nodes: int = 1
     node: int = 0
+    """This node's number."""
     endpoint: str | None = None
+    """HOST:PORT, at which the ranks meet. None: node 0 chooses its own host name and a free port."""
 
     @classmethod
     def find(cls, nodes: int | None, node: int | None, endpoint: str | None) -> "Cluster":
-        """From the flags, else from Slurm's variables."""
+        """Take each value from its flag, or else from the variables of Slurm and torch."""
         env = os.environ
         if env.get("SLURM_LOCALID", "0") != "0":
-            raise WorkbenchError(
-                "wb starts a node's ranks itself", where="srun", fix="Use --ntasks-per-node=1."
-            )
+            fix = "Use --ntasks-per-node=1."
+            raise WorkbenchError("wb starts a node's ranks itself", where="srun", fix=fix)
         if nodes is None:
             nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1)))
-        if node is None and nodes > 1 and "SLURM_NODEID" not in env:
-            raise WorkbenchError(
-                "is needed with several nodes", where="--node-rank", fix="Number them from 0."
-            )
         if node is None:
-            node = int(env["SLURM_NODEID"]) if nodes > 1 else 0
+            if nodes <= 1:
+                node = 0
+            elif "SLURM_NODEID" in env:
+                node = int(env["SLURM_NODEID"])
+            else:
+                fix = "Number them from 0."
+                raise WorkbenchError("is needed with several nodes", where="--node-rank", fix=fix)
         if not 0 <= node < nodes:
             fix = "Number the nodes from 0, and give their count as --nnodes."
             raise WorkbenchError(f"there is no node {node} among {nodes}", where="--node-rank", fix=fix)
@@ -50,35 +59,54 @@ class Cluster:
         return cls(nodes, node, endpoint if nodes > 1 else None)
 
     @property
-    def identity(self) -> dict[str, Any]:
-        """What the nodes of one launch have in common."""
-        job = {name: os.environ.get(f"SLURM_{name.upper()}") for name in ("job_id", "restart_count")}
-        return {"nodes": self.nodes, "endpoint": self.endpoint, "slurm": job}
+    def identity(self) -> ClusterRecord:
+        """What the nodes of one launch have in common, by which they recognise its attempt."""
+        return {
+            "nodes": self.nodes,
+            "endpoint": self.endpoint,
+            "slurm": {
+                "job_id": os.environ.get("SLURM_JOB_ID"),
+                "restart_count": os.environ.get("SLURM_RESTART_COUNT"),
+            },
+        }
 
-    def is_requeue_of(self, earlier: dict[str, Any]) -> bool:
-        """Slurm starts a job again only once its earlier processes are gone, whatever their heartbeat."""
-        then, now = earlier.get("slurm", {}), self.identity["slurm"]
-        return bool(now["job_id"]) and then.get("job_id") == now["job_id"] and then != now
+    def is_requeue_of(self, earlier: ClusterRecord) -> bool:
+        """Return whether this is a later start of the Slurm job that recorded `earlier`.
 
-    def describe(self) -> dict[str, Any]:
-        """On node 0: the identity, and where torchrun is to listen."""
-        if self.nodes == 1:
-            return self.identity
+        Slurm starts a job again only once its processes are gone, however fresh their heartbeat still looks.
+        """
+        before, now = earlier.get("slurm"), self.identity["slurm"]
+        if not before or not now["job_id"]:
+            return False
+        return before["job_id"] == now["job_id"] and before["restart_count"] != now["restart_count"]
+
+    def describe(self) -> ClusterRecord:
+        """Return `Job.cluster`: the identity, and with several nodes the address that torchrun uses."""
+        record = self.identity
+        if self.nodes > 1:
+            record["host"], record["port"] = self._rendezvous_address()
+        return record
+
+    def _rendezvous_address(self) -> tuple[str, int]:
         if self.endpoint is None:
-            with socket.create_server(("", 0)) as free:
-                return self.identity | {"host": socket.gethostname(), "port": free.getsockname()[1]}
+            with socket.create_server(("", 0)) as probe:  # port 0 makes the system choose a free one
+                return socket.gethostname(), probe.getsockname()[1]
         with suppress(ValueError):
             address = urlsplit(f"//{self.endpoint}")
             if address.hostname:
-                return self.identity | {"host": address.hostname, "port": address.port or DEFAULT_PORT}
-        raise WorkbenchError(
-            f"{self.endpoint} is not an address", where="--rdzv-endpoint", fix="Write HOST:PORT."
-        )
+                return address.hostname, address.port or DEFAULT_PORT
+        message = f"{self.endpoint} is not an address"
+        raise WorkbenchError(message, where="--rdzv-endpoint", fix="Write HOST:PORT.")
 
     def find_attempt(self, runs: Path, names: Collection[str]) -> Attempt | None:
-        """On the other nodes: an attempt that node 0 has started for them, under these names or any."""
+        """Find an attempt that node 0 has created for this launch and that this node has not joined.
+
+        Only the runs in `names` are looked at, or all runs if it is empty.
+        """
         for run in list_runs(runs):
-            attempts = run.attempts() if not names or run.name in names else []
+            if names and run.name not in names:
+                continue
+            attempts = run.attempts()
             if not attempts or attempts[-1].outcome.exists() or attempts[-1].heartbeat(self.node).exists():
                 continue
             with suppress(WorkbenchError):
@@ -88,6 +116,7 @@ class Cluster:
         return None
 
     def await_attempt(self, runs: Path, names: Collection[str]) -> Attempt:
+        """Wait until `find_attempt` finds one."""
         deadline = time.monotonic() + JOIN_SECONDS
         while time.monotonic() < deadline:
             if attempt := self.find_attempt(runs, names):
@@ -98,11 +127,16 @@ class Cluster:
 
 
 def interface_towards(host: str) -> str | None:
-    """gloo would use the address of this host's name, which is often loopback."""
+    """Return the network interface through which `host` is reached, or None if it is loopback or unknown.
+
+    Left alone, gloo would use the address of this host's name, which is often loopback.
+    """
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((host, DEFAULT_PORT))  # sends nothing; it only picks a route
-        own = probe.getsockname()[0]
+        probe.connect((host, DEFAULT_PORT))  # over UDP this sends nothing; it only picks a route
+        local_address = probe.getsockname()[0]
+        if local_address.startswith("127."):
+            return None
         for name, addresses in psutil.net_if_addrs().items():
-            if not own.startswith("127.") and any(address.address == own for address in addresses):
+            if any(address.address == local_address for address in addresses):
                 return name
     return None

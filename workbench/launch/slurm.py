@@ -1,4 +1,4 @@
-"""A Slurm batch script for a run, and its submission."""
+"""Write the Slurm batch script of a run or a pipeline from `templates/slurm/`, and submit it."""
 
 import json
 import re
@@ -12,38 +12,35 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.findings import Place
-from workbench.launch.pipeline import Pipeline
+from workbench.launch.pipeline.state import Pipeline
 
 WARNING_SECONDS = 300
-_OWN_OPTIONS = {"nodes", "ntasks", "ntasks-per-node", "chdir", "requeue", "no-requeue", "wrap", "array"}
+"""How long before the time limit Slurm signals the script, which then saves and requeues the job."""
+_RESERVED_OPTIONS = {"nodes", "ntasks", "ntasks-per-node", "chdir", "requeue", "no-requeue", "wrap", "array"}
+"""The options of sbatch that the script depends on, and that `launch.slurm` therefore may not set."""
 
 
-def _directive(name: str, value: object, where: Place) -> str:
-    """sbatch reads these lines itself. It knows quotes and backslashes, and expands nothing."""
-    if not re.fullmatch(r"[a-z][a-z-]*", name) or not str(value).isprintable():
-        raise WorkbenchError(
-            "is not an option for sbatch",
-            where=where,
-            fix="Use its long name without dashes, and a one-line value.",
-        )
-    escaped = re.sub(r'(["\\])', r"\\\1", str(value))
-    return f"--{name}" if value is True else f'--{name}="{escaped}"'
-
-
-def default_name(project: Project, job: str) -> str:
-    return f"{project.settings.objective}-job{job}"
+def default_name(project: Project, job_id: str) -> str:
+    """Return the name of a run that was submitted without --name."""
+    return f"{project.settings.objective}-job{job_id}"
 
 
 def render_script(project: Project, name: str | None, nodes: int, resume: str | None) -> str:
-    settings = [
-        f"{key}={value if key == 'model' else json.dumps(value, ensure_ascii=False)}"
-        for key, value in project.settings.model_dump().items()
-    ]
-    prefix = default_name(project, "")
-    return _render("run.sh.j2", project, name, nodes, resume=resume, settings=settings, prefix=prefix)
+    """Return the script of a single run. `resume` names the run that it resumes or forks.
+
+    The script passes every setting with --set, so that editing wb.yaml while the job waits changes nothing.
+    """
+    assignments = []
+    for key, value in project.settings.model_dump().items():
+        # --set takes a path as it is typed, and anything else as YAML, of which JSON is a subset.
+        text = value if key == "model" else json.dumps(value, ensure_ascii=False)
+        assignments.append(f"{key}={text}")
+    prefix = default_name(project, job_id="")  # the script appends its job's id
+    return _render("run.sh.j2", project, name, nodes, resume=resume, settings=assignments, prefix=prefix)
 
 
 def render_pipeline_script(pipeline: Pipeline, nodes: int) -> str:
+    """Return the script of one job that runs all of a checked pipeline's remaining stages."""
     first, *later = (pipeline.project(stage) for stage in pipeline.todo)
     for project in later:
         if project.settings.launch.slurm != first.settings.launch.slurm:
@@ -52,31 +49,35 @@ def render_pipeline_script(pipeline: Pipeline, nodes: int) -> str:
                 where=project.where("launch.slurm"),
                 fix="Set it once for all stages, or submit each with --stage.",
             )
-    last = pipeline.runs[list(pipeline.todo)[-1]]
-    stop = pipeline.folder.request("stop").relative_to(pipeline.root)
+    last_stage = list(pipeline.todo)[-1]
     return _render(
-        "pipeline.sh.j2", first, pipeline.name, nodes, pipeline=pipeline.to_json(), last=last, stop=stop
+        "pipeline.sh.j2",
+        first,
+        pipeline.name,
+        nodes,
+        pipeline=pipeline.to_json(),
+        last=pipeline.runs[last_stage],
+        stop=pipeline.folder.request("stop").relative_to(pipeline.root),
     )
 
 
+def submit(project: Project, script: str) -> str:
+    """Hand the script to sbatch, and return the job's id."""
+    if not shutil.which("sbatch"):
+        raise WorkbenchError("sbatch is not on PATH", where="--slurm", fix="Add --print to see the script.")
+    project.runs.mkdir(exist_ok=True)  # Slurm does not make the folder of its log
+    result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    if result.returncode:
+        raise WorkbenchError(result.stderr.strip(), where="sbatch", fix="Its options are in launch.slurm.")
+    return result.stdout.strip().partition(";")[0]  # it prints ID or ID;CLUSTER
+
+
 def _render(template: str, project: Project, name: str | None, nodes: int, **values: object) -> str:
-    asked = project.settings.launch.slurm
-    if clash := sorted(_OWN_OPTIONS & set(asked)):
-        fix = "Remove it. The number of nodes is --nnodes."
-        raise WorkbenchError("wb sets this itself", where=project.where(f"launch.slurm.{clash[0]}"), fix=fix)
-    options = {
-        "job-name": name or "wb",
-        "nodes": nodes,
-        "ntasks-per-node": 1,
-        "chdir": project.root,
-        "output": "runs/slurm-%j.log",
-        "open-mode": "append",
-        "requeue": True,
-        "signal": f"B:USR1@{WARNING_SECONDS}",
-    } | asked
-    if not str(options["signal"]).startswith("B:USR1"):
-        fix = "Write B:USR1@SECONDS, with enough of them for a step and a save."
-        raise WorkbenchError("must warn the script", where=project.where("launch.slurm.signal"), fix=fix)
+    directives = [
+        _directive(option, value, project.where(f"launch.slurm.{option}"))
+        for option, value in _sbatch_options(project, name, nodes).items()
+        if value is not False
+    ]
     environment = Environment(
         loader=PackageLoader("workbench.templates", "slurm"),
         undefined=StrictUndefined,
@@ -85,24 +86,43 @@ def _render(template: str, project: Project, name: str | None, nodes: int, **val
     )
     environment.filters["quote"] = lambda value: shlex.quote(str(value))
     return environment.get_template(template).render(
-        directives=[
-            _directive(key, value, project.where(f"launch.slurm.{key}"))
-            for key, value in options.items()
-            if value is not False
-        ],
-        python=sys.executable,
-        root=project.root,
-        name=name,
-        **values,
+        directives=directives, python=sys.executable, root=project.root, name=name, **values
     )
 
 
-def submit(project: Project, script: str) -> str:
-    """Returns the job's number."""
-    if not shutil.which("sbatch"):
-        raise WorkbenchError("sbatch is not on PATH", where="--slurm", fix="Add --print to see the script.")
-    project.runs.mkdir(exist_ok=True)
-    result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
-    if result.returncode:
-        raise WorkbenchError(result.stderr.strip(), where="sbatch", fix="Its options are in launch.slurm.")
-    return result.stdout.strip().partition(";")[0]
+def _sbatch_options(project: Project, name: str | None, nodes: int) -> dict[str, object]:
+    """Lay `launch.slurm` over wb's own options, refusing any that would break saving and requeueing."""
+    asked = project.settings.launch.slurm
+    if reserved := sorted(_RESERVED_OPTIONS & set(asked)):
+        where = project.where(f"launch.slurm.{reserved[0]}")
+        fix = "Remove it. The number of nodes is --nnodes."
+        raise WorkbenchError("wb sets this itself", where=where, fix=fix)
+    options: dict[str, object] = {
+        "job-name": name or "wb",
+        "nodes": nodes,
+        "ntasks-per-node": 1,
+        "chdir": project.root,
+        "output": "runs/slurm-%j.log",
+        "open-mode": "append",  # a requeued job adds to its log
+        "requeue": True,
+        "signal": f"B:USR1@{WARNING_SECONDS}",  # B: to the batch script only
+        **asked,
+    }
+    if not str(options["signal"]).startswith("B:USR1"):
+        fix = "Write B:USR1@SECONDS, with enough of them for a step and a save."
+        raise WorkbenchError("must warn the script", where=project.where("launch.slurm.signal"), fix=fix)
+    return options
+
+
+def _directive(option: str, value: object, where: Place) -> str:
+    """Write an option for an #SBATCH line, where sbatch reads quotes and backslashes but expands nothing."""
+    if not re.fullmatch(r"[a-z][a-z-]*", option) or not str(value).isprintable():
+        raise WorkbenchError(
+            "is not an option for sbatch",
+            where=where,
+            fix="Use its long name without dashes, and a one-line value.",
+        )
+    if value is True:
+        return f"--{option}"
+    escaped = re.sub(r'(["\\])', r"\\\1", str(value))
+    return f'--{option}="{escaped}"'

@@ -1,46 +1,121 @@
-"""All that a worker needs to know, fixed when an attempt is launched."""
+"""The Job: all that a worker needs to know, fixed when an attempt is launched and stored as its job.json.
+
+The Job's dictionaries are TypedDicts, so that they are stored as they are. Their keys are optional, because a
+run that another trainer records through `workbench.integrations` has only some of them.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, TypedDict
 
 from workbench.files import write_text
+from workbench.objectives import Role
 from workbench.runs.layout import Attempt, read_json
+
+SettingsDump: TypeAlias = dict[str, Any]
+"""`Settings.model_dump()`, which `Settings.model_validate` turns back into typed settings.
+
+In a run of another trainer it holds that trainer's own arguments, and `objective` is "external".
+"""
+
+
+class SlurmRecord(TypedDict):
+    """The Slurm job that launched an attempt. Outside Slurm both values are None."""
+
+    job_id: str | None
+    restart_count: str | None
+    """How often the job has been requeued. None on its first start."""
+
+
+class ClusterRecord(TypedDict, total=False):
+    """The nodes that an attempt runs on."""
+
+    nodes: int
+    endpoint: str | None
+    """The rendezvous address as the user gave it."""
+    slurm: SlurmRecord
+    host: str
+    """With several nodes, the host on which torchrun listens."""
+    port: int
+
+
+class WeightsIdentity(TypedDict, total=False):
+    """What identifies weights that no checkpoint holds, and that every attempt therefore reads again."""
+
+    weights: str | None
+    """The digest of the model's weights, or of an adapter's base. None for a model on Hugging Face."""
+    adapter: str | None
+    """The digest of the adapter's own weights, if the model is an adapter."""
+    revision: str | None
+    """The revision of a model on Hugging Face."""
+
+
+class Extras(TypedDict, total=False):
+    """What only some runs need.
+
+    Each role that a setting names also has a key here: the name of that setting, with the located model as
+    its value. `reward_model` is one such key, and `Job.model_of` reads any of them.
+    """
+
+    files: dict[str, str]
+    """The digests of the templates and reward functions, by file name."""
+    frozen: dict[str, WeightsIdentity]
+    """The frozen models, by the dotted key that names each."""
+    stop_token_ids: list[int]
+    """The tokens that end a sampled completion."""
+    reward_model: str
+    reward_class: int
+    """The index of the reward model's class whose log-odds are the reward."""
+    pretrain: dict[str, Any]
+    """The manifest of the plain text whose next-token loss is mixed in, laid out like `Job.data`."""
 
 
 @dataclass(frozen=True)
 class Job:
-    settings: dict[str, Any]
+    """One attempt's instructions. A new field needs a default, so that stored jobs keep opening."""
+
+    settings: SettingsDump
     """wb.yaml with the command line applied and every default filled in."""
     plan: dict[str, Any]
+    """The fields of `ds.plan.Plan`: the device, dtype, ranks and micro-batches that were decided on."""
     model: str
-    """A Hugging Face name or a folder."""
+    """The policy's starting weights: an absolute folder or a Hugging Face name."""
     data: dict[str, Any]
+    """The manifest from which `data.dataset.open_dataset` reopens the tokenized data."""
     steps: int
+    """The number of optimizer steps in the whole run."""
     notes: list[str]
+    """The launch's warnings and notes, as they were printed."""
     model_digest: str = ""
-    """Of its config.json. Its weights are replaced by a checkpoint's."""
+    """The digest of the model's config.json. Its weights need none where a checkpoint replaces them."""
     refusals: dict[str, str] = field(default_factory=dict)
-    """The requests that it cannot serve, each with the reason."""
+    """The actions of `runs.requests` that this run cannot serve, each with the reason."""
     project: str = ""
-    """The project's folder at the time."""
-    file_settings: dict[str, Any] = field(default_factory=dict)
-    """wb.yaml alone, so that a resume can tell what was edited since."""
+    """The project's folder at the launch."""
+    file_settings: SettingsDump = field(default_factory=dict)
+    """wb.yaml without the command line, so that a resume can tell what was edited since."""
     environment: dict[str, Any] = field(default_factory=dict)
-    cluster: dict[str, Any] = field(default_factory=dict)
+    """The machine, and the versions of the libraries."""
+    cluster: ClusterRecord = field(default_factory=ClusterRecord)
     start_step: int = 0
-    """The checkpoint that it starts from."""
-    extras: dict[str, Any] = field(default_factory=dict)
-    """`reward_model`, `reward_class`, `stop_token_ids`, the `pretrain` manifest, and digests of the `frozen`
-    weights and of the `files` that every start reads."""
+    """The step of the checkpoint that the attempt starts from, or 0."""
+    extras: Extras = field(default_factory=Extras)
 
     @property
     def nodes(self) -> int:
+        """The number of nodes that the attempt runs on."""
         return self.cluster.get("nodes", 1)
 
+    def model_of(self, role: Role) -> str | None:
+        """Return the located model that a setting named for `role`, or None if no setting did."""
+        located = self.extras.get(role.setting or "")
+        return located if isinstance(located, str) else None
+
     def write(self, attempt: Attempt) -> None:
+        """Write the attempt's job.json atomically."""
         write_text(attempt.job, json.dumps(asdict(self), indent=2))
 
     @classmethod
     def read(cls, attempt: Attempt) -> "Job":
+        """Read the attempt's job.json."""
         return read_json(attempt.job, lambda content: cls(**content))

@@ -1,0 +1,96 @@
+"""Write a prepared launch into `runs/`, as an attempt that is ready for a supervisor."""
+
+import json
+import math
+import os
+import shutil
+import signal
+from contextlib import suppress
+
+from workbench.files import write_text
+from workbench.launch.decide import STAGE_FILE, LaunchKind
+from workbench.launch.prepare import PreparedLaunch
+from workbench.runs import lines
+from workbench.runs.checkpoints import point_latest_at, prune
+from workbench.runs.create import add_attempt, new_run, sweep
+from workbench.runs.layout import Attempt, Run
+from workbench.runs.reader import RunReader
+
+
+def create_attempt(prepared: PreparedLaunch) -> Attempt:
+    """Create the attempt, in a new run's folder or in that of the run that is resumed. Start nothing."""
+    spec = prepared.spec
+    if spec.earlier and spec.kind is LaunchKind.RESUME:
+        attempt = _write_attempt(prepared, spec.earlier.run, spec.earlier.attempt.number + 1)
+        _tidy_resumed_run(prepared, spec.earlier, attempt)
+        return attempt
+    with new_run(spec.project.runs, spec.name, spec.project.settings.objective) as run:
+        attempt = _write_attempt(prepared, run, 1)
+        if spec.earlier:
+            _copy_into_fork(prepared, spec.earlier, attempt)
+    return attempt
+
+
+def _write_attempt(prepared: PreparedLaunch, run: Run, number: int) -> Attempt:
+    # The attempt comes first: of two commands that resume one run, the loser stops here and changes nothing.
+    attempt = add_attempt(run, number, prepared.job)
+    write_text(run.deepspeed_json, json.dumps(prepared.inputs.deepspeed, indent=2) + "\n")
+    if stage := prepared.spec.project.stage:
+        write_text(run.path / STAGE_FILE, json.dumps(stage))
+    return attempt
+
+
+def _tidy_resumed_run(prepared: PreparedLaunch, earlier: RunReader, attempt: Attempt) -> None:
+    """Clear away what the last attempt left: its processes, half-written files and damaged checkpoints."""
+    run, starting_point = earlier.run, prepared.starting_point
+    for pid in earlier.pids:  # workers that were suspended when their supervisor died
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+    sweep(run)
+    for step in starting_point.damaged:
+        run.checkpoint(step).rename(run.checkpoint_folder / f"damaged-step-{step}-attempt-{attempt.number}")
+    if starting_point.step:
+        point_latest_at(run.checkpoint(starting_point.step))
+        # Pruned at once, since train.keep_checkpoints may have been lowered to free a full disk.
+        prune(run, prepared.spec.project.settings.train.keep_checkpoints)
+
+
+def _copy_into_fork(prepared: PreparedLaunch, earlier: RunReader, attempt: Attempt) -> None:
+    """Give a fork its own checkpoint and history up to that step, so that the earlier run can be deleted."""
+    step = prepared.starting_point.step
+    if step:
+        checkpoint = attempt.run.checkpoint(step)
+        shutil.copytree(earlier.run.checkpoint(step), checkpoint, copy_function=_link_or_copy)
+        point_latest_at(checkpoint)
+
+    # A learning rate from `wb runs set-lr` lasts through its record, unless the fork sets one of its own.
+    project = prepared.spec.project
+    lr_has_changed = project.settings.train.lr != earlier.job.settings["train"]["lr"]
+    requests = earlier.requests
+    if lr_has_changed or ("train", "lr") in project.origins:
+        requests = [record for record in requests if record.get("action") != "set-lr"]
+    for kind, records in {"step": earlier.metrics, "request": requests, "checkpoint": earlier.saves}.items():
+        kept = [{"kind": kind, **record} for record in records if record["step"] <= step]
+        lines.append(attempt.records, *kept)
+    _copy_rows(earlier, attempt, step)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Share a checkpoint's file, which never changes, by a hard link where the file system has them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _copy_rows(earlier: RunReader, attempt: Attempt, step: int) -> None:
+    """Join the rows.jsonl of the earlier run's attempts into one, which ends at `step`."""
+    start_steps = [job.start_step for job in earlier.jobs.values()]
+    with attempt.rows.open("wb") as joined:
+        for index, source in enumerate(earlier.jobs):
+            # The steps after the checkpoint that any later attempt started from were trained again.
+            last_step = min([*start_steps[index + 1 :], step])
+            with suppress(FileNotFoundError), source.rows.open("rb") as rows:
+                for line in rows:
+                    if line.endswith(b"\n") and lines.parse(line).get("step", math.inf) <= last_step:
+                        joined.write(line)
