@@ -1,20 +1,25 @@
+"""Fixtures for the tests that hold the working tree to what the release, commit 6e95763, does."""
+
 import fcntl
 import json
 import os
 
 import pytest
 
-from tests.release import golden, versions
+from tests.release import golden, stopping, versions
+from tests.release.projects import NAME, write_project
 
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    return versions.release(tmp_path_factory.mktemp("release"))
+    with versions.release(tmp_path_factory.mktemp("release")) as version:
+        yield version
 
 
 @pytest.fixture(scope="session")
 def current(tmp_path_factory):
-    return versions.working_tree(tmp_path_factory.mktemp("current"))
+    with versions.working_tree(tmp_path_factory.mktemp("current")) as version:
+        yield version
 
 
 @pytest.fixture(scope="session")
@@ -40,3 +45,13 @@ def golden_results(request, tmp_path_factory):
             return json.load(file)
 
     return train_once
+
+
+@pytest.fixture(scope="session")
+def stopped_project(release, tmp_path_factory):
+    """A project whose run the release stopped after step 3. A test that changes it must work on a copy."""
+    root = write_project(tmp_path_factory.mktemp("stopped") / "sft", "sft")
+    (root / "held-out.jsonl").write_text('{"prompt": "left?", "completion": "right"}\n')
+    release.wb("config", "set", "data.eval", "held-out.jsonl", cwd=root)
+    stopping.train_and_stop(release, root, NAME, NAME, 3)
+    return root

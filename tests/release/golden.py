@@ -7,7 +7,7 @@ import hashlib
 import json
 import platform
 import tempfile
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
 
 from safetensors import deserialize
@@ -21,7 +21,7 @@ LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "numpy", "tokenizers"
 
 
 def machine():
-    """What the last bits of a result depend on, other than wb."""
+    """Describe what the last bits of a result depend on, other than wb."""
     import torch
 
     # The maths libraries choose their kernels by the processor's maker, model and instructions.
@@ -34,13 +34,15 @@ def machine():
         "threads": versions.THREADS,
         "python": ".".join(platform.python_version_tuple()[:2]),
         "libc": " ".join(platform.libc_ver()),
-        **{name: version(name) for name in LIBRARIES},
+        **{name: metadata.version(name) for name in LIBRARIES},
     }
 
 
 def digest(folder):
-    """Of the names, dtypes, shapes and bits of a model's tensors, however they are spread over files."""
-    tensors = dict(item for file in folder.glob("*.safetensors") for item in deserialize(file.read_bytes()))
+    """Hash the names, dtypes, shapes and bits of a model's tensors, however they are spread over files."""
+    tensors = {}
+    for file in folder.glob("*.safetensors"):
+        tensors.update(deserialize(file.read_bytes()))
     assert tensors, f"{folder} holds no weights"
     total = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
@@ -48,39 +50,53 @@ def digest(folder):
     return total.hexdigest()
 
 
-def result(wb, root, run):
-    report = wb.json("runs", "show", run, cwd=root)
+def without_timings(metrics):
+    """Return a curve with only the metrics that are the same each time that it is trained."""
+    return [{key: entry[key] for key in entry if key not in TIMINGS} for entry in metrics]
+
+
+def result(version, root, run):
+    """Return a run's status, its metrics without timings, and a digest of each model that it saved."""
+    # In a process of its own, which is quicker than starting server.py for this alone.
+    report = json.loads(version.run([*versions.WB, "runs", "show", run, "--json"], root))
     return {
         "status": report["status"],
-        "metrics": [{key: entry[key] for key in entry if key not in TIMINGS} for entry in report["metrics"]],
+        "metrics": without_timings(report["metrics"]),
         "weights": {folder.name: digest(folder) for folder in sorted((root / "runs" / run).glob("model*"))},
     }
 
 
-def train(wb, root, project):
-    """Trains a new project without a break, and returns the result of each of its runs."""
-    wb.wb("train", "--name", NAME, cwd=write_project(root, project))
+def results(version, root, project):
+    """Return the `result` of each of a project's runs, by name."""
+    return {run: result(version, root, run) for run in runs_of(project)}
+
+
+def train(version, root, project):
+    """Train a new project without a break, and return its `results`."""
+    version.run([*versions.WB, "train", "--name", NAME], write_project(root, project))
     for run in runs_of(project):
-        wb.assert_trained(root / "runs" / run, attempt=1)
-    return {run: result(wb, root, run) for run in runs_of(project)}
+        version.assert_trained(root / "runs" / run, attempt=1)
+    return results(version, root, project)
 
 
 def assert_same_curve(metrics, expected):
-    """Bit for bit, since JSON keeps every digit of a float. A later version may add metrics."""
+    """Compare two curves bit for bit: JSON keeps every digit of a float. A later version may add metrics."""
     assert len(metrics) == len(expected)
     for entry, pinned in zip(metrics, expected, strict=True):
         assert {key: entry.get(key, "missing") for key in pinned} == pinned, f"at step {pinned['step']}"
 
 
-def assert_same_results(results, expected):
-    assert list(results) == list(expected)
+def assert_same_results(actual, expected):
+    """Check that every run finished, with the expected curve and weights."""
+    assert list(actual) == list(expected)
     for run, pinned in expected.items():
-        assert results[run]["status"] == "finished", run
-        assert_same_curve(results[run]["metrics"], pinned["metrics"])
-        assert results[run]["weights"] == pinned["weights"], run
+        assert actual[run]["status"] == "finished", run
+        assert_same_curve(actual[run]["metrics"], pinned["metrics"])
+        assert actual[run]["weights"] == pinned["weights"], run
 
 
 def main():
+    """Record golden.json."""
     with tempfile.TemporaryDirectory() as folder:
         release = versions.release(Path(folder))
         projects = {project: train(release, Path(folder, project), project) for project in PROJECTS}

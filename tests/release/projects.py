@@ -1,6 +1,6 @@
 """Five small projects that between them train all six objectives.
 
-After any change here, record golden.json again.
+After any change to what they train, record golden.json again: `python -m tests.release.golden`.
 """
 
 import hashlib
@@ -68,7 +68,7 @@ PROJECTS = {
     "rlhf": {
         "data": {"train": "pairs.jsonl"},
         "stages": {
-            # At this rate the model learns to end a completion, so PPO's have different lengths.
+            # At this learning rate the model learns to end a completion, so PPO's differ in length.
             "sft": {"train": {"lr": 1e-2, "packing": False}, "deepspeed": {"zero_stage": 0}},
             "reward": {"objective": "reward", "model": "run:sft"},
             "ppo": {
@@ -90,21 +90,26 @@ PROJECTS = {
 
 
 def runs_of(project):
-    """The names of the runs that `wb train --name pinned` makes, in order."""
-    return [f"{NAME}-{stage}" for stage in PROJECTS[project].get("stages", [])] or [NAME]
+    """List the runs that `wb train --name pinned` makes, in order."""
+    if "stages" not in PROJECTS[project]:
+        return [NAME]
+    return [f"{NAME}-{stage}" for stage in PROJECTS[project]["stages"]]
 
 
 def _words(key):
-    """Letters of very different lengths. From a hash, which no version of Python changes."""
+    """Make a word of 1 to 20 letters from a hash, which unlike `random` no version of Python changes."""
     size, *rest = hashlib.sha256(key.encode()).digest()
     return "".join("abcde"[byte % 5] for byte in rest[: [1, 3, 9, 20][size % 4]])
 
 
 def write_project(root, project):
-    settings = COMMON | {
-        key: COMMON.get(key, {}) | value if isinstance(value, dict) else value
-        for key, value in PROJECTS[project].items()
-    }
+    """Write a project's wb.yaml, data and reward function into the new folder `root`, and return it."""
+    settings = dict(COMMON)
+    for key, value in PROJECTS[project].items():
+        if isinstance(value, dict):
+            value = COMMON.get(key, {}) | value
+        settings[key] = value
+
     prompts = [{"prompt": f"q{n}" + "?" * (n % 5)} for n in range(20)]
     tables = {
         "prompts": prompts,

@@ -4,65 +4,93 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 RELEASE = "6e95763"
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-WB = [sys.executable, "-P", "-m", "workbench"]
+PYTHON = [sys.executable, "-P"]  # -P keeps the current folder off the import path
+WB = [*PYTHON, "-m", "workbench"]
 THREADS = 1  # the order of a sum, and so its last bits, depends on their number
+TIMEOUT = 900
 
 
-@dataclass(frozen=True)
 class Version:
-    tree: Path
-    """The folder that holds `workbench/`."""
-    cache: Path
-    """The user's cache, into which `wb` writes the tiny model."""
-    witnesses: Path
-    """Every process that imports this version leaves a file here, named after its pid."""
+    """One source tree of `wb`, and the means to run it without importing any other."""
 
-    @classmethod
-    def of(cls, tree, scratch):
-        (scratch / "witnesses").mkdir(parents=True)
-        return cls(tree.resolve(), scratch / "cache", scratch / "witnesses")
+    def __init__(self, tree, scratch):
+        self.tree = tree.resolve()  # the folder that holds `workbench/`
+        # Every process that imports this version leaves a file here, named after its pid.
+        self.witnesses = scratch / "witnesses"
+        self.witnesses.mkdir(parents=True)
+        self._server = None
 
-    @property
-    def environment(self):
         foreign = ("SLURM_", "MASTER_")  # the tests may themselves be run in a job
-        return {key: value for key, value in os.environ.items() if not key.startswith(foreign)} | {
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(foreign)}
+        self.environment = inherited | {
             "PYTHONPATH": os.pathsep.join([str(HERE / "startup"), str(self.tree)]),
             "PIN_TREE": str(self.tree),
             "PIN_WITNESSES": str(self.witnesses),
-            "XDG_CACHE_HOME": str(self.cache),
+            "XDG_CACHE_HOME": str(scratch / "cache"),
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": str(THREADS),
             "MKL_NUM_THREADS": str(THREADS),
         }
 
-    def run(self, command, cwd, expect=0, env=None):
-        result = subprocess.run(
-            list(map(str, command)),
+    def start(self, command, cwd, env=None):
+        """Start a program in whose processes `workbench` is this version."""
+        return subprocess.Popen(
+            [str(word) for word in command],
             cwd=cwd,
             env=self.environment | (env or {}),
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
-            timeout=900,
         )
-        assert result.returncode == expect, f"{self.tree}: {command}\n{result.stdout}{result.stderr}"
+
+    def finish(self, process):
+        """Wait for a program from `start` to succeed, and return its stdout."""
+        stdout, stderr = process.communicate(timeout=TIMEOUT)
+        assert process.returncode == 0, f"{self.tree}: {process.args}\n{stdout}{stderr}"
+        return stdout
+
+    def run(self, command, cwd, env=None):
+        """Run a program that must succeed, and return its stdout."""
+        return self.finish(self.start(command, cwd, env))
+
+    def forked(self, *arguments, cwd, env=None):
+        """Run `python ARGUMENTS` in a fork of server.py, which saves the seconds that imports take."""
+        if self._server is None:
+            self._server = subprocess.Popen(
+                [*PYTHON, HERE / "server.py"],
+                cwd=self.witnesses,
+                env=self.environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        words = [str(word) for word in arguments]
+        request = {"arguments": words, "cwd": str(cwd), "env": env or {}}
+        print(json.dumps(request), file=self._server.stdin, flush=True)
+        reply = self._server.stdout.readline()
+        assert reply, f"server.py could not load {self.tree}: see its stderr"
+        return subprocess.CompletedProcess(words, **json.loads(reply))
+
+    def wb(self, *arguments, cwd, expect=0, env=None):
+        """Run a `wb` command that starts no training, and check its exit status unless `expect` is None."""
+        result = self.forked("-m", "workbench", *arguments, cwd=cwd, env=env)
+        if expect is not None:
+            assert result.returncode == expect, f"{self.tree}: {arguments}\n{result.stdout}{result.stderr}"
         return result
 
-    def wb(self, *arguments, **options):
-        return self.run([*WB, *arguments], **options)
-
     def json(self, *arguments, **options):
+        """Run a `wb` command with --json, and return the document."""
         return json.loads(self.wb(*arguments, "--json", **options).stdout)
 
     def assert_trained(self, run, attempt):
-        """That the attempt's supervisor and all of its workers ran this version's code."""
+        """Check that an attempt's supervisor and all of its workers ran this version's code."""
         heartbeat = json.loads((run / f"attempts/{attempt}/node-0.heartbeat.json").read_text())
         assert heartbeat["workers"]
         for pid, _ in [heartbeat["supervisor"], *heartbeat["workers"]]:
@@ -70,9 +98,17 @@ class Version:
             assert witness.exists(), f"process {pid} of {run.name} did not import {self.tree}"
             assert Path(witness.read_text()).is_relative_to(self.tree)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._server is not None:
+            self._server.communicate(timeout=TIMEOUT)  # closes its stdin, which ends it
+
 
 def working_tree(scratch):
-    return Version.of(ROOT, scratch)
+    """Return the version that these tests are part of."""
+    return Version(ROOT, scratch)
 
 
 def release(scratch):
@@ -82,7 +118,8 @@ def release(scratch):
         f"These tests need commit {RELEASE} from git. In a shallow clone, run `git fetch --unshallow`.\n"
         + archive.stderr.decode()
     )
-    (scratch / "tree").mkdir(parents=True)
+    tree = scratch / "tree"
+    tree.mkdir(parents=True)
     # workbench/commands and workbench/templates are symbolic links, which tar keeps.
-    subprocess.run(["tar", "-x", "-C", scratch / "tree"], input=archive.stdout, check=True)
-    return Version.of(scratch / "tree", scratch)
+    subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+    return Version(tree, scratch)

@@ -10,19 +10,22 @@ from pathlib import Path
 
 
 class OneTree:
-    """Imports `workbench` from one folder only.
+    """An import finder that takes `workbench` from one folder only.
 
     PYTHONPATH is not enough: an editable install supplies any module that the folder lacks.
     """
 
     def __init__(self, tree, witnesses):
-        self.tree, self.witnesses = Path(tree).resolve(), Path(witnesses)
+        self.tree = Path(tree).resolve()
+        self.witnesses = Path(witnesses)
 
     def find_spec(self, name, path=None, target=None):
         if name.partition(".")[0] != "workbench":
             return None
         for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(name, path, target)
+            if finder is self:
+                continue
+            spec = finder.find_spec(name, path, target)
             if spec and self._holds(spec):
                 if name == "workbench":
                     (self.witnesses / str(os.getpid())).write_text(spec.origin)
@@ -35,11 +38,19 @@ class OneTree:
 
 
 def hold(attempt, step):
-    """Make the worker wait at the end of `step`, as it writes the record, until it is asked to stop."""
-    records, rows = str(attempt / "records.jsonl"), attempt / "rows.jsonl"
+    """Make the worker wait at the end of `step`, as it writes the record, until it is asked to stop.
+
+    The worker appends a line to rows.jsonl and then to records.jsonl for each step, and only afterwards looks
+    for requests. An audit hook sees it open the second file, so none of wb's code has to be patched.
+    """
+    records = str(attempt / "records.jsonl")
+    rows = attempt / "rows.jsonl"
 
     def on_event(event, arguments):
-        if event != "open" or str(arguments[0]) != records or not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        if event != "open":
+            return
+        path, _, flags = arguments
+        if str(path) != records or not flags & (os.O_WRONLY | os.O_RDWR):
             return
         if rows.exists() and len(rows.read_bytes().splitlines()) == step:
             (attempt / "held").touch()
