@@ -31,10 +31,11 @@ def _lines(result: dict[str, Any]) -> list[str]:
             f"over {result['tokens']:,} tokens of {result['examples']:,} examples"
         ]
     ties = f"; {result['ties']:,} tied, which count as wrong" * bool(result["ties"])
+    judged_by = result["judged_by"]
     lines = [
         f"accuracy {result['accuracy']:.1%} over {result['pairs']:,} pairs, "
         f"mean margin {number(result['margin'])}{ties}",
-        f"judged by {_JUDGED_BY[result['judged_by']]}",
+        f"judged by {_JUDGED_BY.get(judged_by, judged_by.replace('_', ' '))}",
     ]
     if "accuracy_per_token" in result:
         lines[-1] += f"; by its mean per token, {result['accuracy_per_token']:.1%}"

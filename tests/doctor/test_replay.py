@@ -8,6 +8,7 @@ import pytest
 
 from tests.doctor.planted import POISON, SAFE, alarms, changed, overflowing, poisoned, verdicts
 from tests.projects import create, project_at, ragged_rows, save_gpt2
+from tests.worker.faults import EVERY_STEP, Faults
 from tests.worker.many import train_all
 
 pytestmark = pytest.mark.slow
@@ -48,7 +49,8 @@ def runs(root):
             "train.steps": 16,
         },
     }
-    return train_all([create(project_at(root, FP16 | own), name) for name, own in cases.items()], root)
+    attempts = [create(project_at(root, FP16 | own), name) for name, own in cases.items()]
+    return train_all(attempts, root, faults={"always-inf-gradient": Faults(inf_gradient_at=EVERY_STEP)})
 
 
 @pytest.mark.parametrize(

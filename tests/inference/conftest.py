@@ -9,6 +9,7 @@ from tests.cli import call
 from tests.data.model_folders import unmarked_template
 from tests.inference.support import CHATS, PAIRS, load, write_llama, write_rows
 from tests.projects import create, project_at, write_project
+from tests.worker.faults import Faults
 from tests.worker.many import train_all
 
 COMMON = {
@@ -54,7 +55,8 @@ def _train(root):
         r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
     )
     peft.get_peft_model(load(str(root / "base")), adapter).save_pretrained(root / "adapter")
-    readers = train_all([create(project_at(root, COMMON | own), name) for name, own in RUNS.items()], root)
+    attempts = [create(project_at(root, COMMON | own), name) for name, own in RUNS.items()]
+    readers = train_all(attempts, root, faults={"stop-at-1-sft": Faults(stop_at=1)})
     assert not [reader.outcome.error for reader in readers.values() if reader.outcome.error]
 
 

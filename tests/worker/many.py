@@ -5,11 +5,11 @@ import multiprocessing
 import os
 import pickle
 import sys
-from contextlib import chdir, contextmanager, nullcontext
-from functools import partial
+from contextlib import chdir, contextmanager
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
+from tests.worker.faults import Faults, planted
 from workbench.errors import WorkbenchError
 from workbench.launch.process.ranks import local_environment
 from workbench.runs.job import Job
@@ -27,8 +27,9 @@ REALLY_PARTITIONED = {
 }
 
 
-def train_all(attempts, folder, afterwards=None):
-    """Each rank then calls `afterwards(folder)`."""
+def train_all(attempts, folder, afterwards=None, faults=None):
+    """`faults` maps a run's name to its `Faults`. At the end each rank calls `afterwards(folder)`."""
+    work = [(attempt.path, (faults or {}).get(attempt.run.name, Faults())) for attempt in attempts]
     plan = Job.read(attempts[0]).plan
     logs = [folder / f"many-{rank}.log" for rank in range(plan["world_size"])]
     store = folder / "store"
@@ -40,9 +41,7 @@ def train_all(attempts, folder, afterwards=None):
     try:
         for rank, log in enumerate(logs):
             env = local_environment(rank, len(logs), plan["device"], store)
-            workers.append(
-                processes.Process(target=_rank, args=([x.path for x in attempts], env, log, afterwards))
-            )
+            workers.append(processes.Process(target=_rank, args=(work, env, log, afterwards)))
             with chdir(Path(__file__).parents[2]):
                 workers[-1].start()
         for worker in workers:
@@ -55,58 +54,6 @@ def train_all(attempts, folder, afterwards=None):
 
 
 @contextmanager
-def _with_faults(attempt):
-    """A run's name says where to stop it, or which fault to plant on its last rank."""
-    import torch
-
-    from workbench.worker.engine import Engine, UpdateBatch
-
-    name, real_update = attempt.run.name, Engine.update
-
-    def update(engine, work, *rest, **options):
-        return real_update(
-            engine, UpdateBatch([partial(loss_sum, x) for x in work.passes], work.weight), *rest, **options
-        )
-
-    def loss_sum(real):
-        if "critic-overflow" in name and step[0] == 2:
-            score = real.func.__self__.critic.network.score
-            hook = score.register_forward_hook(
-                lambda _, __, out: out.register_hook(lambda x: x * torch.inf) and None
-            )
-            loss = real()
-            hook.remove()
-            return loss
-        if "out-of-memory" in name:
-            raise WorkbenchError("planted in a pass")
-        loss = real()
-        last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
-        if loss.requires_grad and last_rank:
-            if "always-inf-gradient" in name or ("one-inf-gradient" in name and step[0] == 3):
-                loss.register_hook(lambda gradient: gradient * torch.inf)
-            if "one-nan-loss" in name and step[0] == 3:
-                return loss + torch.nan
-        return loss
-
-    from workbench.worker import loop
-
-    step, real_rate = [0], loop.learning_rate
-
-    def learning_rate(train, number, steps):
-        step[0] = number
-        if f"stop-at-{number}-" in name and attempt.number == 1:
-            attempt.request("stop").touch()
-        return real_rate(train, number, steps)
-
-    with (
-        patch.object(Engine, "update", update),
-        patch.object(loop, "learning_rate", learning_rate),
-        patch("shutil.disk_usage", return_value=Mock(free=1000)) if "no-space" in name else nullcontext(),
-    ):
-        yield
-
-
-@contextmanager
 def _noting_engines(attempt):
     from workbench.worker.engine import InferenceEngine
 
@@ -114,13 +61,14 @@ def _noting_engines(attempt):
 
     def close(runner):
         engine, weights = runner._engine, list(runner.module.parameters())
+        precision = "fp32"
+        if engine.fp16_enabled():
+            precision = "fp16"
+        elif engine.bfloat16_enabled():
+            precision = "bf16"
         seen.append(
             {
-                "precision": "fp16"
-                if engine.fp16_enabled()
-                else "bf16"
-                if engine.bfloat16_enabled()
-                else "fp32",
+                "precision": precision,
                 "dtypes": sorted({str(weight.dtype) for weight in weights}),
                 "stage": int(engine.zero_optimization_stage()),
                 "trained": any(weight.requires_grad for weight in weights),
@@ -135,15 +83,16 @@ def _noting_engines(attempt):
         (attempt.path / "engines.json").write_text(json.dumps(seen))
 
 
-def main(paths):
+def main(work):
     from workbench.worker import loop
     from workbench.worker.process import setup
 
     setup.join_ranks()
-    for attempt in (Attempt(Path(path)) for path in paths):
+    for path, faults in work:
+        attempt = Attempt(path)
         print("RUN", attempt.run.name)
         try:
-            with _with_faults(attempt), _noting_engines(attempt):
+            with planted(faults, attempt), _noting_engines(attempt):
                 loop.train(attempt)
             outcome = Outcome("finished" if attempt.run.model.is_dir() else "stopped")
         except WorkbenchError as error:
@@ -154,13 +103,13 @@ def main(paths):
             outcome.write(attempt.outcome)
 
 
-def _rank(paths, env, log, afterwards):
+def _rank(work, env, log, afterwards):
     os.environ |= env
     with log.open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
-    main(paths)
+    main(work)
     if afterwards:
         afterwards(log.parent)
     os._exit(0)

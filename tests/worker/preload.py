@@ -7,4 +7,5 @@ os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import workbench.worker.loop
+import workbench.worker.objectives.offline
 import workbench.worker.process.setup  # noqa: F401

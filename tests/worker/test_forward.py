@@ -97,7 +97,7 @@ def test_a_packed_pass_never_waits_for_the_device(name):
     model, *_ = build(name)
     with NeverReadingTheDevice():
         batch = collate(list(examples()), CPU, packed=True)
-        batch.sums(forward.predict(model.train(), batch).log_probs).sum().backward()
+        batch.sequence_sums(forward.predict(model.train(), batch).log_probs).sum().backward()
         with pytest.raises(AssertionError):
             batch.targets[0].item()
 
@@ -119,9 +119,11 @@ def test_fused_norms_give_the_gradients_of_transformers_own(name):
 def test_the_head_sees_only_labels_and_never_more_than_a_chunk(monkeypatch):
     monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * VOCABULARY)
     model, *_ = build("llama")
-    seen, real = [], forward._read
+    seen, real = [], forward._log_probs_and_entropy
     monkeypatch.setattr(
-        forward, "_read", lambda logits, *rest: seen.append(len(logits)) or real(logits, *rest)
+        forward,
+        "_log_probs_and_entropy",
+        lambda logits, *rest: seen.append(len(logits)) or real(logits, *rest),
     )
     batch = collate(list(examples()), CPU, packed=True)
     forward.predict(model, batch)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.projects import create, project_at, write_project
+from tests.worker.faults import Faults
 from tests.worker.many import REALLY_PARTITIONED, train_all
 from tests.worker.post import case, create_all, resumed, write_post_training_project
 from tests.worker.reference import train_plainly
@@ -58,7 +59,11 @@ POST = {
 @pytest.fixture(scope="module")
 def post_trained(tmp_path_factory):
     root = write_post_training_project(tmp_path_factory.mktemp("post"))
-    found = train_all(create_all(root, POST | {"stop-at-2-ppo": POST["ppo-bf16-whole"]}), root)
+    found = train_all(
+        create_all(root, POST | {"stop-at-2-ppo": POST["ppo-bf16-whole"]}),
+        root,
+        faults={"stop-at-2-ppo": Faults(stop_at=2)},
+    )
     return found | train_all([resumed(root, "stop-at-2-ppo")], root)
 
 

@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import peft
@@ -20,6 +21,7 @@ from workbench.nn.batches import split_micro_batches
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.loading import _refuse_unfit, load_model
 from workbench.runs.layout import Attempt
+from workbench.worker import phases
 from workbench.worker.process.failure import describe
 
 
@@ -117,7 +119,7 @@ def test_an_adapter_whose_start_rewrites_the_base_is_its_own_reference(tmp_path)
     saved.save_pretrained(tmp_path / "adapter")
     loaded = lora.with_saved_adapter(load_model(name, "fp32"), str(tmp_path / "adapter"), keep_reference=True)
     torch.testing.assert_close(loaded(ids).logits, saved(ids).logits)
-    with lora.as_it_started(loaded):
+    with lora.as_reference(loaded):
         torch.testing.assert_close(loaded(ids).logits, saved(ids).logits)
 
 
@@ -125,3 +127,22 @@ def test_running_out_of_memory_names_the_setting(tmp_path):
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
     assert "train.micro_batch_size" in describe(caught.value, 0, Attempt(tmp_path)).fix
+
+
+@pytest.mark.parametrize("write", [torch.save, lambda value, path: Path(path).write_bytes(bytes(10**5))])
+def test_a_full_disk_is_named_however_the_library_words_it(tmp_path, write):
+    with pytest.raises((RuntimeError, OSError)) as caught:
+        write(torch.zeros(10**5), "/dev/full")
+    assert "the disk is full" in describe(caught.value, 0, Attempt(tmp_path)).error
+
+
+def test_each_second_of_a_step_is_booked_to_one_phase(monkeypatch):
+    clock = iter([0, 1, 3, 7, 15, 31])
+    monkeypatch.setattr(phases, "time", Mock(perf_counter=lambda: next(clock)))
+    stopwatch = phases.Phases(torch.device("cpu"))
+    stopwatch.begin("forward")
+    stopwatch.begin("optimizer")
+    with stopwatch.interrupted_by("statistics"):
+        pass
+    stopwatch.begin("forward")
+    assert stopwatch.end() == {"forward": 1 + 16, "optimizer": 2 + 8, "statistics": 4}

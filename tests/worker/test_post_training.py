@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.projects import project_at, save_gpt2
+from tests.worker.faults import Faults
 from tests.worker.many import train_all
 from tests.worker.post import (
     OBJECTIVES,
@@ -89,9 +90,14 @@ def runs(root):
     def stopped(names, cases):
         return {f"stop-at-2-{name}": cases[name] for name in names}
 
-    found = train_all(create_all(root, FIRST | stopped(RESUMED, FIRST)), root)
+    def stops(names):
+        return {f"stop-at-2-{name}": Faults(stop_at=2) for name in names}
+
+    faults = stops(RESUMED) | {"ppo-critic-overflow": Faults(critic_overflow_at=(2,))}
+    found = train_all(create_all(root, FIRST | stopped(RESUMED, FIRST)), root, faults=faults)
     second = create_all(root, STEP_TWO | CHAINED | stopped(RESUMED_LATER, CHAINED))
-    found |= train_all(second + [resumed(root, f"stop-at-2-{name}") for name in RESUMED], root)
+    second += [resumed(root, f"stop-at-2-{name}") for name in RESUMED]
+    found |= train_all(second, root, faults=stops(RESUMED_LATER))
     return found | train_all([resumed(root, f"stop-at-2-{name}") for name in RESUMED_LATER], root)
 
 

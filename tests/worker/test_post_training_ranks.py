@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.projects import project_at
+from tests.worker.faults import Faults
 from tests.worker.many import train_all
 from tests.worker.post import (
     assert_follows,
@@ -69,9 +70,11 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(root):
+    stops = dict.fromkeys(["stop-at-1-rlhf", "stop-at-1-lora"], Faults(stop_at=1))
     found = train_all(create_all(root, FIRST), root)
-    found |= train_all(create_all(root, SECOND), root)
-    alone = [resumed(root, name, {"launch.nproc": 1}) for name in ("stop-at-1-rlhf", "stop-at-1-lora")]
+    found |= train_all(create_all(root, SECOND), root, faults=stops)
+    assert {found[name].status for name in stops} == {"stopped"}
+    alone = [resumed(root, name, {"launch.nproc": 1}) for name in stops]
     return found | train_all(alone + create_all(root, {"lora-alone": adapted(2, 1)}), root)
 
 

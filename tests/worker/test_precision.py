@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.projects import create, project_at, write_project
+from tests.worker.faults import EVERY_STEP, Faults
 from tests.worker.many import train_all
 from workbench.dtypes import DTYPES
 from workbench.models.locate import locate_model
@@ -84,9 +85,19 @@ def runs(tmp_path_factory):
         for fault in ("one-inf-gradient", "one-nan-loss")
         for dtype, zero in ENGINES
     }
+    faults = {
+        "always-inf-gradient": Faults(inf_gradient_at=EVERY_STEP),
+        "always-inf-gradient-20": Faults(inf_gradient_at=EVERY_STEP),
+        "one-inf-gradient-saved": Faults(inf_gradient_at=(3,)),
+        "no-space": Faults(disk_full=True),
+    }
+    for dtype, zero in ENGINES:
+        faults[f"one-inf-gradient-{dtype}-{zero}"] = Faults(inf_gradient_at=(3,))
+        faults[f"one-nan-loss-{dtype}-{zero}"] = Faults(nan_loss_at=(3,))
     found = {}
     for cases in (one, two):
-        found |= train_all([create(project_at(root, changes), name) for name, changes in cases.items()], root)
+        attempts = [create(project_at(root, changes), name) for name, changes in cases.items()]
+        found |= train_all(attempts, root, faults=faults)
     return found
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.projects import create, project_at, ragged_rows, save_gpt2, write_project
+from tests.worker.faults import Faults
 from tests.worker.many import REALLY_PARTITIONED, train_all
 from workbench.commands.common.options import overrides
 from workbench.commands.starting import Start
@@ -80,10 +81,12 @@ def plant_code(checkpoint, mark):
     manifest.write(checkpoint)
 
 
-def train_by_size(attempts, root):
+def train_by_size(attempts, root, faults=None):
     found = {}
     for ranks in (1, 2):
-        found |= train_all([x for x in attempts if Job.read(x).plan["world_size"] == ranks], root)
+        found |= train_all(
+            [x for x in attempts if Job.read(x).plan["world_size"] == ranks], root, faults=faults
+        )
     return found
 
 
@@ -102,7 +105,10 @@ def runs(tmp_path_factory):
         create(project_at(root, BASE | SAME["zero2-global"] | {"train.save_every": 3}), "stop-at-7-damaged")
     )
     first.append(create(project_at(root, BASE), "stop-at-1-trapped"))
-    assert {run.status for name, run in train_by_size(first, root).items() if "stop" in name} == {"stopped"}
+    stops = {f"stop-at-7-{name}": Faults(stop_at=7) for name in [*SAME, *RESIZED, "damaged"]}
+    stops["stop-at-1-trapped"] = Faults(stop_at=1)
+    trained = train_by_size(first, root, stops)
+    assert {trained[name].status for name in stops} == {"stopped"}
 
     moved = root.rename(root.with_name("moved [here] #1"))
     shutil.rmtree(moved / ".wb")

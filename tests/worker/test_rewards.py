@@ -16,9 +16,9 @@ from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
 from workbench.nn.batches import collate
 from workbench.nn.forward import scores
-from workbench.nn.losses import advantage_estimates, group_advantages
 from workbench.nn.reward_text import as_text, encode
 from workbench.nn.scorers import RuleRewards, final_number
+from workbench.worker.objectives.policy_gradient import advantage_estimates, group_advantages
 from workbench.worker.reward_model import RewardModel
 
 SHARE = st.floats(0, 1)
@@ -94,19 +94,19 @@ def test_a_rank_with_nothing_to_score_runs_a_text_that_the_classifier_can_read(t
     tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(tmp_path, {"model": "tiny"})))
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 4, "decoder_ffn_dim": 4}
     config = BartConfig(vocab_size=len(tokenizer), d_model=16, eos_token_id=256, num_labels=1, **sizes)
-    bart, judge = BartForSequenceClassification(config).eval(), RewardModel.__new__(RewardModel)
-    judge.context = Mock(**{"job.extras": {"reward_class": 0}})
-    judge.tokenizer, judge.most_tokens = tokenizer, 99
+    bart, reward_model = BartForSequenceClassification(config).eval(), RewardModel.__new__(RewardModel)
+    reward_model.context = Mock(**{"job.extras": {"reward_class": 0}})
+    reward_model.tokenizer, reward_model.max_tokens = tokenizer, 99
     tokenizer.chat_template = "{{ tools[0].name }}{{ messages[-1].content }}<|end|>"
-    judge.model = Mock(
-        split=lambda _: [[0], []],
+    reward_model.model = Mock(
+        split_micro_batches=lambda _: [[0], []],
         collate=lambda texts, chosen: collate([texts[index] for index in chosen], "cpu"),
         scores=partial(scores, bart),
         engine=Mock(device="cpu"),
     )
     monkeypatch.setattr("torch.distributed.all_reduce", lambda _: None)
     expected = bart(**tokenizer("addab<|end|>", return_tensors="pt")).logits.item()
-    assert judge.rewards([replace(PROMPT, tools=[{"name": "add"}])], ["ab"], Mock()) == pytest.approx(
+    assert reward_model.rewards([replace(PROMPT, tools=[{"name": "add"}])], ["ab"], Mock()) == pytest.approx(
         [expected]
     )
 
@@ -120,7 +120,7 @@ def test_a_reward_model_reads_one_bos_and_the_end_of_a_long_text(tmp_path, templ
     tokenizer.add_bos_token = True
     assert tokenizer("a").input_ids == [257, 97]
     turns = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "cd"}]
-    text = as_text(tokenizer, turns, gap="")
+    text = as_text(tokenizer, turns, separator="")
     ((whole,), whole_is_cut), ((end,), end_is_cut) = (encode(tokenizer, [text], most) for most in (9, 3))
     assert (whole.input_ids.tolist(), whole_is_cut) == ([257, *b"abcd"], [False])
     assert (end.input_ids[-2:].tolist(), end_is_cut) == ([*b"cd"], [True])

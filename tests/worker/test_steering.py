@@ -21,8 +21,8 @@ def test_a_rate_that_was_set_at_the_checkpoints_step_can_be_replaced_before_it_i
     requests.send(first, "set-lr", 0.9)
     steering(first).poll(10)
     second = resumed(first, 10)
-    assert steering(second).rate(11, 2e-5) == 0.9
+    assert steering(second).learning_rate(11, 2e-5) == 0.9
     third = resumed(second, 10)
     requests.send(third, "set-lr", 1e-5)
-    assert steering(third).rate(11, 2e-5) == 1e-5
-    assert steering(resumed(third, 10)).rate(11, 2e-5) == 1e-5
+    assert steering(third).learning_rate(11, 2e-5) == 1e-5
+    assert steering(resumed(third, 10)).learning_rate(11, 2e-5) == 1e-5

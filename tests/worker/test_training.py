@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from tests.projects import create, project_at, ragged_rows, save_gpt2, write_project
+from tests.worker.faults import Faults
 from tests.worker.many import REALLY_PARTITIONED, train_all
 from tests.worker.oracle import expected_row, read_lines, tables
 from tests.worker.reference import mean_loss, train_plainly
@@ -90,14 +91,14 @@ def root(tmp_path_factory):
 def runs(root):
     (root / "second.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ragged_rows(7)))
     cases = EXACT | HALF | UNEVEN | GPT2 | UNTRAINED | LORA | WATCHING | {"mixed": MIXED}
-    cases["out-of-memory"] = case(micro=1)
+    cases["failing"] = case(micro=1)
     found = {}
     for ranks in (1, 2):
         chosen = {name: changes for name, changes in cases.items() if changes["launch.nproc"] == ranks}
         attempts = {name: create(project_at(root, BASE | changes), name) for name, changes in chosen.items()}
         for request in [("set-lr", 1.0), ("set-lr", 6e-4), ("save",), ("eval",)] * ("steered" in attempts):
             requests.send(attempts["steered"], *request)
-        found |= train_all(list(attempts.values()), root)
+        found |= train_all(list(attempts.values()), root, faults={"failing": Faults(error_in_forward=True)})
     return found
 
 
@@ -120,8 +121,8 @@ def test_ten_steps_equal_plain_pytorch_however_the_work_is_split(runs, reference
         assert (saved[key] - expected).norm() < 1e-4 * expected.norm(), key
 
 
-def test_an_error_in_a_pass_is_not_hidden_by_the_reduction_after_it(runs):
-    assert runs["out-of-memory"].outcome.error == "planted in a pass"
+def test_an_error_in_a_micro_batch_is_not_hidden_by_the_reduction_after_it(runs):
+    assert runs["failing"].outcome.error == "planted in a forward pass"
 
 
 @pytest.mark.slow
@@ -269,10 +270,11 @@ def test_two_ranks_serve_requests_together(runs):
     assert 1 in run.run.checkpoints() and "eval_loss" in run.metrics[0]
 
 
-def test_phases_add_up_to_the_step(runs):
+def test_every_phase_is_timed_within_its_step(runs):
     for entry in runs["watched"].metrics:
         assert entry["phases"].keys() == {"data", "forward", "backward", "optimizer", "statistics"}
-        assert sum(entry["phases"].values()) == pytest.approx(entry["seconds"], abs=0.05)
+        assert min(entry["phases"].values()) > 0
+        assert sum(entry["phases"].values()) <= entry["seconds"] + 1e-5  # each is rounded to a microsecond
 
 
 @pytest.mark.parametrize("name", UNTRAINED)

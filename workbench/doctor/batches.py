@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from workbench.data.dataset import IGNORED, Example
+from workbench.data.dataset import Example
 from workbench.doctor.training import Training
 from workbench.doctor.trial import TrialBatch
 from workbench.ds.plan import Plan
 from workbench.nn.batches import count_tokens, split_micro_batches
 from workbench.nn.generation import Completion, sample
+from workbench.nn.prompts import with_completion
 
 BATCHES, ANSWER_TOKENS, PROMPTS = 4, 32, 8
 WORK = {"cpu": 1.8e11, "cuda": 1e14}
@@ -52,14 +53,7 @@ def answered(training: Training, model: Any, prompts: Sequence[Example]) -> list
     ]
     for start in range(0, len(answers), PROMPTS):
         sample(model, answers[start : start + PROMPTS], stops, training.device, rollouts.temperature)
-    return [
-        replace(
-            prompt,
-            input_ids=np.append(answer.prompt, answer.tokens),
-            labels=np.append(np.full(len(answer.prompt), IGNORED), answer.tokens),
-        )
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
+    return [with_completion(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
 
 
 def _steps(training: Training, model: Any) -> Iterator[tuple[list[Example], list[Example]]]:
@@ -70,7 +64,7 @@ def _steps(training: Training, model: Any) -> Iterator[tuple[list[Example], list
             yield step, step
             continue
         some = answered(training, model, step[:PROMPTS])
-        copies = settings.grpo.group_size if settings.objective == "grpo" else 1
+        copies = settings.spec.sequences_per_example(settings)
         yield some, some * (copies * len(step) // len(some))
 
 

@@ -12,13 +12,15 @@ from workbench.config.project import Override, Project
 from workbench.data.dataset import Dataset, Example, open_dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
-from workbench.data.tokenizer import load_tokenizer, opening_ids
+from workbench.data.tokenizer import load_tokenizer
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.models.config import model_config, model_limits
 from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.recorded import as_trained, starting_model
+from workbench.nn.prompts import text_prompt
+from workbench.objectives import learning_from
 from workbench.runs.job import Job
 from workbench.runs.layout import Run, read_json
 
@@ -61,11 +63,9 @@ def _built_in(project: Project, model: str) -> list[Example]:
     texts = json.loads(resources.files("workbench.doctor").joinpath("texts.json").read_bytes())
     examples = []
     for line, text in enumerate(texts, 1):
-        ids = np.array(
-            [*opening_ids(tokenizer), *tokenizer.encode(text, add_special_tokens=False)][:positions]
-        )
+        ids = np.array(text_prompt(tokenizer, text)[:positions])
         examples.append(Example(ids, ids, BUILT_IN, line))
-    if project.settings.objective in ("reward", "dpo"):
+    if project.settings.spec.data_kind == "pairs":
         return [
             replace(first, rejected=second)
             for first, second in zip(examples[::2], examples[1::2], strict=True)
@@ -78,7 +78,7 @@ def of_project(project: Project, has_data: bool, progress: Progress, model: str 
     if has_data:
         return Case.of_data(project, model, prepare(project, model, progress))
     if is_classifier(project, model):
-        project = project.changed({"objective": "reward"})
+        project = project.changed({"objective": learning_from("pairs", "score")[0].name})
     message = f"none was given, so the verdicts are for {BUILT_IN}. Yours may overflow where this does not"
     note = Finding("note", "data", message, "Add --data FILE.")
     length = project.settings.train.steps or _ANY_LENGTH

@@ -45,7 +45,7 @@ class Examination:
             self.training.with_model(dtype, partial(self._in_dtype, dtype))
 
     def _in_dtype(self, dtype: str, model: torch.nn.Module) -> None:
-        if self.training.settings.objective == "reward":
+        if self.training.settings.spec.head == "score":
             self.has_new_head |= _fill_if_zero(model.get_submodule("score"))
         if dtype == "fp32":
             self.batches = self.choose(model)

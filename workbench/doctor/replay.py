@@ -16,13 +16,12 @@ from workbench.doctor.case import Case, cached_dataset, project_of
 from workbench.doctor.comparison import DtypeComparison
 from workbench.doctor.examine import Examination, Say
 from workbench.doctor.report import TORCH, DoctorReport, Replay
-from workbench.doctor.training import Training, log_probs
+from workbench.doctor.training import Training
 from workbench.doctor.trial import Trial, run_trial
 from workbench.ds.plan import Plan
 from workbench.errors import WorkbenchError
 from workbench.models.recorded import starting_model
-from workbench.nn.batches import collate
-from workbench.nn.failed_step import FailedStep
+from workbench.nn.failed_step import FailedStep, step_seed
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
 
@@ -44,7 +43,7 @@ class _Repeat:
         self.examples = answered(training, model, self.examples)
         model.train()
         for rank in range(training.plan.world_size):
-            torch.manual_seed(self.step.torch_seed(rank))
+            torch.manual_seed(step_seed(self.step.seed, self.step.step, rank))
             for group in groups(training, self.examples, training.plan, rank):
                 if sum(row.fails for row in self.rows) < MOST_FAILING_ROWS:
                     self._pass(model, group)
@@ -86,14 +85,14 @@ def _losses(training: Training, rows: Sequence[RowTrial], model: Any) -> list[fl
     """Measures of health, which DPO's own loss is not, and nor is a model's surprise at its own answers."""
     found = []
     for example in (row.example for row in rows):
-        if training.settings.objective == "reward":
+        if training.settings.spec.head == "score":
             found.append(training.loss_sum([example], model).item())
             continue
         text = replace(example, rejected=None)
         if training.settings.rollouts:
             ids = example.input_ids[example.labels < 0]
             text = replace(example, input_ids=ids, labels=ids)
-        found.append(-log_probs(model, collate([text], training.device, training.is_packed)).mean().item())
+        found.append(-training.outputs([text], model).token_log_probs.mean().item())
     return found
 
 

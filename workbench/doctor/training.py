@@ -10,37 +10,29 @@ from typing import Any, TypeVar
 import psutil
 import torch
 import transformers
-from torch.nn.functional import cross_entropy
 
 from workbench.data.dataset import Example
 from workbench.doctor.case import Case
-from workbench.doctor.trial import Scaling, TrialBatch, first_line, is_out_of_memory
+from workbench.doctor.trial import Scaling, TrialBatch, first_line
 from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError
 from workbench.hardware import detect
+from workbench.library_errors import is_out_of_memory
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import forward, loading, losses
-from workbench.nn.batches import MicroBatch, collate, count_labels
+from workbench.nn import forward, loading
+from workbench.nn.batches import collate
 from workbench.nn.emulation import sums_in_fp32
+from workbench.nn.losses import Outputs, loss_for
 
 T = TypeVar("T")
-
-
-def log_probs(model: Any, batch: MicroBatch) -> torch.Tensor:
-    """Through the head's own forward, which training passes by, so that the hooks see it."""
-    if batch.is_packed:
-        hidden = model.base_model(**batch.inputs, use_cache=False).last_hidden_state[0, batch.predicting]
-        logits = model.get_output_embeddings()(hidden)
-    else:
-        logits = model.forward(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.predicting]
-    return -cross_entropy(logits.float(), batch.targets, reduction="none")
 
 
 class Training:
     def __init__(self, case: Case, plan: Plan | None = None) -> None:
         self.case, self.settings, self.hardware = case, case.project.settings, detect()
+        self.loss = loss_for(self.settings)
         self.plan = plan or make_plan(case.project, self.hardware)[0]
         self.device = torch.device("cuda" if self.hardware.gpus else "cpu")
         block_size = case.dataset.block_size if case.dataset else self.settings.data.block_size or 1024
@@ -93,13 +85,18 @@ class Training:
     def _load(self, name: str, dtype: str) -> Any:
         """With the adapter's layers in it, if it trains one. Dropout is off until `train()`."""
         settings, has_adapter = self.settings, self.settings.lora.rank > 0
-        head: loading.Head = "score" if settings.objective == "reward" else "lm"
         transformers.logging.disable_progress_bar()
         try:
             if dtype == "fp32":
                 self._require_memory()
             model = loading.load_for_run(
-                name, dtype, head, settings, self.is_packed, has_adapter, device_map={"": self.device}
+                name,
+                dtype,
+                settings.spec.head,
+                settings,
+                self.is_packed,
+                has_adapter,
+                device_map={"": self.device},
             )
             return (model.get_base_model() if has_adapter else model).eval()
         except Exception as error:  # Hugging Face's libraries raise many kinds
@@ -108,22 +105,19 @@ class Training:
             fix = "Check the name and the network, or the files with `wb inspect --check`."
             raise WorkbenchError(f"cannot be loaded: {first_line(error)}", where=name, fix=fix) from None
 
-    def terms(self, examples: Sequence[Example]) -> int:
-        return len(examples) if self.settings.objective in ("reward", "dpo") else count_labels(examples)
+    def outputs(self, examples: Sequence[Example], model: Any) -> Outputs:
+        """Run the model on one micro-batch. Its reference is the model itself, as at the first step."""
+        batch = collate(examples, self.device, self.is_packed)
+        if self.settings.spec.head == "score":
+            return Outputs(scores=forward.scores(model, batch)[:, 0])
+        # Not in chunks, since the hooks that watch for overflow have to see the head's output.
+        outputs = Outputs.of_predictions(batch, forward.predict(model, batch, chunked=False), model.training)
+        return replace(outputs, reference_log_probs=outputs.log_probs.detach())
 
     def loss_sum(self, examples: Sequence[Example], model: Any) -> torch.Tensor:
-        """DPO's reference is the model itself, as at the first step. An answer's advantage is 1."""
-        objective, dpo = self.settings.objective, self.settings.dpo
-        batch = collate(examples, self.device, self.is_packed)
-        if objective == "reward":
-            chosen, rejected = forward.scores(model, batch)[:, 0].view(-1, 2).T
-            return losses.preference(chosen - rejected).sum()
-        if objective != "dpo":
-            return -log_probs(model, batch).sum()
-        sums = batch.sums(log_probs(model, batch))
-        chosen, rejected = (dpo.beta * (sums - sums.detach())).view(-1, 2).T
-        return losses.preference(chosen - rejected, dpo.label_smoothing).sum().float()
+        """Compute the objective's loss for one micro-batch, with the code that training uses."""
+        return self.loss(self.outputs(examples, model)).total
 
     def as_pass(self, examples: Sequence[Example], step: Sequence[Example]) -> TrialBatch:
-        factor = self.plan.world_size / max(self.terms(step), 1)
-        return TrialBatch(partial(self.loss_sum, examples), self.terms(examples), factor)
+        factor = self.plan.world_size / max(self.loss.count_terms(step), 1)
+        return TrialBatch(partial(self.loss_sum, examples), self.loss.count_terms(examples), factor)

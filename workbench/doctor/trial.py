@@ -10,6 +10,7 @@ import torch
 
 from workbench.doctor.watch import FORWARD, TensorReading, Watch
 from workbench.dtypes import DTYPES
+from workbench.library_errors import is_out_of_memory
 from workbench.nn.loading import torch_dtype
 
 SAMPLE_SIZE = 8192
@@ -50,10 +51,6 @@ class Trial:
         """Modules that put out infinity, or the like, on purpose."""
         readings = (r for r in self.readings if r.kind in FORWARD)
         return frozenset(() if self.fault else (r.module for r in readings if not r.peak < _MASK_FILL))
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
 def first_line(error: Exception) -> str:

@@ -11,13 +11,16 @@ from workbench.data.rows import BadRow, checked
 from workbench.findings import Finding
 from workbench.inference.stored_model import StoredModel
 from workbench.nn.reward_text import as_text, encode, max_tokens_of
+from workbench.objectives import learning_from
 
 
 def read_pairs(
     source: StoredModel, tokenizer: Any, file: sources.DataSource, wanted: Container[int] | None = None
 ) -> tuple[str, list[Example], dict[str, int]]:
     """The file's kind, the pairs in the `wanted` rows if it holds pairs, and what became of the rows."""
-    reader, report = open_reader(source.project.changed({"objective": "reward"}), file)
+    reader, report = open_reader(
+        source.project.changed({"objective": learning_from("pairs", "score")[0].name}), file
+    )
     most = max_tokens_of(source.project, source.model, tokenizer)
     pairs, cut = [], 0
     for row in (row for batch in reader.batches() for row in batch) if reader.kind == "pairs" else ():

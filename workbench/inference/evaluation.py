@@ -1,72 +1,78 @@
-"""Loss and preference accuracy, computed as training computes them."""
+"""Measures a model's loss or preference accuracy for `wb eval`, with the code that training uses."""
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from workbench.config.project import Project
-from workbench.config.schema import Settings
 from workbench.data.dataset import Example
-from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference import loading
 from workbench.inference.examples import EvaluationSet
 from workbench.inference.stored_model import StoredModel
 from workbench.models.adapters import base_of
 from workbench.models.config import model_config
-from workbench.models.kinds import reward_class
+from workbench.models.kinds import class_index
 from workbench.models.packing import why_padded
 from workbench.models.recorded import starting_model
 from workbench.nn import forward
-from workbench.nn.batches import MicroBatch, collate, sides, split_micro_batches
+from workbench.nn.batches import MicroBatch, collate, sequences_of, split_micro_batches
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.loading import attention_for
+from workbench.nn.losses import Outputs, PreferenceLoss, RewardModelLoss, loss_for, margins_of
+from workbench.objectives import REFERENCE
 
 WINDOW = 256
-"""How many examples are sorted into passes at a time."""
+"""How many examples at a time are sorted by length into micro-batches."""
 
-Reading = Callable[[Any, MicroBatch], torch.Tensor]
-
-
-def _log_probabilities(model: Any, batch: MicroBatch) -> torch.Tensor:
-    sums = batch.sums(forward.predict(model, batch).log_probs)
-    return torch.stack([sums, sums.new_tensor(batch.counts)], 1)
+Say = Callable[[str], None]
+"""Shows a line of progress."""
+ReadOut = Callable[[Any, MicroBatch], torch.Tensor]
+"""Runs a model on a micro-batch, and returns a row of float64 numbers for each sequence."""
 
 
-def _scores(wanted: int, model: Any, batch: MicroBatch) -> torch.Tensor:
-    return forward.log_odds(forward.scores(model, batch).double(), wanted)
+def _log_prob_and_count(model: Any, batch: MicroBatch) -> torch.Tensor:
+    sums = batch.sequence_sums(forward.predict(model, batch).log_probs)
+    return torch.stack([sums, sums.new_tensor(batch.label_counts)], 1)
 
 
-def _read(
-    source: StoredModel, examples: Sequence[Example], reading: Reading, say: Callable[[str], None]
-) -> torch.Tensor:
-    """In float64, a row for each sequence. The chosen and the rejected side of a pair follow each other."""
-    plan, train = loading.plan_for(source), source.project.settings.train
-    longest = max(len(side.input_ids) for example in examples for side in sides(example))
+def _score(preferred_class: int, model: Any, batch: MicroBatch) -> torch.Tensor:
+    return forward.log_odds(forward.scores(model, batch).double(), preferred_class)
+
+
+def _run_model(source: StoredModel, examples: Sequence[Example], read_out: ReadOut, say: Say) -> torch.Tensor:
+    """Load the model, and return its row for each sequence in order. A pair's chosen side comes first."""
+    plan = loading.plan_for(source)
+    train = source.project.settings.train
+    longest = max(len(sequence.input_ids) for example in examples for sequence in sequences_of(example))
     packed = not why_padded(model_config(source.project, source.model), train, longest)
-    attention = attention_for(train, packed)
-    model, rows = loading.load(source, plan.dtype, merged=False, attn_implementation=attention), []
+    model = loading.load(source, plan.dtype, merged=False, attn_implementation=attention_for(train, packed))
+    rows = []
     with loading.explaining("run it", source.name), torch.no_grad(), sums_in_fp32(plan):
         model.to(plan.device)
         for start in range(0, len(examples), WINDOW):
-            window, found = examples[start : start + WINDOW], dict[int, torch.Tensor]()
-            for group in split_micro_batches(window, plan, 0, packed):
-                say(f"Evaluating {source.name}: {start + len(found):,} of {len(examples):,}")
-                batch = collate([window[index] for index in group], model.device, packed)
-                found.update(zip(group, reading(model, batch).cpu().chunk(len(group)), strict=True))
-            rows.append(torch.cat([found[index] for index in range(len(window))]))
+            window = examples[start : start + WINDOW]
+            by_index: dict[int, torch.Tensor] = {}
+            for indices in split_micro_batches(window, plan, 0, packed):
+                say(f"Evaluating {source.name}: {start + len(by_index):,} of {len(examples):,}")
+                batch = collate([window[index] for index in indices], model.device, packed)
+                by_index.update(zip(indices, read_out(model, batch).cpu().chunk(len(indices)), strict=True))
+            rows.append(torch.cat([by_index[index] for index in range(len(window))]))
     return torch.cat(rows)
 
 
 def _accuracy(rewards: torch.Tensor) -> float:
-    return float((rewards[0::2] > rewards[1::2]).double().mean()) if rewards.isfinite().all() else torch.nan
+    """The share of pairs whose chosen side has the higher reward. NaN if any reward is not finite."""
+    if not rewards.isfinite().all():
+        return torch.nan
+    return float((margins_of(rewards) > 0).double().mean())
 
 
-def _preferences(rewards: torch.Tensor, judged_by: str) -> dict[str, Any]:
-    margins = rewards[0::2] - rewards[1::2]
+def _preference_measures(rewards: torch.Tensor, judged_by: str) -> dict[str, Any]:
+    margins = margins_of(rewards)
     return {
         "accuracy": _accuracy(rewards),
         "pairs": len(margins),
@@ -76,47 +82,58 @@ def _preferences(rewards: torch.Tensor, judged_by: str) -> dict[str, Any]:
     }
 
 
-def _class_of(source: StoredModel, label: str | None) -> int:
-    asking = Settings.model_validate({"objective": "ppo", "ppo": {"reward_label": label}})
-    try:
-        return reward_class(Project(source.project.root, asking), source.model)
-    except WorkbenchError as error:
-        raise WorkbenchError(error.message, where="--label", fix="Name the preferred one.") from None
-
-
-def _measures(
-    source: StoredModel, chosen: EvaluationSet, label: str | None, say: Callable[[str], None]
-) -> dict[str, Any]:
-    if source.is_classifier:
-        reading = partial(_scores, _class_of(source, label))
-        return _preferences(_read(source, chosen.examples, reading, say), "score")
-    is_dpo = chosen.kind == "pairs" and source.objective == "dpo"
-    start = starting_model(source.project, source.job) if is_dpo and source.job else None
-    sums, counts = _read(source, chosen.examples, _log_probabilities, say).unbind(1)
+def _own_rewards(
+    source: StoredModel, loss: PreferenceLoss, examples: Sequence[Example], say: Say
+) -> torch.Tensor:
+    """Compute each sequence's reward as the preference loss that the run was trained with defines it."""
+    assert source.job
+    start = None
+    if REFERENCE in source.project.settings.roles:
+        start = starting_model(source.project, source.job)  # first, so that a missing one is reported at once
+    log_probs, counts = _run_model(source, examples, _log_prob_and_count, say).unbind(1)
+    outputs = Outputs(log_probs=log_probs, label_counts=counts.long().tolist())
     if start:
         source.warn_if_replaced(start, "adapter")
-        if not source.project.settings.lora.rank:  # an adapter's base has been looked at
+        if not source.project.settings.lora.rank:  # an adapter's base was checked when the run was opened
             source.warn_if_replaced(base_of(start), "weights")
-        gc.collect()  # one model at a time
+        gc.collect()  # so that only one model is in memory at a time
         reference = StoredModel("its reference", source.project, start)
-        before = _read(reference, chosen.examples, _log_probabilities, say)[:, 0]
-        return _preferences(source.project.settings.dpo.beta * (sums - before), "implicit_reward")
-    if chosen.kind == "pairs":
-        return _preferences(sums, "log_probability") | {"accuracy_per_token": _accuracy(sums / counts)}
-    loss = -sums.sum() / counts.sum()
+        reference_log_probs = _run_model(reference, examples, _log_prob_and_count, say)[:, 0]
+        outputs = replace(outputs, reference_log_probs=reference_log_probs)
+    return loss.rewards(outputs)
+
+
+def _measures(source: StoredModel, data: EvaluationSet, label: str | None, say: Say) -> dict[str, Any]:
+    if source.is_classifier:
+        preferred = class_index(source.project, source.model, label, "--label", "Name the preferred one.")
+        scores = _run_model(source, data.examples, partial(_score, preferred), say)
+        return _preference_measures(scores, RewardModelLoss.judged_by)
+    loss = loss_for(source.project.settings) if source.job else None
+    if data.kind == "pairs" and isinstance(loss, PreferenceLoss):
+        return _preference_measures(_own_rewards(source, loss, data.examples, say), loss.judged_by)
+    log_probs, counts = _run_model(source, data.examples, _log_prob_and_count, say).unbind(1)
+    if data.kind == "pairs":
+        per_token = {"accuracy_per_token": _accuracy(log_probs / counts)}
+        return _preference_measures(log_probs, "log_probability") | per_token
+    cross_entropy = -log_probs.sum() / counts.sum()
     return {
-        "loss": float(loss),
-        "perplexity": float(loss.exp()),
+        "loss": float(cross_entropy),
+        "perplexity": float(cross_entropy.exp()),
         "tokens": int(counts.sum()),
-        "examples": len(sums),
+        "examples": len(log_probs),
     }
 
 
-def measure(
-    source: StoredModel, chosen: EvaluationSet, label: str | None, say: Callable[[str], None]
-) -> dict[str, Any]:
-    result, dtype = _measures(source, chosen, label, say), loading.plan_for(source).dtype
+def measure(source: StoredModel, data: EvaluationSet, label: str | None, say: Say) -> dict[str, Any]:
+    """Return the JSON of `wb eval`. A result that is not finite also adds an error to `source.findings`.
+
+    Text and conversations give the next-token loss and the perplexity. Preference pairs give the accuracy:
+    by a classifier's score of the class `label`, by the reward of the preference loss that a run was trained
+    with, or else by the completions' log-probabilities.
+    """
+    result = _measures(source, data, label, say)
+    dtype = loading.plan_for(source).dtype
     if not torch.tensor(result.get("loss", result.get("margin"))).isfinite():
         fix = "Try --dtype fp32. `wb doctor` finds the layer that overflows."
         source.findings.append(Finding("error", source.name, f"its outputs are not finite in {dtype}", fix))
-    return result | chosen.counts | {"model": source.name, "data": chosen.name, "dtype": dtype}
+    return result | data.counts | {"model": source.name, "data": data.name, "dtype": dtype}

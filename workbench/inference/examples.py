@@ -18,6 +18,7 @@ from workbench.findings import Finding
 from workbench.inference.classifier_pairs import read_pairs
 from workbench.inference.stored_model import StoredModel
 from workbench.models.locate import locate_model
+from workbench.objectives import learning_from
 
 GIVE_DATA = "Give --data a file of conversations, text or preference pairs."
 
@@ -56,7 +57,7 @@ def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
     """Of the file that data.eval names."""
     project = source.project
     if project.settings.rollouts:  # which would read answers as references
-        project = project.changed({"objective": "sft"})
+        project = project.changed({"objective": learning_from("conversations")[0].name})
     name = str(project.settings.data.eval)
     file = find_source(project, "data.eval", name, project.settings.data.columns)
     if tokenizer := _bare_tokenizer(source):

@@ -17,8 +17,10 @@ from workbench.errors import WorkbenchError
 from workbench.hardware import detect
 from workbench.inference.checkpoints import open_masters, refuse_damaged
 from workbench.inference.stored_model import StoredModel
+from workbench.library_errors import is_out_of_memory
 from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of
-from workbench.nn.loading import Head, load_base, load_model, read_config, torch_dtype
+from workbench.nn.loading import LoadAs, auto_class, load_base, load_model, read_config, torch_dtype
+from workbench.nn.lora import with_saved_adapter
 from workbench.tensors.checkpoint import Tensor
 
 CHUNK = 1 << 18
@@ -42,8 +44,7 @@ def explaining(what: str, where: object) -> Iterator[None]:
         cause = " ".join(str(error).split())[:400] or type(error).__name__
         if "ignore_mismatched_sizes" in cause:
             cause = "its weights do not have the shapes that its config.json gives"
-        is_memory = isinstance(error, MemoryError) or "memory" in cause
-        fix = "Use a 16-bit --dtype, or a machine with more memory." if is_memory else ""
+        fix = "Use a 16-bit --dtype, or a machine with more memory." if is_out_of_memory(error) else ""
         raise WorkbenchError(f"cannot {what}: {cause}", where=where, fix=fix) from None
 
 
@@ -60,13 +61,9 @@ def _read(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _from_shards(source: StoredModel, folder: Path, dtype: str, options: dict[str, Any]) -> Any:
     config = read_config(source.model)
-    if source.objective == "reward":
+    if source.job and source.is_classifier:
         config.num_labels = 1
-    auto = (
-        transformers.AutoModelForSequenceClassification
-        if source.is_classifier
-        else transformers.AutoModelForCausalLM
-    )
+    auto = auto_class("classifier" if source.is_classifier else "lm")
     with torch.device("meta"):
         empty = auto.from_config(config, trust_remote_code=False)
     # Some routers and norms stay in fp32 when transformers loads a model in 16 bits.
@@ -100,19 +97,17 @@ def _from_shards(source: StoredModel, folder: Path, dtype: str, options: dict[st
     return model
 
 
-def _from_folder(name: str, dtype: str, head: Head, merged: bool, options: dict[str, Any]) -> Any:
+def _from_folder(name: str, dtype: str, head: LoadAs, merged: bool, options: dict[str, Any]) -> Any:
     for folder in {name, base_of(name)}:
         refuse_damaged(Path(folder))
     if merged or not adapter_config(name):
         return load_model(name, dtype, head, **options)
-    from workbench.nn.lora import with_saved_adapter
-
     return with_saved_adapter(load_base(name, dtype, head, **options), name).get_base_model()
 
 
 def load(source: StoredModel, dtype: str, merged: bool = True, **options: Any) -> Any:
     """On the CPU. An adapter that is not merged stays beside its base, as in training."""
-    head: Head = "classifier" if source.is_classifier else "lm"
+    head: LoadAs = "classifier" if source.is_classifier else "lm"
     with explaining("load it", source.name):
         if source.checkpoint is None:
             model = _from_folder(source.model, dtype, head, merged, options)

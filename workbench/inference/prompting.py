@@ -4,10 +4,11 @@ from contextlib import suppress
 from typing import Any
 
 from workbench.data.template import Template
-from workbench.data.tokenizer import load_tokenizer, opening_ids, own_tokenizer
+from workbench.data.tokenizer import load_tokenizer, own_tokenizer
 from workbench.data.turns import Message
 from workbench.errors import WorkbenchError
 from workbench.inference.stored_model import StoredModel
+from workbench.nn.prompts import chat_prompt, text_prompt
 
 
 class Prompting:
@@ -17,14 +18,13 @@ class Prompting:
         dataset = source.dataset
         if dataset:
             is_text = all(store.facts["kind"] == "text" for store in dataset.stores)
-        elif source.objective:
-            is_text = source.objective == "pretrain"
+        elif source.spec:
+            is_text = source.spec.data_kind == "text"
         else:
             is_text = not self.tokenizer.chat_template
         self.is_text = plain or is_text
         """Whether it continues plain text, and holds no conversation."""
         self._learnt_stops = dataset.stop_token_ids if dataset else []
-        self._opening = opening_ids(self.tokenizer)
 
     def stops(self) -> list[int]:
         if self._learnt_stops:
@@ -38,14 +38,9 @@ class Prompting:
     def ids(self, messages: list[Message]) -> list[int]:
         """What an example with these turns would begin with."""
         if self.is_text:
-            ids = self._encode(messages[-1]["content"])
-            return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+            return text_prompt(self.tokenizer, messages[-1]["content"])
         try:
-            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            return chat_prompt(self.tokenizer, messages)
         except Exception as error:  # a template can raise anything
             fix = "Leave out --system, or try --plain."
             raise WorkbenchError(f"the chat template fails: {str(error)[:200]}", fix=fix) from None
-        return self._encode(text)
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids

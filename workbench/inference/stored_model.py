@@ -20,6 +20,7 @@ from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.recorded import as_trained, starting_model
 from workbench.models.weights import find_weights, weights_of_run
+from workbench.objectives import ObjectiveSpec
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 from workbench.tensors.shards import WEIGHT_FILES
@@ -40,12 +41,16 @@ class StoredModel:
     findings: list[Finding] = field(default_factory=list)
 
     @property
-    def objective(self) -> str | None:
-        return self.project.settings.objective if self.job else None
+    def spec(self) -> ObjectiveSpec | None:
+        """The objective that it was trained with, if wb trained it."""
+        return self.project.settings.spec if self.job else None
 
     @cached_property
     def is_classifier(self) -> bool:
-        return self.objective == "reward" if self.job else is_classifier(self.project, self.model)
+        """Whether it scores text, as a reward model does, instead of writing it."""
+        if self.spec:
+            return self.spec.head == "score"
+        return is_classifier(self.project, self.model)
 
     @cached_property
     def dataset(self) -> Dataset | None:

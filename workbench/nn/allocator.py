@@ -1,26 +1,40 @@
-"""glibc's allocator, told when to hand freed tensors back to the system and when to keep them."""
+"""Tells glibc's allocator when to give the memory of freed CPU tensors back to the system.
+
+With another C library, these functions do nothing.
+"""
 
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# The parameter numbers of mallopt(3).
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
 
 
 @contextmanager
 def releasing_freed_memory() -> Iterator[None]:
-    """Otherwise each layer that ZeRO-3 makes and then shards leaves a hole, and they add up to the model."""
+    """Within this context, give every freed block of 1 MiB or more back to the system at once.
+
+    ZeRO-3 builds each layer at full size and then keeps one shard of it. The freed rest would stay in the
+    heap as a hole, and the holes add up to the size of the model.
+    """
     _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     try:
         yield
     finally:
-        # The values that glibc would have grown to by itself.
+        # Setting a threshold turns off glibc's own tuning, so set the values that it would have reached.
         _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def keep_freed_memory() -> None:
-    """For steps on a CPU. Each would otherwise spend a tenth of its time having the same pages zeroed."""
+    """From now on, keep freed memory in the process for reuse.
+
+    Otherwise a training step on a CPU spends a tenth of its time waiting for the kernel to zero the pages
+    that the previous step gave back.
+    """
     _mallopt(_M_MMAP_MAX, 0)
     _mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,4 +1,8 @@
-"""Causal attention within each of several examples that lie end to end, with no mask."""
+"""Attention for packed micro-batches, in which several sequences lie end to end in one row.
+
+Each sequence attends causally to itself alone, and no attention mask is built. Importing this module
+registers the implementation with transformers.
+"""
 
 from typing import Any
 
@@ -8,10 +12,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 PACKED = "packed"
-"""As `attn_implementation`. Inputs that are not packed get transformers' own sdpa."""
+"""The value for `attn_implementation`. Inputs that are not packed still get transformers' own SDPA."""
 
 
-def _has_flash(query: torch.Tensor, dropout: float) -> bool:
+def _can_use_flash(query: torch.Tensor, dropout: float) -> bool:
+    """FlashAttention needs an Ampere or newer GPU, 16 bits, and a head size that is a multiple of 8."""
     return (
         query.is_cuda
         and query.element_size() == 2
@@ -24,11 +29,14 @@ def _has_flash(query: torch.Tensor, dropout: float) -> bool:
 def _flash(
     states: list[torch.Tensor], bounds: torch.Tensor, longest: int, scale: float | None
 ) -> torch.Tensor:
+    """Attend in one variable-length kernel. `states` are the query, key and value."""
     from torch.nn.attention.varlen import varlen_attn
 
+    # From [1, heads, tokens, size] to [tokens, heads, size].
     query, key, value = (state[0].transpose(0, 1) for state in states)
+    # Under grouped-query attention, several query heads share each key and value head.
     key, value = (state.repeat_interleave(query.shape[1] // state.shape[1], 1) for state in (key, value))
-    causal = (-1, 0)
+    causal = (-1, 0)  # any number of tokens to the left, and none to the right
     output: Any = varlen_attn(
         query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=causal
     )
@@ -45,16 +53,24 @@ def _attend(
     packed_bounds: Any = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """transformers calls this in every layer. `batches.collate` supplies the two `packed_` arguments."""
     if packed_lengths is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    if _has_flash(query, options.get("dropout", 0.0)):
+    if _can_use_flash(query, options.get("dropout", 0.0)):
         return _flash([query, key, value], packed_bounds, max(packed_lengths), options.get("scaling")), None
-    examples = zip(*(state.split(packed_lengths, 2) for state in (query, key, value)), strict=True)
-    return torch.cat([sdpa_attention_forward(module, *own, None, **options)[0] for own in examples], 1), None
+    queries, keys, values = (state.split(packed_lengths, 2) for state in (query, key, value))
+    outputs = [
+        sdpa_attention_forward(module, *sequence, None, **options)[0]
+        for sequence in zip(queries, keys, values, strict=True)
+    ]
+    return torch.cat(outputs, 1), None
 
 
 def _mask(*arguments: Any, attention_mask: torch.Tensor | None = None, **options: Any) -> Any:
-    return None if attention_mask is None else sdpa_mask(*arguments, attention_mask=attention_mask, **options)
+    """Build a mask only for padded inputs."""
+    if attention_mask is None:
+        return None
+    return sdpa_mask(*arguments, attention_mask=attention_mask, **options)
 
 
 AttentionInterface.register(PACKED, _attend)

@@ -1,4 +1,9 @@
-"""A step's examples as forward passes. Every rank works out the same split, so they need not talk."""
+"""Splits a step's examples into micro-batches, and turns each micro-batch into a model's inputs.
+
+An example is one token sequence, or two if it is a preference pair. A micro-batch is either packed (its
+sequences lie end to end in one row) or padded (one row each). Every rank works out the same split from the
+same examples, so the ranks need not communicate.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,123 +16,157 @@ import torch
 from workbench.data.dataset import IGNORED, Example
 from workbench.ds.plan import Plan
 
-# Splitting off a shorter example costs one more pass; keeping it costs its padding.
-MOST_PADDING = {"cpu": 32, "cuda": 512}
+MAX_PADDING = {"cpu": 32, "cuda": 512}
+"""By device: the most padding tokens for one example. Beyond it, another micro-batch costs less."""
+
 _FILLER = Example(np.zeros(2, np.int64), np.full(2, IGNORED), "", 0)
+"""What a rank runs when it has no example left: two tokens outside the loss mask."""
 
 
-def sides(example: Example) -> list[Example]:
-    return [example, example.rejected] if example.rejected else [example]
+def sequences_of(example: Example) -> list[Example]:
+    """Return the example itself, followed by its rejected side if it is a preference pair."""
+    if example.rejected:
+        return [example, example.rejected]
+    return [example]
 
 
 def count_tokens(examples: Sequence[Example]) -> int:
-    return sum(len(side.input_ids) for example in examples for side in sides(example))
+    """Count the input tokens, on both sides of each pair."""
+    return sum(len(sequence.input_ids) for example in examples for sequence in sequences_of(example))
 
 
 def count_labels(examples: Sequence[Example]) -> int:
+    """Count the tokens in the loss mask. A sequence's first token never counts, since nothing predicts it."""
     return sum(int((example.labels[1:] != IGNORED).sum()) for example in examples)
 
 
-def _deal(indices: list[int], sizes: list[int], count: int, most: float = math.inf) -> list[list[int]]:
-    """Each to the lightest of `count` groups, or to a new one if that would then exceed `most`."""
-    groups, loads = [list[int]() for _ in range(count)], [0] * count
+def _balance(
+    indices: list[int], sizes: list[int], group_count: int, max_load: float = math.inf
+) -> list[list[int]]:
+    """Put each index into the lightest group, or into a new one if the lightest would exceed `max_load`."""
+    groups: list[list[int]] = [[] for _ in range(group_count)]
+    loads = [0] * group_count
     for index in indices:
-        lightest = loads.index(min(loads))
-        if loads[lightest] and loads[lightest] + sizes[index] > most:
-            lightest, groups, loads = len(groups), [*groups, []], [*loads, 0]
-        groups[lightest].append(index)
-        loads[lightest] += sizes[index]
+        target = loads.index(min(loads))
+        if loads[target] and loads[target] + sizes[index] > max_load:
+            target = len(groups)
+            groups.append([])
+            loads.append(0)
+        groups[target].append(index)
+        loads[target] += sizes[index]
     return groups
 
 
-def _fits_padded(group: list[Example], plan: Plan) -> bool:
+def _fit_together(examples: list[Example], plan: Plan) -> bool:
+    """Whether these examples may share a micro-batch, by the number of examples or of padded tokens."""
     if plan.pass_tokens is None:
-        return len(group) <= plan.micro_batch_size
-    longest = [max(len(side.input_ids) for side in sides(example)) for example in group]
-    rows = sum(len(sides(example)) for example in group)
-    return (
-        max(longest) * rows <= plan.pass_tokens and max(longest) - min(longest) <= MOST_PADDING[plan.device]
-    )
+        return len(examples) <= plan.micro_batch_size
+    lengths = [max(len(sequence.input_ids) for sequence in sequences_of(example)) for example in examples]
+    rows = sum(len(sequences_of(example)) for example in examples)
+    return max(lengths) * rows <= plan.pass_tokens and max(lengths) - min(lengths) <= MAX_PADDING[plan.device]
 
 
 def split_micro_batches(examples: Sequence[Example], plan: Plan, rank: int, packed: bool) -> list[list[int]]:
-    """This rank's passes, as indices. All ranks get the same number, as ZeRO needs; some may be empty."""
+    """Return this rank's micro-batches, each as indices into `examples`.
+
+    ZeRO needs every rank to run the same number of micro-batches, so some may be empty.
+    """
     sizes = [count_tokens([example]) for example in examples]
 
-    def passes_of(own: list[int]) -> list[list[int]]:
-        if packed and plan.pass_tokens:  # of even size: a small pass is slow, and a full one takes memory
-            fewest = math.ceil(sum(sizes[index] for index in own) / plan.pass_tokens)
-            return list(filter(None, _deal(own, sizes, fewest, plan.pass_tokens)))
+    def split(indices: list[int]) -> list[list[int]]:
+        if packed and plan.pass_tokens:
+            # Even sizes are best: a small micro-batch is slow, and a full one takes the most memory.
+            fewest = math.ceil(sum(sizes[index] for index in indices) / plan.pass_tokens)
+            return [group for group in _balance(indices, sizes, fewest, plan.pass_tokens) if group]
         groups: list[list[int]] = []
-        for index in own:
-            if groups and _fits_padded([examples[member] for member in (*groups[-1], index)], plan):
+        for index in indices:
+            if groups and _fit_together([examples[member] for member in (*groups[-1], index)], plan):
                 groups[-1].append(index)
             else:
                 groups.append([index])
         return groups
 
     longest_first = sorted(range(len(examples)), key=lambda index: -sizes[index])
-    passes = [passes_of(own) for own in _deal(longest_first, sizes, plan.world_size)]
-    return passes[rank] + [[] for _ in range(max(map(len, passes)) - len(passes[rank]))]
+    by_rank = [split(indices) for indices in _balance(longest_first, sizes, plan.world_size)]
+    missing = max(map(len, by_rank)) - len(by_rank[rank])
+    return by_rank[rank] + [[] for _ in range(missing)]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Places are indices into the flattened input. They come from lengths, never from a pad id."""
+    """The inputs of one forward pass, and where to read its outputs.
+
+    A position is an index into the flattened input. Positions are worked out from the sequences' lengths
+    and never from a pad token's id, which real text may contain.
+    """
 
     inputs: dict[str, Any]
-    predicting: torch.Tensor
-    """The places whose next token has a label."""
+    """The keyword arguments for the model."""
+    loss_positions: torch.Tensor
+    """The positions whose next token is in the loss mask."""
     targets: torch.Tensor
-    counts: list[int]
-    """How many of those each sequence has."""
-    last: torch.Tensor
-    """The place of each sequence's last token."""
+    """The next token at each of those positions."""
+    label_counts: list[int]
+    """How many of those positions each sequence has."""
+    last_positions: torch.Tensor
+    """The position of each sequence's last token."""
 
     @property
     def is_packed(self) -> bool:
+        """Whether the sequences lie end to end in one row."""
         return "packed_lengths" in self.inputs
 
-    def sums(self, per_token: torch.Tensor) -> torch.Tensor:
-        """For each sequence, in float64."""
-        wide = per_token.double()
-        return torch.stack([part.sum() for part in wide.split(self.counts)]) if self.counts else wide
+    def sequence_sums(self, per_token: torch.Tensor) -> torch.Tensor:
+        """Add up, for each sequence and in float64, values that belong to the `loss_positions`."""
+        values = per_token.double()
+        if not self.label_counts:
+            return values  # empty, but still in the graph, so that this rank has a backward pass to run
+        return torch.stack([part.sum() for part in values.split(self.label_counts)])
 
 
 def collate(examples: Sequence[Example], device: torch.device, packed: bool = False) -> MicroBatch:
-    """A pair is two sequences, the chosen one first. With no examples, two tokens with no loss.
+    """Make a micro-batch on `device`. A pair becomes two sequences, the chosen one first.
 
-    Padding goes on the right, so no position has only padding to attend to.
+    With no examples, the inputs are a filler and the outputs are empty. Padding goes on the right, so that
+    no position has only padding to attend to, which would give NaN.
     """
-    real = [side for example in examples for side in sides(example)]
+    real = [sequence for example in examples for sequence in sequences_of(example)]
     sequences = real or [_FILLER]
     lengths = np.array([len(sequence.input_ids) for sequence in sequences])
     ids = np.concatenate([sequence.input_ids for sequence in sequences])
-    mask = np.arange(lengths.max()) < lengths[:, None]
+    is_token = np.arange(lengths.max()) < lengths[:, None]
 
-    def tensor(array: np.ndarray) -> torch.Tensor:
+    def on_device(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(device, non_blocking=True)
 
     inputs: dict[str, Any]
     if packed:
         starts = lengths.cumsum() - lengths
+        _, position_ids = is_token.nonzero()  # they count from 0 in each sequence
         inputs = {
-            "input_ids": tensor(ids[None]),
-            "position_ids": tensor(mask.nonzero()[1][None].copy()),
-            # It is never read. Without a finished mask transformers waits on the device to see if one is due.
+            "input_ids": on_device(ids[None]),
+            "position_ids": on_device(position_ids[None].copy()),
+            # Nothing reads this mask. Without a 4-D one, transformers would inspect the position ids to
+            # decide whether to build one, and that makes the host wait for the GPU.
             "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device),
             "packed_lengths": lengths.tolist(),
-            "packed_bounds": tensor(np.append(starts, len(ids)).astype(np.int32)),
+            "packed_bounds": on_device(np.append(starts, len(ids)).astype(np.int32)),
         }
     else:
-        starts, padded = np.arange(len(lengths)) * lengths.max(), np.zeros(mask.shape, np.int64)
-        padded[mask] = ids
-        inputs = {"input_ids": tensor(padded), "attention_mask": tensor(mask)}
-    places = [np.flatnonzero(sequence.labels[1:] != IGNORED) for sequence in sequences]
+        starts = np.arange(len(lengths)) * lengths.max()
+        padded = np.zeros(is_token.shape, np.int64)
+        padded[is_token] = ids
+        inputs = {"input_ids": on_device(padded), "attention_mask": on_device(is_token)}
+
+    loss_positions, targets = [], []
+    for sequence, start in zip(sequences, starts, strict=True):
+        offsets = np.flatnonzero(sequence.labels[1:] != IGNORED)
+        loss_positions.append(start + offsets)
+        targets.append(sequence.labels[offsets + 1])
     return MicroBatch(
-        inputs,
-        tensor(np.concatenate([own + start for own, start in zip(places, starts, strict=True)])),
-        tensor(np.concatenate([s.labels[own + 1] for own, s in zip(places, sequences, strict=True)])),
-        [len(own) for own in places[: len(real)]],
-        tensor((starts + lengths - 1)[: len(real)]),
+        inputs=inputs,
+        loss_positions=on_device(np.concatenate(loss_positions)),
+        targets=on_device(np.concatenate(targets)),
+        label_counts=[len(labels) for labels in targets[: len(real)]],
+        last_positions=on_device((starts + lengths - 1)[: len(real)]),
     )

@@ -1,6 +1,8 @@
-"""The record of a step whose loss or gradient was not finite, which `wb doctor` replays."""
+"""The record of the non-finite step that ended a run. The worker writes it, and `wb doctor` replays it."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,34 +10,65 @@ import numpy as np
 from workbench.data.dataset import Example
 from workbench.runs.layout import Run, read_json
 
-
-def _described(example: Example) -> dict[str, Any]:
-    tokens = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-    rejected = {"rejected": _described(example.rejected)} if example.rejected else {}
-    return tokens | {"file": example.file, "line": example.line} | rejected
+FILE_NAME = "step.json"
 
 
-def _example(described: dict[str, Any]) -> Example:
-    ids, labels = np.array([described["input_ids"], described["labels"]], np.int64)
-    rejected = _example(described["rejected"]) if "rejected" in described else None
-    return Example(ids, labels, str(described["file"]), int(described["line"]), rejected=rejected)
+def step_seed(run_seed: int, step: int, rank: int) -> int:
+    """Return torch's seed for one rank's step. A resume or a replay thus gets the same dropout masks."""
+    return int(np.random.SeedSequence([run_seed, step, rank]).generate_state(1)[0])
+
+
+def _example_to_json(example: Example) -> dict[str, Any]:
+    stored = {
+        "input_ids": example.input_ids.tolist(),
+        "labels": example.labels.tolist(),
+        "file": example.file,
+        "line": example.line,
+    }
+    if example.rejected:
+        stored["rejected"] = _example_to_json(example.rejected)
+    return stored
+
+
+def _example_from_json(stored: dict[str, Any]) -> Example:
+    ids, labels = np.array([stored["input_ids"], stored["labels"]], np.int64)
+    rejected = _example_from_json(stored["rejected"]) if "rejected" in stored else None
+    return Example(ids, labels, str(stored["file"]), int(stored["line"]), rejected=rejected)
 
 
 @dataclass(frozen=True)
 class FailedStep:
+    """All that it takes, besides the weights, to run a step again."""
+
     step: int
     seed: int
+    """The run's seed."""
     loss_scale: float | None
+    """fp16's loss scale at that step. None in other dtypes."""
     examples: list[Example]
+    """The step's examples on all ranks."""
 
-    def torch_seed(self, rank: int) -> int:
-        return int(np.random.SeedSequence([self.seed, self.step, rank]).generate_state(1)[0])
+    def write(self, folder: Path, objective: str, attempt: int) -> None:
+        """Write the record into `folder`, with the number of the attempt that failed."""
+        stored = {
+            "step": self.step,
+            "seed": self.seed,
+            "loss_scale": self.loss_scale,
+            "objective": objective,
+            "attempt": attempt,
+            "examples": [_example_to_json(example) for example in self.examples],
+        }
+        (folder / FILE_NAME).write_text(json.dumps(stored))
 
     @classmethod
     def read(cls, run: Run) -> "FailedStep":
-        def convert(kept: dict[str, Any]) -> FailedStep:
-            first, *others = map(_example, kept["examples"])
-            scale = kept["loss_scale"] and float(kept["loss_scale"])
-            return cls(int(kept["step"]), int(kept["seed"]), scale, [first, *others])
+        """Read the record in the run's replay folder. A damaged one raises a `WorkbenchError`."""
 
-        return read_json(run.replay / "step.json", convert)
+        def convert(stored: dict[str, Any]) -> FailedStep:
+            examples = [_example_from_json(example) for example in stored["examples"]]
+            if not examples:
+                raise ValueError("a step has at least one example")
+            loss_scale = None if stored["loss_scale"] is None else float(stored["loss_scale"])
+            return cls(int(stored["step"]), int(stored["seed"]), loss_scale, examples)
+
+        return read_json(run.replay / FILE_NAME, convert)

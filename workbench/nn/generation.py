@@ -1,4 +1,8 @@
-"""Answers drawn from a model's own distribution. Its generation_config has no say."""
+"""Samples completions from a model's own next-token distribution.
+
+The model's generation_config is ignored. With its top-k or repetition penalty, the completions would not be
+samples of the policy whose log-probabilities are then trained.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -8,32 +12,54 @@ from typing import Any
 import numpy as np
 import torch
 
+_NOT_FINITE = -1
+"""Takes the place of a token where the logits hold NaN or infinity."""
+
 
 @dataclass
 class Completion:
+    """A prompt and, once `sample` has run, the tokens that follow it."""
+
     prompt: np.ndarray
-    most_tokens: int
+    max_tokens: int
     random: np.random.RandomState | None = None
-    """Its own, so that it does not depend on the batch or the ranks. None: the likeliest token."""
+    """Its own generator, so that it does not depend on the batch or the ranks. None: greedy decoding."""
     tokens: list[int] = field(default_factory=list)
-    """With the stop token, if it came."""
+    """The sampled tokens, with the stop token if one came."""
     stopped: bool = False
+    """Whether it ended with a stop token."""
     is_finite: bool = True
+    """False if it ended because the logits were not finite. Its last token is then a placeholder."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether sampling has ended, for any reason."""
+        return self.stopped or not self.is_finite or len(self.tokens) >= self.max_tokens
+
+    @property
+    def text_tokens(self) -> list[int]:
+        """The tokens to decode: all but a final stop token or placeholder."""
+        if self.stopped or not self.is_finite:
+            return self.tokens[:-1]
+        return self.tokens
 
 
-def _choose(logits: torch.Tensor, answers: Sequence[Completion], temperature: float) -> list[int]:
-    """-1 where the logits are not finite."""
-    if answers[0].random is None:
-        chosen = logits.argmax(-1)
+def _next_tokens(logits: torch.Tensor, completions: Sequence[Completion], temperature: float) -> list[int]:
+    """Pick one token for each completion, from its row of `logits`."""
+    generators = [completion.random for completion in completions if completion.random]
+    if generators:
+        # Inverse transform sampling: take the first token whose cumulative probability exceeds a uniform
+        # number. The sum is in float64, since in fp32 rare tokens late in the vocabulary would add nothing.
+        cumulative = (logits.float() / temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
+        uniform = cumulative.new_tensor([[generator.random_sample()] for generator in generators])
+        tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)[:, 0]
     else:
-        # Summed in float64: in fp32 the rare tokens late in the vocabulary would add nothing.
-        below = (logits.float() / temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
-        draws = below.new_tensor([[answer.random.random_sample()] for answer in answers if answer.random])
-        chosen = torch.searchsorted(below, draws * below[:, -1:], right=True)[:, 0]
-    return chosen.where(logits.amax(-1).isfinite(), -1).tolist()
+        tokens = logits.argmax(-1)
+    return tokens.where(logits.amax(-1).isfinite(), _NOT_FINITE).tolist()
 
 
 def _left_padded(prompts: Sequence[np.ndarray], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the ids and the attention mask, with every prompt ending in the last column."""
     lengths = np.array([len(prompt) for prompt in prompts])
     mask = np.arange(lengths.max())[::-1] < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
@@ -41,59 +67,75 @@ def _left_padded(prompts: Sequence[np.ndarray], device: torch.device) -> tuple[t
     return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device)
 
 
+class _CachedForward:
+    """Calls a model for its next-token logits, with whichever arguments that model accepts."""
+
+    def __init__(self, model: Any, run: Callable[[Callable[[], Any]], Any]) -> None:
+        self.model = model
+        self.run = run
+        self.accepted = inspect.signature(model.forward).parameters
+        # The name differs between versions of transformers.
+        self.cache_name = "cache" if "cache" in self.accepted else "past_key_values"
+
+    def __call__(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        """Return the logits after each row, and the KV cache. With a cache, only the last column is new."""
+        new = slice(None) if cache is None else slice(-1, None)
+        inputs: dict[str, Any] = {"input_ids": ids[:, new], "attention_mask": mask, "use_cache": True}
+        if "position_ids" in self.accepted:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
+        if "logits_to_keep" in self.accepted:
+            inputs["logits_to_keep"] = 1
+        if getattr(self.model.config, "output_router_logits", False):
+            inputs["output_router_logits"] = False  # a mixture of experts' router loss fails with a cache
+        if cache is not None:
+            inputs[self.cache_name] = cache
+        output = self.run(lambda: self.model.forward(**inputs))
+        return output.logits[:, -1], output.get(self.cache_name)
+
+
 @torch.no_grad()
 def sample(
     model: Any,
-    answers: Sequence[Completion],
+    completions: Sequence[Completion],
     stop_token_ids: Collection[int],
     device: torch.device,
     temperature: float = 1.0,
     run: Callable[[Callable[[], Any]], Any] = lambda compute: compute(),
-    anyone: Callable[[bool], bool] = bool,
+    on_any_rank: Callable[[bool], bool] = bool,
 ) -> None:
-    """Fills in the answers. Equal prompts are read once, and a finished answer costs nothing more.
+    """Fill in the tokens of `completions`, which must be all greedy or all random.
 
-    Under ZeRO-3 every pass needs all ranks, so each goes on while `anyone` has an answer to finish.
+    Equal prompts are read once, and a finished completion leaves the batch.
+
+    The last two arguments are for DeepSpeed. `run` carries out a forward pass inside the engine.
+    `on_any_rank` is told whether this rank has an unfinished completion, and says whether any rank has.
+    Under ZeRO-3 every forward pass needs all ranks, so a rank that is done keeps running dummy ones.
     """
-    accepted = inspect.signature(model.forward).parameters
-    cache_name = "cache" if "cache" in accepted else "past_key_values"  # transformers renamed it
-    # A mixture of experts' router loss fails on a cached pass.
-    fixed = {"output_router_logits": False} if getattr(model.config, "output_router_logits", False) else {}
-
-    def forward(ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
-        new = slice(None) if cache is None else slice(-1, None)
-        optional: dict[str, Any] = {
-            "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new],
-            "logits_to_keep": 1,
-        }
-        inputs = {name: value for name, value in optional.items() if name in accepted}
-        inputs |= {"input_ids": ids[:, new], "attention_mask": mask, "use_cache": True}
-        output = run(
-            lambda: model.forward(**inputs, **fixed, **({} if cache is None else {cache_name: cache}))
-        )
-        return output.logits[:, -1], output.get(cache_name)
-
-    active = list(answers)
-    prompts = {answer.prompt.tobytes(): answer.prompt for answer in active}
-    row_of = {key: row for row, key in enumerate(prompts)}
-    rows, cache = [row_of[answer.prompt.tobytes()] for answer in active], None
+    forward = _CachedForward(model, run)
+    active = list(completions)
+    prompts = {completion.prompt.tobytes(): completion.prompt for completion in active}
+    row_of_prompt = {key: row for row, key in enumerate(prompts)}
+    rows = [row_of_prompt[completion.prompt.tobytes()] for completion in active]  # of `ids`, for each active
+    cache = None
     if active:
         ids, mask = _left_padded(list(prompts.values()), device)
-    while anyone(bool(active)):
+    while on_any_rank(bool(active)):
         if not active:
             forward(*_left_padded([np.zeros(1, np.int64)], device), None)
             continue
         logits, cache = forward(ids, mask, cache)
-        for answer, token in zip(active, _choose(logits[rows], active, temperature), strict=True):
-            answer.tokens.append(max(token, 0))
-            answer.stopped, answer.is_finite = token in stop_token_ids, token >= 0
-        going = [
-            n for n, a in enumerate(active) if a.is_finite and not a.stopped and len(a.tokens) < a.most_tokens
-        ]
-        active, kept = [active[n] for n in going], [rows[n] for n in going]
-        if active:
-            if cache is not None and kept != list(range(len(ids))):
-                cache.reorder_cache(torch.tensor(kept, device=device))
-            newest = torch.tensor([answer.tokens[-1:] for answer in active], device=device)
-            ids, mask = torch.cat([ids[kept], newest], 1), torch.cat([mask[kept], newest >= 0], 1)
-            rows = list(range(len(active)))
+        for completion, token in zip(active, _next_tokens(logits[rows], active, temperature), strict=True):
+            completion.is_finite = token != _NOT_FINITE
+            completion.stopped = token in stop_token_ids
+            completion.tokens.append(token if completion.is_finite else 0)
+        kept_rows = [row for row, completion in zip(rows, active, strict=True) if not completion.is_done]
+        active = [completion for completion in active if not completion.is_done]
+        if not active:
+            continue
+        # This drops the finished rows. After the first token it also copies each shared prompt's row.
+        if cache is not None and kept_rows != list(range(len(ids))):
+            cache.reorder_cache(torch.tensor(kept_rows, device=device))
+        newest = torch.tensor([completion.tokens[-1:] for completion in active], device=device)
+        ids = torch.cat([ids[kept_rows], newest], 1)
+        mask = torch.cat([mask[kept_rows], torch.ones_like(newest, dtype=torch.bool)], 1)
+        rows = list(range(len(active)))

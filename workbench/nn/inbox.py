@@ -1,4 +1,7 @@
-"""The requests left for a run, as every rank must see them at the same step."""
+"""Reads the requests that `wb runs` and the dashboard leave in a run's folder, for all ranks at once.
+
+Only rank 0 reads the files. It broadcasts what it found, so every rank acts at the same step.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,43 +16,53 @@ from workbench.runs.layout import Attempt
 
 
 @dataclass(frozen=True)
-class Asked:
+class PendingRequests:
+    """What has been requested and not yet done."""
+
     stop: bool
+    """Save a checkpoint and stop."""
     kill: bool
+    """Stop without saving."""
     save: bool
     eval: bool
     lr: float | None
+    """The new learning rate, if one was requested."""
 
 
 class Inbox:
+    """The requests to one attempt of a run. Each stays pending until `done` is called for its action."""
+
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self._waiting: list[dict[str, Any]] = []  # on rank 0
+        self._pending: list[dict[str, Any]] = []  # empty except on rank 0
 
-    def poll(self) -> Asked:
-        """What is asked and not yet done. Called on every rank: one broadcast of five numbers."""
-        rank, world = rank_and_world()
+    def poll(self) -> PendingRequests:
+        """Look for new requests. Call it on every rank: it broadcasts five numbers."""
+        rank, world_size = rank_and_world()
         numbers = [0.0] * 5
         if rank == 0:
-            self._waiting += requests.take(self.attempt)
-            newest = {request["action"]: request["value"] for request in self._waiting}
-            flags = [
-                *(self.attempt.request(what).exists() for what in ("stop", "kill")),
+            self._pending += requests.take(self.attempt)
+            newest = {request["action"]: request["value"] for request in self._pending}
+            numbers = [
+                self.attempt.request("stop").exists(),
+                self.attempt.request("kill").exists(),
                 "save" in newest,
                 "eval" in newest,
+                newest.get("set-lr", math.nan),
             ]
-            numbers = [*flags, newest.get("set-lr", math.nan)]
-        if world > 1:
+        if world_size > 1:
             message = torch.tensor(numbers, dtype=torch.float64, device=exchange_device())
             dist.broadcast(message, 0)
             numbers = message.tolist()
         stop, kill, save, evaluate, lr = numbers
-        return Asked(bool(stop), bool(kill), bool(save), bool(evaluate), None if math.isnan(lr) else lr)
+        return PendingRequests(
+            bool(stop), bool(kill), bool(save), bool(evaluate), None if math.isnan(lr) else lr
+        )
 
     def done(self, action: str) -> list[dict[str, Any]]:
-        """The requests that this answers, for the record."""
+        """Mark the pending requests for `action` as served, and return them for the run's records."""
         if action == "stop":
             return [{"id": "stop", "action": action}]
-        answered = [request for request in self._waiting if request["action"] == action]
-        self._waiting = [request for request in self._waiting if request["action"] != action]
-        return answered
+        served = [request for request in self._pending if request["action"] == action]
+        self._pending = [request for request in self._pending if request["action"] != action]
+        return served

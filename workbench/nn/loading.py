@@ -1,63 +1,66 @@
-"""Loading a Hugging Face model or a PEFT adapter. Nothing here needs DeepSpeed."""
+"""Loads a Hugging Face model or a PEFT adapter, and refuses one whose weights would partly be random.
+
+`name` is always a Hub name or a folder. If it is an adapter, its base model is found from its config.
+"""
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
 
 from workbench.config.schema import Settings, Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapter_config, base_of
+from workbench.nn import lora
 from workbench.nn.attention import PACKED
 
-Head = Literal["lm", "score", "classifier"]
-"""score: one number from a decoder, with a new head if it has none. classifier: as it was trained."""
+LoadAs = Literal["lm", "score", "classifier"]
+"""The head to load a model with.
+
+`lm`: next-token logits. `score`: one number from a decoder, with a new head if the model has none.
+`classifier`: the head that it was trained with, on a decoder or an encoder.
+"""
 
 
 def torch_dtype(dtype: str) -> torch.dtype:
+    """Return the torch dtype for a name such as `bf16`."""
     return getattr(torch, DTYPES[dtype].torch_name)
 
 
 def read_config(name: str) -> Any:
+    """Return the transformers config of a model, or of an adapter's base."""
     return transformers.AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
 
 
 def dropout_rates(config: Any) -> Iterator[tuple[Any, str, float]]:
-    for name, value in vars(config).items():
+    """Yield every dropout rate of a config and its nested configs, as (that config, key, rate)."""
+    for key, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
             yield from dropout_rates(value)
-        elif re.search("dropout|pdrop", name) and type(value) in (int, float):
-            yield config, name, value
+        elif re.search("dropout|pdrop", key) and type(value) in (int, float):
+            yield config, key, value
 
 
 def is_causal(config: Any) -> bool:
-    # transformers loads BERT and its kin as "causal" models, in which every token sees the answer.
-    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    sees_ahead = config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False))
+    """Whether the config is of a decoder-only model, in which no token sees those after it."""
+    # transformers also loads BERT and its kin as causal models, though their attention goes both ways.
+    is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    sees_ahead = config.is_encoder_decoder or (is_masked_lm and not getattr(config, "is_decoder", False))
     return not sees_ahead and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def attention_for(train: Train, is_packed: bool) -> str | None:
-    """As `attn_implementation`."""
-    return PACKED if is_packed else None if train.attention == "auto" else train.attention
+    """Return the `attn_implementation` to load a model with. None leaves the choice to transformers."""
+    if is_packed:
+        return PACKED
+    return None if train.attention == "auto" else train.attention
 
 
-def adaptable_layers(model: Any) -> dict[str, Any]:
-    """Not the head: it and the embeddings are often one matrix, into which two adapters cannot be merged."""
-    head = model.get_output_embeddings() or getattr(model, "score", None)
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if layer is not head and isinstance(layer, torch.nn.Linear | Conv1D)
-    }
-
-
-def _refuse_unfit(config: Any, name: str, head: Head) -> None:
+def _refuse_unfit(config: Any, name: str, head: LoadAs) -> None:
     if head != "classifier" and not is_causal(config):
         raise WorkbenchError(
             f"{config.model_type} is not a causal language model",
@@ -69,28 +72,74 @@ def _refuse_unfit(config: Any, name: str, head: Head) -> None:
         raise WorkbenchError(message, where=name, fix="Use another model, such as a Llama, Qwen or GPT-2.")
 
 
-def _kind_of(key: str) -> str:
-    """A weight's name from its layer's number on, less that number."""
+def _needs_new_head(config: Any, name: str, head: LoadAs) -> bool:
+    """Whether the stored weights lack the scoring head that the model is loaded with."""
+    if head == "lm" or any(kind.endswith("ForSequenceClassification") for kind in config.architectures or []):
+        return False
+    # A classifier that is an adapter on a language model keeps its head in the adapter.
+    return head == "score" or bool(adapter_config(name))
+
+
+def _without_layer_number(key: str) -> str:
+    """`model.layers.7.mlp.up_proj.weight` becomes `*.mlp.up_proj.weight`."""
     return re.sub(r"^.*?\.\d+\.", "*.", key)
 
 
-def load_base(name: str, dtype: str, head: Head = "lm", dropout: float | None = None, **options: Any) -> Any:
-    """Without the adapter, if `name` is one. `options` go to from_pretrained."""
+def _refuse_mismatched_weights(
+    model: Any, report: dict[str, Any], name: str, head: LoadAs, has_new_head: bool
+) -> None:
+    """Raise on what from_pretrained only warns about. `report` is its `output_loading_info`."""
+    missing = sorted(key for key in report["missing_keys"] if not (has_new_head and key.startswith("score.")))
+    if missing:
+        kind = "causal language model" if head == "lm" else "classifier"
+        raise WorkbenchError(
+            f"{len(missing)} of its weights are missing and would start at random, such as {missing[0]}",
+            where=name,
+            fix=f"Use a complete checkpoint of a {kind}.",
+        )
+    layer_weights = {_without_layer_number(key) for key in model.state_dict()}
+    extra = sorted(key for key in report["unexpected_keys"] if _without_layer_number(key) in layer_weights)
+    if extra:
+        message = f"it has weights for more layers than its config.json states, such as {extra[0]}"
+        raise WorkbenchError(message, where=name, fix="Put back the config.json that belongs to them.")
+    if report["error_msgs"]:
+        raise WorkbenchError(report["error_msgs"][0], where=name, fix="Its weights and config.json disagree.")
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def auto_class(head: LoadAs) -> Any:
+    """Return the transformers class that builds a model with this head."""
+    if head == "lm":
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForSequenceClassification
+
+
+def load_base(
+    name: str, dtype: str, head: LoadAs = "lm", dropout: float | None = None, **options: Any
+) -> Any:
+    """Load a model or, if `name` is an adapter, only its base.
+
+    `dropout` replaces all of the model's dropout rates. `options` go to from_pretrained.
+    """
     config = read_config(name)
     _refuse_unfit(config, name, head)
-    is_trained_scorer = any(x.endswith("ForSequenceClassification") for x in config.architectures or [])
-    has_new_head = not is_trained_scorer and (head == "score" or (head != "lm" and adapter_config(name)))
+    has_new_head = _needs_new_head(config, name, head)
     if has_new_head:
         config.num_labels = 1
-    for holder, key, _ in list(dropout_rates(config)) if dropout is not None else []:
-        vars(holder)[key] = dropout  # setattr would refuse a float where the default is 0
-    kind = (
-        transformers.AutoModelForCausalLM if head == "lm" else transformers.AutoModelForSequenceClassification
-    )
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # it would warn of the new head
-    try:
-        model, loading = kind.from_pretrained(
+    if dropout is not None:
+        for holder, key, _ in list(dropout_rates(config)):
+            vars(holder)[key] = dropout  # setattr would refuse a float where the default is the integer 0
+    with _without_warnings():  # it would warn of the new head
+        model, report = auto_class(head).from_pretrained(
             base_of(name),
             config=config,
             dtype=torch_dtype(dtype),
@@ -98,38 +147,23 @@ def load_base(name: str, dtype: str, head: Head = "lm", dropout: float | None = 
             output_loading_info=True,
             **options,
         )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-    missing = sorted(
-        key for key in loading["missing_keys"] if not (has_new_head and key.startswith("score."))
-    )
-    if missing:
-        raise WorkbenchError(
-            f"{len(missing)} of its weights are missing and would start at random, such as {missing[0]}",
-            where=name,
-            fix=f"Use a whole checkpoint of a {'causal language model' if head == 'lm' else 'classifier'}.",
-        )
-    kinds = {_kind_of(key) for key in model.state_dict()}
-    if spare := sorted(key for key in loading["unexpected_keys"] if _kind_of(key) in kinds):
-        message = f"it has weights for more layers than its config.json states, such as {spare[0]}"
-        raise WorkbenchError(message, where=name, fix="Put back the config.json that belongs to them.")
-    if loading["error_msgs"]:
-        raise WorkbenchError(
-            loading["error_msgs"][0], where=name, fix="Its weights and config.json disagree."
-        )
-    for weight in model.score.parameters() if has_new_head else []:
-        getattr(weight, "ds_tensor", weight).data.zero_()  # the same on any ranks, and no noise to unlearn
+    _refuse_mismatched_weights(model, report, name, head, has_new_head)
+    if has_new_head:
+        # Zeros are the same on any number of ranks, and leave no noise to unlearn.
+        for weight in model.score.parameters():
+            getattr(weight, "ds_tensor", weight).data.zero_()  # `ds_tensor` is the shard under ZeRO-3
     return model
 
 
-def load_model(name: str, dtype: str, head: Head = "lm", dropout: float | None = None, **options: Any) -> Any:
-    """A plain transformers model. An adapter is merged in fp32, and the sum is rounded once."""
+def load_model(
+    name: str, dtype: str, head: LoadAs = "lm", dropout: float | None = None, **options: Any
+) -> Any:
+    """Load a plain transformers model. An adapter is merged into its base in fp32, and then rounded once."""
     if not adapter_config(name):
         return load_base(name, dtype, head, dropout, **options)
-    from workbench.nn.lora import with_saved_adapter
-
-    model = with_saved_adapter(load_base(name, "fp32", head, dropout, **options), name).merge_and_unload()
-    for weight in model.parameters():  # `to` would round the rotary frequencies too
+    base = load_base(name, "fp32", head, dropout, **options)
+    model = lora.with_saved_adapter(base, name).merge_and_unload()
+    for weight in model.parameters():  # `model.to` would also round the rotary frequencies, a buffer
         weight.data = weight.data.to(torch_dtype(dtype))
     model.config.dtype = torch_dtype(dtype)
     return model.requires_grad_().eval()
@@ -138,27 +172,32 @@ def load_model(name: str, dtype: str, head: Head = "lm", dropout: float | None =
 def load_for_run(
     name: str,
     dtype: str,
-    head: Head,
+    head: LoadAs,
     settings: Settings,
     is_packed: bool,
     has_adapter: bool,
     sharding: AbstractContextManager[None] | None = None,
     **options: Any,
 ) -> Any:
-    """As a run with these settings holds it. With `has_adapter`, inside the PEFT model that trains one."""
-    train, sharding = settings.train, sharding or nullcontext()
-    options["dropout"] = 0.0 if settings.spec.has_reference else train.dropout
-    if is_packed or head != "classifier":  # train.attention is chosen for another model
-        options["attn_implementation"] = attention_for(train, is_packed)
-    torch.manual_seed(settings.seed)
-    if not has_adapter:
-        with nullcontext() if adapter_config(name) else sharding:  # merging needs whole weights
-            return load_model(name, dtype, head, **options)
-    from workbench.nn import lora
+    """Load a model as a run with these settings holds it: with its dropout, attention and seed.
 
-    with sharding:
-        base = load_base(name, dtype, head, **options)
+    With `has_adapter`, the result is a PEFT model whose adapter is trainable. `sharding` is a context in
+    which from_pretrained shards the weights as it builds them.
+    """
+    sharding = sharding or nullcontext()
+    # With dropout, the policy would differ from its reference before it has learnt anything.
+    options["dropout"] = 0.0 if settings.spec.has_reference else settings.train.dropout
+    if is_packed or head != "classifier":  # train.attention is chosen for the policy, not for a classifier
+        options["attn_implementation"] = attention_for(settings.train, is_packed)
     torch.manual_seed(settings.seed)
-    if not adapter_config(name):
+    is_saved_adapter = bool(adapter_config(name))
+    if is_saved_adapter and not has_adapter:
+        return load_model(name, dtype, head, **options)  # merging needs the weights unsharded
+    with sharding:
+        if not has_adapter:
+            return load_model(name, dtype, head, **options)
+        base = load_base(name, dtype, head, **options)
+    torch.manual_seed(settings.seed)  # so that a new adapter does not depend on how the base was built
+    if not is_saved_adapter:
         return lora.with_new_adapter(base, settings.lora)
     return lora.with_saved_adapter(base, name, keep_reference=settings.spec.has_reference and head == "lm")

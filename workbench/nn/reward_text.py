@@ -1,4 +1,4 @@
-"""A conversation as a reward model reads it: in its own template and tokens, just as it was trained."""
+"""Turns a conversation into a reward model's input, with that model's own chat template and tokenizer."""
 
 from typing import Any
 
@@ -11,24 +11,29 @@ from workbench.models.config import model_limits
 
 
 def max_tokens_of(project: Project, model: str, tokenizer: Any) -> int:
-    return min(model_limits(project, model)[0] or 10**9, tokenizer.model_max_length)
+    """Return the longest input that both the model's position embeddings and its tokenizer allow."""
+    positions, _ = model_limits(project, model)
+    return min(positions or 10**9, tokenizer.model_max_length)
 
 
 def as_text(
-    tokenizer: Any, messages: list[Message], tools: list[Message] | None = None, gap: str = "\n\n"
+    tokenizer: Any, messages: list[Message], tools: list[Message] | None = None, separator: str = "\n\n"
 ) -> str:
-    """`gap` joins the turns where the tokenizer has no template."""
+    """Render a conversation with the chat template or, if there is none, with `separator` between turns."""
     if tokenizer.chat_template:
         return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
-    return gap.join(message["content"] for message in messages)
+    return separator.join(message["content"] for message in messages)
 
 
-def encode(tokenizer: Any, texts: list[str], most: int) -> tuple[list[Example], list[bool]]:
-    """Each text with no labels, and whether it lost its start."""
-    tokenizer.truncation_side = "left"  # the answer matters most
-    writes_own_bos = bool(tokenizer.chat_template)
-    found = tokenizer(
-        texts, add_special_tokens=not writes_own_bos, truncation=True, max_length=most
+def encode(tokenizer: Any, texts: list[str], max_tokens: int) -> tuple[list[Example], list[bool]]:
+    """Tokenize each text as an example with an empty loss mask, and say which were truncated.
+
+    A text that is too long loses its start, since the completion at its end is what is scored.
+    """
+    tokenizer.truncation_side = "left"
+    template_writes_bos = bool(tokenizer.chat_template)
+    encodings = tokenizer(
+        texts, add_special_tokens=not template_writes_bos, truncation=True, max_length=max_tokens
     ).encodings
-    examples = [Example(np.array(x.ids), np.full(len(x), IGNORED), "", 0) for x in found]
-    return examples, [bool(x.overflowing) for x in found]
+    examples = [Example(np.array(each.ids), np.full(len(each), IGNORED), "", 0) for each in encodings]
+    return examples, [bool(each.overflowing) for each in encodings]

@@ -1,4 +1,4 @@
-"""A trained model as a folder that from_pretrained loads."""
+"""Saves a trained model or adapter, with its tokenizer, as a folder that from_pretrained loads."""
 
 import copy
 import shutil
@@ -8,54 +8,74 @@ from typing import Any
 import transformers
 
 from workbench.files import atomic, sync
+from workbench.nn.lora import TRAINED_ADAPTER
 
 
 def stop_tokens(model: Any, learnt: list[int]) -> list[int]:
-    """Those that the model came with, and then the others."""
-    known = model.generation_config.eos_token_id
-    tokens = dict.fromkeys([*(known if isinstance(known, list) else [known]), *learnt])
-    return [token for token in tokens if token is not None]
+    """Return the ids of the model's own stop tokens, followed by those that it `learnt` in training."""
+    original = model.generation_config.eos_token_id
+    if not isinstance(original, list):
+        original = [original]
+    return [token for token in dict.fromkeys([*original, *learnt]) if token is not None]
 
 
-def set_stop_tokens(model: Any, stop_token_ids: list[int]) -> None:
-    generation, stops = model.generation_config, stop_tokens(model, stop_token_ids)
+def _set_stop_tokens(model: Any, learnt: list[int]) -> None:
+    generation = model.generation_config
+    stops = stop_tokens(model, learnt)
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops
     try:
         generation.validate(strict=True)
     except ValueError:
-        # Published models carry flags that transformers loads but refuses to save; they have no effect.
-        tokens = {
-            f"{name}_token_id": getattr(generation, f"{name}_token_id") for name in ("bos", "eos", "pad")
-        }
-        model.generation_config = transformers.GenerationConfig(**tokens)
+        # Published models carry sampling flags that have no effect. transformers loads them but refuses to
+        # save them, so keep only the token ids.
+        model.generation_config = transformers.GenerationConfig(
+            bos_token_id=generation.bos_token_id,
+            eos_token_id=generation.eos_token_id,
+            pad_token_id=generation.pad_token_id,
+        )
 
 
-def set_pad_token(config: Any, tokenizer: Any, stop_token_ids: list[int]) -> None:
-    """transformers scores the last token that is not the pad token, so that must not be a stop token."""
+def _set_pad_token(config: Any, tokenizer: Any, stop_token_ids: list[int]) -> None:
+    """Give a reward model a pad token that no conversation ends with.
+
+    transformers reads the score at the last token that is not the pad token. If that were also the stop
+    token, the score would be read one token earlier than it was trained.
+    """
     special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-    unfit = {None, tokenizer.eos_token_id, *stop_token_ids}
-    config.pad_token_id = next(
-        (index for index in (tokenizer.pad_token_id, *special) if index not in unfit), None
-    )
-    if config.pad_token_id is not None:
-        tokenizer.pad_token_id = config.pad_token_id
+    unusable = {None, tokenizer.eos_token_id, *stop_token_ids}
+    candidates = [index for index in (tokenizer.pad_token_id, *special) if index not in unusable]
+    config.pad_token_id = None
+    if candidates:
+        config.pad_token_id = tokenizer.pad_token_id = candidates[0]
 
 
 def save_model(module: Any, folder: Path, weights: Any, tokenizer: Any, stop_token_ids: list[int]) -> None:
-    is_adapter, tokenizer = hasattr(module, "peft_config"), copy.deepcopy(tokenizer)
+    """Write `folder` atomically. Of a PEFT model, only the trained adapter is saved.
+
+    `weights` is an unsharded state dict to save in place of the module's own, or None.
+    """
+    is_adapter = hasattr(module, "peft_config")
     model = module.get_base_model() if is_adapter else module
+    tokenizer = copy.deepcopy(tokenizer)
     if model.can_generate():
-        set_stop_tokens(model, stop_token_ids)
+        _set_stop_tokens(model, stop_token_ids)
     else:
-        set_pad_token(model.config, tokenizer, stop_token_ids)
+        _set_pad_token(model.config, tokenizer, stop_token_ids)
     with atomic(folder) as temporary:
-        options = {"selected_adapters": ["default"], "save_embedding_layers": False} if is_adapter else {}
-        module.save_pretrained(str(temporary), state_dict=weights, **options)
         if is_adapter:
-            (temporary / "README.md").unlink(missing_ok=True)  # an empty form
+            module.save_pretrained(
+                str(temporary),
+                state_dict=weights,
+                selected_adapters=[TRAINED_ADAPTER],
+                save_embedding_layers=False,
+            )
+            (temporary / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form
             if model.can_generate():
                 model.generation_config.save_pretrained(temporary)
+        else:
+            module.save_pretrained(str(temporary), state_dict=weights)
         tokenizer.save_pretrained(temporary)
-        for weights_file in temporary.glob("*.safetensors"):  # which are made readable to their owner alone
+        # safetensors makes its files readable by their owner alone, whatever the umask.
+        for weights_file in temporary.glob("*.safetensors"):
             shutil.copymode(temporary / "tokenizer_config.json", weights_file)
         sync(*temporary.rglob("*"), temporary)

@@ -1,1 +1,1 @@
-"""The training process: the only code that imports torch."""
+"""The training process: one for each rank, and the only code that runs a DeepSpeed engine."""

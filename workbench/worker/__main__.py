@@ -1,4 +1,4 @@
-"""One rank of a run: `python -m workbench.worker ATTEMPT_FOLDER`."""
+"""The entry point of one rank of a run: `python -m workbench.worker ATTEMPT_FOLDER`."""
 
 import errno
 import faulthandler
@@ -15,6 +15,7 @@ from workbench.worker.process.failure import describe
 
 
 def main(attempt: Attempt) -> int:
+    """Train with all output going to this rank's log. Record any failure, and return the exit status."""
     rank = int(os.environ["RANK"])
     appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     log = os.open(attempt.log(rank), appending, 0o666)

@@ -1,4 +1,4 @@
-"""Saving checkpoints that are either whole or absent, and loading them on any number of ranks."""
+"""Saves checkpoints atomically, and loads them on any number of ranks."""
 
 import shutil
 from argparse import Namespace
@@ -16,25 +16,36 @@ from workbench.runs.checkpoints import Manifest, point_latest_at, prune
 from workbench.runs.outcome import DISK_ADVICE
 from workbench.worker.objectives.base import Objective
 
-MOMENT_BYTES, MASTER_BYTES, OTHER_BYTES = 8, 4, 1 << 20
+MOMENT_BYTES = 8
+"""For each trained parameter: Adam's two fp32 moments."""
+MASTER_BYTES = 4
+"""For each trained parameter: ZeRO's fp32 master weight."""
+METADATA_BYTES = 1 << 20
 
 
 class Checkpoints:
-    """Every method is called on all ranks."""
+    """A run's checkpoints. Call every method on all ranks."""
 
     def __init__(self, objective: Objective) -> None:
-        context, self.objective, self.engine = objective.context, objective, objective.engine
-        self.run, self.plan, self.keep = context.run, context.plan, context.settings.train.keep_checkpoints
+        self.objective = objective
+        self.engine = objective.engine
+        self.run = objective.context.run
+        self.plan = objective.context.plan
+        self.keep = objective.context.settings.train.keep_checkpoints
         self.is_first_rank = dist.get_rank() == 0
         count = sum(
             shape_of(weight).numel() for weight in self.engine.module.parameters() if weight.requires_grad
         )
-        self.model_bytes = count * DTYPES[self.plan.dtype].bytes + OTHER_BYTES
+        self.model_bytes = count * DTYPES[self.plan.dtype].bytes + METADATA_BYTES
+        """About the size of the final model."""
         masters = MASTER_BYTES if self.plan.zero_stage else 0
-        weights = self.model_bytes if self.plan.zero_stage < 3 else OTHER_BYTES
-        self.bytes = count * (MOMENT_BYTES + masters) + weights + objective.state_bytes
+        # Under ZeRO-3 the master weights are the only copy.
+        weights = self.model_bytes if self.plan.zero_stage < 3 else METADATA_BYTES
+        self.checkpoint_bytes = count * (MOMENT_BYTES + masters) + weights + objective.state_bytes
+        """About the size of one checkpoint."""
 
     def require_space(self, needed: int, purpose: str) -> None:
+        """Raise on rank 0 unless `needed` bytes are free for `purpose`, which the message names."""
         free = shutil.disk_usage(self.run.path).free
         if self.is_first_rank and free < needed:
             sizes = f"needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free"
@@ -42,12 +53,16 @@ class Checkpoints:
             raise WorkbenchError(message, where=self.run.path, fix=DISK_ADVICE)
 
     def save(self, step: int, updates: int) -> None:
-        self.require_space(self.bytes, f"the checkpoint of step {step}")
+        """Write the checkpoint of `step` under a temporary name, rename it, and delete those no longer kept.
+
+        `updates` is the number of steps so far that were not skipped.
+        """
+        self.require_space(self.checkpoint_bytes, f"the checkpoint of step {step}")
         target = self.run.checkpoint(step)
         folder = self.run.checkpoint_folder / ".saving.tmp" / target.name
         self.engine.save(folder.parent, folder.name)
         self.objective.save_state(folder)
-        # Each host flushes what it wrote.
+        # Every rank syncs, since each host caches what it wrote.
         sync(*folder.iterdir())
         dist.barrier()
         if self.is_first_rank:
@@ -62,12 +77,14 @@ class Checkpoints:
         dist.barrier()
 
     def note_evaluation(self, step: int, loss: float) -> None:
+        """Store the evaluation loss in the checkpoint of `step`, if there is one, so the best is kept."""
         folder = self.run.checkpoint(step)
         if self.is_first_rank and folder.is_dir():
             replace(Manifest.read(folder), eval_loss=loss).write(folder)
             prune(self.run, self.keep)
 
     def load(self, step: int) -> Manifest:
+        """Restore the checkpoint of `step`. One from another number of ranks is converted first."""
         folder = self.run.checkpoint(step)
         manifest = Manifest.read(folder)
         self.objective.load_state(folder)
@@ -75,11 +92,11 @@ class Checkpoints:
             self.engine.load(folder, universal=False)
             return manifest
         print(f"converting the checkpoint from {manifest.world_size} to {self.plan.world_size} ranks")
-        self.require_space(2 * self.bytes, "converting the checkpoint")
+        self.require_space(2 * self.checkpoint_bytes, "converting the checkpoint")
         universal = self.run.checkpoint_folder / ".universal.tmp" / folder.name
         if self.is_first_rank:
             with chdir(folder.parent):  # the converter globs these paths
-                _convert(Path(folder.name), universal.relative_to(folder.parent))
+                _convert_to_universal(Path(folder.name), universal.relative_to(folder.parent))
         dist.barrier()
         self.engine.load(universal, universal=True)
         dist.barrier()
@@ -88,7 +105,8 @@ class Checkpoints:
         return manifest
 
 
-def _convert(source: Path, target: Path) -> None:
+def _convert_to_universal(source: Path, target: Path) -> None:
+    """Run DeepSpeed's converter, whose output loads on any number of ranks."""
     from deepspeed.checkpoint import ds_to_universal
 
     ds_to_universal.main(

@@ -1,4 +1,4 @@
-"""What every part of a worker may need to know about its job."""
+"""Opens the job that the launcher wrote for an attempt."""
 
 import json
 from collections.abc import Callable
@@ -15,8 +15,11 @@ from workbench.runs.layout import Attempt
 
 
 class Context:
+    """The job's settings, plan, data and tokenizer, which every part of a worker shares."""
+
     def __init__(self, attempt: Attempt, progress: Callable[[], None]) -> None:
-        self.run, self.job = attempt.run, Job.read(attempt)
+        self.run = attempt.run
+        self.job = Job.read(attempt)
         self.progress = progress
         """Tells the supervisor that the worker has not stalled."""
         self.settings = Settings.model_validate(self.job.settings)
@@ -25,9 +28,10 @@ class Context:
         self.dataset = open_dataset(self.job.data, self.project.cache)
         self.tokenizer = load_tokenizer(self.project, self.job.model)
         self.deepspeed = json.loads(self.run.deepspeed_json.read_bytes())
+        """The DeepSpeed config of the engine that trains."""
         self.frozen_deepspeed, _ = render(self.project, self.plan, "eval")
-        # What the project asks of ZeRO-3's gathering holds for the frozen models too.
-        sharding = self.deepspeed["zero_optimization"]
-        if self.plan.zero_stage == 3:
-            gathering = {key: value for key, value in sharding.items() if key.startswith("stage3_")}
-            self.frozen_deepspeed["zero_optimization"] |= gathering
+        """The DeepSpeed config of the engines of frozen models."""
+        if self.plan.zero_stage == 3:  # the project's limits on gathered weights hold for those too
+            zero = self.deepspeed["zero_optimization"]
+            limits = {key: value for key, value in zero.items() if key.startswith("stage3_")}
+            self.frozen_deepspeed["zero_optimization"] |= limits

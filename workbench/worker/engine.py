@@ -1,4 +1,4 @@
-"""DeepSpeed's engine behind a few calls."""
+"""Wraps DeepSpeed's engine: forward passes, optimizer updates, and saving and loading its state."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,35 +17,42 @@ from workbench.worker.phases import Phases
 
 T = TypeVar("T")
 
+LR_SHARE = "lr_share"
+"""A key of each optimizer group: the group's learning rate as a multiple of the run's."""
+
 
 @dataclass(frozen=True)
 class UpdateBatch:
-    """One optimizer update."""
+    """The work of one optimizer update."""
 
-    passes: Sequence[Callable[[], torch.Tensor]]
-    """Each gives a sum of loss terms. All ranks have equally many."""
-    weight: int
-    """How many terms there are on all ranks."""
+    micro_batches: Sequence[Callable[[], torch.Tensor]]
+    """Each runs one forward pass and returns the sum of its loss terms. All ranks have equally many."""
+    term_count: int
+    """How many loss terms there are on all ranks together. The update is on their mean."""
 
 
 @dataclass(frozen=True)
 class Update:
+    """The result of one optimizer update."""
+
     loss: float
     grad_norm: float
-    """Unscaled, and before clipping."""
+    """The gradient's norm, without fp16's loss scale and before clipping."""
     applied: bool
+    """False if the update was skipped because the gradient was not finite."""
 
     @classmethod
     def of(cls, updates: Sequence["Update"]) -> "Update":
-        """A step's updates as one."""
-        loss = sum(update.loss for update in updates) / len(updates)
+        """Sum up a step's updates: their mean loss, their largest norm, and whether all were applied."""
         return cls(
-            loss, max(update.grad_norm for update in updates), all(update.applied for update in updates)
+            loss=sum(update.loss for update in updates) / len(updates),
+            grad_norm=max(update.grad_norm for update in updates),
+            applied=all(update.applied for update in updates),
         )
 
 
 class InferenceEngine:
-    """An engine that only runs its model."""
+    """An engine with no optimizer, for a frozen model. Under ZeRO-3 it still shards the weights."""
 
     def __init__(self, module: torch.nn.Module, config: dict[str, Any], groups: Any = None) -> None:
         self.module = module
@@ -54,7 +61,7 @@ class InferenceEngine:
         self._is_running = False
 
     def run(self, compute: Callable[[], T]) -> T:
-        """As the engine's forward pass, in which `compute` may call any part of the module."""
+        """Call `compute` as the engine's forward pass. It may use any part of the module, and may nest."""
         if self._is_running:
             return compute()
         self._is_running = True
@@ -64,41 +71,53 @@ class InferenceEngine:
             self._is_running = False
 
     def sum_over_ranks(self, value: torch.Tensor | float) -> float:
+        """Add up one number from every rank, in float64."""
         total = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
         dist.all_reduce(total)
         return total.item()
 
     def close(self) -> None:
+        """Remove DeepSpeed's hooks and release its buffers."""
         self._engine.destroy()
 
 
+def _parameter_groups(lr_shares: Mapping[Any, float]) -> list[dict[str, Any]]:
+    """Make two groups for each module: its matrices, and its biases and norms, which have no weight decay."""
+    groups = []
+    for module, share in lr_shares.items():
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        matrices = [parameter for parameter in trained if len(shape_of(parameter)) > 1]
+        vectors = [parameter for parameter in trained if len(shape_of(parameter)) <= 1]
+        groups.append({"params": matrices, "lr": share})
+        groups.append({"params": vectors, "lr": share, "weight_decay": 0.0})
+    return [group for group in groups if group["params"]]
+
+
 class Engine(InferenceEngine):
+    """An engine that trains its module."""
+
     def __init__(
-        self, module: torch.nn.Module, config: dict[str, Any], rates: Mapping[Any, float] | None = None
+        self, module: torch.nn.Module, config: dict[str, Any], lr_shares: Mapping[Any, float] | None = None
     ) -> None:
-        """`rates` gives parts of the module their share of the learning rate."""
-        groups, self._rates = [], []
-        for part, rate in (rates or {module: 1.0}).items():
-            for is_matrix, options in (
-                (True, {}),
-                (False, {"weight_decay": 0.0}),
-            ):  # none on biases and norms
-                own = [
-                    p for p in part.parameters() if p.requires_grad and (len(shape_of(p)) > 1) == is_matrix
-                ]
-                if own:
-                    groups.append({"params": own, **options})
-                    self._rates.append(rate)
-        # They are the base model's, which every start loads anyway.
+        """`lr_shares` gives each part of the module its learning rate, as a multiple of the run's."""
+        # Frozen weights are those of LoRA's base, which every start loads anyway.
         self._omits_frozen = not all(parameter.requires_grad for parameter in module.parameters())
-        super().__init__(module, config, groups)
-        self.optimizer, self.phases = self._engine.optimizer, Phases(self.device)
+        super().__init__(module, config, _parameter_groups(lr_shares or {module: 1.0}))
+        self.optimizer = self._engine.optimizer
+        self.phases = Phases(self.device)
+        # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
+        # it knows. So each share went in as the group's `lr`, and is read back from there.
+        for group in self.optimizer.param_groups:
+            group[LR_SHARE] = group["lr"]
         if self._scaler:
-            self._scaler.raise_error_at_min_scale = False  # the loop gives up, and says why
+            self._scaler.raise_error_at_min_scale = False  # the loop gives up instead, and says why
 
     @property
     def _can_reduce_once(self) -> bool:
-        """ZeRO-2 reduces after every pass, to shard gradients or sum them in fp32. Here neither is needed."""
+        """Whether ZeRO-2 may skip its reduction after each micro-batch.
+
+        That reduction shards the gradients and adds them up in fp32. One rank in fp32 needs neither.
+        """
         engine = self._engine
         is_fp32 = not (engine.fp16_enabled() or engine.bfloat16_enabled())
         is_alone = dist.get_world_size() == 1 and not engine.zero_use_cpu_optimizer()
@@ -110,37 +129,43 @@ class Engine(InferenceEngine):
 
     @property
     def loss_scale(self) -> float | None:
+        """fp16's current loss scale, or None in other dtypes."""
         return float(self._scaler.cur_scale) if self._scaler else None
 
     @property
     def can_lower_loss_scale(self) -> bool:
+        """Whether fp16 would answer an overflow with a lower loss scale."""
         return bool(self._scaler and self._scaler.dynamic and self._scaler.cur_scale > self._scaler.min_scale)
 
-    def update(self, work: UpdateBatch, lr: float) -> Update:
-        """One step on the mean loss."""
-        engine, weight = self._engine, work.weight
-        for group, rate in zip(engine.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = lr * rate
+    def update(self, batch: UpdateBatch, lr: float) -> Update:
+        """Run every micro-batch forward and backward, and take one optimizer step on the mean loss."""
+        engine = self._engine
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group[LR_SHARE]
+        # DeepSpeed averages the gradients over the ranks, which the world size undoes.
+        sum_to_mean = dist.get_world_size() / batch.term_count
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        reduces_once = len(work.passes) > 1 and self._can_reduce_once
+        reduces_once = len(batch.micro_batches) > 1 and self._can_reduce_once
         with engine.coalesce_grad_reduction() if reduces_once else nullcontext():
-            for number, loss_sum in enumerate(work.passes, 1):
-                engine.set_gradient_accumulation_boundary(number == len(work.passes))
+            for number, loss_sum in enumerate(batch.micro_batches, 1):
+                is_last = number == len(batch.micro_batches)
+                engine.set_gradient_accumulation_boundary(is_last)
                 self.phases.begin("forward")
                 loss = loss_sum()
                 self.phases.begin("backward")
                 total += loss.detach()
-                # DeepSpeed averages over ranks. It skips only on a bad gradient, so a bad loss must make one.
-                factor = torch.where(loss.isfinite(), dist.get_world_size() / weight, torch.nan)
+                # DeepSpeed skips a step only for a non-finite gradient, so a non-finite loss must cause one.
+                factor = torch.where(loss.isfinite(), sum_to_mean, torch.nan)
                 engine.backward(loss * factor, scale_wrt_gas=False)
-                if number < len(work.passes) and not reduces_once:
-                    engine.step()
+                if not is_last and not reduces_once:
+                    engine.step()  # before the boundary, this only counts the micro-batch
         engine.set_gradient_accumulation_boundary(True)  # coalescing puts back the value that it found
         self.phases.begin("optimizer")
         grad_norm, applied = self._step()
-        return Update(self.sum_over_ranks(total) / weight, grad_norm, applied)
+        return Update(self.sum_over_ranks(total) / batch.term_count, grad_norm, applied)
 
     def _step(self) -> tuple[float, bool]:
+        """Step the optimizer. Return the gradient's norm, and whether the step was applied."""
         engine = self._engine
         if engine.zero_optimization():
             engine.step()
@@ -156,21 +181,26 @@ class Engine(InferenceEngine):
         return norm, True
 
     def save(self, folder: Path, tag: str) -> None:
+        """Write a DeepSpeed checkpoint to `folder/tag`, without the frozen weights."""
         named = self.module.named_parameters(remove_duplicate=False)
         frozen = [name for name, parameter in named if not parameter.requires_grad]
 
-        def leave_out(_module: Any, weights: dict[str, Any], *_: Any) -> None:
-            for name in frozen:  # DeepSpeed forgets a tied weight's second name
+        def drop_frozen(_module: Any, weights: dict[str, Any], *_: Any) -> None:
+            for name in frozen:  # DeepSpeed's own exclusion misses a tied weight's second name
                 weights.pop(name, None)
 
-        with self.module.register_state_dict_post_hook(leave_out):
+        with self.module.register_state_dict_post_hook(drop_frozen):
             self._engine.save_checkpoint(
                 str(folder), tag=tag, save_latest=False, exclude_frozen_parameters=self._omits_frozen
             )
 
     def load(self, folder: Path, universal: bool) -> None:
+        """Restore the weights and the optimizer's state. The groups' settings stay those of this launch.
+
+        A `universal` checkpoint is one that DeepSpeed has converted to load on any number of ranks.
+        """
         optimizer = self._engine.basic_optimizer
-        own = [
+        group_settings = [
             {key: value for key, value in group.items() if key != "params"}
             for group in optimizer.param_groups
         ]
@@ -182,16 +212,16 @@ class Engine(InferenceEngine):
         self._engine._config.load_universal_checkpoint = False
         if loaded is None:  # DeepSpeed only warns
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
-        # From a universal checkpoint ZeRO-3 gives every group the first one's weight decay, and all of them
-        # one step counter, which Adam then advances once for each.
-        for group, settings in zip(optimizer.param_groups, own, strict=True):
+        # From a universal checkpoint, ZeRO-3 gives every group the first group's weight decay.
+        for group, settings in zip(optimizer.param_groups, group_settings, strict=True):
             group.update(settings)
+        # It also makes all groups share one step counter, which Adam would advance once for each.
         for state in optimizer.state.values():
             if torch.is_tensor(state.get("step")):
                 state["step"] = state["step"].clone()
 
-    def whole_weights(self) -> dict[str, torch.Tensor] | None:
-        """Called on every rank; whole on rank 0. ZeRO-3's own state_dict holds empty tensors."""
-        if self._engine.zero_optimization_partition_weights():
+    def unsharded_weights(self) -> dict[str, torch.Tensor] | None:
+        """Return the module's state dict. Call it on every rank; under ZeRO-3 only rank 0 gets the result."""
+        if self._engine.zero_optimization_partition_weights():  # `state_dict` would hold empty tensors
             return self._engine._zero3_consolidated_16bit_state_dict(self._omits_frozen)
         return self.module.state_dict()

@@ -1,34 +1,40 @@
-"""The objective's metrics on held-out examples: means over tokens or pairs, never over batches."""
+"""Evaluates the objective on the held-out examples during training."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from workbench.worker.metrics import Metrics, means
+from workbench.worker.metrics import Metrics, Totals, means
 from workbench.worker.objectives.base import Objective
 
 
 @torch.no_grad()
 def evaluate(objective: Objective, is_cancelled: Callable[[], bool]) -> dict[str, Any] | None:
-    """`eval_loss` and the rest over all sources; or None if it was cancelled."""
-    sources, size = objective.context.dataset.eval, objective.context.settings.train.batch_size
-    overall: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
-    losses = {}
+    """Return `eval_loss` and the objective's other metrics, or None if `is_cancelled` said so on the way.
+
+    Each is a mean over the tokens or pairs of all data sources, and never a mean of batches' means. With
+    several sources, `eval_loss_by_source` is added.
+    """
+    batch_size = objective.context.settings.train.batch_size
+    overall: Totals = {}
+    loss_by_source = {}
     objective.module.eval()
     try:
-        for source, held_out in sources.items():
-            tally = Metrics(objective.engine.device)
-            for start in range(0, len(held_out), size):
+        for source, held_out in objective.context.dataset.eval.items():
+            metrics = Metrics(objective.engine.device)
+            for start in range(0, len(held_out), batch_size):
                 if is_cancelled():
                     return None
-                objective.evaluate(held_out[start : start + size], tally)
-            totals, _ = tally.reduce()
-            losses[source] = means(totals)["loss"]
+                objective.evaluate(held_out[start : start + batch_size], metrics)
+            totals, _ = metrics.reduce()
+            loss_by_source[source] = means(totals)["loss"]
             for name, (total, count) in totals.items():
-                overall[name] = overall[name][0] + total, overall[name][1] + count
+                total_so_far, count_so_far = overall.get(name, (0.0, 0.0))
+                overall[name] = (total_so_far + total, count_so_far + count)
     finally:
         objective.module.train()
-    metrics: dict[str, Any] = {f"eval_{name}": value for name, value in means(overall).items()}
-    return metrics | ({"eval_loss_by_source": losses} if len(losses) > 1 else {})
+    result: dict[str, Any] = {f"eval_{name}": value for name, value in means(overall).items()}
+    if len(loss_by_source) > 1:
+        result["eval_loss_by_source"] = loss_by_source
+    return result

@@ -1,4 +1,8 @@
-"""What a step or an evaluation reports. Sums stay on the device, and the ranks share them once."""
+"""Collects what a step or an evaluation reports.
+
+Every metric is a mean, kept as a float64 sum and a count. The sums stay on the device until the end, when
+one collective adds them up over the ranks.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,45 +10,58 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+Totals = dict[str, tuple[float, float]]
+"""By a metric's name: the sum of its terms, and how many there are."""
+
 
 class Metrics:
-    """Every rank must add the same names."""
+    """The metrics of one step or evaluation. Every rank must add the same names."""
 
     def __init__(self, device: torch.device, rows: int = 0) -> None:
+        """`rows` is the number of examples in the step, if each one's own loss is to be recorded."""
         self.tokens = 0
-        """The real input tokens on all ranks."""
+        """The input tokens on all ranks, without padding."""
         self.row_rewards: list[float] = []
+        """For an objective that samples: the mean reward of each prompt."""
         self.samples: list[dict[str, Any]] = []
+        """For an objective that samples: a few completions to show."""
         self._sums: dict[str, torch.Tensor] = {}
         self._counts: dict[str, float] = {}
         self._row_losses = torch.zeros(rows, dtype=torch.float64, device=device)
         self._row_counts = [0.0] * rows
 
     def add(self, name: str, terms: Any, count: float | None = None) -> None:
-        """This rank's terms of a mean. `count` is how many there are, if they come already summed."""
+        """Add this rank's terms to a mean. If they come already summed, `count` says how many there were."""
         terms = torch.as_tensor(terms).detach().to(self._row_losses, non_blocking=True)
+        if count is None:
+            count = terms.numel()
         self._sums[name] = terms.sum() + self._sums.get(name, 0)
-        self._counts[name] = self._counts.get(name, 0) + (terms.numel() if count is None else count)
+        self._counts[name] = self._counts.get(name, 0) + count
 
     def add_rows(self, rows: Sequence[int], losses: torch.Tensor, counts: Sequence[int]) -> None:
-        """The loss that falls on each of these examples of the step, as a sum of `counts` terms."""
-        if self._row_counts:
-            places = torch.tensor(rows, dtype=torch.long).to(losses.device, non_blocking=True)
-            self._row_losses.index_add_(0, places, losses.detach().double())
-            for row, count in zip(rows, counts, strict=True):
-                self._row_counts[row] += count
+        """Add to the losses of the step's examples at the indices `rows`. Each is a sum of `counts` terms."""
+        if not self._row_counts:
+            return
+        indices = torch.tensor(rows, dtype=torch.long).to(losses.device, non_blocking=True)
+        self._row_losses.index_add_(0, indices, losses.detach().double())
+        for row, count in zip(rows, counts, strict=True):
+            self._row_counts[row] += count
 
-    def reduce(self) -> tuple[dict[str, tuple[float, float]], list[float]]:
-        """Each name's sum and count, and each row's mean loss. Called on every rank."""
+    def reduce(self) -> tuple[Totals, list[float]]:
+        """Return the totals over all ranks, and each example's mean loss. Call it on every rank."""
         names = sorted(self._sums)
+        # One tensor with a row of sums and a row of counts. The metrics come first, and then the examples.
         sums = torch.cat([*(self._sums[name][None] for name in names), self._row_losses])
-        both = torch.stack(
-            [sums, sums.new_tensor([*(self._counts[name] for name in names), *self._row_counts])]
-        )
-        dist.all_reduce(both)
-        totals = {name: (total, count) for name, (total, count) in zip(names, both.T.tolist(), strict=False)}
-        return totals, (both[0] / both[1])[len(names) :].tolist()
+        counts = sums.new_tensor([*(self._counts[name] for name in names), *self._row_counts])
+        table = torch.stack([sums, counts])
+        dist.all_reduce(table)
+        of_metrics, of_rows = table.cpu().tensor_split([len(names)], dim=1)
+        totals = {
+            name: (total, count) for name, (total, count) in zip(names, of_metrics.T.tolist(), strict=True)
+        }
+        return totals, (of_rows[0] / of_rows[1]).tolist()
 
 
-def means(totals: dict[str, tuple[float, float]]) -> dict[str, float]:
+def means(totals: Totals) -> dict[str, float]:
+    """Divide each sum by its count, leaving out the metrics that had no terms."""
     return {name: total / count for name, (total, count) in totals.items() if count}

@@ -1,4 +1,4 @@
-"""A model of the run, trained or frozen, bound to the engine that runs it."""
+"""One of a run's models, trained or frozen, together with the engine that runs it."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import forward, fusing, loading
+from workbench.nn import forward, fusing, loading, lora
 from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.generation import Completion, sample
@@ -23,11 +23,13 @@ from workbench.nn.saving import save_model
 from workbench.worker.context import Context
 from workbench.worker.engine import InferenceEngine
 
+_ANY_LENGTH = 10**9
+
 
 @contextmanager
 def sharding(deepspeed_config: dict[str, Any]) -> Iterator[None]:
-    """Within it, from_pretrained shards each layer as it is made under ZeRO-3."""
-    _kept_alive = HfDeepSpeedConfig(copy.deepcopy(deepspeed_config))
+    """Within this context, and under ZeRO-3, from_pretrained shards each layer as soon as it is built."""
+    _kept_alive = HfDeepSpeedConfig(copy.deepcopy(deepspeed_config))  # transformers holds a weak reference
     try:
         with releasing_freed_memory():
             yield
@@ -35,7 +37,8 @@ def sharding(deepspeed_config: dict[str, Any]) -> Iterator[None]:
         unset_hf_deepspeed_config()
 
 
-def _in_4_bits(plan: Plan) -> dict[str, Any]:
+def _qlora_options(plan: Plan) -> dict[str, Any]:
+    """The arguments with which from_pretrained holds the base in 4 bits."""
     return {
         "device_map": {"": torch.cuda.current_device() if plan.device == "cuda" else "cpu"},
         "quantization_config": BitsAndBytesConfig(
@@ -47,17 +50,22 @@ def _in_4_bits(plan: Plan) -> dict[str, Any]:
 
 
 class Model:
-    engine: InferenceEngine
-    """Set once the engine exists."""
+    """Offers the functions of `workbench.nn` for one model, each run inside the model's engine."""
 
-    def __init__(self, context: Context, name: str, head: loading.Head, trained: bool = True) -> None:
-        self.context, self.name = context, name
+    engine: InferenceEngine
+    """A frozen model makes its own. For a trained one, the objective sets it."""
+
+    def __init__(self, context: Context, name: str, head: loading.LoadAs, trained: bool = True) -> None:
+        """Load the model `name`, which is a folder or a Hub name."""
+        self.context = context
+        self.name = name
         settings, train = context.settings, context.settings.train
-        longest = 10**9 if head == "classifier" else context.dataset.block_size
+        # A classifier has its own tokenizer, so the block size does not bound its inputs.
+        longest = _ANY_LENGTH if head == "classifier" else context.dataset.block_size
         self.is_packed = not why_padded(model_config(context.project, name), train, longest)
         self.has_adapter = trained and settings.lora.rank > 0
         config = context.deepspeed if trained else context.frozen_deepspeed
-        options = _in_4_bits(context.plan) if self.has_adapter and settings.lora.base_4bit else {}
+        options = _qlora_options(context.plan) if self.has_adapter and settings.lora.base_4bit else {}
         self.module = loading.load_for_run(
             name,
             context.plan.dtype,
@@ -68,7 +76,9 @@ class Model:
             sharding(config),
             **options,
         )
+        """What the engine is given: a PEFT model under LoRA, and otherwise `network` itself."""
         self.network = self.module.get_base_model() if self.has_adapter else self.module
+        """The transformers model, with the adapter's layers inside it."""
         if train.compile:
             fusing.compile_parts(self.network)
         elif context.plan.device == "cuda":
@@ -80,57 +90,70 @@ class Model:
             self.engine = InferenceEngine(self.module.requires_grad_(False), config)
 
     def split_micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
+        """Return this rank's micro-batches, as indices into the examples of all ranks."""
         return split_micro_batches(examples, self.context.plan, dist.get_rank(), self.is_packed)
 
-    def collate(self, examples: Sequence[Example], chosen: Sequence[int]) -> MicroBatch:
+    def collate(self, examples: Sequence[Example], indices: Sequence[int]) -> MicroBatch:
+        """Make the micro-batch of the examples at `indices`, and tell the supervisor of the progress."""
         self.context.progress()
-        return collate([examples[index] for index in chosen], self.engine.device, self.is_packed)
+        return collate([examples[index] for index in indices], self.engine.device, self.is_packed)
 
     def predict(
         self, batch: MicroBatch, temperature: float = 1.0, entropy: bool = False
     ) -> forward.Predictions:
+        """Compute the log-probability of every token in the loss mask."""
+        # A plain list goes through the engine, whose hooks rebuild the containers that they are given.
         outputs: list[Any] = self.engine.run(
             lambda: list(forward.predict(self.network, batch, temperature, entropy))
         )
         return forward.Predictions(*outputs)
 
     def scores(self, batch: MicroBatch) -> torch.Tensor:
+        """Compute a classifier's logits, a row for each sequence."""
         return self.engine.run(lambda: forward.scores(self.network, batch))
 
     def values(self, batch: MicroBatch) -> torch.Tensor:
+        """Compute a critic's value before every token in the loss mask."""
         return self.engine.run(lambda: forward.values(self.network, batch))
 
-    def sample(self, answers: Sequence[Completion], temperature: float = 1.0) -> None:
-        """Called on every rank, with its own answers or with none."""
-        context, was_training = self.context, self.module.training
+    def sample(self, completions: Sequence[Completion], temperature: float = 1.0) -> None:
+        """Fill in the completions. Call it on every rank, even on one that has none."""
+        context = self.context
 
-        def anyone(has_work: bool) -> bool:
+        def on_any_rank(has_work: bool) -> bool:
             context.progress()
-            return self.engine.sum_over_ranks(has_work) > 0 if context.plan.zero_stage == 3 else has_work
+            if context.plan.zero_stage < 3:  # each rank holds all the weights, and can stop on its own
+                return has_work
+            return self.engine.sum_over_ranks(has_work) > 0
 
-        self.module.eval()  # gradient checkpointing would turn the cache off
+        was_training = self.module.training
+        self.module.eval()  # in training mode, gradient checkpointing would turn the KV cache off
         stops = {*context.dataset.stop_token_ids, context.tokenizer.eos_token_id}
-        sample(self.network, answers, stops, self.engine.device, temperature, self.engine.run, anyone)
+        sample(
+            self.network, completions, stops, self.engine.device, temperature, self.engine.run, on_any_rank
+        )
         self.module.train(was_training)
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
-        own_rates = {key: rate for _, key, rate in loading.dropout_rates(loading.read_config(self.name))}
+        """Write the model with these unsharded weights, and with the dropout rates that it came with."""
+        original = {key: rate for _, key, rate in loading.dropout_rates(loading.read_config(self.name))}
         for holder, key, rate in list(loading.dropout_rates(self.network.config)):
-            vars(holder)[key] = own_rates.get(key, rate)
+            vars(holder)[key] = original.get(key, rate)
         save_model(self.module, folder, weights, self.context.tokenizer, self.context.dataset.stop_token_ids)
 
 
 class Reference:
-    """The model as the run began. Under LoRA it is the same model, and otherwise a frozen copy."""
+    """The policy as it was before step 1. Under LoRA it shares the policy's weights; else it is a copy."""
 
-    def __init__(self, trained: Model) -> None:
-        self.model = trained if trained.has_adapter else Model(trained.context, trained.name, "lm", False)
+    def __init__(self, policy: Model) -> None:
+        self.model = policy
+        if not policy.has_adapter:
+            self.model = Model(policy.context, policy.name, "lm", trained=False)
 
     @torch.no_grad()
     def log_probs(self, batch: MicroBatch, temperature: float = 1.0) -> torch.Tensor:
+        """Compute the reference's log-probability of every token in the loss mask."""
         if not self.model.has_adapter:
             return self.model.predict(batch, temperature).log_probs
-        from workbench.nn.lora import as_it_started
-
-        with as_it_started(self.model.module):
+        with lora.as_reference(self.model.module):
             return self.model.predict(batch, temperature).log_probs

@@ -1,6 +1,6 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases, through DeepSpeed's monitors.
+"""Sends a copy of the metrics to TensorBoard and Weights & Biases, through DeepSpeed's monitor classes.
 
-They are not the engine's own, which would log one rank's share of the loss against a count of examples.
+The engine's own monitoring stays off. It would log one rank's part of the loss, against a count of examples.
 """
 
 import os
@@ -15,6 +15,7 @@ from workbench.runs.layout import Attempt
 
 
 def _events(kind: str, values: dict[str, Any]) -> list[tuple[str, float, int]]:
+    """Flatten a record into (label, value, step), with labels such as `train/loss` and `eval/loss`."""
     section = {"step": "train", "eval": "eval"}[kind]
     flat: dict[str, Any] = {}
     for name, value in values.items():
@@ -26,7 +27,7 @@ def _events(kind: str, values: dict[str, Any]) -> list[tuple[str, float, int]]:
 
 
 class Monitors:
-    """For rank 0."""
+    """The monitors that the run's settings ask for. Only rank 0 makes one."""
 
     def __init__(self, attempt: Attempt) -> None:
         job, run = Job.read(attempt), attempt.run
@@ -35,7 +36,7 @@ class Monitors:
         if wanted.get("tensorboard"):
             config["tensorboard"] = {"enabled": True, "output_path": str(run.path), "job_name": "tensorboard"}
         if wanted.get("wandb"):
-            # W&B drops steps that go back, so each attempt is a run of its own there, in one group.
+            # W&B drops steps that go back, so each attempt is a W&B run of its own, in one group.
             config["wandb"] = {"enabled": True, "project": wanted["wandb"], "group": run.name}
             os.environ.setdefault("WANDB_DIR", str(run.path))
             os.environ.setdefault("WANDB_NAME", run.name)
@@ -49,6 +50,7 @@ class Monitors:
             self._wandb.config.update(job.settings)
 
     def write(self, kind: str, values: dict[str, Any]) -> None:
+        """Send on a record of a step or an evaluation. If that fails, turn the monitors off and go on."""
         if self._master.enabled and kind in ("step", "eval"):
             try:
                 self._master.write_events(_events(kind, values))
@@ -57,6 +59,6 @@ class Monitors:
                 print(f"the monitors failed, and the run goes on without them: {error}")
 
     def close(self, failed: bool) -> None:
-        """The worker ends without running exit handlers."""
+        """Finish the W&B run. The worker exits without running the handler that would do so."""
         if self._wandb:
             self._wandb.finish(exit_code=int(failed))

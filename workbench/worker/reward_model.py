@@ -1,4 +1,4 @@
-"""A reward model, which scores the answers of PPO and GRPO."""
+"""A frozen classifier that scores sampled completions."""
 
 from collections.abc import Sequence
 
@@ -17,37 +17,44 @@ from workbench.worker.model import Model
 
 
 class RewardModel:
+    """The model that the `reward_model` setting names. It reads text, so its tokenizer may be any."""
+
     def __init__(self, context: Context) -> None:
-        self.context, name = context, context.job.extras["reward_model"]
+        name = context.job.extras["reward_model"]
+        self.context = context
         self.model = Model(context, name, "classifier", trained=False)
         self.tokenizer = own_tokenizer(context.project, name)
-        self.most_tokens = max_tokens_of(context.project, name, self.tokenizer)
+        self.max_tokens = max_tokens_of(context.project, name, self.tokenizer)
 
     def can_be_critic(self) -> bool:
+        """Whether it can give one value at every position of the policy's own token sequences."""
         config = self.model.network.config
         return (
             is_causal(config)
             and config.num_labels == 1
-            and self.most_tokens >= self.context.dataset.block_size
+            and self.max_tokens >= self.context.dataset.block_size
             and self.tokenizer.get_vocab() == self.context.tokenizer.get_vocab()
         )
 
     @torch.no_grad()
-    def rewards(self, prompts: Sequence[Example], completions: Sequence[str], tally: Metrics) -> np.ndarray:
-        """Called on every rank with all the answers."""
-        gap = "" if self.context.settings.data.chat_template == "raw" else "\n\n"
-        answered = [
-            as_text(
-                self.tokenizer, [*prompt.messages, {"role": "assistant", "content": text}], prompt.tools, gap
-            )
-            for prompt, text in zip(prompts, completions, strict=True)
-        ]
-        texts, were_cut = encode(self.tokenizer, answered, self.most_tokens)
-        tally.add("reward_truncated", were_cut)
-        rewards = torch.zeros(len(texts), dtype=torch.float64, device=self.model.engine.device)
-        for chosen in self.model.split_micro_batches(texts):
-            batch = self.model.collate(texts, chosen or [0])  # BART and T5 fail on a filler with no EOS
-            logits = self.model.scores(batch)[: len(chosen)].double()
-            rewards[chosen] = log_odds(logits, self.context.job.extras["reward_class"])
+    def rewards(self, prompts: Sequence[Example], completions: Sequence[str], metrics: Metrics) -> np.ndarray:
+        """Score each completion of its prompt: the log-odds of the rewarded class.
+
+        Call it on every rank with the completions of all ranks. They share the work, and all get the result.
+        """
+        separator = "" if self.context.settings.data.chat_template == "raw" else "\n\n"
+        texts = []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            messages = [*prompt.messages, {"role": "assistant", "content": completion}]
+            texts.append(as_text(self.tokenizer, messages, prompt.tools, separator))
+        examples, were_truncated = encode(self.tokenizer, texts, self.max_tokens)
+        metrics.add("reward_truncated", were_truncated)
+        rewards = torch.zeros(len(examples), dtype=torch.float64, device=self.model.engine.device)
+        for indices in self.model.split_micro_batches(examples):
+            # An idle rank runs a real text and drops the result. BART and T5 fail on a filler with no EOS.
+            batch = self.model.collate(examples, indices or [0])
+            logits = self.model.scores(batch)[: len(indices)].double()
+            rewards[indices] = log_odds(logits, self.context.job.extras["reward_class"])
         dist.all_reduce(rewards)
-        return rewards.where(rewards.isfinite(), torch.nan).cpu().numpy()  # clipping would hide an overflow
+        # An infinity would be clipped to an ordinary reward, whereas NaN makes the engine skip the step.
+        return rewards.where(rewards.isfinite(), torch.nan).cpu().numpy()

@@ -1,4 +1,8 @@
-"""The likeliest answers to fixed prompts, as training goes on."""
+"""Greedy completions of a few fixed prompts, recorded now and then to show how the model changes.
+
+Under `samples.every: auto` with no prompts given, they are kept to a small share of the run's time: there
+are fewer of them, and they may be shorter than `samples.max_new_tokens`.
+"""
 
 import time
 from collections.abc import Iterator
@@ -6,103 +10,126 @@ from collections.abc import Iterator
 import numpy as np
 
 from workbench.data.dataset import IGNORED, Example
-from workbench.data.tokenizer import opening_ids
 from workbench.nn.generation import Completion
+from workbench.nn.prompts import chat_prompt, text_prompt
 from workbench.schedule import is_evaluated
 from workbench.worker.objectives.base import Objective
-from workbench.worker.recorder import RunWriter
+from workbench.worker.run_writer import RunWriter
 
-PROMPTS, OPENING_TOKENS, TRIAL_TOKENS, FEWEST_TOKENS = 3, 32, 3, 8
-SHARE_OF_RUN, LEAST_SECONDS = 0.004, 0.25  # what `auto` may spend
+DEFAULT_PROMPTS = 3
+"""How many held-out examples serve as prompts if the user gives none."""
+TEXT_PROMPT_TOKENS = 32
+"""The longest prompt that is taken from an example of plain text."""
+TRIAL_TOKENS = 3
+"""The length of the completions that are timed to learn what sampling costs."""
+MIN_TOKENS = 8
+"""The time budget never makes a completion shorter than this."""
+SHARE_OF_RUN = 0.004
+MIN_BUDGET_SECONDS = 0.25
 
 
 def _prompt_of(example: Example) -> np.ndarray:
-    """All before its first answer, or the opening of a text that is learnt whole."""
-    learnt = np.flatnonzero(example.labels != IGNORED)
-    end = learnt[0] if len(learnt) else len(example.input_ids)
-    return example.input_ids[: end if end > 1 else min(OPENING_TOKENS, (len(example.input_ids) + 1) // 2)]
+    """Return the tokens before the example's first completion or, for plain text, its opening."""
+    in_loss_mask = np.flatnonzero(example.labels != IGNORED)
+    end = in_loss_mask[0] if len(in_loss_mask) else len(example.input_ids)
+    if end <= 1:  # the loss mask covers everything
+        end = min(TEXT_PROMPT_TOKENS, (len(example.input_ids) + 1) // 2)
+    return example.input_ids[:end]
 
 
 class FixedSamples:
-    """Every rank draws the same answers: ZeRO-3 needs them all, and a fault then meets them all."""
+    """Decides when to sample, and records the samples.
 
-    def __init__(self, objective: Objective, recorder: RunWriter) -> None:
-        self.objective, self.context, self.recorder = objective, objective.context, recorder
+    Every rank samples the same prompts. ZeRO-3 needs all ranks in each forward pass, and an error then
+    reaches all of them at once, so that none waits for another.
+    """
+
+    def __init__(self, objective: Objective, writer: RunWriter) -> None:
+        self.objective = objective
+        self.context = objective.context
+        self.writer = writer
         self.settings = self.context.settings.samples
-        self._spent = 0.0
-        self._cost: float | None = None
+        self._seconds_spent = 0.0
+        self._seconds_per_round: float | None = None
+        """How long it takes to complete all the prompts once."""
 
     def _prompts(self) -> Iterator[tuple[str | None, np.ndarray]]:
+        """Yield each prompt's text, where it is known, and its tokens."""
         tokenizer, dataset = self.context.tokenizer, self.context.dataset
+        is_plain_text = all(store.facts["kind"] == "text" for store in dataset.stores)
         for text in self.settings.prompts:
-            if all(store.facts["kind"] == "text" for store in dataset.stores):
-                ids, opening = tokenizer.encode(text, add_special_tokens=False), opening_ids(tokenizer)
-                ids = ids if ids[: len(opening)] == opening else opening + ids
+            if is_plain_text:
+                yield text, np.array(text_prompt(tokenizer, text))
             else:
-                turns = [{"role": "user", "content": text}]
-                whole = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-                ids = tokenizer.encode(whole, add_special_tokens=False)
-            yield text, np.array(ids)
+                yield text, np.array(chat_prompt(tokenizer, [{"role": "user", "content": text}]))
         if not self.settings.prompts:
-            for example in next(iter(dataset.eval.values()), dataset.train)[:PROMPTS]:
+            examples = next(iter(dataset.eval.values()), dataset.train)
+            for example in examples[:DEFAULT_PROMPTS]:
                 yield example.messages[-1]["content"] if example.messages else None, _prompt_of(example)
 
-    def _answer(self, answers: list[Completion]) -> float:
-        """Returns how long it took."""
+    def _timed_sample(self, completions: list[Completion]) -> float:
+        """Fill in the completions, and return how many seconds that took."""
         started = time.perf_counter()
-        self.objective.model.sample(answers)
-        self._spent += (seconds := time.perf_counter() - started)
+        self.objective.policy.sample(completions)
+        seconds = time.perf_counter() - started
+        self._seconds_spent += seconds
         return seconds
 
-    def _affordable(self, step_seconds: float) -> float:
-        """How many whole samples there is still time for."""
-        if self._cost is None:
-            trial = [Completion(np.array([token]), TRIAL_TOKENS) for token in range(PROMPTS)]
-            self._cost = self._answer(trial) * self.settings.max_new_tokens / TRIAL_TOKENS
-        allowed = max(SHARE_OF_RUN * step_seconds * self.context.job.steps, LEAST_SECONDS)
-        return (allowed - self._spent) / self._cost
+    def _rounds_left(self, step_seconds: float) -> float:
+        """Estimate how many more times the time budget allows all the prompts to be completed."""
+        if self._seconds_per_round is None:
+            trial = [Completion(np.array([token]), TRIAL_TOKENS) for token in range(DEFAULT_PROMPTS)]
+            self._seconds_per_round = self._timed_sample(trial) * self.settings.max_new_tokens / TRIAL_TOKENS
+        budget = max(SHARE_OF_RUN * step_seconds * self.context.job.steps, MIN_BUDGET_SECONDS)
+        return (budget - self._seconds_spent) / self._seconds_per_round
 
-    def _is_cheap(self, step_seconds: float) -> bool:
-        return not self.objective.engine.sum_over_ranks(self._affordable(step_seconds) < 2)  # with the last
+    def _has_time(self, step_seconds: float) -> bool:
+        """Whether every rank has time for a round now and for another at the last step."""
+        ranks_without_time = self.objective.engine.sum_over_ranks(self._rounds_left(step_seconds) < 2)
+        return ranks_without_time == 0
 
-    def _most_tokens(self, step_seconds: float) -> int:
-        most = self.settings.max_new_tokens
+    def _max_tokens(self, step_seconds: float) -> int:
+        wanted = self.settings.max_new_tokens
         if self.settings.every != "auto" or self.settings.prompts:
-            return most
-        return min(most, max(int(most * self._affordable(step_seconds)), FEWEST_TOKENS))
+            return wanted
+        affordable = int(wanted * self._rounds_left(step_seconds))
+        return min(wanted, max(affordable, MIN_TOKENS))
 
     def _is_due(self, step: int, step_seconds: float) -> bool:
         every, steps = self.settings.every, self.context.job.steps
-        if not every or self.objective.head != "lm":
+        if not every or self.context.settings.spec.head != "lm":
             return False
-        if isinstance(every, int) or step == steps:
-            return step == steps or step % int(every) == 0
-        is_wanted = is_evaluated(self.context.settings.train, step, steps)
-        return is_wanted and (bool(self.settings.prompts) or self._is_cheap(step_seconds))
+        if step == steps:
+            return True
+        if isinstance(every, int):
+            return step % every == 0
+        if not is_evaluated(self.context.settings.train, step, steps):
+            return False
+        return bool(self.settings.prompts) or self._has_time(step_seconds)
 
-    def _draw(self, most: int) -> list[dict[str, str]]:
-        size = self.context.dataset.block_size
-        texts, answers = [], []
+    def _sample(self, max_tokens: int) -> list[dict[str, str]]:
+        block_size = self.context.dataset.block_size
+        # A long prompt loses its start to leave room for the completion, but keeps at least half a block.
+        max_prompt_tokens = max(block_size - max_tokens, block_size // 2)
+        texts, completions = [], []
         for text, ids in self._prompts():
-            kept = ids[-max(size - most, size // 2) :].astype(np.int64)
-            texts.append(text if text and len(kept) == len(ids) else self._text(kept))
-            answers.append(Completion(kept, min(most, size - len(kept))))
-        self._cost = self._answer(answers)
+            kept = ids[-max_prompt_tokens:].astype(np.int64)
+            texts.append(text if text and len(kept) == len(ids) else self._decode(kept))
+            completions.append(Completion(kept, min(max_tokens, block_size - len(kept))))
+        self._seconds_per_round = self._timed_sample(completions)
         return [
-            {
-                "prompt": text,
-                "answer": self._text(answer.tokens[: -1 if answer.stopped or not answer.is_finite else None]),
-            }
-            for text, answer in zip(texts, answers, strict=True)
+            {"prompt": text, "answer": self._decode(completion.text_tokens)}
+            for text, completion in zip(texts, completions, strict=True)
         ]
 
-    def _text(self, ids: np.ndarray | list[int]) -> str:
+    def _decode(self, ids: np.ndarray | list[int]) -> str:
         return str(self.context.tokenizer.decode(ids, skip_special_tokens=True))
 
-    def draw_if_due(self, step: int, step_seconds: float) -> None:
+    def sample_if_due(self, step: int, step_seconds: float) -> None:
+        """Sample and record, if it is time to. Call it on every rank. A failure is logged, and no more."""
         try:
             if self._is_due(step, step_seconds):
-                self.recorder.samples(step, "fixed", self._draw(self._most_tokens(step_seconds)))
-        except Exception as error:  # some models train well and cannot be sampled this way
+                self.writer.samples(step, "fixed", self._sample(self._max_tokens(step_seconds)))
+        except Exception as error:  # some models train well, yet cannot be sampled in this way
             self.objective.module.train()
             print(f"step {step}: no samples: {type(error).__name__}: {error}")

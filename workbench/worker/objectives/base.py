@@ -1,16 +1,15 @@
-"""What the loop asks of an objective. Every method is called on all ranks."""
+"""What the training loop asks of an objective."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
-from workbench.nn.batches import count_tokens
-from workbench.nn.loading import Head
 from workbench.worker.context import Context
 from workbench.worker.engine import Engine, UpdateBatch
 from workbench.worker.metrics import Metrics
@@ -18,76 +17,68 @@ from workbench.worker.model import Model
 
 
 class RewardError(WorkbenchError):
-    """Raised on all ranks at once, while the weights are as the last step left them."""
+    """A reward function failed.
+
+    It is raised on all ranks at once and before any weight changes, so the loop can still save a checkpoint.
+    """
 
 
-class Objective:
-    head: Head = "lm"
+class Objective(ABC):
+    """Holds a run's models and makes its updates. Every method is called on all ranks."""
+
     state_bytes = 0
-    """About how much `save_state` writes."""
+    """About how many bytes `save_state` writes, for the check of free disk space."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.model = Model(context, context.job.model, self.head)
-        """The one that the run is for."""
-        self.engine = self.model.engine = self._make_engine()
+        self.policy = Model(context, context.job.model, context.settings.spec.head)
+        """The model that the run trains and saves."""
+        self.engine = self._make_engine()
+        self.policy.engine = self.engine
         self.module = self.engine.module
+        """All that the engine trains: the policy, and a critic if there is one."""
         self.frozen: list[Model] = []
+        """The models that are only read, each with an engine to close."""
 
     def _make_engine(self) -> Engine:
-        return Engine(self.model.module, self.context.deepspeed)
+        return Engine(self.policy.module, self.context.deepspeed)
 
-    def updates(self, step: int, examples: Sequence[Example], tally: Metrics) -> Iterator[UpdateBatch]:
-        """The step's optimizer updates. Each is carried out before the next is asked for."""
-        raise NotImplementedError
+    @abstractmethod
+    def updates(self, step: int, examples: Sequence[Example], metrics: Metrics) -> Iterator[UpdateBatch]:
+        """Yield the step's optimizer updates. The loop carries out each before it asks for the next.
 
-    def evaluate(self, examples: Sequence[Example], tally: Metrics) -> None:
-        """Adds `loss`, and whatever else it measures."""
-        raise NotImplementedError
+        `examples` are those of all ranks. Whatever is added to `metrics` is recorded with the step.
+        """
+
+    @abstractmethod
+    def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
+        """Add the `loss` of these held-out examples to `metrics`, with whatever else is measured."""
 
     def save_state(self, folder: Path) -> None:
-        """Adds to a checkpoint what the engine does not hold."""
-        if self.model.has_adapter and dist.get_rank() == 0:
-            self.model.module.active_peft_config.save_pretrained(str(folder))
+        """Add to a checkpoint what the engine does not hold."""
+        if self.policy.has_adapter and dist.get_rank() == 0:
+            self.policy.module.active_peft_config.save_pretrained(str(folder))
 
-    def load_state(self, folder: Path) -> None:
-        """Takes it back."""
+    def load_state(self, folder: Path) -> None:  # noqa: B027 (most objectives have nothing to restore)
+        """Restore what `save_state` wrote."""
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """Those of `model`: whole on rank 0."""
-        return self.engine.whole_weights() or {}
+        """Gather the policy's unsharded weights. Only rank 0 is sure to get them."""
+        return self.engine.unsharded_weights() or {}
 
     def save_result(self) -> None:
+        """Write the trained policy to the run's model/ folder, unless an earlier attempt did."""
         weights = self.weights()
         if dist.get_rank() == 0 and not self.context.run.model.exists():
-            self.model.save(self.context.run.model, weights)
+            self.policy.save(self.context.run.model, weights)
         dist.barrier()
 
     def close(self) -> None:
+        """Release every engine."""
         for engine in {self.engine, *(model.engine for model in self.frozen)}:
             engine.close()
 
 
-class Offline(Objective):
-    """One update a step, on the examples as they are."""
-
-    def weight(self, examples: Sequence[Example]) -> int:
-        """How many terms the examples add to the loss."""
-        return len(examples)
-
-    def loss_sum(self, examples: Sequence[Example], chosen: list[int], tally: Metrics) -> torch.Tensor:
-        """Of one pass. A sum, since a mean of means depends on how a step is split."""
-        raise NotImplementedError
-
-    def updates(self, step: int, examples: Sequence[Example], tally: Metrics) -> Iterator[UpdateBatch]:
-        tally.tokens = count_tokens(examples)
-        passes = [
-            partial(self.loss_sum, examples, chosen, tally)
-            for chosen in self.model.split_micro_batches(examples)
-        ]
-        yield UpdateBatch(passes, self.weight(examples))
-
-    def evaluate(self, examples: Sequence[Example], tally: Metrics) -> None:
-        for chosen in self.model.split_micro_batches(examples):
-            weight = self.weight([examples[index] for index in chosen])
-            tally.add("loss", self.loss_sum(examples, chosen, tally), weight)
+def objective_for(context: Context) -> Objective:
+    """Make the trainer that the table of objectives names for this run. That loads the run's models."""
+    return resolve_name(context.settings.spec.trainer)(context)

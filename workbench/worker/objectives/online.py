@@ -1,127 +1,172 @@
-"""What PPO and GRPO share: answers are drawn from the model, rewarded, and learnt from."""
+"""What PPO and GRPO share: sampling completions from the policy, rewarding them, and the clipped loss."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from workbench.config.objective_settings import RolloutSettings
-from workbench.data.dataset import IGNORED, Example
+from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
-from workbench.nn import losses
 from workbench.nn.batches import MicroBatch, count_tokens
 from workbench.nn.generation import Completion
+from workbench.nn.prompts import with_completion
 from workbench.nn.scorers import RuleRewards
+from workbench.objectives import REFERENCE, REWARD_MODEL
 from workbench.worker.context import Context
 from workbench.worker.metrics import Metrics
 from workbench.worker.model import Reference
+from workbench.worker.objectives import policy_gradient
 from workbench.worker.objectives.base import Objective, RewardError
 from workbench.worker.reward_model import RewardModel
 
 SAMPLES_SHOWN = 3
-EVALUATION = 0
-"""In place of a step's number, so that every evaluation uses the same random numbers."""
+"""How many of a step's prompts are recorded, each with one completion, for the dashboard."""
+EVALUATION_STEP = 0
+"""Every evaluation samples with this step's seeds, so that two evaluations differ only by the weights."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """The same on every rank."""
+    """All the completions of one step, with their rewards. It is the same on every rank."""
 
     examples: list[Example]
-    """Each prompt with an answer, whose tokens are the labels."""
+    """Each is a prompt with one completion, which is its loss mask. Those of one prompt are adjacent."""
     rewards: np.ndarray
 
 
+class _Scored(NamedTuple):
+    """A completion as the ranks exchange it."""
+
+    tokens: list[int]
+    text: str
+    rule_reward: float
+
+
 class Online(Objective):
+    """The base of objectives that learn from completions which the policy samples at each step."""
+
     def __init__(self, context: Context) -> None:
         assert context.settings.rollouts
         self.settings: RolloutSettings = context.settings.rollouts
-        self.checks = RuleRewards(context.project, self.settings.rewards)
-        self.judge = RewardModel(context) if self.settings.reward_model else None
+        roles = context.settings.roles
+        self.rules = RuleRewards(context.project, self.settings.rewards)
+        # It is loaded before the engine is made, since a critic may start from it.
+        self.reward_model = RewardModel(context) if REWARD_MODEL in roles else None
         super().__init__(context)
-        self.reference = Reference(self.model) if self.settings.kl_coef else None
-        self.frozen += [part.model for part in (self.judge, self.reference) if part]
+        self.reference = Reference(self.policy) if REFERENCE in roles else None
+        self.frozen += [other.model for other in (self.reward_model, self.reference) if other]
 
-    def _own_answers(self, step: int, prompts: Sequence[Example], copies: int) -> dict[int, Completion]:
-        context, answers = self.context, {}
-        rank, ranks, size = dist.get_rank(), context.plan.world_size, context.plan.micro_batch_size * copies
+    def _sample_local(
+        self, step: int, prompts: Sequence[Example], copies: int
+    ) -> list[tuple[Example, Completion]]:
+        """Sample this rank's consecutive share of the step's completions. Return each with its prompt."""
+        context = self.context
+        rank, world_size = dist.get_rank(), context.plan.world_size
         total = len(prompts) * copies
-        for place in range(total * rank // ranks, total * (rank + 1) // ranks):
-            prompt = prompts[place // copies]
-            room = min(self.settings.max_new_tokens, context.dataset.block_size - len(prompt.input_ids))
-            random = np.random.RandomState([context.settings.seed, step, place, prompt.row])
-            answers[place] = Completion(prompt.input_ids, room, random)
-        for start in range(0, -(-total // ranks), size):
-            self.model.sample(list(answers.values())[start : start + size], self.settings.temperature)
-        return answers
+        local = []
+        for index in range(total * rank // world_size, total * (rank + 1) // world_size):
+            prompt = prompts[index // copies]
+            max_tokens = min(self.settings.max_new_tokens, context.dataset.block_size - len(prompt.input_ids))
+            random = np.random.RandomState([context.settings.seed, step, index, prompt.row])
+            local.append((prompt, Completion(prompt.input_ids, max_tokens, random)))
+        # Every rank makes as many calls as the rank with the largest share, which ZeRO-3 needs.
+        batch_size = context.plan.micro_batch_size * copies
+        for start in range(0, math.ceil(total / world_size), batch_size):
+            completions = [completion for _, completion in local[start : start + batch_size]]
+            self.policy.sample(completions, self.settings.temperature)
+        return local
 
-    def roll_out(self, step: int, prompts: Sequence[Example], copies: int, tally: Metrics) -> Rollout:
-        own, failure = [], None
-        for place, answer in self._own_answers(step, prompts, copies).items():
-            written = answer.tokens[: -1 if answer.stopped else None]
-            text = self.context.tokenizer.decode(written, skip_special_tokens=True)
-            try:
-                # An answer from logits that were not finite is no sample, and must skip the step.
-                reward = self.checks.reward(prompts[place // copies], text) if answer.is_finite else np.nan
-            except WorkbenchError as error:
-                failure = str(error), error.fix
-                break
-            own.append((answer.tokens, text, reward))
-            tally.add("finished", answer.stopped)
-        tally.add("finished", [])
-        shares: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(shares, (own, failure))
-        if failures := [failure for _, failure in shares if failure]:
-            raise RewardError(failures[0][0], fix=failures[0][1])
-        answers, texts, checked = zip(*(answer for share, _ in shares for answer in share), strict=True)
-        asked = [prompt for prompt in prompts for _ in range(copies)]
-        rewards = np.array(checked) + (self.judge.rewards(asked, texts, tally) if self.judge else 0)
-        examples = [_answered(prompt, tokens) for prompt, tokens in zip(asked, answers, strict=True)]
-        tally.add("reward", rewards)
-        tally.add("length", [*map(len, answers)])
-        tally.tokens, tally.row_rewards = count_tokens(examples), rewards.reshape(-1, copies).mean(1).tolist()
-        tally.samples = [
-            {"prompt": asked[place].messages[-1]["content"], "answer": texts[place], "reward": rewards[place]}
-            for place in range(0, len(asked), copies)[:SAMPLES_SHOWN]
+    def _score(self, prompt: Example, completion: Completion) -> _Scored:
+        text = self.context.tokenizer.decode(completion.text_tokens, skip_special_tokens=True)
+        # Logits that were not finite give no true sample. A NaN reward makes the engine skip the step.
+        reward = self.rules.reward(prompt, text) if completion.is_finite else np.nan
+        return _Scored(completion.tokens, text, reward)
+
+    def _score_and_gather(self, local: list[tuple[Example, Completion]]) -> list[_Scored]:
+        """Apply the rule-based rewards to this rank's completions, and return those of all ranks in order."""
+        scored, failure = [], None
+        try:
+            scored = [self._score(prompt, completion) for prompt, completion in local]
+        except WorkbenchError as error:  # shared with the other ranks, or they would wait for this one
+            failure = (str(error), error.fix)
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, (scored, failure))
+        for _, failure in gathered:
+            if failure:
+                message, fix = failure
+                raise RewardError(message, fix=fix)
+        return [each for scored, _ in gathered for each in scored]
+
+    def roll_out(self, step: int, prompts: Sequence[Example], copies: int, metrics: Metrics) -> Rollout:
+        """Sample `copies` completions of each prompt, and reward them: the rules plus the reward model."""
+        local = self._sample_local(step, prompts, copies)
+        scored = self._score_and_gather(local)
+        repeated = [prompt for prompt in prompts for _ in range(copies)]
+        texts = [each.text for each in scored]
+        rewards = np.array([each.rule_reward for each in scored])
+        if self.reward_model:
+            rewards = rewards + self.reward_model.rewards(repeated, texts, metrics)
+        examples = [
+            with_completion(prompt, each.tokens) for prompt, each in zip(repeated, scored, strict=True)
+        ]
+
+        metrics.add("finished", [completion.stopped for _, completion in local])
+        metrics.add("reward", rewards)
+        metrics.add("length", [len(each.tokens) for each in scored])
+        metrics.tokens = count_tokens(examples)
+        metrics.row_rewards = rewards.reshape(-1, copies).mean(1).tolist()
+        metrics.samples = [
+            {
+                "prompt": repeated[index].messages[-1]["content"],
+                "answer": texts[index],
+                "reward": rewards[index],
+            }
+            for index in range(0, len(repeated), copies)[:SAMPLES_SHOWN]
         ]
         return Rollout(examples, rewards)
 
     def reference_log_probs(self, batch: MicroBatch) -> torch.Tensor | None:
-        """With no penalty there is no reference, and no KL to report."""
-        return self.reference.log_probs(batch, self.settings.temperature) if self.reference else None
+        """Return the reference's log-probability of each token. With no KL penalty there is no reference."""
+        if not self.reference:
+            return None
+        return self.reference.log_probs(batch, self.settings.temperature)
 
-    def divergence(
-        self, batch: MicroBatch, log_probs: torch.Tensor, reference: torch.Tensor | None, tally: Metrics
+    def measure_kl(
+        self, batch: MicroBatch, log_probs: torch.Tensor, reference: torch.Tensor | None, metrics: Metrics
     ) -> torch.Tensor:
-        """For each token. Summed over an answer, it is the KL that is reported."""
+        """Return log p - log p_reference for each token, and report its sum over a completion as `kl`.
+
+        The completions are samples of p, so the mean of that sum estimates KL(policy || reference).
+        """
         if reference is None:
             return torch.zeros_like(log_probs)
-        tally.add("kl", batch.sums(log_probs - reference))
-        return log_probs - reference
+        log_ratios = log_probs - reference
+        metrics.add("kl", batch.sequence_sums(log_ratios))
+        return log_ratios
 
     def policy_loss(
-        self, log_probs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, tally: Metrics
+        self, log_probs: torch.Tensor, old_log_probs: torch.Tensor, advantages: torch.Tensor, metrics: Metrics
     ) -> torch.Tensor:
-        ratios = (log_probs - old).exp()
-        terms, is_clipped = losses.clipped_policy(ratios, advantages, self.settings.clip_range)
-        tally.add("ratio", ratios)
-        tally.add("clipped", is_clipped)
+        """Return the clipped surrogate loss of each token, and report how often it was clipped."""
+        ratios = (log_probs - old_log_probs).exp()
+        terms, is_clipped = policy_gradient.clipped_policy_loss(ratios, advantages, self.settings.clip_range)
+        metrics.add("ratio", ratios)
+        metrics.add("clipped", is_clipped)
         return terms
 
-    def evaluate(self, examples: Sequence[Example], tally: Metrics) -> None:
-        rollout = self.roll_out(EVALUATION, examples, 1, tally)
-        for chosen in self.model.split_micro_batches(rollout.examples):
-            tally.add("loss", -rollout.rewards[chosen])
+    def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
+        """Sample one completion of each prompt. Its loss is -reward + kl_coef × KL."""
+        rollout = self.roll_out(EVALUATION_STEP, examples, 1, metrics)
+        for indices in self.policy.split_micro_batches(rollout.examples):
+            metrics.add("loss", -rollout.rewards[indices])
             if self.reference:
-                batch = self.model.collate(rollout.examples, chosen)
-                log_probs = self.model.predict(batch, self.settings.temperature).log_probs
-                gaps = self.divergence(batch, log_probs, self.reference_log_probs(batch), tally)
-                tally.add("loss", self.settings.kl_coef * gaps.double(), count=0)
-
-
-def _answered(prompt: Example, tokens: list[int]) -> Example:
-    labels = np.concatenate([np.full(len(prompt.input_ids), IGNORED), tokens])
-    return Example(np.concatenate([prompt.input_ids, tokens]), labels, prompt.file, prompt.line, prompt.row)
+                batch = self.policy.collate(rollout.examples, indices)
+                log_probs = self.policy.predict(batch, self.settings.temperature).log_probs
+                log_ratios = self.measure_kl(batch, log_probs, self.reference_log_probs(batch), metrics)
+                # The completions have been counted above, so this only adds to their sum.
+                metrics.add("loss", self.settings.kl_coef * log_ratios.double(), count=0)

@@ -9,6 +9,7 @@ from workbench.worker.process import lifeline
 
 
 def main(attempt: Attempt, arguments: list[str]) -> int:
+    """Run torchrun in this process. If a rank dies without a word, record how it ended."""
     lifeline.attach(attempt)
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

@@ -1,4 +1,4 @@
-"""Ties a process to its supervisor, and turns signals into a request to stop."""
+"""Makes a worker end when its supervisor dies, so that no orphan keeps a GPU busy."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ from workbench.runs.requests import stop_on_signals
 
 
 def _die_with_supervisor(attempt: Attempt, node: int) -> None:
+    """Wait for the supervisor to die, mark the attempt as lost, and kill this process group."""
     os.read(sys.stdin.fileno(), 1)  # nothing is ever written; the pipe closes when the supervisor dies
     try:
         if store := os.environ.get("WB_STORE"):
@@ -28,6 +29,7 @@ def _die_with_supervisor(attempt: Attempt, node: int) -> None:
 
 
 def attach(attempt: Attempt) -> None:
+    """Start watching the supervisor, and turn signals such as SIGTERM into a request to save and stop."""
     stop_on_signals(attempt)
     node = int(os.environ["WB_NODE"])
     threading.Thread(target=_die_with_supervisor, args=(attempt, node), daemon=True).start()

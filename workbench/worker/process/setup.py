@@ -1,4 +1,4 @@
-"""Makes this process a rank that DeepSpeed can train in."""
+"""Sets up torch.distributed and DeepSpeed in a worker."""
 
 import gc
 import os
@@ -16,6 +16,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 
 
 def join_ranks() -> None:
+    """Pick this rank's device and join the process group that the environment variables describe."""
     # Every engine imports Muon, whose decorators would spend two seconds on importing torch's compiler.
     with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         import_module("deepspeed.runtime.zero.muon.muon_optimizer")
@@ -31,7 +32,7 @@ def join_ranks() -> None:
     else:
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = os.environ.get("WB_STORE")  # torchrun brings its own
+    store = os.environ.get("WB_STORE")  # a file through which the ranks meet; torchrun has its own way
     torch.distributed.init_process_group(
         accelerator.communication_backend_name(),
         store=torch.distributed.FileStore(store, world_size) if store else None,

@@ -1,4 +1,4 @@
-"""What a rank writes into the run's folder."""
+"""Writes a worker's records into the run's folder, which is how every other process learns of them."""
 
 import os
 from collections.abc import Sequence
@@ -15,20 +15,23 @@ from workbench.worker.monitors import Monitors
 
 
 class RunWriter:
+    """Every rank calls these methods, and only rank 0 writes the records."""
+
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self._is_writer = dist.get_rank() == 0
         self._monitors = Monitors(attempt) if self._is_writer else None
-        self._progress = (
-            attempt.progress(int(os.environ["WB_NODE"])) if os.environ["LOCAL_RANK"] == "0" else None
-        )
+        self._progress_file = None
+        if os.environ["LOCAL_RANK"] == "0":  # one rank reports for each node
+            self._progress_file = attempt.progress(int(os.environ["WB_NODE"]))
 
     def progress(self, saving: bool = False) -> None:
-        if self._progress:
-            self._progress.write_bytes(b"saving" if saving else b"")
+        """Tell the supervisor that the worker has not stalled, and whether it has begun a long save."""
+        if self._progress_file:
+            self._progress_file.write_bytes(b"saving" if saving else b"")
 
     def record(self, kind: str, **values: Any) -> None:
-        """A value of None is left out."""
+        """Append a step, evaluation, checkpoint or request to the attempt's records. None is left out."""
         self.progress()
         if self._monitors:
             given = {name: value for name, value in values.items() if value is not None}
@@ -36,6 +39,7 @@ class RunWriter:
             self._monitors.write(kind, given)
 
     def parameters(self, columns: dict[str, Any]) -> None:
+        """Append a table of parameter statistics."""
         if self._is_writer:
             lines.append(self.attempt.parameters, columns)
 
@@ -47,24 +51,27 @@ class RunWriter:
         losses: list[float],
         rewards: list[float],
     ) -> None:
-        if self._is_writer:
-            columns = {
-                "index": indices,
-                "file": [example.file for example in examples],
-                "line": [example.line for example in examples],
-                "loss": losses,
-                "tokens": [count_tokens([example]) for example in examples],
-            }
-            lines.append(
-                self.attempt.rows, {"step": step, **columns, **({"reward": rewards} if rewards else {})}
-            )
+        """Record the step's examples, each with its source line, its own loss and any reward."""
+        if not self._is_writer:
+            return
+        columns: dict[str, Any] = {
+            "index": indices,
+            "file": [example.file for example in examples],
+            "line": [example.line for example in examples],
+            "loss": losses,
+            "tokens": [count_tokens([example]) for example in examples],
+        }
+        if rewards:
+            columns["reward"] = rewards
+        lines.append(self.attempt.rows, {"step": step, **columns})
 
     def samples(self, step: int, kind: str, samples: list[dict[str, Any]]) -> None:
+        """Record completions. `kind` is `rollout` for those trained on, and `fixed` for those only shown."""
         if self._is_writer and samples:
             lines.append(self.attempt.samples, {"step": step, "kind": kind, "samples": samples})
 
     def flush(self) -> None:
-        """Before a checkpoint, so that a power cut cannot leave it ahead of the curve."""
+        """Force the records to disk, so that after a power cut no checkpoint is ahead of the loss curve."""
         if self._is_writer:
             sync(self.attempt.records)
 

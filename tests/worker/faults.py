@@ -1,0 +1,76 @@
+"""Faults that a test can have `many.train_all` plant in a run."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest.mock import Mock, patch
+
+from workbench.errors import WorkbenchError
+
+EVERY_STEP = range(1, 100)
+
+
+@dataclass(frozen=True)
+class Faults:
+    stop_at: int | None = None
+    """A request to stop arrives during this step."""
+    inf_gradient_at: tuple = ()
+    """At these steps the last rank's gradient is infinite."""
+    nan_loss_at: tuple = ()
+    """At these steps the last rank's loss is NaN, and its gradient is finite."""
+    critic_overflow_at: tuple = ()
+    """At these steps the critic's gradient is infinite, and the policy's is not."""
+    error_in_forward: bool = False
+    disk_full: bool = False
+
+
+@contextmanager
+def planted(faults, attempt):
+    """Patches the worker, in the worker's own process."""
+    import torch
+
+    from workbench.worker.engine import Engine
+    from workbench.worker.loop import Trainer
+    from workbench.worker.model import Model
+
+    real_step, real_update, real_values = Trainer._train_step, Engine.update, Model.values
+    is_last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
+    step = None
+
+    def overflow(tensor):
+        tensor.register_hook(lambda gradient: gradient * torch.inf)
+
+    def train_step(trainer, number):
+        nonlocal step
+        step = number
+        if step == faults.stop_at:
+            attempt.request("stop").touch()
+        return real_step(trainer, number)
+
+    def loss_sum(real):
+        if faults.error_in_forward:
+            raise WorkbenchError("planted in a forward pass")
+        loss = real()
+        if is_last_rank and step in faults.inf_gradient_at:
+            overflow(loss)
+        if is_last_rank and step in faults.nan_loss_at:
+            return loss + torch.nan
+        return loss
+
+    def update(engine, batch, lr):
+        micro_batches = [partial(loss_sum, real) for real in batch.micro_batches]
+        return real_update(engine, replace(batch, micro_batches=micro_batches), lr)
+
+    def values(critic, batch):
+        result = real_values(critic, batch)
+        if result.requires_grad and step in faults.critic_overflow_at:
+            overflow(result)
+        return result
+
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(Trainer, "_train_step", train_step))
+        patches.enter_context(patch.object(Engine, "update", update))
+        patches.enter_context(patch.object(Model, "values", values))
+        if faults.disk_full:
+            patches.enter_context(patch("shutil.disk_usage", return_value=Mock(free=1000)))
+        yield

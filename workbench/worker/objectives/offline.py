@@ -1,0 +1,133 @@
+"""The trainer of every objective that learns from the data as it is, with one update a step.
+
+The objective's own part is its `Loss` class in `nn/losses.py`.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from workbench.data.dataset import Example
+from workbench.data.store import digest_of
+from workbench.nn.batches import count_tokens, sequences_of
+from workbench.nn.losses import Outputs, loss_for
+from workbench.objectives import REFERENCE
+from workbench.worker.context import Context
+from workbench.worker.engine import UpdateBatch
+from workbench.worker.metrics import Metrics
+from workbench.worker.model import Model, Reference
+from workbench.worker.objectives.base import Objective
+
+REFERENCE_FILE = "reference.json"
+
+
+def _digest(example: Example) -> str:
+    arrays = [array for sequence in sequences_of(example) for array in (sequence.input_ids, sequence.labels)]
+    return str(digest_of(*arrays))
+
+
+class ReferenceCache:
+    """The reference model's log-probability of each sequence, computed only the first time that it is met.
+
+    The last bits of a value depend on the micro-batch that it was computed in. Checkpoints therefore hold
+    the values of the training examples, so that a resumed run uses the very same ones.
+    """
+
+    def __init__(self, policy: Model) -> None:
+        self.policy = policy
+        self.reference = Reference(policy)
+        self._training: dict[str, list[float]] = {}
+        self._held_out: dict[str, list[float]] = {}
+
+    @property
+    def _values(self) -> dict[str, list[float]]:
+        # Kept apart, so that evaluating more or less often cannot change the training.
+        return self._training if self.policy.module.training else self._held_out
+
+    def fill(self, examples: Sequence[Example]) -> None:
+        """Run the reference on those of the examples that are new. Call it on every rank."""
+        new = [example for example in examples if _digest(example) not in self._values]
+        if not new:
+            return
+        sequences = len(sequences_of(new[0]))
+        sums = torch.zeros(len(new), sequences, dtype=torch.float64, device=self.policy.engine.device)
+        for indices in self.policy.split_micro_batches(new):
+            batch = self.policy.collate(new, indices)
+            sums[indices] = batch.sequence_sums(self.reference.log_probs(batch)).view(-1, sequences)
+        dist.all_reduce(sums)  # each row was filled on one rank, and is zero on the others
+        self._values.update(zip(map(_digest, new), sums.tolist(), strict=True))
+
+    def log_probs(self, examples: Sequence[Example]) -> torch.Tensor:
+        """Look up the values of examples that `fill` has seen, one for each sequence."""
+        values = [value for example in examples for value in self._values[_digest(example)]]
+        return torch.tensor(values, dtype=torch.float64).to(self.policy.engine.device, non_blocking=True)
+
+    def save(self, folder: Path) -> None:
+        """Add the training examples' values to a checkpoint."""
+        if dist.get_rank() == 0:
+            (folder / REFERENCE_FILE).write_text(json.dumps(self._training))
+
+    def load(self, folder: Path) -> None:
+        """Restore what `save` wrote."""
+        self._training = json.loads((folder / REFERENCE_FILE).read_bytes())
+
+
+class Offline(Objective):
+    """Runs the policy on each micro-batch, and hands its outputs to the objective's loss."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.loss = loss_for(context.settings)
+        self.reference_cache = None
+        if REFERENCE in context.settings.roles:
+            self.reference_cache = ReferenceCache(self.policy)
+            self.frozen.append(self.reference_cache.reference.model)
+
+    def outputs(self, examples: Sequence[Example], indices: list[int]) -> Outputs:
+        """Run the models on the micro-batch that holds the examples at `indices`."""
+        batch = self.policy.collate(examples, indices)
+        if self.context.settings.spec.head == "score":
+            return Outputs(scores=self.policy.scores(batch)[:, 0])
+        outputs = Outputs.of_predictions(batch, self.policy.predict(batch), self.module.training)
+        if not self.reference_cache:
+            return outputs
+        reference = self.reference_cache.log_probs([examples[index] for index in indices])
+        return replace(outputs, reference_log_probs=reference)
+
+    def _loss_sum(self, examples: Sequence[Example], indices: list[int], metrics: Metrics) -> torch.Tensor:
+        loss = self.loss(self.outputs(examples, indices))
+        metrics.add_rows(indices, loss.per_example, loss.term_counts)
+        for name, terms in loss.metrics.items():
+            metrics.add(name, terms.values, terms.term_count)
+        return loss.total
+
+    def updates(self, step: int, examples: Sequence[Example], metrics: Metrics) -> Iterator[UpdateBatch]:
+        if self.reference_cache:
+            self.reference_cache.fill(examples)
+        metrics.tokens = count_tokens(examples)
+        micro_batches = [
+            partial(self._loss_sum, examples, indices, metrics)
+            for indices in self.policy.split_micro_batches(examples)
+        ]
+        yield UpdateBatch(micro_batches, self.loss.count_terms(examples))
+
+    def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
+        if self.reference_cache:
+            self.reference_cache.fill(examples)
+        for indices in self.policy.split_micro_batches(examples):
+            term_count = self.loss.count_terms([examples[index] for index in indices])
+            metrics.add("loss", self._loss_sum(examples, indices, metrics), term_count)
+
+    def save_state(self, folder: Path) -> None:
+        super().save_state(folder)
+        if self.reference_cache:
+            self.reference_cache.save(folder)
+
+    def load_state(self, folder: Path) -> None:
+        if self.reference_cache:
+            self.reference_cache.load(folder)
