@@ -41,7 +41,9 @@ def padded_on_the_left(batch):
     }
     inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     return replace(
-        batch, inputs=inputs, predicting=batch.predicting + shifts[batch.predicting // mask.shape[1]]
+        batch,
+        inputs=inputs,
+        loss_positions=batch.loss_positions + shifts[batch.loss_positions // mask.shape[1]],
     )
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, GPTNeoXConfig, T5Config
 
 from tests.projects import project_at
-from workbench.config.objective_settings import Lora
+from workbench.config.schema import Lora
 from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.errors import WorkbenchError
