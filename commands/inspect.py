@@ -123,7 +123,7 @@ def inspect(
             )
 
     _show(result, output, sort=sort, reverse=reverse, group=group)
-    if check and result.has_faults:
+    if check and result.has_errors:
         raise typer.Exit(1)
     if checkpoint.missing or (other and other.missing):
         raise typer.Exit(2)

@@ -49,7 +49,7 @@ def test_tree_search_sort_histogram_and_verdict(size):
         "slash z enter",
         "escape v",
     )
-    assert r"[red]odd\x1b[2J" in first and "1 fault" in first
+    assert r"[red]odd\x1b[2J" in first and "1 error" in first
     assert "1 vanish  ■ 1 subnormal  ■ 2 normal  ■ 1 overflow" in head and "65504" in head
     assert re.search(r"▾ 0 .*\n +k +4 .*\n +q +2 ", opened)
     assert "layers.0.q" in found and "layers.0.k" not in found

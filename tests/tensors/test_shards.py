@@ -34,7 +34,7 @@ def test_shards_are_joined_and_a_missing_one_is_named(tmp_path, names):
     assert ("error", str(shard), "missing shard") in findings_of(tmp_path)
 
 
-def test_a_missing_shard_is_bad_input_or_a_fault(tmp_path):
+def test_a_missing_shard_is_bad_input_or_fails_the_check(tmp_path):
     sharded(tmp_path)
     (shard := tmp_path / "model-00003-of-00003.safetensors").unlink()
     result = wb("inspect", ".", cwd=tmp_path, expect=2)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from tests.tensors.support import assert_describes, rows_of
+from workbench.findings import Finding
 from workbench.tensors.arrays import read_objects
 from workbench.tensors.cast import Cast
 from workbench.tensors.elements import numpy_dtype
@@ -18,6 +19,7 @@ from workbench.tensors.measure import PIECE
 from workbench.tensors.opening import open_checkpoint
 from workbench.tensors.rows import grouped, ordered
 from workbench.tensors.survey import survey
+from workbench.views.tensors.verdict import verdict
 
 
 def surveyed(tensors, other=None, **options):
@@ -42,10 +44,10 @@ def said(found):
         ("token_type_ids", torch.zeros(2, 3, dtype=torch.long), None),
     ],
 )
-def test_what_is_a_fault(name, tensor, level):
+def test_what_is_an_error(name, tensor, level):
     found, _ = surveyed({name: tensor, "sound": torch.ones(2, 2)})
     assert [(finding.where, finding.level) for finding in found.findings] == [(name, level)] * bool(level)
-    assert found.has_faults == (level == "error")
+    assert found.has_errors == (level == "error")
 
 
 @pytest.mark.parametrize("spelling", ["fp16", "BFloat16", "float8", "e5m2"])
@@ -61,7 +63,7 @@ def test_cast_counts_equal_a_real_casts_at_every_edge(spelling):
     assert row["underflow"] == np.sum((values != 0) & (result == 0)) > 0
 
 
-def test_overflow_is_a_fault_and_underflow_a_warning():
+def test_overflow_is_an_error_and_underflow_a_warning():
     tensors = {"big": torch.tensor([7e4]), "small": torch.tensor([1e-9, 0]), "ids": torch.tensor([10**6])}
     found, _ = surveyed(tensors, cast=Cast.to("fp16"))
     assert {name: level for name, (level, _) in said(found).items()} == {"big": "error", "small": "warning"}
@@ -143,6 +145,21 @@ def test_diff_says_what_did_not_move_is_missing_or_is_reshaped():
 def test_diff_looks_through_wrappers_only(mine, theirs, paired):
     found, _ = surveyed(*({name: torch.ones(1) for name in names} for names in (mine, theirs)))
     assert sum(row.measures.change is not None for row in found.rows) == paired
+
+
+def test_findings_share_a_line_by_their_code_and_not_by_their_words():
+    mine = {name: torch.ones(size) for name, size in {"a": 2, "b": 2, "c": 3}.items()}
+    found, _ = surveyed(mine, {name: torch.ones(1) for name in mine})
+    found.findings.extend(Finding("error", name, f"words for {name}", code="same") for name in "vwxyz")
+    found.findings.extend(Finding("note", name, "no code") for name in "pq")
+    assert [line.plain for line in verdict(found)][1:] == [
+        "error: words for v: v, w, x and 2 more",
+        "warning: reshaped from [1] to [2]: a, b",
+        "warning: reshaped from [1] to [3]: c",
+        "note: no code: p",
+        "note: no code: q",
+        "✗ 5 errors",
+    ]
 
 
 def test_a_group_has_the_statistics_of_its_tensors_together():

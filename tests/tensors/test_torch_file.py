@@ -178,6 +178,23 @@ def test_a_tensor_larger_than_its_storage_is_refused(saved):
         open_checkpoint(path)
 
 
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"\x80\x02}", "pickle exhausted before seeing STOP"),
+        (b"\x80\x02\x82\x01.", "it uses the operation EXT1"),
+        (b"\x80\x02}(Nu.", "its pickle is malformed"),  # a key without a value: Python's own ValueError
+        (b"\x80\x02X\x01\0\0\0\x85.", "its pickle is malformed"),  # not UTF-8
+        (b"\x80\x02.", "its pickle is malformed"),
+    ],
+)
+def test_only_causes_that_mean_something_to_a_user_are_shown(saved, data, cause):
+    rewrite_pickle(path := saved({}), lambda _: data)
+    with pytest.raises(WorkbenchError) as raised:
+        open_checkpoint(path)
+    assert raised.value.message == f"corrupt: {cause}"
+
+
 def test_other_formats_are_refused_by_name(saved):
     with pytest.raises(WorkbenchError, match="pre-zip"):
         open_checkpoint(path := saved({}, _use_new_zipfile_serialization=False))
@@ -203,7 +220,7 @@ def test_a_file_saved_without_checksums_is_not_corrupt(saved, tmp_path):
         path = saved({"x": torch.ones(3)})
     finally:
         torch.serialization.set_crc32_options(True)
-    assert "No faults" in wb("inspect", path, "--check", cwd=tmp_path).stdout
+    assert "No errors" in wb("inspect", path, "--check", cwd=tmp_path).stdout
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape")

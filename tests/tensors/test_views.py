@@ -14,7 +14,7 @@ from rich.console import Console
 
 from tests.tensors.support import assert_describes
 from workbench import parameter_overview
-from workbench.views.tensors.columns import figure
+from workbench.views.tensors.columns import statistic_text
 from workbench.views.tensors.names import shorten
 
 WORDS = [
@@ -67,8 +67,10 @@ def test_shortened_names_keep_what_tells_them_apart():
 
 
 @given(st.floats(allow_nan=False, min_value=-1e300, max_value=1e300), st.integers(2, 7))
-def test_a_figure_reads_back_to_its_digits(value, digits):
-    assert float(figure(value, digits)) == pytest.approx(value, rel=0.51 * 10 ** (1 - digits), abs=5e-324)
+def test_a_statistic_reads_back_to_its_digits(value, digits):
+    assert float(statistic_text(value, digits)) == pytest.approx(
+        value, rel=0.51 * 10 ** (1 - digits), abs=5e-324
+    )
 
 
 @pytest.mark.parametrize("width", [50, 80, 110, 160])

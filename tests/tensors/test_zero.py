@@ -171,6 +171,27 @@ def test_one_slice_of_a_tensor_parallel_model_is_refused(copy):
         open_checkpoint(folder)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda content: content.pop("dp_world_size"), "it lacks 'dp_world_size'"),
+        (
+            lambda content: content.update(dp_world_size=0),
+            "its number of ranks is not a positive whole number",
+        ),
+        (lambda content: content["param_shapes"].pop(), "unexpected content"),  # Python's own ValueError
+    ],
+)
+def test_a_malformed_model_file_is_reported_with_its_cause(copy, change, cause):
+    folder = copy(1, "1-fp32")
+    content = torch.load(path := folder / "mp_rank_00_model_states.pt")
+    change(content)
+    torch.save(content, path)
+    with pytest.raises(WorkbenchError) as raised:
+        open_checkpoint(folder, "master")
+    assert raised.value.message == f"not laid out as DeepSpeed writes it: {cause}"
+
+
 def test_zero_0_numbers_what_it_cannot_name(copy):
     folder = copy(1, "0-fp32")
     content = torch.load(path := folder / "mp_rank_00_model_states.pt")
@@ -194,13 +215,11 @@ def test_zero_0_with_a_fused_optimizer(saved, copy):
     assert_holds(open_checkpoint(folder, "master"), expected)
 
 
-def test_an_ungathered_zero_3_save_is_a_fault(saved):
-    findings = findings_of(saved(2, "3-fp32") / "ungathered.bin")
-    assert {where for level, where, message in findings if level == "error" and "placeholder" in message} >= {
-        "gain",
-        "embed.weight",
-        "layers.1.bias",
-    }
+def test_an_ungathered_zero_3_save_is_an_error(saved):
+    findings = survey(open_checkpoint(saved(2, "3-fp32") / "ungathered.bin")).findings
+    errors = [finding for finding in findings if finding.level == "error" and finding.code == "placeholder"]
+    assert {error.where for error in errors} >= {"gain", "embed.weight", "layers.1.bias"}
+    assert all("placeholder" in error.message for error in errors)
 
 
 def test_a_run_gives_its_model_a_step_or_its_optimizer(saved, tmp_path):

@@ -1,4 +1,7 @@
-"""What every reader returns: named tensors that are read on demand."""
+"""What every reader returns: named tensors whose values are read on demand.
+
+A file's header may claim anything, so this module also sets the limits on what a reader accepts.
+"""
 
 import math
 import re
@@ -12,63 +15,70 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.tensors.elements import Element
-from workbench.tensors.sources import ElementSource, File, Span
+from workbench.tensors.sources import Contiguous, ElementSource, File, MalformedError
 from workbench.tensors.stats import CHUNK
 from workbench.tensors.strided import Strided
 
 MAX_TENSORS = 1_000_000
 MAX_NAME_LENGTH = 1024
 MAX_DIMENSIONS = 32
-WINDOW_BYTES = 4 << 20
+MAPPED_BYTES = 4 << 20
+"""How much of a large tensor is memory-mapped at a time."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
+    """A tensor of a checkpoint: its dtype, its shape, and where to read its elements."""
+
     element: Element
     shape: tuple[int, ...]
     source: ElementSource
 
     @property
     def count(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
-    def stored(self, start: int, stop: int) -> np.ndarray:
-        """Elements `start` to `stop` in row-major order, as they are stored."""
-        out = np.empty(stop - start, self.element.stored)
-        if out.size:
-            self.source.fill(start, out)
-        return out
-
     def values(self, start: int, stop: int) -> np.ndarray:
-        return self.element.decode(self.stored(start, stop))
+        """Read and decode the elements from `start` up to `stop`, in row-major order."""
+        stored = np.empty(stop - start, self.element.stored)
+        if stored.size:
+            self.source.fill(start, stored)
+        return self.element.decode(stored)
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-        """The values from `start` to `stop`, CHUNK at a time."""
-        stop, dtype = self.count if stop is None else stop, self.element.stored
-        if stop - start < CHUNK or not isinstance(self.source, Span):
-            yield from (self.values(first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK))
+        """Yield the values from `start` up to `stop`, CHUNK at a time."""
+        if stop is None:
+            stop = self.count
+        if stop - start < CHUNK or not isinstance(self.source, Contiguous):
+            for first in range(start, stop, CHUNK):
+                yield self.values(first, min(first + CHUNK, stop))
             return
-        step = WINDOW_BYTES // dtype.itemsize
+        # A long range of one file is mapped, which is faster than copying it.
+        dtype = self.element.stored
+        step = MAPPED_BYTES // dtype.itemsize
         for first in range(start, stop, step):
             offset = self.source.offset + first * dtype.itemsize
-            window = self.source.file.window(offset, min(step, stop - first), dtype)
-            for at in range(0, window.size, CHUNK):
-                yield self.element.decode(window[at : at + CHUNK])
+            mapped = self.source.file.map(offset, min(step, stop - first), dtype)
+            for index in range(0, mapped.size, CHUNK):
+                yield self.element.decode(mapped[index : index + CHUNK])
 
     def in_any_order(self) -> "Tensor":
-        """The same elements in the order that reads fastest."""
+        """Return a tensor of the same elements, in the order that reads fastest."""
         if isinstance(self.source, Strided):
             return Tensor(self.element, (self.count,), self.source.in_storage_order())
         return self
 
     def identity(self) -> object:
-        """Equal for tied tensors, which are the same elements under two names."""
-        return (self.in_any_order().source, self.count, self.element.name) if self.count else object()
+        """Return a key that is equal for tied tensors, which are the same elements under two names."""
+        if not self.count:
+            return object()  # empty tensors can share an address without being tied
+        return (self.in_any_order().source, self.count, self.element.name)
 
 
 @dataclass(frozen=True)
 class Checksum:
-    """The CRC-32 that a zip records for a stretch of its bytes."""
+    """The CRC-32 that a zip records for a range of its bytes."""
 
     file: File
     offset: int
@@ -78,16 +88,23 @@ class Checksum:
 
 @dataclass
 class Checkpoint:
+    """The tensors of a file or folder, and what was noticed while its headers were read."""
+
     where: str
+    """The path or name that titles and errors show."""
     kind: str
+    """Its format, in words for people, such as `ZeRO-3, 8 ranks, master`."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     missing: list[Path] = field(default_factory=list)
     """Shards that should be there and are not."""
     checksums: list[Checksum] = field(default_factory=list)
+    """What `torch_file.verify` can check. Opening a checkpoint does not check them."""
     state: str = "weights"
+    """What the tensors are: `weights`, `master`, `exp_avg` or `exp_avg_sq`."""
 
     def add(self, name: str, tensor: Tensor) -> None:
+        """Add a tensor. If its name is taken, a number is appended to it."""
         if len(self.tensors) >= MAX_TENSORS:
             raise past_limit(self.where, f"{MAX_TENSORS:,} tensors")
         if len(name) > MAX_NAME_LENGTH:
@@ -97,22 +114,26 @@ class Checkpoint:
         self.tensors[name] = tensor
 
     def skip(self, name: str, what: str) -> None:
-        self.findings.append(Finding("warning", name, f"skipped {what[:200]}"))
+        """Warn that the entry `name` is not read, because it is `what`, such as "a sparse tensor"."""
+        what = what[:200]
+        self.findings.append(Finding("warning", name, f"skipped {what}", code=f"skipped:{what}"))
 
-    def note(self, message: str) -> None:
-        self.findings.append(Finding("note", "", message))
+    def note(self, message: str, code: str) -> None:
+        """Add a note about the checkpoint as a whole."""
+        self.findings.append(Finding("note", "", message, code=code))
 
 
 def past_limit(where: object, limit: str) -> WorkbenchError:
+    """Make the error for a file that exceeds `limit`, such as "100 levels of nesting"."""
     return WorkbenchError(f"past the limit of {limit}", where=where, fix="Is it really a checkpoint?")
 
 
-def sizes(value: Any) -> tuple[int, ...]:
-    """A shape or strides from a header, which may say anything."""
+def checked_sizes(value: Any) -> tuple[int, ...]:
+    """Return a shape, strides or offsets from a file as a tuple, or raise MalformedError if they are not."""
     if not isinstance(value, list | tuple) or len(value) > MAX_DIMENSIONS:
-        raise ValueError(f"a shape is not a list of at most {MAX_DIMENSIONS} sizes")
+        raise MalformedError(f"a shape is not a list of at most {MAX_DIMENSIONS} sizes")
     if not all(type(size) is int and 0 <= size < 2**63 for size in value):
-        raise ValueError("a size or offset is negative, too large or not a whole number")
+        raise MalformedError("a size or offset is negative, too large or not a whole number")
     return tuple(value)
 
 
@@ -121,10 +142,17 @@ _ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default\b((?<=magnitude_vecto
 
 
 def as_peft_saves(name: str) -> str:
-    """A live adapter's tensors carry its name, which PEFT's files leave out."""
+    """Turn the name of a live adapter's tensor into its name in PEFT's files.
+
+    The files leave out the adapter's own name, which is `default`:
+
+        q.lora_A.default.weight                 ->  q.lora_A.weight
+        score.modules_to_save.default.weight    ->  score.weight
+        q.lora_magnitude_vector.default.weight  ->  q.lora_magnitude_vector
+    """
     return _ADAPTER_NAME.sub("", name)
 
 
-def natural(name: str) -> str:
-    """A sort key that puts layer 2 before layer 10."""
+def natural_key(name: str) -> str:
+    """Return a sort key that puts layer 2 before layer 10."""
     return _NUMBER.sub(lambda match: match[0].zfill(12), name)

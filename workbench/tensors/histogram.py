@@ -1,5 +1,6 @@
-"""Two histograms: a sketch of the values for the table, and exact counts of their magnitudes."""
+"""Two histograms: a sampled sketch of the values for the table, and exact counts of their magnitudes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -10,29 +11,41 @@ from workbench.tensors.cast import Cast
 from workbench.tensors.checkpoint import Tensor
 from workbench.tensors.stats import Stats
 
-BINS, LEVELS = 11, 7  # a full block would touch the row above
+BINS = 11
+LEVELS = 7
+"""The height of a sketch's tallest bar, in eighths of a line. A full block would touch the row above."""
 SAMPLE = 8192
+"""About how many of a large tensor's values a sketch is drawn from."""
 LOWEST_EXPONENT = -1074
+"""The exponent of float64's smallest subnormal."""
 
 
 def sketch(sample: np.ndarray, stats: Stats) -> bytes:
-    """The heights, 0 to LEVELS, of equal bins from the minimum to the maximum."""
+    """Return the heights, 0 to LEVELS, of BINS equal bins from the tensor's minimum to its maximum.
+
+    `stats` are those of the whole tensor, of which `sample` holds some values.
+    """
     if not stats.finite:
         return b""
-    low, width = stats.min / 2, stats.max / 2 - stats.min / 2
+    # Everything is halved, because max − min can overflow float64.
+    low = stats.min / 2
+    width = stats.max / 2 - stats.min / 2
     if not width:
-        return bytes(LEVELS * (index == BINS // 2) for index in range(BINS))
+        return bytes(LEVELS if index == BINS // 2 else 0 for index in range(BINS))
     if stats.finite < stats.count:
         sample = sample[np.isfinite(sample)]
     positions = (np.multiply(sample, 0.5, dtype=np.float64) - low) / width * BINS
     counts = np.bincount(positions.astype(np.intp), minlength=BINS + 1).tolist()
-    counts[BINS - 1] += counts.pop()
-    counts[0], counts[-1] = counts[0] or 1, counts[-1] or 1  # the extremes exist, sampled or not
-    most = max(counts)
-    return bytes([-(-LEVELS * count // most) for count in counts])
+    counts[BINS - 1] += counts.pop()  # the maximum itself falls just past the last bin
+    for end in (0, -1):  # the minimum and the maximum exist, sampled or not
+        counts[end] = max(counts[end], 1)
+    tallest = max(counts)
+    return bytes([math.ceil(LEVELS * count / tallest) for count in counts])
 
 
 class Magnitudes(NamedTuple):
+    """The exact histogram of the magnitudes of finite, non-zero floats, and what a cast would lose."""
+
     by_exponent: Counter[int]
     """For each e, how many floats have 2**e <= |value| < 2**(e + 1)."""
     overflow: int
@@ -40,14 +53,19 @@ class Magnitudes(NamedTuple):
 
 
 def magnitudes(tensors: Iterable[Tensor], cast: Cast, is_cancelled: Callable[[], bool]) -> Magnitudes:
+    """Read the floating-point tensors and count their values by power of two. Stop early if cancelled."""
     by_exponent: Counter[int] = Counter()
-    losses = np.zeros(2, int)
+    overflow = underflow = 0
     floats = (tensor.in_any_order() for tensor in tensors if tensor.element.is_float)
     for values in (chunk for tensor in floats for chunk in tensor.chunks()):
         if is_cancelled():
             break
         values = values[np.isfinite(values)]
-        counts = np.bincount(np.frexp(values[values != 0])[1] - 1 - LOWEST_EXPONENT)
-        by_exponent.update({int(at) + LOWEST_EXPONENT: int(counts[at]) for at in counts.nonzero()[0]})
-        losses += cast.losses(values)
-    return Magnitudes(by_exponent, *losses.tolist())
+        exponents = np.frexp(values[values != 0])[1] - 1  # frexp's mantissa lies in [0.5, 1)
+        counts = np.bincount(exponents - LOWEST_EXPONENT)  # bincount takes no negative numbers
+        for index in counts.nonzero()[0]:
+            by_exponent[int(index) + LOWEST_EXPONENT] += int(counts[index])
+        overflowing, vanishing = cast.count_lost(values)
+        overflow += overflowing
+        underflow += vanishing
+    return Magnitudes(by_exponent, overflow, underflow)

@@ -1,11 +1,15 @@
-"""One pass over tensors, a chunk at a time on a few threads, in constant memory."""
+"""Reads every value of some tensors once, on a few threads and in constant memory, and measures them.
+
+A tensor is cut into pieces, each of which is one thread's job. A piece is read a chunk at a time. Results are
+merged in order, so they do not depend on the number of threads.
+"""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,62 +21,90 @@ from workbench.tensors.stats import CHUNK, Stats, summarise
 
 THREADS = min(4, os.cpu_count() or 1)
 PIECE = 16 * CHUNK
-"""What one thread takes at a time. It is fixed, so results do not depend on the number of threads."""
-
-T = TypeVar("T")
+"""The number of elements in one thread's job."""
 
 
 class Measures(NamedTuple):
+    """All that is measured of a tensor, of a part of one, or of several together."""
+
     stats: Stats = Stats()
     overflow: int = 0
+    """How many values would overflow in the cast, if one is asked about."""
     underflow: int = 0
+    """How many non-zero values would become zero in that cast."""
     change: Change | None = None
+    """None unless there is a partner of the same shape to compare with."""
     histogram: bytes = b""
+    """The heights of the sketch's bars, if it is asked for."""
 
     def merge(self, other: "Measures") -> "Measures":
-        both = self.change and other.change and self.change.merge(other.change)
+        """Return the measures of both together. Sketches have different bins, so the result has none."""
+        if self.change and other.change:
+            change: Change | None = self.change.merge(other.change)
+        else:
+            change = self.change or other.change
         return Measures(
             self.stats.merge(other.stats),
             self.overflow + other.overflow,
             self.underflow + other.underflow,
-            both or self.change or other.change,
+            change,
         )
 
 
-def _in_order(jobs: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[T]:
-    """Each job's result. Small jobs stay on this thread, where they do not fight over the GIL."""
+# A piece's measures, and from each of its chunks the values that were sampled for the sketch.
+_PieceResult = tuple[Measures, list[np.ndarray]]
+_Job = Callable[[], _PieceResult]
+
+
+def _run_in_order(jobs: Iterable[tuple[int, _Job]]) -> Iterator[_PieceResult]:
+    """Run jobs, each given with its number of elements, and yield their results in the same order."""
     # Freeing one large block makes glibc keep the chunks' memory, instead of mapping it anew each time.
     np.empty(16 << 20, np.uint8)
     with ThreadPoolExecutor(THREADS) as pool:
-        waiting: deque[Callable[[], T]] = deque()
+        waiting: deque[_Job] = deque()
         for size, job in jobs:
-            waiting.append(pool.submit(job).result if size >= CHUNK // 2 else job)
+            if size >= CHUNK // 2:
+                waiting.append(pool.submit(job).result)
+            else:  # small jobs would only fight over the GIL, so this thread runs them when their turn comes
+                waiting.append(job)
             if len(waiting) > 4 * THREADS:
                 yield waiting.popleft()()
-        yield from (result() for result in waiting)
+        for result in waiting:
+            yield result()
 
 
-def _piece(
-    tensor: Tensor, other: Tensor | None, cast: Cast | None, step: int, first: int
-) -> tuple[Measures, list[np.ndarray]]:
-    total, samples, start = Measures(change=Change() if other else None), [], first
+def _measure_piece(
+    tensor: Tensor, partner: Tensor | None, cast: Cast | None, sample_every: int, first: int
+) -> _PieceResult:
+    """Measure the piece that begins at element `first`. If `sample_every` is 0, sample nothing."""
+    total = Measures(change=Change() if partner else None)  # what an empty tensor gets
+    samples = []
+    start = first
     stop = min(first + PIECE, tensor.count)
-    others = other.chunks(first, stop) if other else iter(())
+    partner_chunks = partner.chunks(first, stop) if partner else iter(())
     for values in tensor.chunks(first, stop):
-        change = compare(values, tensor.element, next(others), other.element) if other else None
-        overflow, underflow = cast.losses(values) if cast else (0, 0)
+        change = compare(values, tensor.element, next(partner_chunks), partner.element) if partner else None
+        overflow, underflow = cast.count_lost(values) if cast else (0, 0)
         measures = Measures(summarise(values), overflow, underflow, change)
         total = total.merge(measures) if start > first else measures
-        if step:
-            samples.append(values[-start % step :: step].copy())
+        if sample_every:
+            # Those whose index in the tensor is a multiple of `sample_every`. A view would keep the chunk.
+            samples.append(values[-start % sample_every :: sample_every].copy())
         start += values.size
     return total, samples
 
 
-def _fastest(tensor: Tensor, other: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    if other is None or getattr(tensor.source, "axes", None) == getattr(other.source, "axes", None):
-        return tensor.in_any_order(), other and other.in_any_order()
-    return tensor, other
+def _in_fastest_order(tensor: Tensor, partner: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Switch to the order of storage, unless the partner's elements would then no longer line up."""
+    if partner is None:
+        return tensor.in_any_order(), None
+    if getattr(tensor.source, "axes", None) == getattr(partner.source, "axes", None):
+        return tensor.in_any_order(), partner.in_any_order()
+    return tensor, partner
+
+
+def _piece_starts(count: int) -> range:
+    return range(0, max(count, 1), PIECE)  # an empty tensor has one empty piece
 
 
 def measure(
@@ -81,21 +113,29 @@ def measure(
     histograms: bool = False,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Measures]:
-    """Of each tensor, compared with its partner if it has one. `advance` is told of the bytes read."""
+    """Yield the measures of each tensor, which is compared with its partner if it has one.
 
-    def jobs() -> Iterator[tuple[int, Callable[[], tuple[Measures, list[np.ndarray]]]]]:
-        for tensor, other in pairs:
+    `advance` is called after each piece, with the number of bytes in it.
+    """
+
+    def jobs() -> Iterator[tuple[int, _Job]]:
+        for pair in pairs:
+            tensor, partner = _in_fastest_order(*pair)
             count = tensor.count
-            step = (count // SAMPLE | 1) if histograms else 0  # odd, so that it visits every column
-            for first in range(0, count or 1, PIECE):
-                yield count - first, partial(_piece, *_fastest(tensor, other), cast, step, first)
+            # The interval is odd, or it would keep hitting the same columns of a matrix of even width.
+            sample_every = (count // SAMPLE) | 1 if histograms else 0
+            for first in _piece_starts(count):
+                yield count - first, partial(_measure_piece, tensor, partner, cast, sample_every, first)
 
-    results = _in_order(jobs())
+    results = _run_in_order(jobs())
     for tensor, _ in pairs:
-        total, sample = Measures(), []
-        for first in range(0, tensor.count or 1, PIECE):
-            measures, samples = next(results)
+        total = Measures()
+        samples = []
+        for first in _piece_starts(tensor.count):
+            measures, piece_samples = next(results)
             total = total.merge(measures) if first else measures
-            sample += samples
+            samples += piece_samples
             advance(measures.stats.count * tensor.element.stored.itemsize)
-        yield total._replace(histogram=sketch(np.concatenate(sample), total.stats)) if sample else total
+        if samples:
+            total = total._replace(histogram=sketch(np.concatenate(samples), total.stats))
+        yield total

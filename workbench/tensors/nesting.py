@@ -1,4 +1,4 @@
-"""Gives dotted names to the leaves of nested mappings and lists."""
+"""Gives dotted names to the leaves of nested mappings and lists: `{"a": [x]}` holds the leaf `a.0`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,47 +11,57 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Return a container's keys with their values, or None for a leaf."""
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, list | tuple):
-        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+        keys = getattr(value, "_fields", range(len(value)))  # a named tuple has names
+        return zip(keys, value, strict=True)
     return None
 
 
 def leaves(root: Any, where: str) -> Iterator[tuple[str, Any]]:
-    """Every leaf but Python's own scalars."""
-    counted: dict[int, tuple[Any, int]] = {}  # holds each container, so that its id is not reused
+    """Yield the dotted name and the value of every leaf, except Python's own scalars.
+
+    `where` names the file in the error for a structure that is too large. A pickle can refer to one container
+    many times: 60 lists that each hold the next one twice have 2⁶⁰ leaves. So the leaves are first counted,
+    visiting each container once, and only then named.
+    """
+    counted: dict[int, tuple[Any, int]] = {}  # by id; it holds each container, so that no id is reused
     entries_left = MAX_ENTRIES
 
-    def count(value: Any, depth: int) -> int:
-        """Counted before they are named: lists that each hold the next twice double the leaves."""
+    def count_leaves(value: Any, depth: int) -> int:
         if depth > MAX_DEPTH:
             raise past_limit(where, f"{MAX_DEPTH} levels of nesting")
         if type(value) in _SCALARS:
             return 0
-        if (items := _children(value)) is None:
+        children = _children(value)
+        if children is None:
             return 1
         if id(value) not in counted:
             counted[id(value)] = (value, 0)  # a container that holds itself ends here
-            counted[id(value)] = (value, sum(count(child, depth + 1) for _, child in items))
+            total = sum(count_leaves(child, depth + 1) for _, child in children)
+            counted[id(value)] = (value, total)
         return counted[id(value)][1]
 
-    def walk(value: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    def walk(value: Any, name: str, ancestor_ids: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         nonlocal entries_left
-        if id(value) in above or not count(value, len(above)):
+        if id(value) in ancestor_ids or not count_leaves(value, len(ancestor_ids)):
             return
         if len(name) > MAX_NAME_LENGTH:
             raise past_limit(where, f"{MAX_NAME_LENGTH:,} characters in a name")
-        if (items := _children(value)) is None:
+        children = _children(value)
+        if children is None:
             yield name or "(root)", value
             return
         entries_left -= len(value)
         if entries_left < 0:
             raise past_limit(where, f"{MAX_ENTRIES:,} entries")
-        for key, child in items:
+        for key, child in children:
             if type(child) not in _SCALARS:
-                yield from walk(child, f"{name}.{key}" if above else str(key), (*above, id(value)))
+                child_name = f"{name}.{key}" if ancestor_ids else str(key)
+                yield from walk(child, child_name, (*ancestor_ids, id(value)))
 
-    if count(root, 0) > MAX_TENSORS:
+    if count_leaves(root, 0) > MAX_TENSORS:
         raise past_limit(where, f"{MAX_TENSORS:,} tensors")
     return walk(root, "", ())

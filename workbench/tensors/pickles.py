@@ -1,19 +1,28 @@
 """Reads a pickle as data. Nothing that it names is imported or called.
 
-`pickle.Unpickler` with a `find_class` is not enough: a few damaged bytes can make it allocate
-gigabytes for its memo, overflow the C stack on a nested key, or set attributes on what it resolved.
+A pickle is a program for a stack machine, whose operations `pickletools` documents and decodes. Most push a
+value, or combine the top few. MARK starts a group of any length, such as a list's items, which a later
+operation takes off the stack. PUT and GET keep values in a table called the memo, which is how one object can
+appear twice. GLOBAL pushes a class or function by name, and REDUCE calls it. This module runs that machine
+with inert stand-ins for the last two.
+
+`pickle.Unpickler` with a `find_class` is not enough: a few damaged bytes can make it allocate gigabytes for
+its memo, overflow the C stack on a nested key, or set attributes on what it resolved.
 """
 
 import pickletools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from workbench.tensors.sources import MalformedError
 
 MAX_OPERATIONS = 10_000_000
 MAX_ARGUMENTS = 16
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_TUPLE_LENGTHS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+# The operations that push their own argument: a number, a string or bytes.
 _LITERALS = {
     opcode.name
     for opcode in pickletools.opcodes
@@ -22,46 +31,49 @@ _LITERALS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
-    """A class or function that the pickle refers to."""
+class Global:
+    """A class, function or other global that the pickle refers to."""
 
-    text: str
+    name: str
+    """Its module and its name, such as `torch.FloatStorage`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Unknown:
-    """What calling an unknown name would have made."""
+    """The stand-in for an object that is not rebuilt."""
 
     what: str
+    """What the user is told was skipped: the name that would have been called, or a description."""
 
 
 class TooLongError(Exception):
-    pass
+    """The pickle has more than MAX_OPERATIONS operations."""
 
 
-def _set_items(target: Any, items: list[Any]) -> None:
-    if not isinstance(target, Unknown):
-        for key, value in zip(items[::2], items[1::2], strict=True):
-            # Hashing a nested key can take for ever, and chosen integers all collide.
-            is_plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**60)
-            is_scalar = key is None or isinstance(key, float)
-            target[key if is_plain else str(key) if is_scalar else f"<key {len(target)}>"] = value
+def load(
+    data: bytes, builders: Mapping[str, Callable[..., Any]], persistent_load: Callable[[Any], Any]
+) -> Any:
+    """Return the content of a pickle, in which sets become lists and frozen sets become tuples.
 
-
-def load(data: bytes, builders: Mapping[str, Callable[..., Any]], persistent: Callable[[Any], Any]) -> Any:
-    """Plain containers and scalars, what `builders` make of the calls they know, and `Unknown`s."""
+    A call of a global is made with the function that `builders` has under its name, and any other call gives
+    an `Unknown`. `persistent_load` resolves references to data outside the pickle, as torch's storages are.
+    A malformed pickle raises MalformedError, or whatever its operations run into, such as IndexError.
+    """
 
     def call(function: Any, arguments: Any) -> Any:
-        if not isinstance(function, Name):
-            return function if isinstance(function, Unknown) else Unknown("a call")
-        builder = builders.get(function.text)
-        return builder(*arguments[:MAX_ARGUMENTS]) if builder else Unknown(function.text)
+        if isinstance(function, Unknown):
+            return function
+        if not isinstance(function, Global):
+            return Unknown("a call")
+        if function.name not in builders:
+            return Unknown(function.name)
+        return builders[function.name](*arguments[:MAX_ARGUMENTS])
 
-    stack: list[Any] = []
-    marked: list[list[Any]] = []
+    stack: list[Any] = []  # the values since the last MARK
+    outer_stacks: list[list[Any]] = []  # for each open MARK, the values before it
     memo: dict[Any, Any] = {}
-    argument: Any
-    for done, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+    # The operations are tested roughly in the order of how often a checkpoint uses them.
+    for done, (opcode, argument, _) in enumerate(_operations(data)):
         operation = opcode.name
         if done > MAX_OPERATIONS:
             raise TooLongError
@@ -72,64 +84,102 @@ def load(data: bytes, builders: Mapping[str, Callable[..., Any]], persistent: Ca
         elif operation in ("BINGET", "LONG_BINGET", "GET"):
             stack.append(memo[argument])
         elif operation == "MARK":
-            marked.append(stack)
+            outer_stacks.append(stack)
             stack = []
         elif operation in _CONSTANTS:
             stack.append(_CONSTANTS[operation])
-        elif operation in _TUPLES:
-            stack.append(tuple([stack.pop() for _ in range(_TUPLES[operation])][::-1]))
+        elif operation in _TUPLE_LENGTHS:
+            last_first = [stack.pop() for _ in range(_TUPLE_LENGTHS[operation])]
+            stack.append(tuple(last_first[::-1]))
         elif operation in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
             if operation == "NEWOBJ_EX":
-                stack.pop()
+                stack.pop()  # the keyword arguments
             arguments = stack.pop()
             stack[-1] = call(stack[-1], arguments)
         elif pickletools.markobject in opcode.stack_before:
-            items, stack = stack, marked.pop()
-            _close_mark(operation, stack, items)
+            items = stack
+            stack = outer_stacks.pop()
+            _take_items(operation, stack, items)
         elif operation == "BINPERSID":
-            stack[-1] = persistent(stack[-1])
+            stack[-1] = persistent_load(stack[-1])
         elif operation == "MEMOIZE":
             memo[len(memo)] = stack[-1]
         elif operation == "STOP":
             break
         else:
-            _rare_operation(operation, stack, argument)
+            _run_rare_operation(operation, stack, argument)
     return stack.pop()
 
 
-def _close_mark(operation: str, stack: list[Any], items: list[Any]) -> None:
-    if operation in ("TUPLE", "FROZENSET", "LIST"):
-        stack.append(items if operation == "LIST" else tuple(items))
-    elif operation in ("SETITEMS", "DICT"):
-        if operation == "DICT":
+def _operations(data: bytes) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
+    """Yield each operation with its argument and position, and pass on why decoding fails, if it does."""
+    try:
+        yield from pickletools.genops(data)
+    except UnicodeError:  # a ValueError too, but its message would mean nothing to a user
+        raise
+    except ValueError as error:
+        raise MalformedError(str(error)) from None
+
+
+def _take_items(operation: str, stack: list[Any], items: list[Any]) -> None:
+    """Run an operation that consumes `items`, the values since the last MARK."""
+    match operation:
+        case "TUPLE" | "FROZENSET":
+            stack.append(tuple(items))
+        case "LIST":
+            stack.append(items)
+        case "DICT":
             stack.append({})
-        _set_items(stack[-1], items)
-    elif operation in ("APPENDS", "ADDITEMS"):
-        if not isinstance(stack[-1], Unknown):
-            stack[-1].extend(items)
-    elif operation != "POP_MARK":
-        stack.append(Unknown("an old-style instance"))
+            _set_items(stack[-1], items)
+        case "SETITEMS":
+            _set_items(stack[-1], items)
+        case "APPENDS" | "ADDITEMS":
+            if not isinstance(stack[-1], Unknown):
+                stack[-1].extend(items)
+        case "POP_MARK":
+            pass
+        case _:  # INST and OBJ
+            stack.append(Unknown("an old-style instance"))
 
 
-def _rare_operation(operation: str, stack: list[Any], argument: Any) -> None:
+def _set_items(target: Any, items: list[Any]) -> None:
+    """Store `items`, in which keys and values alternate, in the dict `target`."""
+    if isinstance(target, Unknown):
+        return
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        # Only keys that are cheap to hash are kept. A nested one can take for ever, and huge integers can be
+        # chosen so that they all collide.
+        if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**60):
+            target[key] = value
+        elif key is None or isinstance(key, float):
+            target[str(key)] = value
+        else:
+            target[f"<key {len(target)}>"] = value
+
+
+def _run_rare_operation(operation: str, stack: list[Any], argument: Any) -> None:
     match operation:
         case "EMPTY_DICT":
             stack.append({})
         case "EMPTY_LIST" | "EMPTY_SET":
             stack.append([])
         case "APPEND":
-            _close_mark("APPENDS", stack, [stack.pop()])
+            _take_items("APPENDS", stack, [stack.pop()])
         case "SETITEM":
-            _close_mark("SETITEMS", stack, [stack.pop(-2), stack.pop()])
-        case "GLOBAL":
-            stack.append(Name(argument.replace(" ", ".")[:200]))
+            value = stack.pop()
+            key = stack.pop()
+            _set_items(stack[-1], [key, value])
+        case "GLOBAL":  # the argument is "module name"
+            stack.append(Global(argument.replace(" ", ".")[:200]))
         case "STACK_GLOBAL":
-            stack.append(Name(".".join([stack.pop(-2)[:100], stack.pop()[:100]])))
-        case "BUILD" | "POP":  # an object's attributes are never set
+            name = stack.pop()
+            module = stack.pop()
+            stack.append(Global(".".join([module[:100], name[:100]])))
+        case "BUILD" | "POP":  # BUILD would set an object's attributes, which are dropped instead
             stack.pop()
         case "DUP":
             stack.append(stack[-1])
         case "PROTO" | "FRAME":
             pass
         case _:
-            raise ValueError(f"it uses the operation {operation}")
+            raise MalformedError(f"it uses the operation {operation}")

@@ -1,4 +1,9 @@
-"""Views whose elements do not lie in order: transposes, column slices, broadcasts."""
+"""Views whose elements are not stored in order: transposes, column slices and broadcasts.
+
+torch saves a view as its storage with a size and a stride for each axis. The element at (i₀, i₁, ...) is
+element Σ iₖ · strideₖ of the storage, counted from the view's first. Strides are in elements, and a broadcast
+axis has stride 0.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,59 +15,80 @@ from numpy.lib.stride_tricks import as_strided
 from workbench.tensors.sources import ElementSource
 
 MAX_READ = 1 << 19
+"""The most elements that are read from the storage at once."""
+MAX_GAP = 4096
+"""Skipping more elements than this with a separate read costs less than reading through them."""
+
 Axes = tuple[tuple[int, int], ...]
-"""Size and stride, outermost first."""
+"""The size and the stride of each axis, outermost first."""
 
 
-def reach(axes: Sequence[tuple[int, int]]) -> int:
-    """How many elements lie from a view's first to its last."""
+def extent(axes: Sequence[tuple[int, int]]) -> int:
+    """Count the stored elements from a view's first to its last, those in the gaps included."""
     return 1 + sum((size - 1) * stride for size, stride in axes)
 
 
 def view(base: ElementSource, axes: Sequence[tuple[int, int]]) -> ElementSource:
-    """The simplest source for a view, so that equal views compare equal."""
+    """Return the simplest source for a view of `base`, so that equal views compare equal.
+
+    Axes of size 1 are dropped. An axis merges into the one before it if that one steps over exactly all of
+    it. A view that is left with one axis of stride 1, or with none, is `base` itself.
+    """
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
         if merged and merged[-1][1] == size * stride:
-            merged[-1] = (merged[-1][0] * size, stride)
+            outer_size = merged[-1][0]
+            merged[-1] = (outer_size * size, stride)
         elif size != 1:
             merged.append((size, stride))
-    in_order = not merged or (len(merged) == 1 and merged[0][1] == 1)
-    return base if in_order else Strided(base, tuple(merged))
+    is_contiguous = not merged or (len(merged) == 1 and merged[0][1] == 1)
+    return base if is_contiguous else Strided(base, tuple(merged))
 
 
 @dataclass(frozen=True, slots=True)
 class Strided:
+    """The elements of a view of `base`, in the view's row-major order."""
+
     base: ElementSource
     axes: Axes
 
     def in_storage_order(self) -> ElementSource:
+        """Return the same elements with the largest stride outermost, which undoes a transpose."""
         return view(self.base, sorted(self.axes, key=lambda axis: -axis[1]))
 
     def fill(self, start: int, out: np.ndarray) -> None:
+        # A range of a row-major array is a series of boxes: the rest of a row, then the rest of that row's
+        # matrix, and so on up, and down again. Each turn reads the largest box that begins at `start`.
         shape, strides = zip(*self.axes, strict=True)
         while out.size:
-            # The largest box that begins at `start` and ends within `out`.
             index = [int(position) for position in np.unravel_index(start, shape)]
+            # The box runs along `axis`, and covers all of every later axis. So those have to be at
+            # index 0, and one step along `axis` has to fit in `out`.
             axis = max((axis for axis, position in enumerate(index) if position), default=0)
-            while (row := math.prod(shape[axis + 1 :])) > out.size:
+            while math.prod(shape[axis + 1 :]) > out.size:
                 axis += 1
-            rows = min(shape[axis] - index[axis], out.size // row)
+            row_shape = shape[axis + 1 :]
+            row_size = math.prod(row_shape)
+            rows = min(shape[axis] - index[axis], out.size // row_size)
             offset = sum(position * stride for position, stride in zip(index, strides, strict=True))
-            self._fill_box(offset, strides[axis:], out[: rows * row].reshape(rows, *shape[axis + 1 :]))
-            start, out = start + rows * row, out[rows * row :]
+            box_size = rows * row_size
+            self._fill_box(offset, strides[axis:], out[:box_size].reshape(rows, *row_shape))
+            start += box_size
+            out = out[box_size:]
 
     def _fill_box(self, offset: int, strides: tuple[int, ...], box: np.ndarray) -> None:
+        """Read the storage that `box` spans, and pick its elements out. Split a box that spans too much."""
         axes = list(zip(box.shape, strides, strict=True))
-        if reach(axes) <= MAX_READ:
-            stretch = np.empty(reach(axes), box.dtype)
-            self.base.fill(offset, stretch)
-            box[...] = as_strided(stretch, box.shape, [stride * box.itemsize for stride in strides])
+        if extent(axes) <= MAX_READ:
+            spanned = np.empty(extent(axes), box.dtype)
+            self.base.fill(offset, spanned)
+            box[...] = as_strided(spanned, box.shape, [stride * box.itemsize for stride in strides])
             return
-        widest = max(range(box.ndim), key=lambda axis: strides[axis] * (box.shape[axis] > 1))
+        widest = max(range(box.ndim), key=lambda axis: strides[axis] if box.shape[axis] > 1 else 0)
         size, stride = axes.pop(widest)
-        has_wide_gaps = stride > 4096 + reach(axes)  # then one read a row costs less than reading them
-        size_of_part = 1 if has_wide_gaps else max(1, min(size // 2, MAX_READ // (2 * stride)))
-        for first in range(0, size, size_of_part):
-            part = (slice(None),) * widest + (slice(first, first + size_of_part),)
-            self._fill_box(offset + first * stride, strides, box[part])
+        has_wide_gaps = stride > MAX_GAP + extent(axes)
+        part_size = 1 if has_wide_gaps else max(1, min(size // 2, MAX_READ // (2 * stride)))
+        earlier_axes = (slice(None),) * widest
+        for first in range(0, size, part_size):
+            part = box[(*earlier_axes, slice(first, first + part_size))]
+            self._fill_box(offset + first * stride, strides, part)

@@ -1,15 +1,18 @@
-"""Inert stand-ins for the few names in a pickle that a checkpoint's tensors need."""
+"""Inert stand-ins for the few functions that a pickle calls to rebuild tensors and their containers.
+
+Each takes the arguments of the function that it stands in for. Those come from the file, and may be anything.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.tensors.checkpoint import Tensor, sizes
+from workbench.tensors.checkpoint import Tensor, checked_sizes
 from workbench.tensors.elements import ELEMENTS
-from workbench.tensors.pickles import Name, Unknown
-from workbench.tensors.sources import File, Span
-from workbench.tensors.strided import reach, view
+from workbench.tensors.pickles import Global, Unknown
+from workbench.tensors.sources import Contiguous, File, MalformedError
+from workbench.tensors.strided import extent, view
 
 _STORAGE_DTYPES = {
     "torch.DoubleStorage": "float64",
@@ -27,41 +30,56 @@ _STORAGE_DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class Storage:
-    kind: str
+    """The raw elements that one or more tensors view: `size` bytes of a file, from `offset` on."""
+
+    class_name: str
+    """Its class in torch, such as `torch.FloatStorage`."""
     file: File
     offset: int
     size: int
 
 
-def _tensor(storage: Storage, dtype: str, offset: Any, shape: Any, strides: Any, flags: Any) -> Any:
+def _view_of(storage: Storage, dtype: str, offset: Any, shape: Any, strides: Any, metadata: Any) -> Any:
+    """Make the tensor that views `storage` from its element `offset` on, if all of it lies inside."""
     if dtype not in ELEMENTS:
         return Unknown(f"a tensor of {dtype}")
-    if isinstance(flags, dict) and flags.get("neg"):
+    if isinstance(metadata, dict) and metadata.get("neg"):
         return Unknown("a lazily negated view")
-    element, shape = ELEMENTS[dtype], sizes(shape)
-    axes = list(zip(shape, sizes(strides), strict=True))
-    start = sizes([offset])[0] * element.stored.itemsize
-    if math.prod(shape) and start + reach(axes) * element.stored.itemsize > storage.size:
-        raise ValueError(f"a tensor of shape {list(shape)} reaches past its {storage.size:,} stored bytes")
-    return Tensor(element, shape, view(Span(storage.file, storage.offset + start), axes))
+    element = ELEMENTS[dtype]
+    shape = checked_sizes(shape)
+    axes = list(zip(shape, checked_sizes(strides), strict=True))
+    start = checked_sizes([offset])[0] * element.stored.itemsize
+    end = start + extent(axes) * element.stored.itemsize
+    if math.prod(shape) and end > storage.size:
+        raise MalformedError(
+            f"a tensor of shape {list(shape)} reaches past its {storage.size:,} stored bytes"
+        )
+    return Tensor(element, shape, view(Contiguous(storage.file, storage.offset + start), axes))
 
 
-def _typed(storage: Storage, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
-    dtype = _STORAGE_DTYPES.get(storage.kind, storage.kind)
-    return _tensor(storage, dtype, offset, shape, strides, rest[2] if len(rest) > 2 else None)
+def _rebuild_tensor(storage: Storage, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
+    """The storage's class gives the dtype. `rest` is (requires_grad, hooks, metadata), or the start of it."""
+    dtype = _STORAGE_DTYPES.get(storage.class_name, storage.class_name)
+    metadata = rest[2] if len(rest) > 2 else None
+    return _view_of(storage, dtype, offset, shape, strides, metadata)
 
 
-def _untyped(storage: Storage, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
-    dtype = rest[2].text.removeprefix("torch.")
-    return _tensor(storage, dtype, offset, shape, strides, rest[3] if len(rest) > 3 else None)
+def _rebuild_tensor_v3(storage: Storage, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
+    """Newer dtypes have no storage class. `rest` is (requires_grad, hooks, dtype), and perhaps metadata."""
+    dtype = rest[2].name.removeprefix("torch.")
+    metadata = rest[3] if len(rest) > 3 else None
+    return _view_of(storage, dtype, offset, shape, strides, metadata)
 
 
-def _with_attributes(rebuild: Name, _type: Any, arguments: Any, _state: Any) -> Any:
-    is_plain = rebuild.text.startswith("torch._utils._rebuild_") and rebuild.text in BUILDERS
-    return BUILDERS[rebuild.text](*arguments) if is_plain else Unknown(rebuild.text)
+def _rebuild_from_type(rebuild: Global, _type: Any, arguments: Any, _attributes: Any) -> Any:
+    """A subclass of Tensor, or a tensor with attributes, wraps the call that rebuilds its data."""
+    if rebuild.name.startswith("torch._utils._rebuild_") and rebuild.name in BUILDERS:
+        return BUILDERS[rebuild.name](*arguments)
+    return Unknown(rebuild.name)
 
 
-def _first(value: Any = None, *_: Any) -> Any:
+def _first_argument(value: Any = None, *_: Any) -> Any:
+    """Stand in for a wrapper that adds nothing of interest, as `Parameter` does to its tensor."""
     return value
 
 
@@ -73,17 +91,18 @@ def _ordered_dict(pairs: Any = None) -> Any:
 BUILDERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _ordered_dict,
     "collections.defaultdict": lambda *_: {},
-    "builtins.set": _first,
-    "__builtin__.set": _first,
-    "_codecs.encode": _first,  # bytes, in protocol 2
-    "torch.Size": sizes,
+    "builtins.set": _first_argument,
+    "__builtin__.set": _first_argument,
+    "_codecs.encode": _first_argument,  # bytes, in protocol 2
+    "torch.Size": checked_sizes,
     "torch.device": lambda *_: None,
-    "torch._utils._rebuild_tensor": _typed,
-    "torch._utils._rebuild_tensor_v2": _typed,
-    "torch._utils._rebuild_tensor_v3": _untyped,
-    "torch._utils._rebuild_parameter": _first,
-    "torch._utils._rebuild_parameter_with_state": _first,
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
-    "torch._tensor._rebuild_from_type_v2": _with_attributes,
-    "deepspeed.runtime.zero.config.ZeroStageEnum": _first,
+    "torch._utils._rebuild_tensor": _rebuild_tensor,
+    "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
+    "torch._utils._rebuild_tensor_v3": _rebuild_tensor_v3,
+    "torch._utils._rebuild_parameter": _first_argument,
+    "torch._utils._rebuild_parameter_with_state": _first_argument,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first_argument,
+    "torch._tensor._rebuild_from_type_v2": _rebuild_from_type,
+    "deepspeed.runtime.zero.config.ZeroStageEnum": _first_argument,
 }
+"""The stand-ins for `pickles.load`, by the name that a pickle calls."""

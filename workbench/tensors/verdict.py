@@ -1,78 +1,112 @@
-"""What is wrong with a checkpoint. An error is a fault; warnings and notes are not."""
+"""The checks on a checkpoint's measured tensors. Only an error fails `wb inspect --check`.
 
-from collections.abc import Callable, Iterator, Sequence
+Every finding about a checkpoint, here and in the readers, has a code. Findings with the same code say the
+same thing of different tensors, and are shown on one line. So a message holds no counts, and any detail in it
+is part of the code too, after a colon: `reshaped:[2] to [3]`.
+"""
+
+from collections.abc import Callable, Sequence
 
 from workbench.findings import Finding
 from workbench.tensors.cast import Cast
-from workbench.tensors.checkpoint import Checkpoint
+from workbench.tensors.checkpoint import Checkpoint, Tensor
 from workbench.tensors.diff import Pairing
 from workbench.tensors.elements import ELEMENTS
 from workbench.tensors.rows import TensorRow
 
-# Messages hold no counts, so that the table can fold the tensors that share one into a line.
 PLACEHOLDER = "empty: a ZeRO-3 placeholder, saved without gathering the weights"
+"""The message for a weight without elements. To recognise that finding, use its code, `placeholder`."""
 
 
 def missing_shards(checkpoint: Checkpoint) -> list[Finding]:
-    return [Finding("error", str(path), "missing shard") for path in checkpoint.missing]
+    """Return an error for each shard that should be there and is not."""
+    return [Finding("error", str(path), "missing shard", code="missing-shard") for path in checkpoint.missing]
 
 
-def _all_zero(row: TensorRow, is_moment: bool) -> Iterator[Finding]:
+def _is_zero_matrix(row: TensorRow) -> bool:
+    """Tell whether a float matrix is all zeros. For a bias or an integer buffer that would be normal."""
     stats = row.measures.stats
-    is_matrix = sum(size > 1 for size in row.shape or ()) > 1 and ELEMENTS[row.dtype].is_float
-    if not is_matrix or not stats.count or stats.zeros < stats.count:
-        return
-    if is_moment or "exp_avg" in row.name or "momentum_buffer" in row.name:
-        yield Finding("warning", row.name, "all zeros: no gradient has reached it")
-    elif "lora_B" in row.name or "lora_embedding_A" in row.name:
-        yield Finding("warning", row.name, "all zeros, as LoRA starts: untrained, it changes nothing")
-    else:
-        yield Finding("error", row.name, "a weight matrix of all zeros")
+    if not stats.count or stats.zeros < stats.count:
+        return False
+    long_axes = [size for size in row.shape or () if size > 1]
+    return len(long_axes) > 1 and ELEMENTS[row.dtype].is_float
 
 
-def _empty(rows: Sequence[TensorRow]) -> Iterator[Finding]:
-    """An empty buffer is harmless. Empty weights mean a bad save, and then so do the others."""
-    empty = [row for row in rows if not row.measures.stats.count]
-    is_bad_save = len(empty) == len(rows) or any("weight" in row.name or "bias" in row.name for row in empty)
-    for row in empty:
-        yield Finding("error", row.name, PLACEHOLDER) if is_bad_save else Finding("note", row.name, "empty")
+def _zero_matrix_finding(name: str, state: str) -> Finding:
+    if state.startswith("exp_avg") or "exp_avg" in name or "momentum_buffer" in name:
+        return Finding("warning", name, "all zeros: no gradient has reached it", code="zero-moment")
+    if "lora_B" in name or "lora_embedding_A" in name:
+        message = "all zeros, as LoRA starts: untrained, it changes nothing"
+        return Finding("warning", name, message, code="zero-lora")
+    return Finding("error", name, "a weight matrix of all zeros", code="zero-weight")
 
 
-def judge(checkpoint: Checkpoint, rows: Sequence[TensorRow], cast: Cast | None) -> list[Finding]:
+def _check_empty(rows: Sequence[TensorRow]) -> list[Finding]:
+    """Report the tensors without elements.
+
+    An empty buffer is harmless. But ZeRO-3 leaves an empty placeholder for each parameter that it has
+    partitioned, so if a weight or a bias is empty, or everything is, every empty tensor counts as an error.
+    """
+    names = [row.name for row in rows if not row.measures.stats.count]
+    if len(names) == len(rows) or any("weight" in name or "bias" in name for name in names):
+        return [Finding("error", name, PLACEHOLDER, code="placeholder") for name in names]
+    return [Finding("note", name, "empty", code="empty") for name in names]
+
+
+def check_tensors(checkpoint: Checkpoint, rows: Sequence[TensorRow], cast: Cast | None) -> list[Finding]:
+    """List what is wrong with a checkpoint's measured tensors, `rows`, and what its reader noticed."""
     findings = missing_shards(checkpoint)
     if not rows and not findings:
-        findings.append(Finding("error", checkpoint.where, "holds no tensors that wb can read"))
+        message = "holds no tensors that wb can read"
+        findings.append(Finding("error", checkpoint.where, message, code="no-tensors"))
     for row in rows:
         if row.measures.stats.nan:
-            findings.append(Finding("error", row.name, "holds NaN"))
+            findings.append(Finding("error", row.name, "holds NaN", code="nan"))
         if row.measures.stats.inf:
-            findings.append(Finding("error", row.name, "holds infinity"))
+            findings.append(Finding("error", row.name, "holds infinity", code="inf"))
         if cast and row.measures.overflow:
-            findings.append(Finding("error", row.name, f"values would overflow in {cast.element.short}"))
+            message = f"values would overflow in {cast.element.short}"
+            findings.append(Finding("error", row.name, message, code="overflow"))
         if cast and row.measures.underflow:
-            findings.append(Finding("warning", row.name, f"values would vanish in {cast.element.short}"))
-        if row.measures.stats.zeros:
-            findings += _all_zero(row, checkpoint.state.startswith("exp_avg"))
-    return [*findings, *_empty(rows), *checkpoint.findings]
+            message = f"values would vanish in {cast.element.short}"
+            findings.append(Finding("warning", row.name, message, code="underflow"))
+        if _is_zero_matrix(row):
+            findings.append(_zero_matrix_finding(row.name, checkpoint.state))
+    return [*findings, *_check_empty(rows), *checkpoint.findings]
 
 
-def judge_change(
-    rows: Sequence[TensorRow], other: Checkpoint, pairing: Pairing, matches: Callable[[str], object]
+def _check_change(row: TensorRow, partner: Tensor | None) -> Finding | None:
+    change = row.measures.change
+    if partner is None:
+        return Finding("warning", row.name, "missing from the other checkpoint", code="only-here")
+    if change is None:  # tensors of different shapes are not compared
+        shapes = f"{list(partner.shape)} to {list(row.shape or ())}"
+        return Finding("warning", row.name, f"reshaped from {shapes}", code=f"reshaped:{shapes}")
+    if change.moved:
+        return None
+    if change.changed:
+        dtype = partner.element.short
+        message = f"did not move, but for rounding from {dtype}"
+        return Finding("note", row.name, message, code=f"rounded:{dtype}")
+    return Finding("note", row.name, "did not move", code="unchanged")
+
+
+def check_changes(
+    rows: Sequence[TensorRow], other: Checkpoint, pairing: Pairing, is_selected: Callable[[str], bool]
 ) -> list[Finding]:
+    """List the tensors that did not move, changed their shape, or are in only one of two checkpoints.
+
+    `is_selected` applies the user's filter to the names that only `other` has.
+    """
     findings = missing_shards(other)
     for row in rows:
-        partner, change = pairing.partners.get(row.name), row.measures.change
-        if partner is None:
-            findings.append(Finding("warning", row.name, "missing from the other checkpoint"))
-        elif change is None:
-            shapes = f"{list(partner.shape)} to {list(row.shape or ())}"
-            findings.append(Finding("warning", row.name, f"reshaped from {shapes}"))
-        elif not change.moved:
-            rounding = f", but for rounding from {partner.element.short}" if change.changed else ""
-            findings.append(Finding("note", row.name, f"did not move{rounding}"))
-    for name in filter(matches, pairing.only_in_other):
-        findings.append(Finding("warning", name, "missing here, but in the other checkpoint"))
-    if any(pairing.prefixes):
-        mine, theirs = pairing.prefixes
-        findings.append(Finding("note", "", f"compared {mine}NAME with the other's {theirs}NAME"))
+        if finding := _check_change(row, pairing.partners.get(row.name)):
+            findings.append(finding)
+    for name in filter(is_selected, pairing.only_in_other):
+        message = "missing here, but in the other checkpoint"
+        findings.append(Finding("warning", name, message, code="only-in-other"))
+    prefix, other_prefix = pairing.prefixes
+    if prefix or other_prefix:
+        message = f"compared {prefix}NAME with the other's {other_prefix}NAME"
+        findings.append(Finding("note", "", message, code="prefixes"))
     return findings

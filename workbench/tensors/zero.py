@@ -1,4 +1,19 @@
-"""A DeepSpeed checkpoint of any ZeRO stage, read straight from its shards."""
+"""The reader for a DeepSpeed checkpoint of any ZeRO stage. It reads the shards in place, and merges nothing.
+
+`zero_files` finds the files, `zero_optimizer` the flat tensors in an optimizer's state, and `zero_partitions`
+the parameters in those. This module decides which of them make up the state that is asked for.
+
+`model_states` is the content of rank 0's model file, with these keys:
+
+    module                  the model's state dict; under ZeRO-3 its parameters are empty placeholders
+    param_shapes            under ZeRO, the names and shapes of each optimizer group's parameters
+    frozen_param_shapes     the same for the parameters that are not trained
+    frozen_param_fragments  under ZeRO-3, this rank's partition of each of those
+    shared_params           for each later name of a tied weight, the name that `param_shapes` uses
+    buffer_names            the entries of `module` that are not parameters
+    dp_world_size           the number of ranks
+    optimizer               without ZeRO, the optimizer's state dict
+"""
 
 from pathlib import Path
 from typing import Any
@@ -7,127 +22,178 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.tensors import zero_optimizer
 from workbench.tensors.checkpoint import Checkpoint, Tensor
-from workbench.tensors.sources import Rounded
+from workbench.tensors.sources import MalformedError, Rounded
 from workbench.tensors.torch_file import add_tensors, refuse_endless_views
-from workbench.tensors.zero_files import ZeroFiles, refuse_layout, understanding
-from workbench.tensors.zero_partitions import cut_group, deal_fragments, deal_groups
+from workbench.tensors.zero_files import ZeroFiles, reporting_damage, unsupported_layout
+from workbench.tensors.zero_partitions import gather_frozen, gather_trained, unflatten_group
 
 Tensors = dict[str, Tensor]
 
 
-def _refuse_model_parallel(model: Any, folder: Path) -> None:
-    degrees = model.get("checkpoint_parallel_dimensions") or {"tp_degree": model.get("mp_world_size", 1)}
-    if model["module"] is None or degrees.get("pp_degree", 1) > 1:
-        raise refuse_layout(folder, "pipeline parallel")
+def _refuse_other_layouts(model_states: Any, folder: Path) -> None:
+    """Refuse the layouts that the names of the files do not give away."""
+    degrees = model_states.get("checkpoint_parallel_dimensions")
+    if not degrees:  # older versions of DeepSpeed save only this
+        degrees = {"tp_degree": model_states.get("mp_world_size", 1)}
+    if model_states["module"] is None or degrees.get("pp_degree", 1) > 1:
+        raise unsupported_layout(folder, "pipeline parallel")
     if degrees.get("tp_degree", 1) > 1:
-        raise refuse_layout(folder, "tensor parallel")
-    if model.get("ds_autoep_layers") or model.get("autoep_layers") or model.get("num_experts"):
-        raise refuse_layout(folder, "expert parallel (MoE)")
+        raise unsupported_layout(folder, "tensor parallel")
+    if any(model_states.get(key) for key in ("ds_autoep_layers", "autoep_layers", "num_experts")):
+        raise unsupported_layout(folder, "expert parallel (MoE)")
     if (folder / "offloaded_tensors").exists():
-        raise refuse_layout(folder, "NVMe offload")
+        raise unsupported_layout(folder, "NVMe offload")
 
 
-def _trained(files: ZeroFiles, model: Any, state: str) -> Tensors:
-    """What the optimizer's shards hold. All are opened even if none is needed, to find a bad one."""
-    checkpoint, ranks = files.checkpoint, model["dp_world_size"]
+def _checked_stage(saved: Any, ranks: int) -> int:
+    """Return the ZeRO stage of a rank's optimizer state, having checked that it is one of `ranks` ranks."""
+    counts = saved["partition_count"]
+    if not isinstance(counts, list):  # ZeRO-1 and 2 save one count for each group
+        counts = [counts]
+    if any(count != ranks for count in counts):
+        raise MalformedError(f"it is not one of {ranks} partitions, as the model's file says")
+    stage = int(saved.get("zero_stage", 1))  # bf16's ZeRO-1 optimizer leaves it out
+    if stage not in (1, 2, 3):
+        raise MalformedError("its ZeRO stage is not 1, 2 or 3")
+    return stage
+
+
+def _read_trained(files: ZeroFiles, model_states: Any, state: str) -> Tensors:
+    """Return the trained parameters' masters or moments from the optimizer files, or none if one is missing.
+
+    The weights of ZeRO-1 and 2 need none of these files. All are opened even so, to find a damaged one.
+    """
+    checkpoint = files.checkpoint
+    ranks = model_states["dp_world_size"]
     is_needed = files.is_stage_3 or state != "weights"
-    by_rank, steps, paddings, stage = [], set(), None, 3 if files.is_stage_3 else "1 or 2"
-    for path in files.of_every_rank("optim", ranks):
-        with understanding(path):
+    stage: int | str = 3 if files.is_stage_3 else "1 or 2"  # until an optimizer file tells
+    partitions_by_rank = []
+    steps = set()
+    paddings = None
+    paths = files.of_every_rank("optim", ranks)
+    for path in paths:
+        with reporting_damage(path):
             saved = files.load(path)["optimizer_state_dict"]
-            counts = saved["partition_count"]
-            if any(count != ranks for count in (counts if isinstance(counts, list) else [counts])):
-                raise ValueError(f"it is not one of {ranks} partitions, as the model's file says")
-            stage = int(saved.get("zero_stage", 1))  # bf16's ZeRO-1 optimizer leaves it out
-            if stage not in (1, 2, 3):
-                raise ValueError("its ZeRO stage is not 1, 2 or 3")
+            stage = _checked_stage(saved, ranks)
             paddings = saved.get("param_alignment_paddings")
             steps.add(zero_optimizer.steps_taken(saved))
-            by_rank.append(zero_optimizer.partitions(saved, state, path) if is_needed else [])
-    checkpoint.kind = f"ZeRO-{stage}, {ranks} rank{'s' * (ranks > 1)}"
+            if is_needed:
+                partitions_by_rank.append(zero_optimizer.partitions(saved, state, path))
+    noun = "rank" if ranks == 1 else "ranks"
+    checkpoint.kind = f"ZeRO-{stage}, {ranks} {noun}"
     if len(steps - {None}) > 1:
-        checkpoint.findings.append(Finding("error", str(files.folder), "the shards are from different steps"))
-    if len(by_rank) < ranks or not is_needed:
+        message = "the shards are from different steps"
+        checkpoint.findings.append(Finding("error", str(files.folder), message, code="mixed-steps"))
+    if len(paths) < ranks or not is_needed:
         return {}
-    groups = model["param_shapes"]
-    with understanding(files.folder):
+
+    groups = model_states["param_shapes"]
+    with reporting_damage(files.folder):
         if files.is_stage_3:
-            return dict(deal_groups(by_rank, groups))
-        by_group = zip(zip(*by_rank, strict=True), groups, paddings or [None] * len(groups), strict=True)
-        return {name: tensor for group in by_group for name, tensor in cut_group(*group)}
+            return dict(gather_trained(partitions_by_rank, groups))
+        partitions_by_group = zip(*partitions_by_rank, strict=True)
+        paddings_by_group = paddings or [None] * len(groups)
+        tensors: Tensors = {}
+        for partitions, shapes, padding in zip(partitions_by_group, groups, paddings_by_group, strict=True):
+            tensors.update(unflatten_group(partitions, shapes, padding))
+        return tensors
 
 
-def _frozen(files: ZeroFiles, model: Any) -> Tensors:
-    """ZeRO-3 keeps these in the ranks' model files, in the training dtype."""
-    paths = files.of_every_rank("model", model["dp_world_size"])
-    shapes = model.get("frozen_param_shapes") or {}
+def _read_frozen(files: ZeroFiles, model_states: Any) -> Tensors:
+    """Return ZeRO-3's frozen parameters, which are in the ranks' model files, in the training dtype."""
+    ranks = model_states["dp_world_size"]
+    paths = files.of_every_rank("model", ranks)
+    shapes = model_states.get("frozen_param_shapes") or {}
     fragments: dict[str, list[Tensor]] = {name: [] for name in shapes}
     for rank, path in enumerate(paths):
-        with understanding(path):
-            content = files.load(path) if rank else model
+        with reporting_damage(path):
+            content = model_states if rank == 0 else files.load(path)
             for name, parts in fragments.items():
                 parts.append(content["frozen_param_fragments"][name])
-    if len(paths) < model["dp_world_size"]:
+    if len(paths) < ranks:
         return {}
-    return {name: deal_fragments(parts, shapes[name]) for name, parts in fragments.items()}
+    return {name: gather_frozen(parts, shapes[name]) for name, parts in fragments.items()}
 
 
-def _partitioned(files: ZeroFiles, model: Any, module: Tensors, state: str) -> Tensors:
-    found = _trained(files, model, state)
-    if state == "weights":  # ZeRO-3 saves only the masters: the weights are those, rounded
-        for name, master in found.items():
-            if (element := module.get(name, master).element) is not master.element:
-                found[name] = Tensor(element, master.shape, Rounded(master.source, master.element, element))
-    frozen = _frozen(files, model) if files.is_stage_3 else {}
-    if state in ("weights", "master"):
+def _read_sharded(files: ZeroFiles, model_states: Any, module: Tensors, state: str) -> Tensors:
+    """Return `state` of a checkpoint whose optimizer is partitioned. `module` is the saved state dict."""
+    tensors = _read_trained(files, model_states, state)
+    if state == "weights":
+        # ZeRO-3 saves only the masters. The weights are those, rounded to their placeholders' dtype.
+        for name, master in tensors.items():
+            element = module.get(name, master).element
+            if element is not master.element:
+                tensors[name] = Tensor(element, master.shape, Rounded(master.source, master.element, element))
+    frozen = _read_frozen(files, model_states) if files.is_stage_3 else {}
+
+    if state in ("weights", "master"):  # these include what is not trained, whereas the moments do not
         if files.checkpoint.missing and (files.is_stage_3 or state == "master"):
-            return found | frozen  # the module's own tensors would be mistaken for what is missing
-        found = module | frozen | found
-    for alias, name in (model.get("shared_params") or {}).items():
-        if name in found and found[name].count:
-            found[alias] = found[name]
-        elif name not in module:  # exclude_frozen_parameters forgets a tied weight's other name
-            found.pop(alias, None)
-    return found
+            # The module's placeholders or 16-bit weights would be mistaken for what is missing.
+            return tensors | frozen
+        tensors = module | frozen | tensors
+
+    for alias, name in (model_states.get("shared_params") or {}).items():
+        if name in tensors and tensors[name].count:
+            tensors[alias] = tensors[name]
+        elif name not in module:  # exclude_frozen_parameters drops a tied weight, but not its other name
+            tensors.pop(alias, None)
+    return tensors
 
 
-def _unpartitioned(files: ZeroFiles, model: Any, module: Tensors, state: str, path: Path) -> Tensors:
+def _first_names(module: Tensors) -> dict[str, str]:
+    """Map each non-empty tensor's name to its first name, which is another if the tensor is tied."""
+    by_identity: dict[object, str] = {}
+    first_names = {}
+    for name, tensor in module.items():
+        if tensor.count:
+            first_names[name] = by_identity.setdefault(tensor.identity(), name)
+    return first_names
+
+
+def _read_unsharded(files: ZeroFiles, model_states: Any, module: Tensors, state: str, path: Path) -> Tensors:
+    """Return `state` of a checkpoint without optimizer files: ZeRO-0, or ZeRO-3 with nothing to train."""
     files.checkpoint.kind = "ZeRO-3" if files.is_stage_3 else "ZeRO-0"
     if files.is_stage_3:
-        module = module | _frozen(files, model)
+        module = module | _read_frozen(files, model_states)
     if state == "weights":
         return module
-    if not (saved := model.get("optimizer")):
+    saved = model_states.get("optimizer")
+    if not saved:
         raise WorkbenchError("saved without an optimizer", where=path, fix="Leave out --state.")
     if state == "master" and "fp32_groups" not in saved and "fp32_groups_flat" not in saved:
         return module  # the optimizer updates the weights themselves
-    buffers = {name for name in model.get("buffer_names", ()) if isinstance(name, str)}
-    owners = {tensor.identity(): name for name, tensor in reversed(module.items()) if tensor.count}
-    owner = {name: owners.get(tensor.identity()) for name, tensor in module.items() if name not in buffers}
-    weights = {name: module[name] for name in owner if owner[name] == name}
-    found = dict(zero_optimizer.unpartitioned(saved, state, weights, files.checkpoint, path))
-    is_named = found.keys() <= module.keys()
-    found |= {alias: found[name] for alias, name in owner.items() if name in found}
-    return module | found if state == "master" and is_named else found
+
+    # The optimizer knows nothing of buffers, and has one state for a tied weight.
+    buffers = {name for name in model_states.get("buffer_names", ()) if isinstance(name, str)}
+    first_names = {name: first for name, first in _first_names(module).items() if name not in buffers}
+    weights = {name: module[name] for name, first in first_names.items() if name == first}
+    tensors = zero_optimizer.unsharded_state(saved, state, weights, files.checkpoint, path)
+    is_named = tensors.keys() <= module.keys()
+    tensors |= {name: tensors[first] for name, first in first_names.items() if first in tensors}
+    if state == "master" and is_named:
+        return module | tensors  # with the frozen weights and the buffers
+    return tensors
 
 
 def read_deepspeed(folder: Path, state: str) -> Checkpoint:
+    """Open the `weights`, `master`, `exp_avg` or `exp_avg_sq` tensors in the folder of one DeepSpeed save."""
     checkpoint = Checkpoint(str(folder), "DeepSpeed", state=state)
     files = ZeroFiles(checkpoint, folder)
-    if (path := files.first_model_file()) is None:
+    path = files.first_model_file()
+    if path is None:
         return checkpoint
-    with understanding(path):
-        model = files.load(path)
-        _refuse_model_parallel(model, folder)
-        module = Checkpoint(str(path), "", findings=checkpoint.findings)
-        add_tensors(module, model["module"])
-        if model.get("param_shapes"):
-            tensors = _partitioned(files, model, module.tensors, state)
+    with reporting_damage(path):
+        model_states = files.load(path)
+        _refuse_other_layouts(model_states, folder)
+        module = Checkpoint(str(path), "", findings=checkpoint.findings)  # what it skips is listed with ours
+        add_tensors(module, model_states["module"])
+        if model_states.get("param_shapes"):
+            tensors = _read_sharded(files, model_states, module.tensors, state)
         else:
-            tensors = _unpartitioned(files, model, module.tensors, state, path)
+            tensors = _read_unsharded(files, model_states, module.tensors, state, path)
         for name, tensor in tensors.items():
             if not isinstance(name, str) or not isinstance(tensor, Tensor):
-                raise ValueError("a parameter has no name or no tensor")
+                raise MalformedError("a parameter has no name or no tensor")
             checkpoint.add(name, tensor)
     refuse_endless_views(checkpoint, files.stored_bytes)
     checkpoint.kind += f", {state}"

@@ -1,27 +1,40 @@
-"""The masters and moments in a DeepSpeed optimizer's saved state."""
+"""Finds the fp32 master weights and Adam's moments in the state dict of a DeepSpeed optimizer.
 
-from collections.abc import Iterator
+DeepSpeed wraps a torch optimizer, whose own state dict numbers the tensors that it updates:
+
+    {"param_groups": [{"params": [0, 1]}, ...], "state": {0: {"step", "exp_avg", "exp_avg_sq"}, ...}}
+
+Under ZeRO those tensors are a rank's flat partitions. At stage 0 they are the parameters or their masters.
+`saved` is always the outer state dict, and the wrapper decides its keys:
+
+    wrapper        the masters                        the torch optimizer's state dict
+    ZeRO-1, 2      single_partition_of_fp32_groups    base_optimizer_state
+    ZeRO-3         fp32_flat_groups                   optimizer_state_dict
+    16-bit         fp32_groups                        optimizer_state_dict
+    16-bit, fused  fp32_groups_flat                   optimizer_state_dict
+    none           the weights themselves             `saved` itself
+"""
+
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.tensors.checkpoint import Checkpoint, Tensor
-from workbench.tensors.zero_partitions import cut_group
+from workbench.tensors.sources import MalformedError
+from workbench.tensors.zero_partitions import unflatten_group
 
 
-def _states(saved: Any) -> list[list[dict[str, Any]]]:
-    """By group, the inner optimizer's state for each tensor that it updates."""
+def _states_by_group(saved: Any) -> list[list[dict[str, Any]]]:
+    """Return, for each parameter group, the torch optimizer's state of each tensor that it updates."""
     inner = saved.get("base_optimizer_state") or saved.get("optimizer_state_dict", saved)
-    if isinstance(inner, list):  # an elastic checkpoint
+    if isinstance(inner, list):  # an elastic checkpoint keeps only the state of each group's one partition
         return [[state] for state in inner]
-    groups = inner.get("param_groups", [])
-    return [[inner["state"].get(_index(index), {}) for index in group["params"]] for group in groups]
-
-
-def _index(index: Any) -> int:
-    if type(index) is not int:
-        raise ValueError("a parameter's index is not a number")
-    return index
+    groups = []
+    for group in inner.get("param_groups", []):
+        if not all(type(index) is int for index in group["params"]):
+            raise MalformedError("a parameter's index is not a number")
+        groups.append([inner["state"].get(index, {}) for index in group["params"]])
+    return groups
 
 
 def _no_moments(path: Path, state: str) -> WorkbenchError:
@@ -30,68 +43,93 @@ def _no_moments(path: Path, state: str) -> WorkbenchError:
 
 
 def steps_taken(saved: Any) -> float | None:
-    step = next((state.get("step") for group in _states(saved) for state in group), None)
+    """Return the optimizer's count of steps, as its first tensor's state has it, or None if it keeps none."""
+    states = [state for group in _states_by_group(saved) for state in group]
+    step = states[0].get("step") if states else None
     if isinstance(step, Tensor) and step.count == 1:
         return float(step.values(0, 1)[0])
     return step if isinstance(step, int | float) else None
 
 
 def partitions(saved: Any, state: str, path: Path) -> list[Tensor]:
-    """One ZeRO rank's flat tensors: one for each group, or under ZeRO-3 for each sub-group."""
+    """Return one ZeRO rank's flat tensors of `state`: one for each group, or under ZeRO-3 each sub-group.
+
+    For `weights` these are the masters. `path` is the rank's file, which errors name.
+    """
     if state in ("weights", "master"):
-        found = saved.get("fp32_flat_groups") or saved["single_partition_of_fp32_groups"]
+        flat = saved.get("fp32_flat_groups") or saved["single_partition_of_fp32_groups"]
     else:
-        found = [each.get(state) for group in _states(saved) for each in group]
-        if not found or any(part is None for part in found):
+        flat = [each.get(state) for group in _states_by_group(saved) for each in group]
+        if not flat or any(part is None for part in flat):
             raise _no_moments(path, state)
-    if not all(isinstance(part, Tensor) for part in found):
-        raise ValueError("a partition is not a tensor")
-    return list(found)
+    if not all(isinstance(part, Tensor) for part in flat):
+        raise MalformedError("a partition is not a tensor")
+    return list(flat)
 
 
-def _names(groups: list[list[Tensor | None]], weights: dict[str, Tensor]) -> list[list[str]] | None:
-    """Without ZeRO the optimizer numbers its tensors. Shapes name them, if they leave no doubt."""
-    by_shape: dict[tuple[int, ...], list[str]] = {}
+def _names_from_shapes(groups: list[list[Any]], weights: dict[str, Tensor]) -> list[list[str]] | None:
+    """Name the optimizer's numbered tensors after the weights of the same shape, or return None if in doubt.
+
+    A group lists its parameters in the model's order. So if a group has as many tensors of some shape as the
+    model has weights of it, the first is the first such weight, and so on. A shape that two groups share, or
+    that a frozen weight has too, leaves the names in doubt.
+    """
+    unclaimed: dict[tuple[int, ...], list[str]] = {}
     for name, weight in weights.items():
-        by_shape.setdefault(weight.shape, []).append(name)
-    place = {name: position for position, name in enumerate(weights)}
-    named = []
+        unclaimed.setdefault(weight.shape, []).append(name)
+    position = {name: index for index, name in enumerate(weights)}
+
+    names_by_group = []
     for group in groups:
-        # A shape that two groups share, or that a frozen weight has too, fails one of these checks.
-        left = {tensor.shape: by_shape.pop(tensor.shape, [])[::-1] for tensor in _one_of_each_shape(group)}
-        names = [left[tensor.shape].pop() if tensor and left[tensor.shape] else "" for tensor in group]
-        if "" in names or any(left.values()) or names != sorted(names, key=place.__getitem__):
+        if not all(group):  # a parameter that has had no gradient has no state, and so no shape
             return None
-        named.append(names)
-    return named
+        shapes = {tensor.shape for tensor in group}
+        candidates = {shape: iter(unclaimed.pop(shape, [])) for shape in shapes}
+        names = [next(candidates[tensor.shape], "") for tensor in group]
+        has_too_few = "" in names
+        has_too_many = any(list(rest) for rest in candidates.values())
+        if has_too_few or has_too_many or names != sorted(names, key=position.__getitem__):
+            return None
+        names_by_group.append(names)
+    return names_by_group
 
 
-def _one_of_each_shape(group: list[Tensor | None]) -> list[Tensor]:
-    return list({tensor.shape: tensor for tensor in group if tensor}.values())
-
-
-def unpartitioned(
+def unsharded_state(
     saved: Any, state: str, weights: dict[str, Tensor], checkpoint: Checkpoint, path: Path
-) -> Iterator[tuple[str, Tensor]]:
-    """ZeRO-0. `weights` are the model's parameters, each under its first name."""
+) -> dict[str, Tensor]:
+    """Return the masters or moments of an optimizer without ZeRO, under their parameters' names if possible.
+
+    `weights` are the model's parameters, each under its first name. If the names cannot be worked out, the
+    tensors are numbered, and `checkpoint` gets a note. `path` is the file, which errors name.
+    """
     if state == "master":
         groups = saved.get("fp32_groups") or [[flat] for flat in saved.get("fp32_groups_flat", [])]
     else:
-        groups = [[each.get(state) for each in group] for group in _states(saved)]
-        if not any(map(any, groups)):
+        groups = [[each.get(state) for each in group] for group in _states_by_group(saved)]
+        if not any(any(group) for group in groups):
             raise _no_moments(path, state)
-    if "fp32_groups_flat" in saved:  # a fused optimizer flattens each group
-        if [flat.count for (flat,) in groups] == [sum(weight.count for weight in weights.values())]:
-            yield from cut_group(groups[0], {name: weight.shape for name, weight in weights.items()})
-            return
+
+    if "fp32_groups_flat" in saved:
+        # A fused optimizer flattens each group. Only one group that holds every weight can be cut up again.
+        group_sizes = [flat.count for (flat,) in groups]
+        if group_sizes == [sum(weight.count for weight in weights.values())]:
+            shapes = {name: weight.shape for name, weight in weights.items()}
+            return dict(unflatten_group(groups[0], shapes))
         names = None
     else:
-        given = [group.get("param_names") for group in saved.get("param_groups", [])]
-        names = given if given and all(given) else _names(groups, weights)
+        names = [group.get("param_names") for group in saved.get("param_groups", [])]
+        if not names or not all(names):  # torch saves names only if the optimizer was given them
+            names = _names_from_shapes(groups, weights)
+
     if names is None:
-        checkpoint.note("ZeRO-0 does not save which parameter each state belongs to: they are numbered")
-        names = [
-            [f"group{number}.{index}" for index in range(len(group))] for number, group in enumerate(groups)
-        ]
+        message = "ZeRO-0 does not save which parameter each state belongs to: they are numbered"
+        checkpoint.note(message, code="numbered-states")
+        names = []
+        for number, group in enumerate(groups):
+            names.append([f"group{number}.{index}" for index in range(len(group))])
+    tensors = {}
     for group_names, group in zip(names, groups, strict=True):
-        yield from ((name, tensor) for name, tensor in zip(group_names, group, strict=True) if tensor)
+        for name, tensor in zip(group_names, group, strict=True):
+            if tensor:
+                tensors[name] = tensor
+    return tensors

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from rich.cells import set_cell_size
 from rich.segment import Segment
@@ -16,36 +16,74 @@ from textual.strip import Strip
 from workbench.tensors.survey import Survey
 from workbench.tui.browser.tree import Node
 from workbench.tui.cursor_list import CursorList
-from workbench.views.tensors.layout import TableLayout, fit, label
+from workbench.views.tensors.layout import TableLayout, fit, name_suffix
 from workbench.views.tensors.names import shorten
 from workbench.views.text import compact
 
-MAX_NAME = 64
+MIN_NAME_WIDTH = 8
+MAX_NAME_WIDTH = 64
+
+
+class _Page(NamedTuple):
+    """The nodes that are in view, laid out."""
+
+    viewport: tuple[int, int, int]
+    """The first node's index, the width and the number of lines that it was laid out for."""
+    layout: TableLayout
+    name_width: int
+    names: list[str]
+    """Each node's label, indented and shortened."""
+
+
+def _marker(node: Node) -> str:
+    if not node.is_module:
+        return ""
+    return "▾" if node.is_open else "▸"
+
+
+def _indented_names(nodes: Sequence[Node], width: int) -> list[str]:
+    """Indent each node's label by its depth, and shorten it so that it differs from the others that deep."""
+    names = [""] * len(nodes)
+    for depth in {node.depth for node in nodes}:
+        indent = 2 * depth
+        indices = [index for index, node in enumerate(nodes) if node.depth == depth]
+        labels = shorten([nodes[index].label for index in indices], max(MIN_NAME_WIDTH, width - indent))
+        for index, label in zip(indices, labels, strict=True):
+            names[index] = f"{_marker(nodes[index]):>{indent - 1}} {label}"
+    return names
 
 
 class NodeList(CursorList):
+    """A line of headings over the visible nodes of a tree, with a cursor that opens and closes modules."""
+
     COMPONENT_CLASSES: ClassVar[set[str]] = {"cursor"}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter,space", "fold(None)", "Open", key_display="⏎"),
-        Binding("right,l", "fold(True)", show=False),
-        Binding("left,h", "fold(False)", show=False),
+        Binding("enter,space", "set_open(None)", "Open", key_display="⏎"),
+        Binding("right,l", "set_open(True)", show=False),
+        Binding("left,h", "set_open(False)", show=False),
     ]
 
     @dataclass
     class Selected(Message):
+        """The message that the cursor is on `node`, which is None if the list is empty."""
+
         node: Node | None
 
     def __init__(self, survey: Survey, sort: str, descending: bool) -> None:
         super().__init__()
-        self.survey, self.sort, self.descending = survey, sort, descending
+        self.survey = survey
+        self.sort = sort
+        self.descending = descending
         self.root = Node("", ())
         self.nodes: Sequence[Node] = ()
-        self._page: tuple[object, TableLayout, list[str]] | None = None
+        self._page: _Page | None = None
 
     def show(self, root: Node, keep: Node | None = None) -> None:
-        self.root, self._page = root, None
+        """List the visible nodes under `root`, with the cursor on `keep` or else on the first."""
+        self.root = root
         self.nodes = list(root.visible(self.sort, self.descending))
-        self.virtual_size = Size(0, len(self.nodes) + 1)
+        self._page = None
+        self.virtual_size = Size(0, len(self.nodes) + 1)  # one more for the headings
         self.select(self.nodes.index(keep) if keep else 0)
 
     def select(self, index: int) -> None:
@@ -54,7 +92,8 @@ class NodeList(CursorList):
         self.refresh()
         self.post_message(self.Selected(self.nodes[self.cursor] if self.nodes else None))
 
-    def action_fold(self, is_open: bool | None) -> None:
+    def action_set_open(self, is_open: bool | None) -> None:
+        """Open or close the selected module; None toggles it. With nothing to close, go to the parent."""
         if not self.nodes:
             return
         node = self.nodes[self.cursor]
@@ -65,51 +104,64 @@ class NodeList(CursorList):
             self.select(self.nodes.index(node.parent))
 
     def on_click(self, event: events.Click) -> None:
-        if event.y and (index := self.scroll_offset.y + event.y - 1) < len(self.nodes):
+        index = self.scroll_offset.y + event.y - 1
+        if event.y and index < len(self.nodes):  # line 0 holds the headings
             self.select(index)
-            self.action_fold(None)
+            self.action_set_open(None)
 
-    def _in_view(self) -> tuple[TableLayout, list[str]]:
-        top, width = self.scroll_offset.y, self.scrollable_content_region.width - 1
-        if self._page is None or self._page[0] != (top, width, self.rows_in_view):
+    def _current_page(self) -> _Page:
+        """Lay out the nodes in view. Textual asks for one line at a time, so the result is kept."""
+        top = self.scroll_offset.y
+        width = self.scrollable_content_region.width - 1
+        viewport = (top, width, self.rows_in_view)
+        if self._page is None or self._page.viewport != viewport:
             nodes = self.nodes[top : top + self.rows_in_view]
-            longest = max((2 * node.depth + len(node.label + label(node.row)) for node in nodes), default=0)
-            layout = fit(self.survey, [node.row for node in nodes], width, longest, self.sort, is_steady=True)
-            names = [""] * len(nodes)
-            for depth in {node.depth for node in nodes}:
-                peers = [index for index, node in enumerate(nodes) if node.depth == depth]
-                room = max(8, min(MAX_NAME, width - layout.width) - 2 * depth)
-                for index, name in zip(peers, shorten([nodes[at].label for at in peers], room), strict=True):
-                    marker = ("▾" if nodes[index].is_open else "▸") if nodes[index].is_module else ""
-                    names[index] = f"{marker:>{2 * depth - 1}} {name}"
-            self._page = ((top, width, self.rows_in_view), layout, names)
-        return self._page[1:]
+            lengths = [2 * node.depth + len(node.label + name_suffix(node.row)) for node in nodes]
+            rows = [node.row for node in nodes]
+            layout = fit(self.survey, rows, width, max(lengths, default=0), keep=self.sort, is_steady=True)
+            name_width = max(MIN_NAME_WIDTH, min(MAX_NAME_WIDTH, width - layout.width))
+            self._page = _Page(viewport, layout, name_width, _indented_names(nodes, name_width))
+        return self._page
+
+    def _sort_arrow(self, field: str) -> str:
+        if field != self.sort:
+            return ""
+        return "↓" if self.descending else "↑"
+
+    def _heading_segments(self, page: _Page) -> list[Segment]:
+        segments = [Segment(f"  name{self._sort_arrow('name')}".ljust(page.name_width))]
+        for column, size in page.layout.widths.items():
+            heading = column.pad(self._sort_arrow(column.field) + column.heading, size)
+            segments.append(Segment(heading.rjust(size + page.layout.gap)))  # the arrow may use the gap
+        return segments
+
+    def _node_segments(self, page: _Page, node: Node, index_in_page: int) -> list[Segment]:
+        name = page.names[index_in_page]
+        suffix = name_suffix(node.row)
+        if not node.is_module and len(name + suffix) <= page.name_width:
+            name += suffix
+        stats = node.row.measures.stats
+        name_style = Style(bold=node.is_module, color="red" if stats.finite < stats.count else None)
+        segments = [Segment(set_cell_size(name, page.name_width), name_style)]
+        for column, size in page.layout.widths.items():
+            text = page.layout.cells[column][index_in_page]
+            style = column.style_of(text)
+            if node.is_module and column.field == "shape":  # a module shows its number of tensors there
+                text = f"({compact(node.row.tensor_count)})"
+                style = Style(dim=True)
+            segments.append(Segment(" " * page.layout.gap + column.pad(text, size), style))
+        return segments
 
     def render_line(self, y: int) -> Strip:
-        layout, names = self._in_view()
+        page = self._current_page()
         width = self.scrollable_content_region.width
-        room, gap = max(8, min(MAX_NAME, width - 1 - layout.width)), " " * layout.gap
-        if y == 0:
-            arrow = "↓" if self.descending else "↑"
-            segments = [Segment(f"  name{arrow * (self.sort == 'name')}".ljust(room))]
-            for column, size in layout.widths.items():
-                heading = column.pad(arrow * (column.field == self.sort) + column.heading, size)
-                segments.append(Segment(heading.rjust(size + layout.gap)))
-            style = Style(bold=True)
-        elif y > len(names):
+        if y > len(page.names):
             return Strip.blank(width, self.rich_style)
+        if y == 0:
+            segments = self._heading_segments(page)
+            style = Style(bold=True)
         else:
-            node = self.nodes[index := self.scroll_offset.y + y - 1]
-            stats, name = node.row.measures.stats, names[y - 1]
-            if not node.is_module and len(name + label(node.row)) <= room:
-                name += label(node.row)
-            colour = "red" if stats.finite < stats.count else None
-            segments = [Segment(set_cell_size(name, room), Style(bold=node.is_module, color=colour))]
-            for column, size in layout.widths.items():
-                text = layout.cells[column][y - 1]
-                look = column.style_of(text)
-                if node.is_module and column.field == "shape":
-                    text, look = f"({compact(node.row.members)})", Style(dim=True)
-                segments.append(Segment(gap + column.pad(text, size), look))
+            index = self.scroll_offset.y + y - 1
+            segments = self._node_segments(page, self.nodes[index], y - 1)
             style = self.get_component_rich_style("cursor") if index == self.cursor else Style()
         return Strip(segments).adjust_cell_length(width).apply_style(self.rich_style + style)

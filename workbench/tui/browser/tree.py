@@ -1,4 +1,4 @@
-"""The module tree behind the browser. A module's row is its tensors' rows combined."""
+"""The tree of modules behind the browser, made from the dots in the tensors' names."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,68 +7,90 @@ from functools import cached_property
 from workbench.tensors.rows import TensorRow, combine, ordered
 
 MAX_DEPTH = 16
+"""A module this deep lists all its tensors directly, whatever dots are left in their names."""
 
 
 @dataclass(eq=False, repr=False)  # Textual logs messages by repr, which would spell out the whole tree
 class Node:
+    """One line of the browser: a tensor, or a module that holds several."""
+
     label: str
+    """Its name within its parent."""
     rows: Sequence[TensorRow]
+    """The rows of all the tensors at or below it."""
     prefix: str = ""
     """What the names of all its tensors begin with. A tensor's node has none."""
     parent: "Node | None" = None
     depth: int = 0
     is_module: bool = False
     is_open: bool = False
-    order: dict[tuple[str, bool], list["Node"]] = field(default_factory=dict)
+    """Whether its children are shown."""
+    sorted_children: dict[tuple[str, bool], list["Node"]] = field(default_factory=dict)
+    """A cache of its children's order, by the field and the direction of the sort."""
 
     @cached_property
     def row(self) -> TensorRow:
-        return combine(self.prefix.removesuffix("."), self.rows) if self.is_module else self.rows[0]
+        """The row that it shows. A module's has the joint statistics of its tensors."""
+        if self.is_module:
+            return combine(self.prefix.removesuffix("."), self.rows)
+        return self.rows[0]
 
     @cached_property
     def children(self) -> list["Node"]:
-        """Made when first opened, so a tree of 100,000 tensors costs only what is looked at."""
+        """The nodes one level down. They are made on first use, so only what is looked at costs time."""
         branches: dict[str, list[TensorRow]] = {}
         for row in self.rows:
-            word, dot, rest = row.name[len(self.prefix) :].partition(".")
-            branches.setdefault(word + dot + rest * (self.depth >= MAX_DEPTH), []).append(row)
-        return [self._child(word, rows) for word, rows in branches.items()]
+            branch = row.name[len(self.prefix) :]
+            if self.depth < MAX_DEPTH:
+                word, dot, _ = branch.partition(".")
+                branch = word + dot
+            branches.setdefault(branch, []).append(row)
+        return [self._make_child(branch, rows) for branch, rows in branches.items()]
 
-    def _child(self, word: str, rows: list[TensorRow]) -> "Node":
+    def _make_child(self, branch: str, rows: list[TensorRow]) -> "Node":
         if len(rows) == 1:
             return Node(rows[0].name[len(self.prefix) :], rows, parent=self, depth=self.depth + 1)
-        node = Node(word.removesuffix("."), rows, self.prefix + word, self, self.depth + 1, is_module=True)
+        label = branch.removesuffix(".")
+        prefix = self.prefix + branch
         while True:  # a module that holds only one other module shares a line with it
-            word, dot, _ = rows[0].name[len(node.prefix) :].partition(".")
-            if not dot or not all(row.name.startswith(word + dot, len(node.prefix)) for row in rows):
-                return node
-            node.label, node.prefix = f"{node.label}.{word}", node.prefix + word + dot
+            word, dot, _ = rows[0].name[len(prefix) :].partition(".")
+            if not dot or not all(row.name.startswith(word + dot, len(prefix)) for row in rows):
+                return Node(label, rows, prefix, parent=self, depth=self.depth + 1, is_module=True)
+            label += f".{word}"
+            prefix += word + dot
 
-    def visible(self, column: str, descending: bool) -> Iterator["Node"]:
-        if (column, descending) not in self.order:
-            by_row = {child.row: child for child in self.children}
-            self.order[column, descending] = [by_row[row] for row in ordered(by_row, column, descending)]
-        for child in self.order[column, descending]:
+    def visible(self, sort: str, descending: bool) -> Iterator["Node"]:
+        """Yield the nodes below this one that are shown, top to bottom. Siblings are sorted by `sort`."""
+        key = (sort, descending)
+        if key not in self.sorted_children:
+            child_of = {child.row: child for child in self.children}
+            self.sorted_children[key] = [child_of[row] for row in ordered(child_of, sort, descending)]
+        for child in self.sorted_children[key]:
             yield child
             if child.is_open:
-                yield from child.visible(column, descending)
+                yield from child.visible(sort, descending)
 
 
 def tree(rows: Sequence[TensorRow], lines: int) -> Node:
-    """Opened level by level, for as long as it fits on `lines`."""
+    """Return the root of the tree of modules, opened level by level for as long as it fits on `lines`.
+
+    A module that is the only one on its level is opened in any case.
+    """
     root = Node("", rows, is_module=True)
-    level, shown = root.children, len(root.children)
+    level = root.children
+    shown = len(level)
     while modules := [node for node in level if node.is_module]:
-        level = [child for node in modules for child in node.children]
+        level = [child for module in modules for child in module.children]
         shown += len(level)
         if shown > lines and len(modules) > 1:
             break
-        for node in modules:
-            node.is_open = True
+        for module in modules:
+            module.is_open = True
     return root
 
 
 def flat(rows: Sequence[TensorRow]) -> Node:
+    """Return a root whose children are all the tensors, under their full names."""
     root = Node("", rows, is_module=True)
     root.children = [Node(row.name, (row,), depth=1) for row in rows]
     return root

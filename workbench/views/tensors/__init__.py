@@ -1,1 +1,1 @@
-"""Tables and histograms of a checkpoint's tensors."""
+"""How `wb inspect` and `parameter_overview` show a checkpoint's tensors: tables, histograms and CSV."""

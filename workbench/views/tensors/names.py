@@ -1,4 +1,8 @@
-"""Fits dotted names into a column so that no two look alike."""
+"""Fits dotted names into a column so that no two look alike.
+
+`model.layers.11.self_attn.q_proj.weight` may become `…11.self…q_proj…`. The parts between dots are called
+words here, and the words before a name's first layer number are its prefix.
+"""
 
 from collections.abc import Sequence
 
@@ -6,17 +10,19 @@ from rich.cells import cell_len, set_cell_size
 
 from workbench.views.text import printable
 
-GAP = "…"
-_ROUNDS = 3
+ELLIPSIS = "…"
+_MAX_ROUNDS = 3
 
 
 def one_line(name: str) -> str:
+    """Escape whatever in a name a terminal would not print as text, newlines and tabs too."""
     if name.isprintable():
         return name
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in printable(name))
 
 
 def width_of(text: str) -> int:
+    """Count the terminal cells that `text` takes. This is much faster than Rich for ASCII."""
     return len(text) if text.isascii() else cell_len(text)
 
 
@@ -24,103 +30,152 @@ def _is_index(word: str) -> bool:
     return word.isdigit() or word == "*"
 
 
-def _joined(words: Sequence[str]) -> str:
-    """With one gap for each run of dropped words."""
+def _prefix(words: Sequence[str]) -> tuple[str, ...]:
+    """Return the words before the first index, or none if there is no index."""
+    for position, word in enumerate(words):
+        if _is_index(word):
+            return tuple(words[:position])
+    return ()
+
+
+def _join(words: Sequence[str]) -> str:
+    """Join words with dots. A run of dropped words becomes one ellipsis, with no dots beside it."""
     text = ".".join(words)
-    while f"{GAP}.{GAP}" in text:
-        text = text.replace(f"{GAP}.{GAP}", GAP)
-    return text.replace(f".{GAP}", GAP).replace(f"{GAP}.", GAP)
+    while f"{ELLIPSIS}.{ELLIPSIS}" in text:
+        text = text.replace(f"{ELLIPSIS}.{ELLIPSIS}", ELLIPSIS)
+    return text.replace(f".{ELLIPSIS}", ELLIPSIS).replace(f"{ELLIPSIS}.", ELLIPSIS)
 
 
-def _cut(text: str, width: int) -> str:
-    """The start and the end."""
+def _cut_middle(text: str, width: int) -> str:
+    """Keep as much of the start and the end of `text` as fits, with an ellipsis between them."""
     if width_of(text) <= width:
         return text
     tail = set_cell_size(text[::-1], (width - 1) // 2)[::-1].lstrip()
-    return set_cell_size(text, max(0, width - 1 - width_of(tail))).rstrip(GAP + " ") + GAP + tail.lstrip(GAP)
+    head = set_cell_size(text, max(0, width - 1 - width_of(tail)))
+    return head.rstrip(ELLIPSIS + " ") + ELLIPSIS + tail.lstrip(ELLIPSIS)
 
 
-def _fit(name: str, width: int, longest_kin: int, needed: set[str]) -> str:
-    """Drops the lead-in, `weight`, other words, then letters. Indices and `needed` words stay."""
+def _fit(name: str, width: int, widest_sibling: int, needed: set[str]) -> str:
+    """Shorten one name by dropping words, and then letters. Indices and `needed` words are not dropped.
+
+    `widest_sibling` is the width of the widest name with the same prefix.
+    """
     words = name.split(".")
-    lead = _lead(words)
+    prefix_length = len(_prefix(words))
     last = len(words) - 1
+    # The prefix goes first, then a final `weight`, then the words between. The last two say most, and stay.
+    droppable = list(range(min(prefix_length, last - 1)))
+    if last > 0 and words[last] == "weight":
+        droppable.append(last)
+    droppable += range(prefix_length, last - 1)
+
     text = name
-    suffix = [last] if last and words[last] == "weight" else []
-    for position in [*range(min(len(lead), last - 1)), *suffix, *range(len(lead), last - 1)]:
-        # Names with the same lead-in lose the same words of it, so their layer numbers line up.
-        extra = longest_kin - width_of(name) if position < len(lead) else 0
-        if width_of(text) + extra <= width:
+    for position in droppable:
+        # Siblings lose the same words of their prefix, so that their layer numbers line up.
+        slack = widest_sibling - width_of(name) if position < prefix_length else 0
+        if width_of(text) + slack <= width:
             break
-        if words[position] not in needed and not _is_index(words[position]):
-            letters = len(words[position]) - (width_of(text) - width)
-            is_abbreviated = len(lead) <= position < last and letters >= 4
-            words[position] = words[position][:letters] + GAP if is_abbreviated else GAP
-            text = _joined(words)
-    while (excess := width_of(text) - width) > 0:
-        widest = max(range(len(words)), key=lambda position: len(words[position]))
-        if len(words[widest]) <= 4 or len(words) > 24:
-            return _cut(text, width)
-        second = sorted(map(len, words))[-2] if last else 0
-        keep = max(3, len(words[widest]) - excess - 1, min(second, len(words[widest])) - 2)
-        words[widest] = words[widest][:keep] + GAP if last else _cut(name, width)
-        text = _joined(words) if last else words[0]
+        word = words[position]
+        if word in needed or _is_index(word):
+            continue
+        letters_that_fit = len(word) - (width_of(text) - width)
+        if prefix_length <= position < last and letters_that_fit >= 4:
+            words[position] = word[:letters_that_fit] + ELLIPSIS
+        else:
+            words[position] = ELLIPSIS
+        text = _join(words)
+    if len(words) == 1:
+        return _cut_middle(text, width)
+    return _trim_words(words, text, width)
+
+
+def _trim_words(words: list[str], text: str, width: int) -> str:
+    """Take letters from whichever word is longest, until `text`, which is `words` joined, fits."""
+    while width_of(text) > width:
+        longest = max(range(len(words)), key=lambda position: len(words[position]))
+        length = len(words[longest])
+        if length <= 4 or len(words) > 24:  # too little to gain, or too slow
+            return _cut_middle(text, width)
+        # Cut no more than is needed, and no further than just below the second longest word.
+        excess = width_of(text) - width
+        second_length = sorted(map(len, words))[-2]
+        kept = max(3, length - excess - 1, second_length - 2)
+        words[longest] = words[longest][:kept] + ELLIPSIS
+        text = _join(words)
     return text
 
 
-def _lead(words: Sequence[str]) -> tuple[str, ...]:
-    """The words before the first index."""
-    return next((tuple(words[:position]) for position, word in enumerate(words) if _is_index(word)), ())
-
-
 def _clashes(fitted: dict[str, str]) -> list[list[str]]:
-    looks: dict[str, list[str]] = {}
+    """List the groups of names whose shortened forms, in `fitted`, look the same."""
+    names_by_text: dict[str, list[str]] = {}
     for name, text in fitted.items():
-        looks.setdefault(text.strip(), []).append(name)
-    return [names for names in looks.values() if len(names) > 1]
+        names_by_text.setdefault(text.strip(), []).append(name)
+    return [names for names in names_by_text.values() if len(names) > 1]
+
+
+def _common_length(items: Sequence[Sequence[str]]) -> int:
+    """Count the letters, or the words, that all the items begin with."""
+    length = 0
+    for column in zip(*items, strict=False):
+        if len(set(column)) > 1:
+            break
+        length += 1
+    return length
+
+
+def _distinguishing_words(names: Sequence[str]) -> set[str]:
+    """Return each name's word at the first position where they do not all agree."""
+    split = [name.split(".") for name in names]
+    position = _common_length(split)
+    return {words[position] for words in split if position < len(words)}
+
+
+def _fit_all(escaped: dict[str, str], width: int) -> dict[str, str]:
+    """Shorten each name's escaped text, keeping what tells it from the others as far as there is room."""
+    prefixes = {name: _prefix(text.split(".")) for name, text in escaped.items()}
+    widest: dict[tuple[str, ...], int] = {}
+    for name, text in escaped.items():
+        widest[prefixes[name]] = max(widest.get(prefixes[name], 0), width_of(text))
+
+    # Wherever names come out alike, keep the words in which they differ, and try again.
+    needed: set[str] = set()
+    for _ in range(_MAX_ROUNDS):
+        fitted = {name: _fit(text, width, widest[prefixes[name]], needed) for name, text in escaped.items()}
+        distinguishing: set[str] = set()
+        for clash in _clashes(fitted):
+            distinguishing |= _distinguishing_words([escaped[name] for name in clash])
+        if distinguishing <= needed:
+            break
+        needed |= distinguishing
+
+    # Names that are still alike are shown from shortly before the first letter in which they differ.
+    for clash in _clashes(fitted):
+        start = max(0, _common_length([escaped[name] for name in clash]) - width // 4)
+        for name in clash:
+            text = ELLIPSIS + escaped[name][start:] if start else escaped[name]
+            fitted[name] = _cut_middle(text, width)
+    return fitted
+
+
+def _number_clashes(fitted: dict[str, str], width: int) -> None:
+    """As a last resort, end the names that look alike in `~1`, `~2` and so on."""
+    taken = {text.strip() for text in fitted.values()}
+    serial = 0
+    for clash in _clashes(fitted):
+        for name in clash:
+            text = fitted[name]
+            while text.strip() in taken:
+                serial += 1
+                suffix = f"~{serial}"
+                room = width - len(suffix)
+                text = _cut_middle(fitted[name], room) + suffix if room > 0 else suffix
+            fitted[name] = text
 
 
 def shorten(names: Sequence[str], width: int) -> list[str]:
-    """Printable names of at most `width` cells, which differ wherever `names` do."""
-    shown = {name: one_line(name) for name in names}
-    fitted = dict(shown)
-    if any(width_of(text) > width for text in shown.values()):
-        leads = {name: _lead(text.split(".")) for name, text in shown.items()}
-        longest: dict[tuple[str, ...], int] = {}
-        for name, text in shown.items():
-            longest[leads[name]] = max(longest.get(leads[name], 0), width_of(text))
-        needed: set[str] = set()
-        for _ in range(_ROUNDS):
-            fitted = {name: _fit(text, width, longest[leads[name]], needed) for name, text in shown.items()}
-            telling = {
-                word for clash in _clashes(fitted) for word in _telling([shown[name] for name in clash])
-            }
-            if telling <= needed:
-                break
-            needed |= telling
-        for clash in _clashes(fitted):  # show the letters in which they differ
-            start = max(0, _shared([shown[name] for name in clash]) - width // 4)
-            for name in clash:
-                fitted[name] = _cut(GAP + shown[name][start:] if start else shown[name], width)
-    taken, serial = {text.strip() for text in fitted.values()}, 0
-    for name in (name for clash in _clashes(fitted) for name in clash):
-        text = fitted[name]
-        while text.strip() in taken:
-            serial += 1
-            room = width - len(f"~{serial}")
-            text = f"{_cut(fitted[name], room) if room > 0 else ''}~{serial}"
-        fitted[name] = text
+    """Return printable forms of `names` that take at most `width` cells, and differ wherever the names do."""
+    fitted = {name: one_line(name) for name in names}
+    if any(width_of(text) > width for text in fitted.values()):
+        fitted = _fit_all(fitted, width)
+    _number_clashes(fitted, width)
     return [fitted[name] for name in names]
-
-
-def _shared(items: Sequence[Sequence[str]]) -> int:
-    """How many letters or words they all begin with."""
-    differ = [len(set(column)) > 1 for column in zip(*items, strict=False)]
-    return [*differ, True].index(True)
-
-
-def _telling(names: Sequence[str]) -> set[str]:
-    """The first words in which these names differ."""
-    split = [name.split(".") for name in names]
-    position = _shared(split)
-    return {words[position] for words in split if position < len(words)}

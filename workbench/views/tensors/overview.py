@@ -1,4 +1,4 @@
-"""The table of `wb inspect`, for tensors in memory."""
+"""`workbench.parameter_overview`: the table of `wb inspect`, for tensors that are in memory."""
 
 from typing import Any
 
@@ -11,13 +11,13 @@ from workbench.views.tensors.table import TensorTable
 
 
 class ParameterOverview:
-    """Prints as a table, through `print` or through Rich."""
+    """The statistics of some tensors. `print` shows the full table, and Rich fits it to the terminal."""
 
-    def __init__(self, found: Survey) -> None:
-        self._survey = found
+    def __init__(self, result: Survey) -> None:
+        self._survey = result
 
     def as_dict(self) -> dict[str, Any]:
-        """What `wb inspect --json` prints, with NaN where that has null for a statistic."""
+        """Return what `wb inspect --json` prints, with NaN where that has null for a statistic."""
         return self._survey.document(self._survey.rows)
 
     def __rich__(self) -> TensorTable:
@@ -31,7 +31,7 @@ class ParameterOverview:
 
 
 def parameter_overview(x: Any) -> ParameterOverview:
-    """Exact statistics of a torch module, a state dict, or nested dicts and lists of numpy arrays.
+    """Compute exact statistics of a torch module, a state dict, or nested dicts and lists of numpy arrays.
 
     >>> print(parameter_overview(model))
     """
