@@ -1,4 +1,4 @@
-"""How fast `wb inspect` is beside torch, and how its time and memory grow.
+"""Measures how fast `wb inspect` is beside torch, and how its time and memory grow.
 
     python benchmarks/inspect_speed.py [--gib 1] [--times 10] [--repeats 3] [--only compare|grow|many]
 
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SIDE = 4096
+"""The large tensors are square, with this many rows."""
 WB = [sys.executable, "-m", "workbench", "inspect"]
 TORCH = """
 import sys, torch
@@ -46,12 +47,15 @@ asyncio.run(browse(survey(open_checkpoint(Path(sys.argv[1])), histograms=True)))
 
 
 class Cost(NamedTuple):
+    """What one process took: seconds on the clock, seconds of CPU, and peak memory in MiB."""
+
     wall: float
     cpu: float
     mib: float
 
 
 def run(command: list[str]) -> Cost:
+    """Run a command as if on a wide terminal, so that it draws histograms too, and measure it."""
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"COLUMNS": "160"})
     _, status, usage = os.wait4(process.pid, 0)
@@ -61,14 +65,21 @@ def run(command: list[str]) -> Cost:
 
 
 def race(commands: dict[str, list[str]], repeats: int) -> list[Cost]:
-    rounds = [[run(command) for command in commands.values()] for _ in range(repeats)]
-    costs = [Cost(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
-    for name, cost in zip(commands, costs, strict=True):
+    """Run the commands in turn, `repeats` times over. Print and return each one's median cost."""
+    runs: dict[str, list[Cost]] = {name: [] for name in commands}
+    for _ in range(repeats):
+        for name, command in commands.items():
+            runs[name].append(run(command))
+    costs = []
+    for name in commands:
+        cost = Cost(*(statistics.median(values) for values in zip(*runs[name], strict=True)))
+        costs.append(cost)
         print(f"{name:34}{cost.wall:7.2f} s {cost.cpu:7.2f} s of CPU {cost.mib:7.0f} MiB", flush=True)
     return costs
 
 
 def write_safetensors(path: Path, dtype: str, tensors: int, side: int) -> None:
+    """Write copies of one random matrix by hand, since the library would hold them all in memory."""
     import torch
 
     values = (torch.randn(side, side) * 0.02).to(torch.bfloat16 if dtype == "BF16" else torch.float32)
@@ -89,7 +100,7 @@ def write_safetensors(path: Path, dtype: str, tensors: int, side: int) -> None:
 
 
 def write_zero(folder: Path, tensors: int, ranks: int = 16) -> None:
-    """ZeRO-3's layout, without the moments, which reading the masters never touches."""
+    """Write a checkpoint in ZeRO-3's layout, without the moments, which reading the masters never touches."""
     import torch
 
     folder.mkdir()
@@ -107,9 +118,14 @@ def write_zero(folder: Path, tensors: int, ranks: int = 16) -> None:
 
 
 def make(folder: str, kind: str, gib: float = 0) -> str:
-    """In a process of its own: a child's peak memory starts from its parent's."""
-    path = Path(folder) / f"{kind}-{gib:g}{'' if kind == 'ZeRO-3' else '.safetensors'}"
-    tensors = max(1, round(gib * 2**30 / SIDE**2 / (2 if kind == "BF16" else 4)))
+    """Write a checkpoint of the kind `BF16`, `F32`, `ZeRO-3` or `many`, and return its path.
+
+    Another process writes it. A child's peak memory starts from its parent's, so this one has to stay small.
+    """
+    suffix = "" if kind == "ZeRO-3" else ".safetensors"
+    path = Path(folder) / f"{kind}-{gib:g}{suffix}"
+    element_bytes = 2 if kind == "BF16" else 4
+    tensors = max(1, round(gib * 2**30 / SIDE**2 / element_bytes))
     with ProcessPoolExecutor(1) as pool:
         if kind == "ZeRO-3":
             pool.submit(write_zero, path, tensors).result()
@@ -121,6 +137,7 @@ def make(folder: str, kind: str, gib: float = 0) -> str:
 
 
 def compare(options: argparse.Namespace) -> None:
+    """Time `wb inspect` against a torch script that computes fewer statistics of the same file."""
     for dtype in ("BF16", "F32"):
         with tempfile.TemporaryDirectory() as folder:
             path = make(folder, dtype, options.gib)
@@ -130,6 +147,7 @@ def compare(options: argparse.Namespace) -> None:
 
 
 def grow(options: argparse.Namespace) -> None:
+    """Show how time and memory grow from a checkpoint to one that is `--times` as large."""
     for kind in ("BF16", "ZeRO-3"):
         flags = ["--state", "master"] if kind == "ZeRO-3" else []
         with tempfile.TemporaryDirectory() as folder:
@@ -140,6 +158,7 @@ def grow(options: argparse.Namespace) -> None:
 
 
 def many(options: argparse.Namespace) -> None:
+    """Time each kind of output, and the browser's keys, on 100,000 small tensors."""
     with tempfile.TemporaryDirectory() as folder:
         path = make(folder, "many")
         commands = {
@@ -156,5 +175,6 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=parts)
     options = parser.parse_args()
-    for name in [options.only] if options.only else parts:
-        parts[name](options)
+    for name, part in parts.items():
+        if options.only in (None, name):
+            part(options)
