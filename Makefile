@@ -24,7 +24,7 @@ test-gpu: $(VENV)/.developing
 	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu
 
 bench: $(VENV)/.developing
-	"$(BIN)/python" benchmarks/speed.py "$${WB_TEST_DATA:?name the folder with alpaca.json}" --write docs/speed.md
+	"$(BIN)/python" benchmarks/speed.py "$${WB_TEST_DATA:?name the folder with alpaca.json}" --write docs/figures.md
 
 bench-gpu: $(VENV)/.developing
 	HF_HUB_OFFLINE=1 "$(BIN)/python" benchmarks/gpu.py

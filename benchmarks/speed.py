@@ -1,6 +1,6 @@
 """wb against TRL, and against itself, on the same model, examples and dtype, in interleaved rounds.
 
-DATA is a folder with alpaca.json and preference-alpaca.json. docs/speed.md gives the method.
+DATA is a folder with alpaca.json and preference-alpaca.json. docs/figures.md gives the method.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from arms import Seen, run_trl, run_wb
@@ -27,6 +27,7 @@ from workbench.files import write_text
 from workbench.models.locate import locate_model
 from workbench.nn.batches import count_labels, count_tokens
 from workbench.nn.loading import read_config, torch_dtype
+from workbench.views.text import counted
 
 GPUS = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(torch.cuda.device_count())]
 RATE = 2e-5
@@ -50,14 +51,17 @@ COMPARISONS = {
             "wb": [],
             "TRL, defaults": {},
             "TRL, no padding": UNCHECKPOINTED | {"padding_free": True, "max_length": None},
-            "TRL, one example a pass": UNCHECKPOINTED | {"per_device_train_batch_size": 1},
+            "TRL, micro-batches of 1": UNCHECKPOINTED | {"per_device_train_batch_size": 1},
         },
     ),
     "dpo": Comparison("dpo", {"wb": [], "TRL, defaults": {}}),
     "zero": Comparison(
         "sft",
         {
-            f"ZeRO-{stage} on {ranks}": [f"deepspeed.zero_stage={stage}", f"launch.nproc={ranks}"]
+            f"ZeRO-{stage}, {counted(ranks, 'rank')}": [
+                f"deepspeed.zero_stage={stage}",
+                f"launch.nproc={ranks}",
+            ]
             for ranks in ((1,) if len(GPUS) == 1 else (1, 2))
             for stage in range(4)
         },
@@ -66,7 +70,7 @@ COMPARISONS = {
 }
 
 
-def matmul_rate(dtype: str) -> float:
+def matmul_speed(dtype: str) -> float:
     """FLOP/s of a large product."""
     device, size = ("cuda", 8192) if GPUS else ("cpu", 2048)
     matrix, seconds = torch.randn(size, size, device=device, dtype=torch_dtype(dtype)), []
@@ -99,26 +103,57 @@ def _as_tokens(example: Example) -> dict[str, list[int]]:
     return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
 
 
-def _figures(seen: Seen, amount: int, least_seconds: float, losses: list[float]) -> list[float]:
+class Figures(NamedTuple):
+    """What one run measured."""
+
+    speed: float
+    share_of_matmul_speed: float
+    peak_mib: float
+    step_1_begins: float
+    step_1_ends: float
+    loss_difference: float
+
+
+def _figures(seen: Seen, amount: int, least_seconds: float, losses: list[float]) -> Figures:
+    """`amount` is the tokens or pairs after step 1, and `least_seconds` their time at the matmul speed."""
     first = seen.steps[0]
-    seconds, waited = seen.steps[-1]["time"] - first["time"], first["time"] - seen.started
-    gap = max(abs(step["loss"] - loss) for step, loss in zip(seen.steps, losses, strict=True))
-    peak = max(size for _, size in seen.memory) / 2**20
-    return [amount / seconds, least_seconds / seconds, peak, waited - first["seconds"], waited, gap]
+    seconds = seen.steps[-1]["time"] - first["time"]
+    step_1_ends = first["time"] - seen.started
+    return Figures(
+        speed=amount / seconds,
+        share_of_matmul_speed=least_seconds / seconds,
+        peak_mib=max(size for _, size in seen.memory) / 2**20,
+        step_1_begins=step_1_ends - first["seconds"],
+        step_1_ends=step_1_ends,
+        loss_difference=max(abs(step["loss"] - loss) for step, loss in zip(seen.steps, losses, strict=True)),
+    )
 
 
-def _table(rounds: dict[str, list[list[float]]], unit: str) -> str:
-    share = ["of matmul rate"] * (unit == "tokens")
-    titles = ["", f"{unit}/s", "range", "first row is", *share, "peak MiB", "step 1 begins, ends", "loss gap"]
-    rows, first = [titles, ["---"] * len(titles)], median(own[0] for own in next(iter(rounds.values())))
-    for arm, own in rounds.items():
-        columns = list(zip(*own, strict=True))
-        speed, of_rate, peak, begins, ends, _ = map(median, columns)
-        spread = "–".join(f"{edge(columns[0]):,.{0 if speed > 10 else 2}f}" for edge in (min, max))
-        cells = [arm, f"{speed:,.{1 if speed > 10 else 2}f}", spread, f"{first / speed:.2f}×"]
-        cells += [f"{of_rate:.0%}"] * len(share)
-        rows.append([*cells, f"{peak:,.0f}", f"{begins:.1f} s, {ends:.0f} s", f"{max(columns[-1]):.0e}"])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def _cells(name: str, runs: list[Figures], unit: str, first_speed: float) -> dict[str, str]:
+    """One row of a table, by the columns' titles."""
+    middle = Figures(*map(median, zip(*runs, strict=True)))
+    speeds = [run.speed for run in runs]
+    digits, range_digits = (1, 0) if middle.speed > 10 else (2, 2)
+    cells = {
+        "run": name,
+        f"{unit}/s": f"{middle.speed:,.{digits}f}",
+        "range": f"{min(speeds):,.{range_digits}f}–{max(speeds):,.{range_digits}f}",
+        "time, against the first row": f"{first_speed / middle.speed:.2f}×",
+        "share of matmul speed": f"{middle.share_of_matmul_speed:.0%}",
+        "peak MiB": f"{middle.peak_mib:,.0f}",
+        "step 1 begins and ends at": f"{middle.step_1_begins:.1f} s, {middle.step_1_ends:.0f} s",
+        "loss difference": f"{max(run.loss_difference for run in runs):.0e}",
+    }
+    if unit != "tokens":  # `useful_flops` does not count a reference model
+        del cells["share of matmul speed"]
+    return cells
+
+
+def _table(rounds: dict[str, list[Figures]], unit: str) -> str:
+    first_speed = median(run.speed for run in next(iter(rounds.values())))
+    rows = [_cells(name, runs, unit, first_speed) for name, runs in rounds.items()]
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def compare(comparison: Comparison, data: Path, model: str, dtype: str, rounds: int, folder: Path) -> str:
@@ -137,21 +172,21 @@ def compare(comparison: Comparison, data: Path, model: str, dtype: str, rounds: 
     timed = examples[size:]
     amount, unit = (count_tokens(timed), "tokens") if objective == "sft" else (len(timed), "pairs")
 
-    found, rates, losses = defaultdict(list), [matmul_rate(dtype)], list[float]()
+    found, rates, losses = defaultdict(list), [matmul_speed(dtype)], list[float]()
     for _ in range(rounds):
         for arm, own in comparison.arms.items():
             is_wb, gpus = isinstance(own, list), GPUS[: 2 if "launch.nproc=2" in own else 1]
             seen = run_wb(folder, own, gpus) if is_wb else run_trl(folder, job | {"arguments": own}, gpus)
             losses = losses or [step["loss"] for step in seen.steps]
-            rates.append(matmul_rate(dtype))
+            rates.append(matmul_speed(dtype))
             least_seconds = useful_flops(model, timed) / mean(rates[-2:])
             found[arm].append(figures := _figures(seen, amount, least_seconds, losses))
             print(arm, *(f"{value:.4g}" for value in [*figures, rates[-1]]), file=sys.stderr, flush=True)
-            if not figures[-1] < (1e-3 if dtype == "fp32" else 5e-2):
+            if not figures.loss_difference < (1e-3 if dtype == "fp32" else 5e-2):
                 sys.exit(f"{arm} has the losses {[step['loss'] for step in seen.steps]}, and not {losses}")
     spread = f"{min(rates) / 1e9:,.0f}–{max(rates) / 1e9:,.0f}"
     about = f"Medians of {rounds} rounds; {count_tokens(timed):,} tokens timed in each run; "
-    return f"{_table(found, unit)}\n{about}matmul rate {spread} GFLOP/s.\n"
+    return f"{_table(found, unit)}\n{about}matmul speed {spread} GFLOP/s.\n"
 
 
 def write_table(page: Path, name: str, table: str) -> None:
