@@ -39,6 +39,7 @@ def change(file, key, text):
     "text",
     [
         CLEAN,
+        'version: "1"\n' + CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "---\n" + CLEAN.replace("bf16", "BFloat16").replace("1e-5", "'0.00001'") + "data:\nstages:\n",
     ],
@@ -198,8 +199,8 @@ def test_too_many_values_are_refused_without_the_slow_parser(file, monkeypatch, 
 
 def test_only_values_count_towards_the_limit(monkeypatch):
     monkeypatch.setattr("workbench.config.document.MAX_VALUES", 5)
-    text = "a: 1\nb: '1, 2, 3, 4'  # 5, 6\nc: [d?]\n"  # libyaml's YAML 1.1 is stricter than this
-    assert Document(text, "wb.yaml").values == {"a": 1, "b": "1, 2, 3, 4", "c": ["d?"]}
+    text = "a: 1\nb: '1, 2, 3, 4'  # 5, 6\nc: [::1]\n"  # libyaml rejects the last line
+    assert Document(text, "wb.yaml").values == {"a": 1, "b": "1, 2, 3, 4", "c": ["::1"]}
     with pytest.raises(WorkbenchError, match="past the limit"):
         Document(text + "e: 1\n", "wb.yaml")
 

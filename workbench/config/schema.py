@@ -227,10 +227,15 @@ else:
     ObjectiveName = Literal[*OBJECTIVES]
 
 
+def _unquote_version(value: Any) -> Any:
+    """Accept `"1"`. pydantic reads a quoted number for every other key, but not for a `Literal`."""
+    return 1 if value == "1" else value
+
+
 class _SharedSettings(Section):
     """The keys that come before the objectives' sections."""
 
-    version: Annotated[Literal[1], NOT_BOOLEAN] = 1
+    version: Annotated[Literal[1], NOT_BOOLEAN, BeforeValidator(_unquote_version)] = 1
     """The version of this file's format."""
     objective: Annotated[ObjectiveName, LOWER_CASE] = Field(
         DEFAULT_OBJECTIVE.name, description=f"The training objective: one of {', '.join(OBJECTIVES)}."
