@@ -1,6 +1,6 @@
 """Notice that a node makes no progress, and ask its ranks for their Python stacks.
 
-Without this, ranks that wait for each other would say nothing until DeepSpeed's half-hour timeout.
+Without this, ranks that wait for each other would say nothing until their process group times out.
 """
 
 import signal
