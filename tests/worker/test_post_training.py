@@ -124,7 +124,7 @@ def test_losses_and_gradients_equal_trls(runs, root, name):
     assert_follows(runs[name], train_with_trl(project_at(root, PLAIN[name])))
 
 
-def test_the_cases_reach_the_clip_and_answers_of_many_lengths(runs):
+def test_the_cases_reach_the_clip_and_completions_of_many_lengths(runs):
     for name in ("ppo", "grpo"):
         assert max(column(runs[name], "clipped")) > 0
         assert any(0 < share < 1 for share in column(runs[name], "finished"))
@@ -239,7 +239,7 @@ def test_under_lora_the_reference_is_no_second_model_and_checkpoints_hold_no_bas
     assert ("ppo" in name) == any(key.startswith("critic.") and ".score." in key for key in kept)
 
 
-def test_a_4_bit_base_stays_near_the_whole_one_and_learns(runs):
+def test_a_4_bit_base_stays_near_the_unquantized_one_and_learns(runs):
     assert "torch.uint8" in engines(runs["sft-4bit"])[0]["dtypes"]
     assert column(runs["sft-4bit"], "loss") == pytest.approx(column(runs["sft-lora"], "loss"), rel=0.05)
     assert column(runs["sft-4bit"], "loss") != column(runs["sft-lora"], "loss")

@@ -102,7 +102,7 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_tiny_learns_an_answer_and_when_to_stop(runs, dtype):
+def test_tiny_learns_a_completion_and_when_to_stop(runs, dtype):
     run = runs[f"learn-{dtype}"]
     assert run.last("loss") < 0.1
     tokenizer = AutoTokenizer.from_pretrained(run.run.model)
@@ -116,7 +116,7 @@ def test_tiny_learns_an_answer_and_when_to_stop(runs, dtype):
 
 
 @pytest.mark.parametrize(("zero", "offload"), ACCUMULATING)
-def test_gradients_of_many_passes_are_not_summed_in_bf16(runs, zero, offload):
+def test_gradients_of_many_micro_batches_are_not_summed_in_bf16(runs, zero, offload):
     # 64 passes over one row, each scaled by an exact 1/64, add up to that row's gradient in fp32 only.
     once, many = (runs[f"sum-{zero}-{offload}-{size}"].last("grad_norm") for size in (1, 64))
     assert many == pytest.approx(once, rel=1e-5)

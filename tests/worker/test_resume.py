@@ -182,7 +182,7 @@ def test_another_micro_batch_size_agrees_to_rounding(runs):
     assert curve(runs["micro"], "loss") == pytest.approx(curve(runs["fp32-zero2-from1"], "loss"), rel=1e-5)
 
 
-def test_a_fork_keeps_the_curve_and_takes_a_new_rate_and_length(runs):
+def test_a_fork_keeps_the_curve_and_takes_a_new_learning_rate_and_length(runs):
     fork, parent = runs["fork"], runs["fp32-zero2-from1"]
     assert curve(fork, "loss")[:8] == curve(parent, "loss")[:8]
     assert (fork.status, fork.step) == ("finished", 9)

@@ -7,7 +7,7 @@ from workbench.runs.job import Job
 from workbench.worker.steering import Steering
 
 
-def test_a_rate_that_was_set_at_the_checkpoints_step_can_be_replaced_before_it_is_used(tmp_path, monkeypatch):
+def test_a_learning_rate_set_at_the_checkpoints_step_can_be_replaced_before_it_is_used(tmp_path, monkeypatch):
     monkeypatch.setattr("workbench.worker.steering.dist", Mock(get_rank=lambda: 0))
 
     def steering(attempt):

@@ -244,7 +244,7 @@ def test_statistics_and_samples_leave_training_bit_identical(runs):
     assert not runs["unwatched"].attempt.samples.exists() and not tables(runs["unwatched"].attempt)
 
 
-def test_samples_are_the_greedy_answers_of_the_model_at_that_step(runs):
+def test_samples_are_the_greedy_completions_of_the_model_at_that_step(runs):
     folder, lines = runs["watched"].run.model, read_lines(runs["watched"].attempt.samples)
     assert [(line["step"], line["kind"]) for line in lines] == [(1, "fixed"), (2, "fixed")]
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)

@@ -93,7 +93,7 @@ class NeverReadingTheDevice(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", FAST)
-def test_a_packed_pass_never_waits_for_the_device(name):
+def test_a_packed_micro_batch_never_waits_for_the_device(name):
     model, *_ = build(name)
     with NeverReadingTheDevice():
         batch = collate(list(examples()), CPU, packed=True)
@@ -153,7 +153,7 @@ def test_a_score_is_that_of_the_last_real_token_whatever_is_beside_it(name, pack
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", *PLAIN])
-def test_batched_cached_answers_are_those_drawn_alone_with_no_cache(name):
+def test_batched_cached_completions_are_those_sampled_alone_with_no_cache(name):
     model, plain, _ = build(name)
     prompts, stops = [x.input_ids for x in examples()] * 2, range(10)
     answers = [Completion(prompt, 8, np.random.RandomState(seed)) for seed, prompt in enumerate(prompts)]
@@ -167,7 +167,7 @@ def test_batched_cached_answers_are_those_drawn_alone_with_no_cache(name):
     assert len({len(answer.tokens) for answer in answers}) > 1
 
 
-def test_answers_follow_the_models_distribution_and_not_its_generation_config():
+def test_completions_follow_the_models_distribution_and_not_its_generation_config():
     model, plain, _ = build("llama")
     model.generation_config.update(do_sample=True, top_k=5, repetition_penalty=1.3)
     prompt, count = np.array([3, 4]), 4000
