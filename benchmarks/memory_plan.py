@@ -1,9 +1,9 @@
-"""`wb config plan` beside the growth of a real worker's peak resident memory, on a CPU. Linux only.
+"""Compare the estimate of `wb config plan` with a real worker's peak resident memory, on a Linux CPU.
 
 Usage: python benchmarks/memory_plan.py [KEY=VALUE ...]
 
-Each case trains two steps and saves. Its growth is the peak less what the worker held before it loaded the
-model. The settings given apply to every case, as in `dtype=bf16` or `deepspeed.zero_stage=3`.
+Each case trains two steps and saves. What is measured is the peak, less what the worker held before it
+loaded the model. Settings that are given apply to every case, as in `dtype=bf16` or `lora.rank=8`.
 """
 
 import os
@@ -44,12 +44,13 @@ launch: {nproc: 1}
 """
 
 
-def resident(field: str) -> int:
+def resident_bytes(field: str) -> int:
+    """Read this process's current (`VmRSS`) or peak (`VmHWM`) resident memory."""
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def in_a_copy(work: Callable[[], object], log: Path) -> None:
-    """A forked process has the imports already, and its own peak."""
+def run_forked(work: Callable[[], object], log: Path) -> None:
+    """Run `work` in a forked process, which has the imports already but its own peak. Exit if it fails."""
     if pid := os.fork():
         if os.waitpid(pid, 0)[1]:
             sys.exit(log.read_text()[-3000:])
@@ -66,14 +67,16 @@ def in_a_copy(work: Callable[[], object], log: Path) -> None:
 
 
 def train(project: Project) -> None:
+    """Be the only rank of the prepared run, and write the growth in memory to the file `growth`."""
     os.environ.update(local_environment(0, 1, "cpu", project.runs / "store"))
     setup.join_ranks()
-    before = resident("VmRSS")
+    before = resident_bytes("VmRSS")
     loop.train(Run(project.runs / "case").attempts()[-1])
-    (project.root / "growth").write_text(str(resident("VmHWM") - before))
+    (project.root / "growth").write_text(str(resident_bytes("VmHWM") - before))
 
 
 def main(root: Path) -> None:
+    """Print a row for each model and batch size. `root` is an empty folder for the project."""
     words = random.Random(0).choices(["tide", "rope", "gull", "the", "a", "harbour", "at", "dawn."], k=20_000)
     (root / "text.txt").write_text(" ".join(words))
     print(f"{'model':32}{'batch':>6}{'plan, MiB':>11}{'measured':>10}{'error':>8}")
@@ -81,8 +84,8 @@ def main(root: Path) -> None:
         for size in BATCH_SIZES:
             changes = overrides([f"model={model}", f"train.batch_size={size}", *sys.argv[1:]])
             project = build(root, Document(SETTINGS, "wb.yaml"), changes)
-            in_a_copy(partial(Start(project, "case").attempt, Cluster()), root / "log")
-            in_a_copy(partial(train, project), root / "log")
+            run_forked(partial(Start(project, "case").attempt, Cluster()), root / "log")
+            run_forked(partial(train, project), root / "log")
             shutil.rmtree(project.runs)
             planned = option_for(project, workload_of(project), Hardware()).estimate.device_bytes
             measured = int((root / "growth").read_text())

@@ -1,4 +1,4 @@
-"""`wb config check`, which commands/config.py registers."""
+"""`wb config check`: check a project or a DeepSpeed JSON file. commands/config.py registers it."""
 
 import os
 from collections import Counter
@@ -18,11 +18,14 @@ from workbench.hardware import detect
 from workbench.views.text import counted
 
 
-def _of_project(assignments: list[str] | None, stage: str | None, world_size: int | None) -> list[Finding]:
+def _project_findings(
+    assignments: list[str] | None, stage: str | None, world_size: int | None
+) -> list[Finding]:
+    """Check each stage of the project. An error in wb.yaml is a finding; one in a flag is bad usage."""
     from workbench.launch.preflight import check_project
 
     require_root()
-    options.overrides(assignments)  # a slip on the command line is no finding
+    options.overrides(assignments)  # raises on a malformed --set
     try:
         stages = options.load_stages(assignments, stage=stage)
     except WorkbenchError as error:
@@ -30,7 +33,19 @@ def _of_project(assignments: list[str] | None, stage: str | None, world_size: in
             raise
         return error.findings
     hardware = detect()
-    return list(dict.fromkeys(x for project in stages for x in check_project(project, hardware, world_size)))
+    findings: list[Finding] = []
+    for project in stages:
+        findings += check_project(project, hardware, world_size)
+    return list(dict.fromkeys(findings))  # stages share most settings, and so repeat each other's findings
+
+
+def _summary(findings: list[Finding]) -> str:
+    """Count the findings by level, as in "No errors, 2 warnings"."""
+    counts = Counter(finding.level for finding in findings)
+    phrases = [counted(counts[level], level) for level in ("error", "warning", "note") if counts[level]]
+    if not counts["error"]:
+        phrases.insert(0, "No errors")
+    return ", ".join(phrases)
 
 
 def check(
@@ -49,7 +64,7 @@ def check(
     Example: wb config check ds_config.json --world-size 8
     """
     if file is None:
-        findings = _of_project(assignments, stage, world_size)
+        findings = _project_findings(assignments, stage, world_size)
     elif assignments or stage:
         raise WorkbenchError("--set and --stage are for a project, not for a file", fix="Leave out FILE.")
     elif file.lower().endswith((".yaml", ".yml", ".j2")):
@@ -57,12 +72,10 @@ def check(
         raise WorkbenchError("not a DeepSpeed JSON file", where=file, fix=fix)
     else:
         findings = check_file(Path(os.path.expanduser(file)), world_size)
-    counts = Counter(finding.level for finding in findings)
     if as_json:
         print_json({"findings": [asdict(finding, dict_factory=without_code) for finding in findings]})
     else:
         print_findings(findings, out)
-        tally = [counted(counts[x], x) for x in ("error", "warning", "note") if counts[x]]
-        out.print(", ".join(tally if counts["error"] else ["No errors", *tally]), style="bold")
-    if counts["error"]:
+        out.print(_summary(findings), style="bold")
+    if any(finding.level == "error" for finding in findings):
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""`wb config plan`, which commands/config.py registers."""
+"""`wb config plan`: estimate a run's memory and recommend settings. commands/config.py registers it."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -19,52 +19,90 @@ from workbench.memory.sizes import workload_of
 from workbench.models.shape import Shape
 from workbench.views.memory import report
 
-ASSUMED_GIB, GPUS_A_NODE = 80, 8
+_ASSUMED_GPU_GIB = 80
+"""The memory of a GPU whose size is neither given nor known."""
+_GPUS_PER_NODE = 8
 
 
-def _counted(config: dict[str, Any], shape: Shape) -> Shape:
+def _count_parameters(config: dict[str, Any], shape: Shape) -> Shape:
+    # This imports torch, which is needed only for a family that wb has no formula for.
     from workbench.nn.parameter_count import counted
 
     return counted(config, shape)
 
 
 def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | None) -> Hardware:
-    """This one, or the one that the flags describe."""
+    """Return the machine that the flags describe. What they leave out comes from this one."""
     for flag, size in (("--gpu-memory", gpu_memory), ("--host-memory", host_memory)):
         if size is not None and not 0 < size < 1e6:
             raise WorkbenchError(f"{size:g} is not a size in GiB", where=flag, fix=f"Write {flag} 80.")
     machine = detect()
+    gpu_bytes = machine.gpu_memory or _ASSUMED_GPU_GIB * GIB
+    if gpu_memory:
+        gpu_bytes = int(gpu_memory * GIB)
     if gpus == 0:
-        machine = Hardware(host_memory=machine.host_memory) if machine.gpus else machine
+        if machine.gpus:
+            machine = Hardware(host_memory=machine.host_memory)
     elif gpus or gpu_memory:
+        # This is another machine, so its host memory is unknown.
         machine = Hardware(
             gpus=("GPU",) * (gpus or len(machine.gpus) or 1),
             native_dtypes=machine.native_dtypes if machine.gpus else frozenset(DTYPES),
-            gpu_memory=int(gpu_memory * GIB) if gpu_memory else machine.gpu_memory or ASSUMED_GIB * GIB,
+            gpu_memory=gpu_bytes,
         )
-    elif machine.gpus and not machine.gpu_memory:
-        machine = replace(machine, gpu_memory=ASSUMED_GIB * GIB)
-    return replace(machine, host_memory=int(host_memory * GIB)) if host_memory else machine
+    elif machine.gpus:
+        machine = replace(machine, gpu_memory=gpu_bytes)
+    if host_memory:
+        machine = replace(machine, host_memory=int(host_memory * GIB))
+    return machine
 
 
 def _advice(project: Project, machine: Hardware, gpus: int | None) -> Advice:
-    nodes = gpus // GPUS_A_NODE if gpus and gpus % GPUS_A_NODE == 0 else 1
+    """Plan one project or stage. `gpus` is the total over all nodes, if --gpus gave one."""
+    nodes = 1
     if gpus:
+        if gpus % _GPUS_PER_NODE == 0:
+            nodes = gpus // _GPUS_PER_NODE
         project = project.changed({"launch.nproc": gpus // nodes})
+    # Settings that `wb train` would refuse are refused here too. The JSON itself is not needed.
     render(project, make_plan(project, machine, nodes)[0])
     if project.settings.lora.base_4bit and not project.settings.lora.rank:
         raise WorkbenchError("needs an adapter", where=project.where("lora.base_4bit"), fix="Set lora.rank.")
-    return advise(project, workload_of(project, count=_counted), machine, nodes)
+    return advise(project, workload_of(project, count=_count_parameters), machine, nodes)
+
+
+def _as_in_file(project: Project) -> Project:
+    """Return the project without the command line's changes, since `wb config set` edits wb.yaml alone."""
+    settings = file_settings(project.root, project.stage)
+    return replace(project, settings=settings) if settings else project
+
+
+def _print_reports(advices: list[Advice]) -> None:
+    for index, advice in enumerate(advices):
+        if index:
+            out.print()
+        commands = advice.commands(_as_in_file(advice.current.project))
+        for part in report(advice, commands):
+            out.print(part)
+        for command in commands:
+            out.print(f"  {command}", soft_wrap=True)
+
+
+def _print_document(advices: list[Advice]) -> None:
+    """Print the JSON of the stage that needs the most memory, with all stages under `stages`."""
+    documents = [advice.as_json(_as_in_file(advice.current.project)) for advice in advices]
+    largest = max(documents, key=lambda document: document["current"]["device_bytes"])
+    print_json(largest | {"stages": documents if len(documents) > 1 else []})
 
 
 def plan(
     gpus: Annotated[
         int | None,
-        Option(metavar="N", min=0, max=1024, help="Plan for so many GPUs; 0 is the CPU."),
+        Option(metavar="N", min=0, max=1024, help="Plan for this many GPUs; 0 is the CPU."),
     ] = None,
     gpu_memory: Annotated[
         float | None,
-        Option(metavar="GIB", help=f"Memory of each GPU. Default: this machine's, or {ASSUMED_GIB}."),
+        Option(metavar="GIB", help=f"Memory of each GPU. Default: this machine's, or {_ASSUMED_GPU_GIB}."),
     ] = None,
     host_memory: Annotated[float | None, Option(metavar="GIB", help="Memory of each node.")] = None,
     model: options.Model = None,
@@ -79,17 +117,8 @@ def plan(
     """
     machine = _machine(gpus, gpu_memory, host_memory)
     projects = options.load_stages(assignments, required=not model, stage=stage, model=model, dtype=dtype)
-    documents = []
-    for number, advice in enumerate([_advice(project, machine, gpus) for project in projects]):
-        project = advice.current.project
-        in_file = replace(project, settings=file_settings(project.root, project.stage) or project.settings)
-        documents.append(advice.as_json(in_file))
-        if not as_json:
-            out.print("\n" * bool(number), end="")
-            for part in report(advice, documents[-1]["commands"]):
-                out.print(part)
-            for command in documents[-1]["commands"]:
-                out.print(f"  {command}", soft_wrap=True)
+    advices = [_advice(project, machine, gpus) for project in projects]
     if as_json:
-        largest = max(documents, key=lambda document: document["current"]["device_bytes"])
-        print_json(largest | {"stages": documents if len(documents) > 1 else []})
+        _print_document(advices)
+    else:
+        _print_reports(advices)

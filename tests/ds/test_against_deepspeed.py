@@ -49,7 +49,7 @@ def test_at_every_key_a_value_that_deepspeed_refuses_is_an_error():
         for value in [*VALUES, "auto"] if spec.get("lax") else VALUES:
             config = config_of({key: value})
             refused, found = refusal(config), errors(config)
-            if refused and not found and "CUDA" not in refused:  # a fault of this machine, not of the file
+            if refused and not found and "CUDA" not in refused:  # a limit of this machine, not of the file
                 missed.append((key, value, refused))
             # Where pydantic alone judges a value, the check agrees both ways.
             if spec.get("lax") and not spec.get("strict") and key != "fp16.enabled" and found and not refused:
@@ -184,7 +184,7 @@ def test_public_configs_have_an_error_where_deepspeed_refuses_them_or_trains_wro
         assert bool(found) == ("refusal" in result), (name, found, result)
 
 
-def slips(name):
+def typos_of(name):
     middle = len(name) // 2
     swapped = name[: middle - 1] + name[middle] + name[middle - 1] + name[middle + 1 :]
     wrong = [
@@ -207,7 +207,7 @@ def with_typo(config, key, typo):
 def assert_typos_are_caught(config, at):
     known = check.check(config).spelling.values()
     for key in at:
-        for typo in slips(key[-1]):
+        for typo in typos_of(key[-1]):
             where = dotted((*key[:-1], typo))
             if where in keys.table("keys") or typo == key[-1].strip():
                 continue

@@ -79,7 +79,7 @@ SAVES = {"stage3_gather_16bit_weights_on_model_save": True}
         (zero(3, **SAVES, stage3_prefetch_bucket_size=3686.4), "error", "prefetch_bucket_size", "whole"),
     ],
 )
-def test_each_kind_of_fault_is_the_only_finding(found, content, level, where, words):
+def test_each_kind_of_mistake_is_the_only_finding(found, content, level, where, words):
     (finding,) = found(content)
     assert finding.level == level and finding.where.endswith(where) and words in finding.message
 
@@ -184,15 +184,15 @@ def test_auto_bucket_sizes_follow_the_model_and_are_whole(run, tmp_path):
     assert config["zero_optimization"]["stage3_prefetch_bucket_size"] == 3686
 
 
-def test_a_slip_that_a_stored_run_was_trained_with_does_not_stop_it_from_going_on(tmp_path):
+def test_a_typo_that_a_stored_run_was_trained_with_does_not_stop_it_from_going_on(tmp_path):
     root = shutil.copytree(Path(__file__).parents[1] / "runs/format-1", tmp_path / "project")
     (root / "data").mkdir()
     (root / "data/train.jsonl").write_text(starter.conversations())
-    slip, run = Override(("deepspeed", "overrides", "steps_per_prnt"), 5, "--set"), root / "runs/stored"
+    typo, run = Override(("deepspeed", "overrides", "steps_per_prnt"), 5, "--set"), root / "runs/stored"
     with pytest.raises(WorkbenchError, match="steps_per_print"):
-        resolve_inputs(Start.of([slip], None, str(run)), Cluster())
+        resolve_inputs(Start.of([typo], None, str(run)), Cluster())
     trained_with = json.loads((run / "deepspeed.json").read_text()) | {"steps_per_prnt": 5}
     (run / "deepspeed.json").write_text(json.dumps(trained_with))
-    draft = resolve_inputs(Start.of([slip], None, str(run)), Cluster())
-    assert draft.deepspeed == trained_with
-    assert [x.level for x in draft.findings if "steps_per_print" in x.message] == ["warning"]
+    inputs = resolve_inputs(Start.of([typo], None, str(run)), Cluster())
+    assert inputs.deepspeed == trained_with
+    assert [x.level for x in inputs.findings if "steps_per_print" in x.message] == ["warning"]

@@ -55,9 +55,23 @@ def test_each_key_moves_to_its_owner_or_to_the_overrides_or_is_named(tmp_path):
     assert left_out == {"bias_correction", "sub_group_size", "steps_per_prnt", "sparse_attention"}
 
 
-def test_a_rate_with_no_scheduler_is_said_to_get_one(tmp_path):
+def test_a_learning_rate_with_no_scheduler_is_said_to_get_one(tmp_path):
     _, findings = imported(tmp_path, {key: value for key, value in CONFIG.items() if key != "scheduler"})
     assert "train.schedule to constant" in next(x.fix for x in findings if x.where == "scheduler")
+
+
+@pytest.mark.parametrize("steps", ["${STEPS}", [1], {}])
+def test_a_number_of_steps_that_is_no_number_is_left_out(tmp_path, steps):
+    scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": steps}}
+    values, findings = imported(tmp_path, CONFIG | {"scheduler": scheduler})
+    assert "train.steps" not in values and values["train.schedule"] == "linear"
+    assert [x.level for x in findings if x.where == "scheduler.params.total_num_steps"] == ["warning"]
+
+
+def test_an_unknown_key_that_is_only_a_warning_is_left_out_too(tmp_path):
+    values, findings = imported(tmp_path, CONFIG | {"my_framework": {"a": 1}})
+    assert not any("my_framework" in key for key in values)
+    assert "left out" in next(x.message for x in findings if x.where == "my_framework")
 
 
 @pytest.mark.parametrize(

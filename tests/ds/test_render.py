@@ -106,6 +106,24 @@ def test_auto_takes_wbs_value_and_other_keys_are_kept(tmp_path):
     assert rendered(tmp_path, changes | {"deepspeed.overrides": {"steps_per_print": 5}}) == expected
 
 
+def test_wb_saves_zero_3s_weights_itself_so_no_warning_says_otherwise(tmp_path):
+    changes = {
+        "deepspeed.zero_stage": 3,
+        "deepspeed.overrides.zero_optimization.stage3_gather_16bit_weights_on_model_save": False,
+        "deepspeed.overrides.zero_optimization.allgather_partitions": True,
+    }
+    project = project_at(tmp_path, changes)
+    _, findings = render(project, make_plan(project, Hardware())[0])
+    assert [x.where.rpartition(".")[2] for x in findings] == ["allgather_partitions"]
+
+
+def test_a_contradiction_is_not_excused_on_resuming(tmp_path):
+    trained_with = rendered(tmp_path)
+    project = project_at(tmp_path, {"deepspeed.overrides.gradient_clipping": 7})
+    with pytest.raises(WorkbenchError, match=r"train\.max_grad_norm"):
+        render(project, make_plan(project, Hardware())[0], trained_with=trained_with)
+
+
 @pytest.mark.parametrize("name", ["max_live_parameters", "stage3_max_live_parameters"])
 def test_a_key_under_its_other_name_replaces_the_built_in_one(tmp_path, name):
     from deepspeed.runtime.config import DeepSpeedConfig
@@ -164,7 +182,9 @@ def test_public_configs_render_as_deepspeed_accepts_or_are_refused(tmp_path):
             except WorkbenchError as error:
                 assert path.name in str(error)
             else:
-                if reason := refusal_of(config):  # then for a fault of the file's own, and none that wb added
+                if reason := refusal_of(
+                    config
+                ):  # then for an error of the file's own, and none that wb added
                     own = json.loads(path.read_text())
                     assert reason in [refusal_of({"train_batch_size": 1, key: own[key]}) for key in own]
                 else:

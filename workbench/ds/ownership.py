@@ -1,4 +1,8 @@
-"""DeepSpeed keys that wb.yaml decides, or that wb's loop depends on, and what may be said of them."""
+"""The keys of DeepSpeed's JSON that a project's template and overrides are not free to set.
+
+wb.yaml owns some, such as the learning rate: they may be repeated, but not contradicted. Others have to keep
+one value for wb's training loop to be correct.
+"""
 
 import json
 from dataclasses import dataclass
@@ -10,8 +14,8 @@ from workbench.dtypes import DTYPES
 from workbench.schedule import warmup_steps
 
 SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+"""DeepSpeed's scheduler for each value of `train.schedule` that has one."""
 
-# Key -> the only value under which a run is right, and what goes wrong otherwise.
 _FIXED: dict[str, tuple[Any, str]] = {
     "torch_autocast.enabled": (False, "it would compute in a dtype other than `dtype`"),
     "bf16.check_grad_overflow": (True, "a non-finite gradient would reach the weights"),
@@ -20,53 +24,66 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "tensor_parallel.autotp_size": (0, "every rank is given its own examples"),
     "sequence_parallel_size": (1, "every rank is given its own examples"),
 }
+"""For each key, the only value under which a run is correct, and why."""
 
 
 @dataclass(frozen=True)
-class Claim:
+class OwnedKey:
+    """A key of DeepSpeed's JSON whose value follows from wb.yaml."""
+
     owner: str
-    """The key of wb.yaml that decides."""
+    """The dotted key of wb.yaml that decides it."""
     allowed: tuple[Any, ...]
+    """The values that agree with wb.yaml. The first is the one that the run uses."""
 
 
-def claims(project: Project, plan: Plan, steps: int | None) -> dict[str, Claim]:
-    train, deepspeed = project.settings.train, project.settings.deepspeed
-    optimizer_offloaded, all_offloaded = deepspeed.offload != "none", deepspeed.offload == "all"
+def owned_keys(project: Project, plan: Plan, steps: int | None) -> dict[str, OwnedKey]:
+    """Return the keys that wb.yaml owns, by dotted key. `steps` is the run's length, if that is known yet."""
+    train = project.settings.train
+    deepspeed = project.settings.deepspeed
+    offloads_optimizer = deepspeed.offload != "none"
+    offloads_weights = deepspeed.offload == "all"
 
-    def device(offloaded: bool) -> Claim:
-        return Claim("deepspeed.offload", ("cpu",) if offloaded else ("none",))
+    def offload_device(is_offloaded: bool) -> OwnedKey:
+        return OwnedKey("deepspeed.offload", ("cpu" if is_offloaded else "none",))
 
-    table = {
-        "train_batch_size": Claim("train.batch_size", (train.batch_size,)),
-        "train_micro_batch_size_per_gpu": Claim("train.micro_batch_size", (plan.micro_batch_size,)),
-        "gradient_accumulation_steps": Claim("train.micro_batch_size", (plan.accumulation_steps,)),
-        "gradient_clipping": Claim("train.max_grad_norm", (train.max_grad_norm,)),
-        **{f"{name}.enabled": Claim("dtype", (name == plan.dtype,)) for name in DTYPES},
-        "data_types.param_dtype": Claim("dtype", (plan.dtype,)),
-        "zero_optimization.stage": Claim("deepspeed.zero_stage", (plan.zero_stage, deepspeed.zero_stage)),
-        "zero_optimization.offload_optimizer.device": device(optimizer_offloaded),
-        "zero_optimization.offload_param.device": device(all_offloaded),
-        "zero_optimization.cpu_offload": Claim("deepspeed.offload", (optimizer_offloaded,)),
-        "zero_optimization.cpu_offload_param": Claim("deepspeed.offload", (all_offloaded,)),
-        "optimizer.params.lr": Claim("train.lr", (train.lr,)),
-        "optimizer.params.weight_decay": Claim("train.weight_decay", (train.weight_decay,)),
-        "scheduler.type": Claim("train.schedule", (SCHEDULERS.get(train.schedule),)),
-        "scheduler.params.warmup_max_lr": Claim("train.lr", (train.lr,)),
+    owned = {
+        "train_batch_size": OwnedKey("train.batch_size", (train.batch_size,)),
+        "train_micro_batch_size_per_gpu": OwnedKey("train.micro_batch_size", (plan.micro_batch_size,)),
+        "gradient_accumulation_steps": OwnedKey("train.micro_batch_size", (plan.accumulation_steps,)),
+        "gradient_clipping": OwnedKey("train.max_grad_norm", (train.max_grad_norm,)),
+        **{f"{name}.enabled": OwnedKey("dtype", (name == plan.dtype,)) for name in DTYPES},
+        "data_types.param_dtype": OwnedKey("dtype", (plan.dtype,)),
+        "zero_optimization.stage": OwnedKey("deepspeed.zero_stage", (plan.zero_stage, deepspeed.zero_stage)),
+        "zero_optimization.offload_optimizer.device": offload_device(offloads_optimizer),
+        "zero_optimization.offload_param.device": offload_device(offloads_weights),
+        "zero_optimization.cpu_offload": OwnedKey("deepspeed.offload", (offloads_optimizer,)),
+        "zero_optimization.cpu_offload_param": OwnedKey("deepspeed.offload", (offloads_weights,)),
+        "optimizer.params.lr": OwnedKey("train.lr", (train.lr,)),
+        "optimizer.params.weight_decay": OwnedKey("train.weight_decay", (train.weight_decay,)),
+        "scheduler.type": OwnedKey("train.schedule", (SCHEDULERS.get(train.schedule),)),
+        "scheduler.params.warmup_max_lr": OwnedKey("train.lr", (train.lr,)),
     }
     if steps is not None:
-        table["scheduler.params.total_num_steps"] = Claim("train.steps", (steps,))
-        table["scheduler.params.warmup_num_steps"] = Claim("train.warmup", (warmup_steps(train, steps),))
-    return table
+        owned["scheduler.params.total_num_steps"] = OwnedKey("train.steps", (steps,))
+        owned["scheduler.params.warmup_num_steps"] = OwnedKey("train.warmup", (warmup_steps(train, steps),))
+    return owned
 
 
-def conflicts(key: str, value: Any, project: Project, claim: Claim | None) -> str | None:
-    """Why `key` cannot be `value`, if it cannot."""
-    said = f"is {json.dumps(value)}"
-    if claim and value not in claim.allowed:
-        current = project.value(claim.owner)
-        implied = claim.allowed[0]
-        follows = "" if implied in (current, None) else f", which makes it {json.dumps(implied)}"
-        return f"{said}, but {project.where(claim.owner)} is {json.dumps(current)}{follows}"
-    if key in _FIXED and value != _FIXED[key][0]:
-        return f"{said}, but must be {json.dumps(_FIXED[key][0])}: {_FIXED[key][1]}"
+def conflict(key: str, value: Any, project: Project, owned: OwnedKey | None) -> str | None:
+    """Say why the dotted `key` cannot be `value`, or return None if it can.
+
+    `owned` is the key's entry in `owned_keys`, if it has one.
+    """
+    if owned and value not in owned.allowed:
+        setting = project.value(owned.owner)
+        message = f"is {json.dumps(value)}, but {project.where(owned.owner)} is {json.dumps(setting)}"
+        implied = owned.allowed[0]
+        if implied not in (setting, None):
+            message += f", which makes it {json.dumps(implied)}"
+        return message
+    if key in _FIXED:
+        required, reason = _FIXED[key]
+        if value != required:
+            return f"is {json.dumps(value)}, but must be {json.dumps(required)}: {reason}"
     return None

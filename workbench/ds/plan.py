@@ -1,4 +1,4 @@
-"""Every `auto` decided, each with its reason."""
+"""Decide how a run uses a machine: its device, dtype, ranks, ZeRO stage and micro-batch size."""
 
 import math
 from dataclasses import dataclass
@@ -8,59 +8,75 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import Hardware
 
-AUTO_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
-"""Larger passes are no faster. ds/fitting.py lowers these until the run fits."""
+MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+"""By device, where `train.micro_batch_size: auto` starts; larger micro-batches are no faster.
+`memory.fit` lowers the limit until the run fits."""
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
+"""For each value of `deepspeed.offload`, the lowest ZeRO stage at which DeepSpeed acts on it."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings that depend on the machine, with every `auto` decided. job.json stores them by name."""
+
     device: str
+    """`cpu` or `cuda`."""
     dtype: str
     emulated: bool
+    """Whether the device lacks instructions for `dtype`."""
     world_size: int
+    """The number of ranks over all nodes."""
     zero_stage: int
+    """The stage that is run, which is 1 where stage 0 was asked for in 16 bits."""
     micro_batch_size: int
+    """The most examples in a micro-batch, and the prompts that a rank samples for at a time."""
     accumulation_steps: int
+    """The micro-batches of that size that cover a rank's part of a step."""
     pass_tokens: int | None
-    """With an automatic micro-batch size, the most tokens in a forward pass of several examples."""
+    """The most tokens in a micro-batch of several examples. None if `train.micro_batch_size` is a number."""
+
+
+def ranks_per_node(project: Project, hardware: Hardware) -> int:
+    """Return `launch.nproc`, where `auto` is one rank per GPU, or a single rank on a CPU."""
+    nproc = project.settings.launch.nproc
+    return max(len(hardware.gpus), 1) if nproc == "auto" else nproc
 
 
 def make_plan(project: Project, hardware: Hardware, nodes: int = 1) -> tuple[Plan, list[Finding]]:
-    settings = project.settings
-    device = "cuda" if hardware.gpus else "cpu"
-    dtype, findings = _choose_dtype(project, hardware)
-    zero_stage, stage_findings = _choose_stage(project, dtype)
-    nproc = max(len(hardware.gpus), 1) if settings.launch.nproc == "auto" else settings.launch.nproc
-    world_size = nproc * nodes
+    """Plan a run on `nodes` machines like `hardware`.
 
-    batch_size, asked = settings.train.batch_size, settings.train.micro_batch_size
-    per_rank = math.ceil(batch_size / world_size)
-    micro = per_rank if asked == "auto" else min(asked, per_rank)
-    if batch_size < world_size:
-        message = f"{batch_size} leaves {world_size - batch_size} of the {world_size} ranks with no example"
-        findings.append(Finding("warning", "train.batch_size", message))
-    if hardware.unusable_gpus:
-        message = "this machine has a GPU, but the installed torch has no CUDA: training uses the CPU"
-        findings.append(Finding("warning", "", message))
-    if settings.train.compile and device == "cpu" and dtype != "fp32":
-        message = f"has no effect in {dtype} on a CPU, where torch compiles nothing under wb's fp32 sums"
-        findings.append(Finding("warning", "train.compile", message))
+    The findings give the reason for each choice, and warn of wasteful ones. They name a setting's key, but
+    not its file and line.
+    """
+    train = project.settings.train
+    device = "cuda" if hardware.gpus else "cpu"
+    dtype, dtype_findings = _choose_dtype(project, hardware)
+    zero_stage, stage_findings = _choose_stage(project, dtype)
+    world_size = ranks_per_node(project, hardware) * nodes
+
+    examples_per_rank = math.ceil(train.batch_size / world_size)
+    if train.micro_batch_size == "auto":  # micro-batches are limited by tokens instead of examples
+        micro_batch_size = examples_per_rank
+        max_tokens = MAX_MICRO_BATCH_TOKENS[device]
+    else:
+        micro_batch_size = min(train.micro_batch_size, examples_per_rank)
+        max_tokens = None
     plan = Plan(
         device=device,
         dtype=dtype,
         emulated=dtype not in hardware.native_dtypes,
         world_size=world_size,
         zero_stage=zero_stage,
-        micro_batch_size=micro,
-        accumulation_steps=math.ceil(per_rank / micro),
-        pass_tokens=AUTO_PASS_TOKENS[device] if asked == "auto" else None,
+        micro_batch_size=micro_batch_size,
+        accumulation_steps=math.ceil(examples_per_rank / micro_batch_size),
+        pass_tokens=max_tokens,
     )
-    return plan, findings + stage_findings
+    return plan, [*dtype_findings, *_waste_warnings(project, hardware, plan), *stage_findings]
 
 
 def _choose_dtype(project: Project, hardware: Hardware) -> tuple[str, list[Finding]]:
-    dtype, device = project.settings.dtype, "GPU" if hardware.gpus else "CPU"
+    dtype = project.settings.dtype
+    device = "GPU" if hardware.gpus else "CPU"
     if dtype == "auto":
         if "bf16" in hardware.native_dtypes:
             return "bf16", [Finding("note", "dtype", f"auto is bf16, which this {device} computes natively")]
@@ -75,7 +91,8 @@ def _choose_dtype(project: Project, hardware: Hardware) -> tuple[str, list[Findi
 
 
 def _choose_stage(project: Project, dtype: str) -> tuple[int, list[Finding]]:
-    stage, offload = project.settings.deepspeed.zero_stage, project.settings.deepspeed.offload
+    stage = project.settings.deepspeed.zero_stage
+    offload = project.settings.deepspeed.offload
     if stage < LOWEST_STAGE[offload]:
         raise WorkbenchError(
             f"`{offload}` does nothing at ZeRO stage {stage} ({project.where('deepspeed.zero_stage')})",
@@ -83,7 +100,26 @@ def _choose_stage(project: Project, dtype: str) -> tuple[int, list[Finding]]:
             fix=f"Set deepspeed.zero_stage to {LOWEST_STAGE[offload]}, or offload less.",
         )
     if stage == 0 and dtype != "fp32":
-        fault = "gets fp16's loss scale wrong" if dtype == "fp16" else f"sums gradients in {dtype}"
-        message = f"using stage 1, which computes the same update: DeepSpeed's ZeRO-0 {fault}"
+        # At stage 0 DeepSpeed divides fp16 gradients by a loss scale that it never applied, and refuses to
+        # accumulate bf16 gradients in fp32.
+        defect = "gets fp16's loss scale wrong" if dtype == "fp16" else f"sums gradients in {dtype}"
+        message = f"using stage 1, which computes the same update: DeepSpeed's ZeRO-0 {defect}"
         return 1, [Finding("warning", "deepspeed.zero_stage", message)]
     return stage, []
+
+
+def _waste_warnings(project: Project, hardware: Hardware, plan: Plan) -> list[Finding]:
+    """Warn of ranks, GPUs and settings that the run will make no use of."""
+    train = project.settings.train
+    findings = []
+    if train.batch_size < plan.world_size:
+        idle = plan.world_size - train.batch_size
+        message = f"{train.batch_size} leaves {idle} of the {plan.world_size} ranks with no example"
+        findings.append(Finding("warning", "train.batch_size", message))
+    if hardware.unusable_gpus:
+        message = "this machine has a GPU, but the installed torch has no CUDA: training uses the CPU"
+        findings.append(Finding("warning", "", message))
+    if train.compile and plan.device == "cpu" and plan.dtype != "fp32":
+        message = f"has no effect in {plan.dtype} on a CPU, where torch compiles nothing under wb's fp32 sums"
+        findings.append(Finding("warning", "train.compile", message))
+    return findings

@@ -1,32 +1,75 @@
-"""From a Jinja template or a JSON file to a dictionary."""
+"""Turn a DeepSpeed template into a dictionary: one of wb's own, or a project's Jinja or JSON file."""
 
 import json
+import re
 import traceback
+from bisect import bisect
 from pathlib import Path
 from typing import Any
 
-from jinja2 import PackageLoader, StrictUndefined, Template
+from jinja2 import PackageLoader, StrictUndefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from workbench.config.document import MAX_DEPTH
 from workbench.ds.lint import json_file
+from workbench.ds.sandbox import render_within_limits
 from workbench.errors import WorkbenchError
-from workbench.files import MAX_SETTINGS_BYTES, read_settings_text
+from workbench.files import read_settings_text
 from workbench.findings import Place
 
-_environment = ImmutableSandboxedEnvironment(
-    loader=PackageLoader("workbench.templates", "deepspeed"), undefined=StrictUndefined, trim_blocks=False
-)
+_LOADER = PackageLoader("workbench.templates", "deepspeed")
+_BUILT_IN = ImmutableSandboxedEnvironment(loader=_LOADER, undefined=StrictUndefined)
+_JINJA_FILE_NAMES = ("<template>", "<unknown>")
+"""What a traceback calls a template that was given as text: while it runs, and while it is parsed."""
 
 
-def _render(template: Template, variables: dict[str, Any]) -> str:
-    pieces, size = [], 0
-    for piece in template.generate(variables):
-        size += len(piece)
-        if size > MAX_SETTINGS_BYTES:
-            raise ValueError("it renders more than the limit of 1 MiB")
-        pieces.append(piece)
-    return "".join(pieces)
+def built_in(role: str, variables: dict[str, Any]) -> dict[str, Any]:
+    """Render wb's own template for `role`, which is `train` or `eval`."""
+    return json.loads(_BUILT_IN.get_template(f"{role}.j2").render(variables))
+
+
+def from_file(path: Path, name: str, variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+    """Read a project's template. Return its values, and the line of each dotted key that has one.
+
+    A `.json` file is taken as it is, and any other is rendered with Jinja first. `name` is what messages call
+    the file.
+    """
+    source = read_settings_text(path)
+    is_jinja = path.suffix.lower() != ".json"
+    text = _render_jinja(source, name, variables) if is_jinja else source
+    try:
+        config = _strict_json_object(text)
+    except (ValueError, RecursionError) as error:
+        hint = "Lines count in the rendered text." if is_jinja else "Name a Jinja template *.j2."
+        raise WorkbenchError(
+            f"not valid JSON: {error}", where=name, fix=f"JSON allows no comments or trailing commas. {hint}"
+        ) from None
+    lines = json_file.parse(text, name).lines
+    if text != source:
+        lines = _lines_in_source(list(lines), source)
+    return config, lines
+
+
+def _render_jinja(source: str, name: str, variables: dict[str, Any]) -> str:
+    try:
+        return render_within_limits(source, variables, _LOADER)
+    except Exception as error:  # an expression in a template can raise anything
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename in _JINJA_FILE_NAMES]
+        raise WorkbenchError(
+            f"the template failed: {error}",
+            where=Place(file=name, line=lines[-1]) if lines else name,
+            fix=f"It runs in Jinja's sandbox, with these variables: {', '.join(variables)}.",
+        ) from None
+
+
+def _strict_json_object(text: str) -> dict[str, Any]:
+    """Parse a JSON object. Raise ValueError for a repeated key, NaN, infinity or deep nesting too."""
+    config = json.loads(text, object_pairs_hook=_unique_keys)
+    if not isinstance(config, dict) or _depth(config) > MAX_DEPTH:
+        raise ValueError(f"it should be an object, at most {MAX_DEPTH} levels deep")
+    json.dumps(config, allow_nan=False)
+    return config
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -39,51 +82,27 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _depth(value: Any) -> int:
-    if not isinstance(value, dict | list):
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
         return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+    return 1 + max(map(_depth, value), default=0)
 
 
-def built_in(role: str, variables: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(_render(_environment.get_template(f"{role}.j2"), variables))
+def _lines_in_source(dotted_keys: list[str], source: str) -> dict[str, int]:
+    """Find the line of a Jinja template that writes each key. A section must precede its keys.
 
-
-def _lines(source: str, rendered: str, name: str) -> dict[str, int]:
-    """For each key, the line of the template that writes it, if one does in so many words."""
-    lines, found = source.split("\n"), {}
-    for key, line in json_file.parse(rendered, name).lines.items():
-        quoted = json.dumps(key.rpartition(".")[2])
-        if source == rendered:
-            found[key] = line
-        elif having := [number for number, text in enumerate(lines, 1) if quoted in text]:
-            section = found.get(key.rpartition(".")[0], 1)
-            found[key] = next((number for number in having if number >= section), having[0])
-    return found
-
-
-def from_file(path: Path, name: str, variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
-    """With the line of each dotted key."""
-    source = text = read_settings_text(path)
-    is_template = path.suffix.lower() != ".json"
-    if is_template:
-        try:
-            text = _render(_environment.from_string(text), variables)
-        except Exception as error:  # an expression in a template can raise anything
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [frame.lineno for frame in frames if frame.filename in ("<template>", "<unknown>")]
-            raise WorkbenchError(
-                f"the template failed: {error}",
-                where=Place(file=name, line=lines[-1]) if lines else name,
-                fix=f"It runs in Jinja's sandbox, with these variables: {', '.join(variables)}.",
-            ) from None
-    try:
-        config = json.loads(text, object_pairs_hook=_unique_keys)
-        if not isinstance(config, dict) or _depth(config) > MAX_DEPTH:
-            raise ValueError(f"it should be an object, at most {MAX_DEPTH} levels deep")
-        json.dumps(config, allow_nan=False)
-    except (ValueError, RecursionError) as error:
-        hint = "Lines count in the rendered text." if is_template else "Name a Jinja template *.j2."
-        raise WorkbenchError(
-            f"not valid JSON: {error}", where=name, fix=f"JSON allows no comments or trailing commas. {hint}"
-        ) from None
-    return config, _lines(source, text, name)
+    Jinja does not say which line wrote which output. So this looks for the key's quoted name, first from its
+    section's line on, and then anywhere. A key whose name is computed or included gets no line.
+    """
+    line_starts = [0, *(match.end() for match in re.finditer("\n", source))]
+    lines: dict[str, int] = {}
+    for key in dotted_keys:
+        section, _, name = key.rpartition(".")
+        quoted = json.dumps(name)
+        offset = source.find(quoted, line_starts[lines.get(section, 1) - 1])
+        if offset < 0:
+            offset = source.find(quoted)
+        if offset >= 0:
+            lines[key] = bisect(line_starts, offset)
+    return lines

@@ -1,4 +1,14 @@
-"""The memory that a run needs at its peak. docs/memory.md gives the sums."""
+"""Estimate one rank's peak memory in a run, term by term. docs/memory.md has the same formulas as a table.
+
+The formulas use these symbols:
+
+    N  ranks                w  bytes of one number in the training dtype
+    P  trained parameters   T  tokens in the largest micro-batch
+    L  a model's layers     S  the block size: every sequence is assumed to be this long
+
+Weights, gradients and optimizer state follow ZeRO (Rajbhandari et al., 2020): stage 1 shards the optimizer
+state over the ranks, stage 2 also the gradients, and stage 3 also the weights.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,139 +17,269 @@ from typing import Any
 from workbench.config.schema import Settings
 from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
-from workbench.memory.workload import Workload
+from workbench.memory.workload import FP32_BYTES, Network, Workload
 
-_UNSHARDED_BUCKET = 5e8
-_CPU_KERNELS = 64 << 20
-"""The parts of torch's libraries that are read in only once training starts. peft takes as much again."""
-_ADAPTER_HOLES = 1.6
-"""An adapter's freed outputs leave holes that glibc does not fill: this many for each, as measured."""
+_STAGE_0_BUCKET_ELEMENTS = 5e8
+"""The size of the bucket in which DeepSpeed all-reduces gradients without ZeRO."""
+_DEFAULT_REUSE_DISTANCE = 1e9
+"""DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
+_CPU_KERNEL_BYTES = 64 << 20
+"""The parts of torch's libraries that are paged in only once training starts. peft takes as much again."""
+_HEAP_HOLES_PER_ADAPTER_OUTPUT = 1.6
+"""On a CPU an adapter's freed outputs leave holes that glibc does not fill. The factor is measured."""
+_SAMPLING_BYTES_PER_LOGIT = 5 * FP32_BYTES
+"""Sampling a token goes through about five fp32 tensors as wide as the vocabulary."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    device: dict[str, int]
-    """One rank's bytes by part, on its GPU or, with none, in the machine's memory."""
-    offloaded: int
-    """One rank's bytes in host memory, beside a GPU."""
-    checkpoint: int
-    pass_tokens: int
+    """The memory that one rank needs at its peak, and the disk space of a checkpoint."""
+
+    parts: dict[str, int]
+    """Bytes on the rank's GPU, or in host memory if it has none: `weights`, `gradients`, `optimizer`,
+    `activations`, `logits`, `rollouts` and `buffers`."""
+    offloaded_bytes: int
+    """What a rank with a GPU keeps in host memory besides."""
+    checkpoint_bytes: int
+    """The size of one checkpoint, over all ranks."""
+    micro_batch_tokens: int
+    """The tokens in the largest micro-batch."""
 
     @property
     def device_bytes(self) -> int:
-        return sum(self.device.values())
-
-
-def _sequences_per_example(settings: Settings) -> int:
-    return {"reward": 2, "dpo": 2, "grpo": settings.grpo.group_size}.get(settings.objective, 1)
-
-
-def _tokens(workload: Workload, settings: Settings, plan: Plan) -> tuple[int, int]:
-    """The most in one forward pass, and in one rank's step, were every example as long as the longest."""
-    sequences = _sequences_per_example(settings)
-    smallest = workload.block_size * (1 if settings.rollouts else sequences)  # a pair is never split
-    on_rank = math.ceil(settings.train.batch_size / plan.world_size) * sequences * workload.block_size
-    if plan.pass_tokens is None:
-        return plan.micro_batch_size * smallest, on_rank
-    return min(on_rank, max(plan.pass_tokens, smallest)), on_rank
-
-
-def _gradient_bytes(plan: Plan, has_several_passes: bool) -> float:
-    """For each trained parameter, during a backward pass. They are summed in fp32."""
-    width = DTYPES[plan.dtype].bytes
-    if plan.zero_stage < 2:
-        return 4 + (width if width < 4 else 0)
-    # In fp32, ZeRO-2 holds a pass's gradients beside the sum of the earlier ones.
-    return (8 if plan.zero_stage == 2 and width == 4 and has_several_passes else 4) / plan.world_size
-
-
-def _activation_bytes(workload: Workload, settings: Settings, plan: Plan, tokens: int) -> float:
-    width, train, total = DTYPES[plan.dtype].bytes, settings.train, 0.0
-    for network in workload.networks:
-        shape = network.shape
-        layer = network.layer_bytes(width, workload.block_size * (train.attention == "eager"))
-        if not network.is_packed:
-            layer += width * workload.block_size  # its row of the mask
-        if plan.device == "cpu":
-            layer += _ADAPTER_HOLES * width * sum(x.outputs for x in network.adapted) / shape.layers
-        if network.is_trained:
-            kept = width * shape.hidden if train.gradient_checkpointing else layer
-            total += shape.layers * kept + layer  # one more, for the layer that is being worked on
-    return tokens * total
-
-
-def _rollout_bytes(workload: Workload, settings: Settings, plan: Plan) -> float:
-    """The cache of keys and values, and what reading the prompts and drawing a token take."""
-    if not settings.rollouts:
-        return 0
-    actor, width = workload.networks[0], DTYPES[plan.dtype].bytes
-    shape, answers = actor.shape, plan.micro_batch_size * _sequences_per_example(settings)
-    cache = answers * workload.block_size * 2 * shape.key_width * width * (shape.layers + 1)
-    prompts = plan.micro_batch_size * workload.block_size * actor.layer_bytes(width, 0)
-    return cache + prompts + answers * shape.vocabulary * 20
-
-
-def _bucket_bytes(workload: Workload, plan: Plan, zero: dict[str, Any]) -> float:
-    """Of the fp32 bucket in which gradients are reduced."""
-    size = float(zero.get("reduce_bucket_size", 0)) if plan.zero_stage else _UNSHARDED_BUCKET
-    is_lazy = plan.device == "cpu" or not plan.zero_stage  # pages that are never written take no memory
-    return 4 * (min(size, workload.trained) if is_lazy else size)
-
-
-def _reducing_bytes(workload: Workload, plan: Plan, zero: dict[str, Any]) -> float:
-    """The bucket with its copies, and the largest gradient before it is cut up."""
-    actor = workload.networks[0]
-    copies = 2 if plan.zero_stage else 1
-    copies += plan.zero_stage in (1, 2) and zero.get("overlap_comm") is True
-    largest = 0 if actor.rank or not plan.zero_stage else actor.shape.embedding
-    return copies * _bucket_bytes(workload, plan, zero) + 4 * largest
-
-
-def _gathered_bytes(workload: Workload, settings: Settings, plan: Plan, zero: dict[str, Any]) -> float:
-    """ZeRO-3 keeps whole the weights that the backward pass will reach within the reuse distance."""
-    if plan.zero_stage < 3 or (plan.world_size == 1 and settings.deepspeed.offload != "all"):
-        return 0
-    actor = workload.networks[0]
-    distance = float(zero.get("stage3_max_reuse_distance", zero.get("max_reuse_distance", 1e9)))
-    return DTYPES[plan.dtype].bytes * min(actor.base, distance / 2 + actor.shape.embedding)
+        """The sum of `parts`."""
+        return sum(self.parts.values())
 
 
 def estimate(workload: Workload, settings: Settings, plan: Plan, zero: dict[str, Any]) -> Estimate:
-    """`zero` is the rendered zero_optimization."""
-    width, ranks, stage = DTYPES[plan.dtype].bytes, plan.world_size, plan.zero_stage
-    actor, trained, offload = workload.networks[0], workload.trained, settings.deepspeed.offload
-    tokens, on_rank = _tokens(workload, settings, plan)
-    weights = trained * width + sum(network.frozen_bytes(width) for network in workload.networks)
-    averages = 4 * actor.trained * (settings.objective == "ppo" and settings.ppo.ema_decay > 0)
-    optimizer = trained * (12 if stage else 8)  # Adam's two moments, and under ZeRO a master copy
-    share = 4 * trained / ranks if stage else 0  # this rank's gradients, of which the step makes a flat copy
+    """Add up one rank's peak memory. `zero` is the `zero_optimization` section of DeepSpeed's JSON."""
+    terms = _Terms(workload, settings, plan, zero)
     parts = {
-        "weights": weights / ranks if stage == 3 else weights,
-        "gradients": trained * _gradient_bytes(plan, tokens < on_rank),
-        "optimizer": optimizer / ranks if stage else optimizer,
-        "activations": _activation_bytes(workload, settings, plan, tokens),
-        "logits": actor.logit_bytes(tokens, plan.device),
+        "weights": terms.weights(),
+        "gradients": terms.gradients(),
+        "optimizer": terms.optimizer(),
+        "activations": terms.activations(),
+        "logits": terms.logits(),
     }
-    stepping = share if stage < 2 else 2 * share - parts["gradients"]
-    lasting, offloaded = _gathered_bytes(workload, settings, plan, zero) + averages / ranks, 0.0
+    # Sampling and training take turns, so sampling counts only as far as it exceeds a micro-batch.
+    parts["rollouts"] = max(terms.rollouts() - (parts["activations"] + parts["logits"]), 0)
+    offloaded = 0.0
     if plan.device == "cpu":
-        # The allocator keeps what the passes freed, and an offload only adds its copies.
-        stepping += _bucket_bytes(workload, plan, zero)
-        lasting += _CPU_KERNELS * (2 if actor.rank else 1) + 2 * share * (offload != "none")
-    elif offload == "none":
-        stepping -= parts["activations"]
+        parts["buffers"] = _cpu_buffers(terms)
     else:
-        moved = ["optimizer", *["weights"] * (offload == "all")]
-        offloaded, stepping = 2 * share + sum(parts[name] for name in moved), 0
-        parts |= dict.fromkeys([*moved, *["gradients"] * (stage > 1)], 0)
-    # These two come and go at other moments than a pass's own memory, so only what they add to it counts.
-    passing = parts["activations"] + parts["logits"]
-    parts["rollouts"] = max(_rollout_bytes(workload, settings, plan) - passing, 0)
-    reducing = _reducing_bytes(workload, plan, zero)
-    if plan.device == "cpu":  # nothing is handed back, and a large block seldom fits the holes of the others
-        briefly = reducing + stepping
-    else:
-        briefly = max(reducing, stepping) - parts["logits"] - parts["rollouts"]
-    parts["buffers"] = lasting + max(briefly, 0)
-    checkpoint = optimizer + averages + (trained * width if stage < 3 else 0)
-    return Estimate({name: round(size) for name, size in parts.items()}, round(offloaded), checkpoint, tokens)
+        parts["buffers"] = _gpu_buffers(terms, parts)
+        offloaded = _offload(terms, parts)
+    return Estimate(
+        parts={name: round(size) for name, size in parts.items()},
+        offloaded_bytes=round(offloaded),
+        checkpoint_bytes=terms.checkpoint(),
+        micro_batch_tokens=terms.micro_batch_tokens,
+    )
+
+
+class _Terms:
+    """The terms of the estimate. Each method returns bytes on one rank, before anything is offloaded."""
+
+    def __init__(self, workload: Workload, settings: Settings, plan: Plan, zero: dict[str, Any]) -> None:
+        self.workload = workload
+        self.settings = settings
+        self.plan = plan
+        self.zero = zero
+        self.policy = workload.policy
+        self.stage = plan.zero_stage
+        self.offload = settings.deepspeed.offload
+        self.ranks = plan.world_size  # N
+        self.dtype_bytes = DTYPES[plan.dtype].bytes  # w
+        self.trained = workload.trained_parameters  # P
+        self.block_size = workload.block_size  # S
+        self.sequences_per_example = settings.spec.sequences_per_example(settings)
+        examples_per_rank = math.ceil(settings.train.batch_size / self.ranks)
+        self.step_tokens = examples_per_rank * self.sequences_per_example * self.block_size
+        self.micro_batch_tokens = self._micro_batch_tokens()  # T
+
+    def _micro_batch_tokens(self) -> int:
+        # A loss over pairs needs an example's sequences in one micro-batch. Any other can take them singly.
+        indivisible = self.block_size
+        if self.settings.spec.loss_unit == "pair":
+            indivisible *= self.sequences_per_example
+        if self.plan.pass_tokens is None:  # train.micro_batch_size is a number
+            return self.plan.micro_batch_size * indivisible
+        return min(self.step_tokens, max(self.plan.pass_tokens, indivisible))
+
+    def weights(self) -> float:
+        """w bytes for each parameter of each model (fewer under QLoRA), divided by N at stage 3."""
+        frozen = sum(network.frozen_bytes(self.dtype_bytes) for network in self.workload.networks)
+        unsharded = self.trained * self.dtype_bytes + frozen
+        return unsharded / self.ranks if self.stage == 3 else unsharded
+
+    def gradients(self) -> float:
+        """The fp32 sums of the gradients during a backward pass: 4 P, divided by N from stage 2 up."""
+        is_fp32 = self.dtype_bytes == FP32_BYTES
+        if self.stage < 2:
+            # In 16 bits autograd's own gradients, w P, exist beside the sums.
+            per_parameter = FP32_BYTES if is_fp32 else FP32_BYTES + self.dtype_bytes
+            return self.trained * per_parameter
+        # In fp32, stage 2 holds a micro-batch's gradients beside the sum of the earlier ones.
+        accumulates = self.micro_batch_tokens < self.step_tokens
+        copies = 2 if self.stage == 2 and is_fp32 and accumulates else 1
+        return self.trained * (copies * FP32_BYTES / self.ranks)
+
+    def optimizer(self) -> float:
+        """Adam's state: 12 P / N, or 8 P at stage 0."""
+        unsharded = self._unsharded_optimizer()
+        return unsharded / self.ranks if self.stage else unsharded
+
+    def _unsharded_optimizer(self) -> int:
+        # Adam has two fp32 moments, and ZeRO adds an fp32 master copy of the weights.
+        tensors = 3 if self.stage else 2
+        return self.trained * tensors * FP32_BYTES
+
+    def activations(self) -> float:
+        """T (L kept + layer) for each trained model.
+
+        `layer` is what one layer keeps of one token. `kept` is the same, or only the layer's input under
+        gradient checkpointing. The one layer more is the layer that is being computed.
+        """
+        per_token = 0.0
+        for network in self.workload.networks:
+            if not network.is_trained:
+                continue
+            layer = self._layer_bytes(network)
+            layer_input = self.dtype_bytes * network.shape.hidden
+            kept = layer_input if self.settings.train.gradient_checkpointing else layer
+            per_token += network.shape.layers * kept + layer
+        return self.micro_batch_tokens * per_token
+
+    def _layer_bytes(self, network: Network) -> float:
+        scores_per_head = self.block_size if self.settings.train.attention == "eager" else 0
+        size = network.layer_bytes(self.dtype_bytes, scores_per_head)
+        if not network.is_packed:
+            size += self.dtype_bytes * self.block_size  # the token's row of the padding mask
+        if self.plan.device == "cpu":
+            outputs = sum(layer.outputs for layer in network.adapted_layers)
+            size += _HEAP_HOLES_PER_ADAPTER_OUTPUT * self.dtype_bytes * outputs / network.shape.layers
+        return size
+
+    def logits(self) -> float:
+        """12 bytes for each of the policy's logits that exist at once."""
+        return self.policy.logit_bytes(self.micro_batch_tokens, self.plan.device)
+
+    def rollouts(self) -> float:
+        """The peak while completions are sampled: the KV cache, the prompts' prefill, and the sampler.
+
+        The cache holds a key and a value for each completion, token and layer: 2 w S (L + 1) key_width per
+        completion. The one layer more is the copy that is made when a layer's cache grows.
+        """
+        if not self.settings.spec.samples:
+            return 0
+        shape = self.policy.shape
+        prompts = self.plan.micro_batch_size
+        completions = prompts * self.sequences_per_example
+        cache = completions * self.block_size * 2 * shape.key_width * self.dtype_bytes * (shape.layers + 1)
+        prefill = prompts * self.block_size * self.policy.layer_bytes(self.dtype_bytes, 0)
+        sampler = completions * shape.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+        return cache + prefill + sampler
+
+    def gradient_shard(self) -> float:
+        """This rank's part of the fp32 gradients under ZeRO: 4 P / N, or nothing at stage 0."""
+        return FP32_BYTES * self.trained / self.ranks if self.stage else 0
+
+    def optimizer_step(self) -> float:
+        """What the optimizer's step adds to `gradients`: it makes a flat copy of the gradient shard."""
+        if self.stage < 2:
+            return self.gradient_shard()
+        # By then only the shard and its copy are left of the gradients.
+        return 2 * self.gradient_shard() - self.gradients()
+
+    def bucket(self) -> float:
+        """The fp32 bucket in which gradients are reduced: 4 reduce_bucket_size."""
+        if not self.stage:
+            return FP32_BYTES * min(_STAGE_0_BUCKET_ELEMENTS, self.trained)
+        elements = float(self.zero.get("reduce_bucket_size", 0))
+        if self.plan.device == "cpu":  # pages that are never written take no memory
+            elements = min(elements, self.trained)
+        return FP32_BYTES * elements
+
+    def reduction(self) -> float:
+        """The peak while gradients are reduced: the buckets, and the largest gradient before it is split."""
+        if not self.stage:
+            return self.bucket()
+        buckets = 2  # the bucket, and the copy that is sent
+        if self.stage < 3 and self.zero.get("overlap_comm") is True:
+            buckets += 1  # the next one fills meanwhile
+        # The largest tensor is the embedding, which LoRA does not train.
+        largest_gradient = 0 if self.policy.lora_rank else self.policy.shape.embedding
+        return buckets * self.bucket() + FP32_BYTES * largest_gradient
+
+    def gathered_weights(self) -> float:
+        """The weights that stage 3 leaves unsharded: w (reuse distance / 2 + embedding), at most all.
+
+        A layer stays gathered after its forward pass if the backward pass returns to it within the reuse
+        distance. The way there and back is twice the parameters that come after the layer.
+        """
+        is_already_on_device = self.ranks == 1 and self.offload != "all"
+        if self.stage < 3 or is_already_on_device:
+            return 0
+        distance = self.zero.get("max_reuse_distance", _DEFAULT_REUSE_DISTANCE)
+        distance = float(self.zero.get("stage3_max_reuse_distance", distance))
+        parameters = min(self.policy.base_parameters, distance / 2 + self.policy.shape.embedding)
+        return self.dtype_bytes * parameters
+
+    def _unsharded_ema(self) -> int:
+        """The fp32 moving average of the policy's trained weights, if the run keeps one."""
+        if not self.settings.of_objective(self.settings.spec.ema_setting):
+            return 0
+        return FP32_BYTES * self.policy.trained_parameters
+
+    def persistent_buffers(self) -> float:
+        """The buffers that are held throughout a step: gathered weights, and the moving average's shard."""
+        return self.gathered_weights() + self._unsharded_ema() / self.ranks
+
+    def checkpoint(self) -> int:
+        """A checkpoint's size over all ranks: optimizer state, moving average and, below stage 3, w P."""
+        size = self._unsharded_optimizer() + self._unsharded_ema()
+        if self.stage < 3:  # stage 3 saves only the master copy of the weights
+            size += self.trained * self.dtype_bytes
+        return size
+
+
+def _cpu_buffers(terms: _Terms) -> float:
+    """Return the `buffers` part on a CPU, where every short-lived buffer counts in full.
+
+    The allocator hands nothing back to the system, and a large block seldom fits the holes that others left.
+    """
+    overhead: float = _CPU_KERNEL_BYTES
+    if terms.policy.lora_rank:
+        overhead += _CPU_KERNEL_BYTES
+    if terms.offload != "none":  # there is nowhere to offload to, so an offload only adds its two copies
+        overhead += 2 * terms.gradient_shard()
+    persistent = terms.persistent_buffers() + overhead
+    step = terms.optimizer_step() + terms.bucket()
+    return persistent + max(terms.reduction() + step, 0)
+
+
+def _gpu_buffers(terms: _Terms, parts: dict[str, float]) -> float:
+    """Return the `buffers` part on a GPU, where memory that has been freed is used again.
+
+    Reducing and stepping happen at different moments, and after the logits and rollouts are freed. Only the
+    larger of the two counts, and only as far as it exceeds those.
+    """
+    step = 0.0  # an offloaded optimizer steps on the host
+    if terms.offload == "none":
+        step = terms.optimizer_step() - parts["activations"]  # those are freed too by then
+    transient = max(terms.reduction(), step) - parts["logits"] - parts["rollouts"]
+    return terms.persistent_buffers() + max(transient, 0)
+
+
+def _offload(terms: _Terms, parts: dict[str, float]) -> float:
+    """Set the offloaded `parts` to zero, and return the bytes that the rank holds in host memory instead."""
+    if terms.offload == "none":
+        return 0
+    moved = parts["optimizer"]
+    parts["optimizer"] = 0
+    if terms.offload == "all":
+        moved += parts["weights"]
+        parts["weights"] = 0
+    if terms.stage >= 2:  # each bucket of gradients goes to the host as soon as it is reduced
+        parts["gradients"] = 0
+    return 2 * terms.gradient_shard() + moved  # the host has the gradient shard and its flat copy

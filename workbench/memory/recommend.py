@@ -1,4 +1,4 @@
-"""Every way to shard a project, and the settings that give the fastest one that fits."""
+"""Try every way to shard a project, and recommend the fastest that fits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,61 +7,148 @@ from typing import Any
 from workbench.config.project import Project
 from workbench.ds.plan import LOWEST_STAGE
 from workbench.hardware import Hardware
-from workbench.memory.fit import Option, option_for
+from workbench.memory.fit import MemoryOption, option_for
 from workbench.memory.workload import Workload
 
-_ORDER = (
+_RECOMMENDED_KEYS = (
     "deepspeed.zero_stage",
     "deepspeed.offload",
     "train.gradient_checkpointing",
     "train.micro_batch_size",
 )
 
+# The time of a step, relative to stages 0 to 2 with no offload. These factors only rank the options: they are
+# not measurements.
+_OFFLOAD_SLOWDOWN = {"none": 1, "optimizer": 2, "all": 3}
+_STAGE_3_SLOWDOWN = 1.2
+_CHECKPOINTING_SLOWDOWN = 4 / 3  # a second forward pass, where a backward pass costs as much as two
+
 
 @dataclass(frozen=True)
 class Advice:
+    """What `wb config plan` finds for one project or stage on one machine."""
+
     workload: Workload
     machine: Hardware
-    current: Option
-    options: list[Option]
-    best: Option | None
+    current: MemoryOption
+    """The project as it is set."""
+    options: list[MemoryOption]
+    """The project under each ZeRO stage and offload, without and with gradient checkpointing."""
+    fastest: MemoryOption | None
+    """The recommendation, or None if nothing fits."""
 
     def commands(self, in_file: Project) -> list[str]:
-        """In an order in which each leaves wb.yaml right, since `wb config set` refuses any other."""
-        if self.best is None:
+        """List the `wb config set` commands that turn `in_file`, what wb.yaml says, into the recommendation.
+
+        Each command has to leave wb.yaml valid, and an offload needs a high enough stage. So the stage is
+        raised first, but lowered last.
+        """
+        if self.fastest is None:
             return []
-        wanted = self.best.project
-        lowers = wanted.settings.deepspeed.zero_stage < in_file.settings.deepspeed.zero_stage
+        wanted = self.fastest.project
+        keys = list(_RECOMMENDED_KEYS)
+        if wanted.settings.deepspeed.zero_stage < in_file.settings.deepspeed.zero_stage:
+            keys.reverse()
         prefix = f"stages.{wanted.stage}." if wanted.stage else ""
         return [
             f"wb config set {prefix}{key} {str(wanted.value(key)).lower()}"
-            for key in (reversed(_ORDER) if lowers else _ORDER)
+            for key in keys
             if wanted.value(key) != in_file.value(key)
         ]
 
     def as_json(self, in_file: Project) -> dict[str, Any]:
-        project, networks = self.current.project, self.workload.networks
-        own = project.settings.train.gradient_checkpointing
-        options = [_as_json(option) for option in self.options]
+        """Return the document that `wb config plan --json` prints. `in_file` is as for `commands`."""
+        project = self.current.project
+        networks = self.workload.networks
+        checkpointing = project.settings.train.gradient_checkpointing
+        options = [_option_as_json(option) for option in self.options]
+        models = [
+            {
+                "role": network.name,
+                "parameters": network.base_parameters,
+                "trained": network.trained_parameters,
+            }
+            for network in networks
+        ]
         return {
             "stage": project.stage,
-            "parameters": networks[0].base,
-            "trained_parameters": self.workload.trained,
+            "parameters": self.workload.policy.base_parameters,
+            "trained_parameters": self.workload.trained_parameters,
             "exact": all(network.shape.exact for network in networks),
-            "models": [{"role": x.name, "parameters": x.base, "trained": x.trained} for x in networks],
+            "models": models,
             "dtype": self.current.plan.dtype,
             "device": self.current.plan.device,
             "world_size": self.current.plan.world_size,
             "block_size": self.workload.block_size,
-            "current": _as_json(self.current),
-            "options": [option for option in options if option["gradient_checkpointing"] == own],
-            "other_options": [option for option in options if option["gradient_checkpointing"] != own],
-            "fastest": self.best and _as_json(self.best),
+            "current": _option_as_json(self.current),
+            "options": [option for option in options if option["gradient_checkpointing"] == checkpointing],
+            "other_options": [
+                option for option in options if option["gradient_checkpointing"] != checkpointing
+            ],
+            "fastest": _option_as_json(self.fastest) if self.fastest else None,
             "commands": self.commands(in_file),
         }
 
 
-def _as_json(option: Option) -> dict[str, Any]:
+def advise(project: Project, workload: Workload, machine: Hardware, nodes: int = 1) -> Advice:
+    """Estimate every way to shard the project on `nodes` such machines, and pick the fastest that fits."""
+
+    def options_of(start: Project) -> list[MemoryOption]:
+        return [option_for(variant, workload, machine, nodes) for variant in _sharding_variants(start)]
+
+    current = option_for(project, workload, machine, nodes)
+    options = options_of(project)
+    candidates = options
+    if project.settings.train.micro_batch_size != "auto":
+        # Where the micro-batch size that is set does not fit, an automatic one may.
+        automatic = options_of(project.changed({"train.micro_batch_size": "auto"}))
+        candidates = [
+            as_set if as_set.fits else fallback for as_set, fallback in zip(options, automatic, strict=True)
+        ]
+    fastest = _fastest(candidates, current_stage=project.settings.deepspeed.zero_stage)
+    return Advice(workload, machine, current, options, fastest)
+
+
+def _sharding_variants(project: Project) -> Iterator[Project]:
+    """Yield the project under each valid mix of gradient checkpointing, offload and ZeRO stage."""
+    highest_stage = 2 if project.settings.lora.base_4bit else 3  # ZeRO-3 cannot shard QLoRA's weights
+    for checkpointing in (False, True):
+        for offload, lowest_stage in LOWEST_STAGE.items():
+            for stage in range(lowest_stage, highest_stage + 1):
+                yield project.changed(
+                    {
+                        "deepspeed.zero_stage": stage,
+                        "deepspeed.offload": offload,
+                        "train.gradient_checkpointing": checkpointing,
+                    }
+                )
+
+
+def _slowdown(option: MemoryOption) -> float:
+    settings = option.project.settings
+    factor: float = _OFFLOAD_SLOWDOWN[settings.deepspeed.offload]
+    if option.plan.zero_stage == 3:
+        factor *= _STAGE_3_SLOWDOWN
+    if settings.train.gradient_checkpointing:
+        factor *= _CHECKPOINTING_SLOWDOWN
+    return factor
+
+
+def _fastest(options: list[MemoryOption], current_stage: int) -> MemoryOption | None:
+    """Pick the fastest of the options that fit and are allowed.
+
+    Ties go to the larger micro-batch, then to the project's current stage, then to the higher stage.
+    """
+
+    def ranking(option: MemoryOption) -> tuple[float, ...]:
+        stage = option.project.settings.deepspeed.zero_stage
+        return _slowdown(option), -option.estimate.micro_batch_tokens, stage != current_stage, -stage
+
+    usable = [option for option in options if option.fits and option.is_allowed]
+    return min(usable, key=ranking, default=None)
+
+
+def _option_as_json(option: MemoryOption) -> dict[str, Any]:
     settings = option.project.settings
     return {
         "zero_stage": settings.deepspeed.zero_stage,
@@ -70,42 +157,7 @@ def _as_json(option: Option) -> dict[str, Any]:
         "device_bytes": option.estimate.device_bytes,
         "host_bytes": option.host_bytes,
         "fits": option.fits,
-        "parts": option.estimate.device,
-        "pass_tokens": option.estimate.pass_tokens,
-        "checkpoint_bytes": option.estimate.checkpoint,
+        "parts": option.estimate.parts,
+        "pass_tokens": option.estimate.micro_batch_tokens,
+        "checkpoint_bytes": option.estimate.checkpoint_bytes,
     }
-
-
-def _ways_to_shard(project: Project) -> Iterator[Project]:
-    for checkpointing in (False, True):
-        for offload, lowest in LOWEST_STAGE.items():
-            for stage in range(lowest, 3 if project.settings.lora.base_4bit else 4):
-                changes = {"deepspeed.zero_stage": stage, "deepspeed.offload": offload}
-                yield project.changed(changes | {"train.gradient_checkpointing": checkpointing})
-
-
-def _fastest(options: list[Option], own_stage: int) -> Option | None:
-    """By an order, not a measurement. Stages 0 to 2 count as equal, so a project keeps its own if it can."""
-
-    def slowness(option: Option) -> tuple[float, ...]:
-        settings, stage = option.project.settings, option.plan.zero_stage
-        cost = {"none": 1, "optimizer": 2, "all": 3}[settings.deepspeed.offload] * (1.2 if stage == 3 else 1)
-        cost *= 4 / 3 if settings.train.gradient_checkpointing else 1
-        asked = settings.deepspeed.zero_stage
-        return cost, -option.estimate.pass_tokens, asked != own_stage, -asked
-
-    return min((x for x in options if x.fits and x.is_allowed), key=slowness, default=None)
-
-
-def advise(project: Project, workload: Workload, machine: Hardware, nodes: int = 1) -> Advice:
-    def options_of(start: Project) -> list[Option]:
-        return [option_for(way, workload, machine, nodes) for way in _ways_to_shard(start)]
-
-    current, options = option_for(project, workload, machine, nodes), options_of(project)
-    candidates = options
-    if project.settings.train.micro_batch_size != "auto":  # smaller passes may do where the set ones do not
-        automatic = options_of(project.changed({"train.micro_batch_size": "auto"}))
-        candidates = [own if own.fits else other for own, other in zip(options, automatic, strict=True)]
-    return Advice(
-        workload, machine, current, options, _fastest(candidates, project.settings.deepspeed.zero_stage)
-    )

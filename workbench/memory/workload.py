@@ -1,76 +1,148 @@
-"""The models that a run holds, and what a token costs in each."""
+"""The models that a run holds in memory, and what a parameter or a token costs in each.
+
+Throughout, `dtype_bytes` is the size of one number in the training dtype.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from workbench.models.shape import Linear, Shape
+from workbench.objectives import Head
 
+FP32_BYTES = 4
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
-"""On the fast path, the most logits that exist at once."""
-_NF4_BYTES = 0.5 + 4 / 64  # an fp32 scale for each 64 weights
+"""By device, the most logits that exist at once under packing, where the head is applied in chunks."""
+_NF4_BYTES = 0.5 + FP32_BYTES / 64
+"""One QLoRA weight: four bits, and its part of the fp32 scale that 64 weights share."""
 
 
 @dataclass(frozen=True)
 class Network:
+    """One model of a run: its sizes, and how it is held and trained."""
+
     name: str
+    """`model` for the policy, and otherwise the name of its role."""
     shape: Shape
-    head: Literal["lm", "score"]
+    head: Head
     is_packed: bool
+    """Whether a micro-batch's sequences are laid end to end, instead of being padded."""
     is_trained: bool
-    rank: int = 0
-    targets: tuple[str, ...] = ()
-    in_4_bits: bool = False
+    lora_rank: int = 0
+    """0 if the model has no LoRA adapter."""
+    lora_targets: tuple[str, ...] = ()
+    """The last part of the name of each layer that LoRA adapts. Empty means all linear layers."""
+    base_4bit: bool = False
+    """Whether the linear layers under the adapter are held in 4 bits (QLoRA)."""
 
     @property
-    def adapted(self) -> list[Linear]:
-        ends = tuple(f".{target}" for target in self.targets) or ("",)
-        return [layer for layer in self.shape.linears if self.rank and f".{layer.name}".endswith(ends)]
+    def adapted_layers(self) -> list[Linear]:
+        """The linear layers that have a LoRA adapter."""
+        if not self.lora_rank:
+            return []
+        if not self.lora_targets:
+            return list(self.shape.linears)
+        endings = tuple(f".{target}" for target in self.lora_targets)
+        return [layer for layer in self.shape.linears if f".{layer.name}".endswith(endings)]
 
     @property
-    def base(self) -> int:
-        return self.shape.parameters if self.head == "lm" else self.shape.without_head + self.shape.hidden
+    def base_parameters(self) -> int:
+        """The number of parameters with the model's head, and without any adapter."""
+        if self.head == "lm":
+            return self.shape.parameters
+        return self.shape.without_head + self.shape.hidden  # a score head is one row of weights
 
     @property
-    def trained(self) -> int:
-        if not self.rank:
-            return self.base * self.is_trained
-        adapter = sum(self.rank * (layer.inputs + layer.outputs) for layer in self.adapted)
-        return adapter + (self.shape.hidden if self.head == "score" else 0)
-
-    def frozen_bytes(self, width: int) -> float:
-        if self.is_trained and not self.rank:
+    def trained_parameters(self) -> int:
+        """The number of parameters that get gradients and optimizer state."""
+        if not self.is_trained:
             return 0
-        small = sum(layer.inputs * layer.outputs for layer in self.shape.linears) * self.in_4_bits
-        return (self.base - small) * width + small * _NF4_BYTES
+        if not self.lora_rank:
+            return self.base_parameters
+        # LoRA adds to a layer the two matrices A (rank x inputs) and B (outputs x rank).
+        count = sum(self.lora_rank * (layer.inputs + layer.outputs) for layer in self.adapted_layers)
+        if self.head == "score":  # the head is trained in full beside the adapter
+            count += self.shape.hidden
+        return count
 
-    def layer_bytes(self, width: int, scores: int) -> float:
-        """What one layer keeps of one token for the backward pass.
+    def frozen_bytes(self, dtype_bytes: int) -> float:
+        """Return the size of the weights that are not trained."""
+        if self.is_trained and not self.lora_rank:
+            return 0
+        quantized = 0
+        if self.base_4bit:
+            quantized = sum(layer.inputs * layer.outputs for layer in self.shape.linears)
+        return (self.base_parameters - quantized) * dtype_bytes + quantized * _NF4_BYTES
 
-        `scores` is the length of the rows of attention scores, where those are made.
+    def layer_bytes(self, dtype_bytes: int, scores_per_head: int) -> float:
+        """Return what autograd keeps of one token in one layer for the backward pass.
+
+        `scores_per_head` is the sequence length under eager attention, and 0 under a fused kernel, which
+        never stores the attention matrix.
         """
+        return (
+            self._norm_bytes(dtype_bytes)
+            + self._attention_bytes(dtype_bytes, scores_per_head)
+            + self._mlp_bytes(dtype_bytes)
+        )
+
+    def _norm_bytes(self, dtype_bytes: int) -> int:
+        # The families with a gated MLP use RMSNorm, and the others LayerNorm.
+        if not self.shape.gated:
+            per_feature = 2 * dtype_bytes  # the input and the output
+        elif self.lora_rank:
+            per_feature = FP32_BYTES + dtype_bytes  # the input in fp32, and the output
+        else:
+            per_feature = FP32_BYTES + 2 * dtype_bytes  # also the unscaled output, for the weight's gradient
+        extra_norms = (FP32_BYTES + dtype_bytes) * self.shape.more_normed
+        return 2 * per_feature * self.shape.hidden + extra_norms
+
+    def _attention_bytes(self, dtype_bytes: int, scores_per_head: int) -> int:
         shape = self.shape
-        # A norm keeps its input (RMSNorm in fp32), its output, and for a trained RMSNorm the unscaled one.
-        norm = 4 + width * (1 if self.rank else 2) if shape.gated else 2 * width
-        # With a padding mask, shared keys and values are repeated for every head.
-        keys = shape.key_width if self.is_packed else shape.query_width
-        attention = width * ((3 if self.is_packed else 2) * shape.query_width + 2 * keys)
-        mlp = width * shape.inner * (5 if shape.slow_gelu else 4 if shape.gated else 2)
-        norms = 2 * norm * shape.hidden + (4 + width) * shape.more_normed
-        return norms + attention + mlp + shape.heads * scores * (4 + 2 * (width < 4))
+        features = 2 * shape.query_width  # the queries and the output
+        if self.is_packed:
+            features += 2 * shape.key_width  # the keys and values
+            features += shape.query_width  # the outputs of the sequences, joined
+        else:  # with a padding mask, shared keys and values are repeated for every query head
+            features += 2 * shape.query_width
+        score_bytes = FP32_BYTES  # the softmax is taken in fp32, and then cast to the training dtype
+        if dtype_bytes < FP32_BYTES:
+            score_bytes += dtype_bytes
+        return dtype_bytes * features + shape.heads * scores_per_head * score_bytes
+
+    def _mlp_bytes(self, dtype_bytes: int) -> int:
+        if self.shape.slow_gelu:
+            tensors = 5  # the steps of GELU's tanh approximation, and its output
+        elif self.shape.gated:
+            tensors = 4  # the gate before and after its activation, the up projection, and their product
+        else:
+            tensors = 2  # the activation's input and output
+        return dtype_bytes * self.shape.inner * tensors
 
     def logit_bytes(self, tokens: int, device: str) -> float:
-        """In fp32: the log-probabilities, their gradient, and that of the logits."""
-        logits = tokens * self.shape.vocabulary * (self.head == "lm")
-        return 12 * (min(logits, CHUNK_LOGITS[device]) if self.is_packed else logits)
+        """Return the peak memory of the next-token loss over a micro-batch of `tokens` tokens."""
+        if self.head != "lm":
+            return 0
+        logits = tokens * self.shape.vocabulary
+        if self.is_packed:
+            logits = min(logits, CHUNK_LOGITS[device])
+        # Three fp32 tensors: the log-probabilities, their gradient, and the gradient of the logits.
+        return 3 * FP32_BYTES * logits
 
 
 @dataclass(frozen=True)
 class Workload:
+    """All the models of a run, and the length of the sequences that they read."""
+
     networks: tuple[Network, ...]
-    """The first is the one that is saved."""
+    """The policy comes first."""
     block_size: int
-    """The longest sequence."""
+    """The length of the longest sequence, in tokens."""
 
     @property
-    def trained(self) -> int:
-        return sum(network.trained for network in self.networks)
+    def policy(self) -> Network:
+        """The model that the run trains and saves."""
+        return self.networks[0]
+
+    @property
+    def trained_parameters(self) -> int:
+        """The number of trained parameters in all the models together."""
+        return sum(network.trained_parameters for network in self.networks)

@@ -1,4 +1,4 @@
-"""`wb config plan` for a person."""
+"""Lay out the memory plan of `wb config plan` for a terminal."""
 
 from collections.abc import Iterator
 
@@ -7,108 +7,149 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from workbench.memory.fit import GIB, Option
+from workbench.memory.fit import GIB, MemoryOption
 from workbench.memory.recommend import Advice
+from workbench.memory.workload import Network
 from workbench.views.text import compact, counted, literal
 
-_HEADINGS = {
+_MIB = 1 << 20
+_SHORT_HEADINGS = {
     "gradients": "grads",
     "optimizer": "optim",
     "activations": "activ",
     "rollouts": "cache",
     "buffers": "buff",
 }
+"""Column headings for the estimate's parts, which keep the table within 80 columns."""
+
+
+def report(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
+    """Yield the models, the table of options and the verdict.
+
+    The caller prints `commands` itself after these, since a command that is wrapped cannot be pasted.
+    """
+    yield from _heading(advice)
+    yield Text()
+    yield _table(advice, [option for option in advice.options if _is_worth_a_row(option, advice)])
+    yield Text()
+    yield from _verdict(advice, commands)
+
+
+def _is_current(option: MemoryOption, advice: Advice) -> bool:
+    return option.project.settings == advice.current.project.settings
+
+
+def _is_worth_a_row(option: MemoryOption, advice: Advice) -> bool:
+    if _is_current(option, advice):
+        return True
+    deepspeed = option.project.settings.deepspeed
+    if option.plan.zero_stage != deepspeed.zero_stage:
+        return False  # stage 0 in 16 bits is run as stage 1, which has its own row
+    return option.plan.device == "cuda" or deepspeed.offload == "none"  # a CPU has nowhere to offload to
 
 
 def _heading(advice: Advice) -> Iterator[RenderableType]:
-    project, plan, machine = advice.current.project, advice.current.plan, advice.machine
+    project = advice.current.project
+    plan = advice.current.plan
     stage = f"Stage {project.stage}: " if project.stage else ""
     yield literal(f"{stage}{project.settings.objective} of {project.settings.model} in {plan.dtype}", "bold")
     for network in advice.workload.networks:
-        count = f"{network.base:,}" if network.shape.exact else f"about {compact(network.base)}"
-        use = "frozen" if not network.is_trained else "all trained"
-        if network.rank:
-            use = f"frozen{' in 4 bits' * network.in_4_bits}, with {network.trained:,} trained in an adapter"
-        yield literal(f"  {network.name}: {count} parameters, {use}")
-    ranks = plan.world_size
+        yield literal(
+            f"  {network.name}: {_parameter_count(network)} parameters, {_what_is_trained(network)}"
+        )
     if plan.device == "cuda":
-        place = f"{counted(ranks, 'GPU')} of {machine.gpu_memory / GIB:.3g} GiB"
+        machine = f"{counted(plan.world_size, 'GPU')} of {advice.machine.gpu_memory / GIB:.3g} GiB"
     else:
-        place = f"{counted(ranks, 'rank')} on a CPU with {machine.host_memory / GIB:.3g} GiB"
-    yield literal(f"  on {place}, were every example {advice.workload.block_size:,} tokens long")
+        memory = f"{advice.machine.host_memory / GIB:.3g} GiB"
+        machine = f"{counted(plan.world_size, 'rank')} on a CPU with {memory}"
+    yield literal(f"  on {machine}, if every example is {advice.workload.block_size:,} tokens long")
 
 
-def _table(advice: Advice, options: list[Option]) -> Table:
-    unit, name = (GIB, "GiB") if max(x.estimate.device_bytes for x in options) >= GIB else (1 << 20, "MiB")
-    parts = [part for part in options[0].estimate.device if any(x.estimate.device[part] for x in options)]
-    has_host = advice.current.plan.device == "cuda"
+def _parameter_count(network: Network) -> str:
+    if network.shape.exact:
+        return f"{network.base_parameters:,}"
+    return f"about {compact(network.base_parameters)}"
 
-    def size(count: int) -> str:
-        return f"{count / unit:,.{1 if count < 100 * unit else 0}f}"
 
-    caption = f"{name} a rank{' (host: a node)' * has_host}. ckpt: gradient checkpointing. *: set now"
+def _what_is_trained(network: Network) -> str:
+    if not network.is_trained:
+        return "frozen"
+    if not network.lora_rank:
+        return "all trained"
+    frozen = "frozen in 4 bits" if network.base_4bit else "frozen"
+    return f"{frozen}, with {network.trained_parameters:,} trained in an adapter"
+
+
+def _unit_for(size: int) -> tuple[int, str]:
+    """Return the bytes in the unit that suits `size`, and that unit's name."""
+    return (GIB, "GiB") if size >= GIB else (_MIB, "MiB")
+
+
+def _cell(size: int, unit: int) -> str:
+    decimals = 1 if size < 100 * unit else 0
+    return f"{size / unit:,.{decimals}f}"
+
+
+def _table(advice: Advice, options: list[MemoryOption]) -> Table:
+    estimates = [option.estimate for option in options]
+    unit, unit_name = _unit_for(max(estimate.device_bytes for estimate in estimates))
+    # A part that is zero in every row gets no column.
+    parts = [part for part in estimates[0].parts if any(estimate.parts[part] for estimate in estimates)]
+    shows_host = advice.current.plan.device == "cuda"
+
+    headings = ["ckpt", *(_SHORT_HEADINGS.get(part, part) for part in parts), "total"]
+    units = f"{unit_name} per rank"
+    if shows_host:
+        headings.append("host")
+        units += " (host: per node)"
     table = Table(
         box=box.SIMPLE_HEAD,
         padding=0,
         show_edge=False,
-        caption=caption,
+        caption=f"{units}. ckpt: gradient checkpointing. *: set now",
         caption_justify="left",
         caption_style="dim",
     )
     table.add_column("ZeRO, offload", no_wrap=True)
-    for heading in [
-        "ckpt",
-        *(_HEADINGS.get(part, part) for part in parts),
-        "total",
-        *["host"] * has_host,
-        "fits",
-    ]:
+    for heading in [*headings, "fits"]:
         table.add_column(heading, justify="right", no_wrap=True, style="bold" if heading == "total" else "")
+
     for option in options:
         settings = option.project.settings
-        mark = "*" if settings == advice.current.project.settings else ""
-        sizes = [*(option.estimate.device[part] for part in parts), option.estimate.device_bytes]
+        mark = "*" if _is_current(option, advice) else ""
+        sizes = [*(option.estimate.parts[part] for part in parts), option.estimate.device_bytes]
+        if shows_host:
+            sizes.append(option.host_bytes)
         table.add_row(
             f"{settings.deepspeed.zero_stage} {settings.deepspeed.offload}{mark}",
             "on" if settings.train.gradient_checkpointing else "off",
-            *map(size, sizes + [option.host_bytes] * has_host),
+            *(_cell(size, unit) for size in sizes),
             Text("yes", "green") if option.fits else Text("no", "red"),
         )
     return table
 
 
 def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
-    best, lora = advice.best, advice.current.project.settings.lora
-    size = (best or advice.current).estimate.checkpoint
-    yield Text(
-        f"A checkpoint takes {size / GIB:,.1f} GiB."
-        if size >= GIB
-        else f"A checkpoint takes {size / 2**20:,.1f} MiB."
-    )
-    if best is None:
-        smaller = "" if lora.base_4bit else "lora.base_4bit=true" if lora.rank else "lora.rank=16"
-        tries = f"--set {smaller}, " * bool(smaller) + "a lower data.block_size or more --gpus"
-        is_pinned = any(option.fits for option in advice.options)
-        why = " that deepspeed.template and deepspeed.overrides allow" * is_pinned
-        yield Text(f"Nothing fits{why}. Plan again with {tries}.", "bold red")
+    checkpoint = (advice.fastest or advice.current).estimate.checkpoint_bytes
+    unit, unit_name = _unit_for(checkpoint)
+    yield Text(f"A checkpoint takes {checkpoint / unit:,.1f} {unit_name}.")
+    if advice.fastest is None:
+        yield Text(_nothing_fits(advice), "bold red")
         return
-    passes = f"with up to {best.estimate.pass_tokens:,} tokens a pass"
+    micro_batch = f"at {advice.fastest.estimate.micro_batch_tokens:,} tokens per micro-batch"
     if commands:
-        yield Text(f"The fastest choice that fits, {passes}:", "bold")
+        yield Text(f"The fastest choice that fits, {micro_batch}:", "bold")
     else:
-        yield Text(f"What is set is the fastest choice that fits, {passes}.", "bold green")
+        yield Text(f"What is set is the fastest choice that fits, {micro_batch}.", "bold green")
 
 
-def report(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
-    """Without the commands, which must not be wrapped."""
-    # Stage 0 in 16 bits is run as stage 1, and on a CPU there is nowhere to offload to.
-    shown = [
-        option
-        for option in advice.options
-        if option.project.settings == advice.current.project.settings
-        or (
-            option.plan.zero_stage == option.project.settings.deepspeed.zero_stage
-            and (option.plan.device == "cuda" or option.project.settings.deepspeed.offload == "none")
-        )
-    ]
-    yield from [*_heading(advice), Text(), _table(advice, shown), Text(), *_verdict(advice, commands)]
+def _nothing_fits(advice: Advice) -> str:
+    lora = advice.current.project.settings.lora
+    remedies = "a lower data.block_size or more --gpus"
+    if not lora.base_4bit:  # suggest the next step down: first LoRA, then QLoRA
+        setting = "lora.base_4bit=true" if lora.rank else "lora.rank=16"
+        remedies = f"--set {setting}, {remedies}"
+    verdict = "Nothing fits"
+    if any(option.fits for option in advice.options):
+        verdict += " that deepspeed.template and deepspeed.overrides allow"
+    return f"{verdict}. Plan again with {remedies}."

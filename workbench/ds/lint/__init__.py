@@ -1,1 +1,6 @@
-"""Checks and imports DeepSpeed JSON files that people wrote themselves."""
+"""Check and import DeepSpeed JSON files, without importing DeepSpeed.
+
+`check` is the entry point. It reads the text with `json_file`, checks each key in `parsed_config` against the
+table in `keys`, and then applies the `rules` and `engine_rules` on combinations of keys. `importing` turns a
+checked file into the settings of a project.
+"""

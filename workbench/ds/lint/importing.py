@@ -1,47 +1,61 @@
-"""An existing DeepSpeed config as the settings of a project."""
+"""Turn an existing DeepSpeed config into the settings of a project, for `wb init --from-deepspeed`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from workbench.config.document import Document, Key, dotted
 from workbench.config.project import FILE_NAME, Override, build
-from workbench.ds.additions import OVERRIDES, leaves
+from workbench.config.schema import Settings
+from workbench.ds.additions import OVERRIDES, key_in_json, leaves
 from workbench.ds.lint import check
-from workbench.ds.lint.batch_rules import MICRO, STEPS, TOTAL
-from workbench.ds.lint.reading import AUTO, ParsedConfig
-from workbench.ds.lint.rules import NO_EFFECT, ZERO, dtype_at, model_dtype, offload_device, stage_of
+from workbench.ds.lint.json_file import ConfigFile
+from workbench.ds.lint.parsed_config import (
+    ACCUMULATION_STEPS,
+    AUTO,
+    HALF_MASTER_WEIGHTS,
+    MICRO_BATCH,
+    TOTAL_BATCH,
+    UNKNOWN_KEY,
+    ZERO,
+    ParsedConfig,
+)
+from workbench.ds.lint.rules import NO_EFFECT
 from workbench.ds.ownership import SCHEDULERS
-from workbench.ds.plan import make_plan
-from workbench.ds.render import BY_HIDDEN_SIZE, assemble
+from workbench.ds.plan import LOWEST_STAGE, make_plan
+from workbench.ds.render import AUTO_FROM_HIDDEN_SIZE, assemble
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding, Level, Place
+from workbench.findings import Finding, Place
 from workbench.hardware import Hardware
 
 FLAG = "--from-deepspeed"
+"""The flag that messages name as the origin of an imported setting."""
+
 _RENAMED = {
-    TOTAL: "train.batch_size",
-    MICRO: "train.micro_batch_size",
+    TOTAL_BATCH: "train.batch_size",
+    MICRO_BATCH: "train.micro_batch_size",
     "gradient_clipping": "train.max_grad_norm",
     "optimizer.params.lr": "train.lr",
-    "scheduler.params.warmup_max_lr": "train.lr",  # later, since DeepSpeed's scheduler has the last word
+    "scheduler.params.warmup_max_lr": "train.lr",  # second, since in DeepSpeed it replaces the optimizer's
     "optimizer.params.weight_decay": "train.weight_decay",
     "scheduler.params.warmup_num_steps": "train.warmup",
     "scheduler.params.total_num_steps": "train.steps",
 }
-_MOVED = (
-    *_RENAMED, STEPS, "fp16.enabled", "bf16.enabled", "torch_autocast", "scheduler.type", f"{ZERO}stage",
-    f"{ZERO}cpu_offload", f"{ZERO}cpu_offload_param", "optimizer.params.torch_adam",
+"""The keys whose value moves to a key of wb.yaml as it is."""
+_DECIDED_BY_WB = (
+    *_RENAMED, ACCUMULATION_STEPS, "fp16.enabled", "bf16.enabled", "torch_autocast", "scheduler.type",
+    f"{ZERO}stage", f"{ZERO}cpu_offload", f"{ZERO}cpu_offload_param", "optimizer.params.torch_adam",
     f"{ZERO}offload_optimizer.device", f"{ZERO}offload_param.device",
 )  # fmt: skip
-_UNUSED = {
+"""The keys and sections that never become overrides, since wb writes them from its own settings."""
+_UNSUPPORTED = {
     "it needs DeepSpeed's compiled optimizers, and wb uses torch's": (
         f"{ZERO}zenflow", f"{ZERO}reflow", f"{ZERO}offload_optimizer.super_offload",
         f"{ZERO}offload_optimizer.ratio",
     ),
     "wb keeps master weights and Adam's moments in fp32": (
-        "fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads",
-        "bf16.bf16_optimizer_states",
+        *HALF_MASTER_WEIGHTS, "bf16.bf16_optimizer_states",
     ),
     "Hugging Face's models do not read it; wb has train.gradient_checkpointing": (
         "activation_checkpointing",
@@ -54,133 +68,211 @@ _UNUSED = {
         "tensorboard", "wandb", "comet", "csv_monitor",
     ),
 }  # fmt: skip
-_COMPILED = ("lamb", "lion", "muon", "muadam", "muadamw", "musgd")
-
-
-def _within(key: str, sections: Any) -> str | None:
-    return next((section for section in sections if f"{key}.".startswith(f"{section}.")), None)
-
-
-def _owned(config: ParsedConfig) -> dict[str, Any]:
-    """The values of wb.yaml's own keys."""
-    found = {
-        own: config.given[key] for key, own in _RENAMED.items() if config.given.get(key) not in (None, AUTO)
-    }
-    if (steps := config[STEPS]) not in (None, AUTO):
-        message = "wb works this out from train.batch_size, train.micro_batch_size and the ranks"
-        if "train.micro_batch_size" in found and "train.batch_size" not in found:
-            found["train.batch_size"] = found["train.micro_batch_size"] * steps
-            message = f"train.batch_size is {found['train.batch_size']}, as on one rank: multiply it by yours"
-        config.say("note", STEPS, message)
-    dtype = model_dtype(config)
-    if dtype == "fp32" and config["torch_autocast.enabled"] is True:
-        dtype = dtype_at(config, "torch_autocast.dtype") or AUTO
-        config.say("warning", "torch_autocast", f"became dtype: {dtype}, which also holds the weights in it")
-    found["dtype"] = dtype
-    if (stage := stage_of(config)) != AUTO:
-        found["deepspeed.zero_stage"] = stage
-    for what, lowest, offload in (("optimizer", 1, "optimizer"), ("param", 3, "all")):
-        key, device = f"{ZERO}offload_{what}", offload_device(config, what)
-        if device in ("cpu", "nvme") and found.get("deepspeed.zero_stage", 2) >= lowest:
-            if what == "param" and "deepspeed.offload" not in found:
-                config.say("warning", key, "wb offloads weights only along with the optimizer, so both are")
-            if device == "nvme":
-                config.say("warning", key, "wb offloads to host memory, not to NVMe")
-            found["deepspeed.offload"] = offload
-    name = config["scheduler.type"]
-    if schedule := next((own for own, theirs in SCHEDULERS.items() if theirs == name), None):
-        found["train.schedule"] = schedule
-        config.say(
-            "note", "scheduler.type", f"became train.schedule: {schedule}, with a linear warm-up from 0"
-        )
-    elif name not in (None, AUTO):
-        config.say("warning", "scheduler.type", "left out: wb has no such schedule; see train.schedule")
-    elif name is None and "train.lr" in found:
-        message = "there is none, so DeepSpeed alone holds the rate, while wb warms it up and lowers it"
-        config.say(
-            "note", "scheduler", message, "To hold it, set train.schedule to constant and train.warmup to 0."
-        )
-    return found
-
-
-def _rest(config: ParsedConfig, values: dict[str, Any], faults: dict[str, Finding]) -> dict[Key, Any]:
-    """What goes into deepspeed.overrides."""
-    unused = {key: why for why, sections in _UNUSED.items() for key in sections}
-    if config["optimizer.type"] in _COMPILED or "optimizer.type" in faults:
-        unused["optimizer"] = "wb uses AdamW in its place, with this rate and weight decay"
-    for what in ("optimizer", "param"):
-        if offload_device(config, what) != "cpu":
-            unused[f"{ZERO}offload_{what}"] = "its device is not cpu"
-    unused["scheduler"] = "the rate follows train.schedule and train.warmup"
-    rest: dict[Key, Any] = {}
-    said = set()
-    for key, value in leaves(values):
-        if key[0] == "bfloat16":
-            key = ("bf16", *key[1:])
-        name = dotted(key)
-        if _within(name, [*faults, *_MOVED]) or name == "zero_optimization":
-            continue
-        if value == AUTO and name not in BY_HIDDEN_SIZE:
-            continue
-        if not (section := _within(name, unused)):
-            rest[key] = value
-        elif section not in said:
-            said.add(section)
-            level: Level = "note" if section == "scheduler" else "warning"
-            config.say(level, name if section == "scheduler" else section, f"left out: {unused[section]}")
-    return rest
-
-
-def _overrides(owned: dict[str, Any], rest: dict[Key, Any]) -> list[Override]:
-    pairs: list[tuple[Key, Any]] = [(tuple(key.split(".")), value) for key, value in owned.items()]
-    pairs += [((*OVERRIDES, *key), value) for key, value in rest.items()]
-    return [Override(key, value, FLAG, typed=False) for key, value in pairs]
+"""For each reason to leave something out, the keys and sections that it applies to."""
+_COMPILED_OPTIMIZERS = ("lamb", "lion", "muon", "muadam", "muadamw", "musgd")
 
 
 def settings_from(path: Path) -> tuple[list[Override], list[Finding]]:
-    """What wb.yaml owns moves to its keys, and the rest to deepspeed.overrides. Findings name all else."""
+    """Translate a DeepSpeed JSON file into overrides of wb.yaml.
+
+    What wb.yaml owns moves to its keys, and the rest goes to `deepspeed.overrides`. The findings name each
+    key that is left out, or whose meaning changes.
+    """
     file = check.read(path)
     config = check.check(file.values)
-    useless = ("unknown key", NO_EFFECT)
-    faults = {x.where: x for x in config.findings if x.level == "error" or x.message.startswith(useless)}
-    if config["fp16.enabled"] is True and config["bf16.enabled"] is True:
-        raise WorkbenchError(
-            "fp16 and bf16 are both on",
-            where=Place(file=str(path), line=file.line_of("fp16")),
-            fix="Turn one off.",
-        )
-    if duplicates := [finding for finding in file.findings if finding.level == "error"]:
-        raise WorkbenchError(duplicates[0].message, where=duplicates[0].place, fix=duplicates[0].fix)
-    # Of ZeRO-0's fp16 and a batch that does not divide, wb makes a run that is right.
-    for key in ("fp16.enabled", TOTAL):
+    _refuse_if_ambiguous(config, file)
+
+    rejected = _rejected_keys(config)
+    config.findings = [_as_left_out(finding) for finding in rejected.values()]
+    for key in rejected.keys() & _RENAMED.keys():
+        config.given[key] = AUTO  # so that its value is not carried over
+    auto_keys = [key for key in config.auto_keys if config.spelling[key] not in AUTO_FROM_HIDDEN_SIZE]
+    if auto_keys:
+        config.report("note", auto_keys[0], f'wb.yaml decides what is "auto" here ({len(auto_keys)} in all)')
+
+    settings = _own_settings(config)
+    extras = _extra_values(config, file.values, rejected)
+    # Leaving one key out can make another invalid, so check again until nothing is refused.
+    while refused := _refused_by_training(path, settings, extras):
+        config.findings += [_as_left_out(replace(finding, where=key)) for key, finding in refused.items()]
+        extras = {key: value for key, value in extras.items() if not _enclosing(dotted(key), refused)}
+    return _as_overrides(settings, extras), check.by_line(check.placed(config.findings, file))
+
+
+def _refuse_if_ambiguous(config: ParsedConfig, file: ConfigFile) -> None:
+    """Raise if the file has two meanings: both 16-bit dtypes, or a key that is written twice."""
+    if config.is_on("fp16.enabled") and config.is_on("bf16.enabled"):
+        place = Place(file=file.name, line=file.line_of("fp16"))
+        raise WorkbenchError("fp16 and bf16 are both on", where=place, fix="Turn one off.")
+    for finding in file.findings:
+        if finding.level == "error":
+            raise WorkbenchError.of(finding)
+
+
+def _rejected_keys(config: ParsedConfig) -> dict[str, Finding]:
+    """Return the keys that are wrong, unknown or without effect, each with the finding that says so."""
+    rejected = {
+        finding.where: finding
+        for finding in config.findings
+        if finding.level == "error" or finding.code in (UNKNOWN_KEY, NO_EFFECT)
+    }
+    # wb trains correctly with fp16 at stage 0, and with a batch size that does not divide. Such a value is
+    # kept, unless it is invalid in itself, in which case it reads as AUTO.
+    for key in ("fp16.enabled", TOTAL_BATCH):
         if config[key] != AUTO:
-            faults.pop(key, None)
-    config.given |= dict.fromkeys(faults.keys() & _RENAMED.keys(), AUTO)
-    config.findings = [_left_out(fault) for fault in faults.values()]
-    if automatic := [key for key in config.automatic if config.spelling[key] not in BY_HIDDEN_SIZE]:
-        config.say("note", automatic[0], f'wb.yaml decides what is "auto" here ({len(automatic)} in all)')
-    owned, rest = _owned(config), _rest(config, file.values, faults)
-    if owned.get("train.steps", 1) < 1:
-        del owned["train.steps"]
-    while refused := _refused(path, owned, rest):
-        for key, fault in refused.items():
-            config.findings.append(_left_out(replace(fault, where=key)))
-        rest = {key: value for key, value in rest.items() if not _within(dotted(key), refused)}
-    file.findings.clear()
-    return _overrides(owned, rest), check.placed(config.findings, file)
+            rejected.pop(key, None)
+    return rejected
 
 
-def _left_out(fault: Finding) -> Finding:
-    return replace(fault, level="warning", message=f"left out: {fault.message}", fix="")
+def _as_left_out(finding: Finding) -> Finding:
+    return Finding.at("warning", finding.place, f"left out: {finding.message}")
 
 
-def _refused(path: Path, owned: dict[str, Any], rest: dict[Key, Any]) -> dict[str, Finding]:
-    """The overrides that `wb train` would refuse, in either dtype that `auto` can become."""
-    found = {}
-    for dtype in ("bf16", "fp16") if owned["dtype"] == AUTO else (owned["dtype"],):
-        project = build(path.parent, Document("", FILE_NAME), _overrides(owned | {"dtype": dtype}, rest))
-        for finding in assemble(project, make_plan(project, Hardware())[0])[1]:
-            key = finding.where.removeprefix(f"{dotted(OVERRIDES)}.")
-            if finding.level == "error" and any(_within(dotted(own), [key]) for own in rest):
-                found[key] = finding
-    return found
+def _own_settings(config: ParsedConfig) -> dict[str, Any]:
+    """Return the values for wb.yaml's own keys, by dotted key, and report each change of meaning."""
+    settings = {}
+    for key, setting in _RENAMED.items():
+        if config.given.get(key) not in (None, AUTO):
+            settings[setting] = config.given[key]
+    _drop_unusable_steps(config, settings)
+    _import_accumulation(config, settings)
+    _import_dtype(config, settings)
+    _import_sharding(config, settings)
+    _import_schedule(config, settings)
+    return settings
+
+
+def _drop_unusable_steps(config: ParsedConfig, settings: dict[str, Any]) -> None:
+    # keys.json gives total_num_steps no type, since it has no default to take one from.
+    steps = settings.get("train.steps", 1)
+    if not isinstance(steps, int | float):
+        config.report("warning", "scheduler.params.total_num_steps", "left out: should be a whole number")
+        del settings["train.steps"]
+    elif steps < 1:  # a stand-in that a training script overwrites
+        del settings["train.steps"]
+
+
+def _import_accumulation(config: ParsedConfig, settings: dict[str, Any]) -> None:
+    steps = config[ACCUMULATION_STEPS]
+    if steps in (None, AUTO):
+        return
+    message = "wb works this out from train.batch_size, train.micro_batch_size and the ranks"
+    if "train.micro_batch_size" in settings and "train.batch_size" not in settings:
+        batch_size = settings["train.micro_batch_size"] * steps
+        settings["train.batch_size"] = batch_size
+        message = f"train.batch_size is {batch_size}, as on one rank: multiply it by yours"
+    config.report("note", ACCUMULATION_STEPS, message)
+
+
+def _import_dtype(config: ParsedConfig, settings: dict[str, Any]) -> None:
+    dtype = config.model_dtype
+    if dtype == "fp32" and config.is_on("torch_autocast.enabled"):
+        dtype = config.dtype_at("torch_autocast.dtype") or AUTO
+        config.report(
+            "warning", "torch_autocast", f"became dtype: {dtype}, which also holds the weights in it"
+        )
+    settings["dtype"] = dtype
+
+
+def _import_sharding(config: ParsedConfig, settings: dict[str, Any]) -> None:
+    if config.stage != AUTO:
+        settings["deepspeed.zero_stage"] = config.stage
+    stage = settings.get("deepspeed.zero_stage", Settings().deepspeed.zero_stage)
+    for what, offload in (("optimizer", "optimizer"), ("param", "all")):
+        key = f"{ZERO}offload_{what}"
+        device = config.offload_device(what)
+        if device not in ("cpu", "nvme") or stage < LOWEST_STAGE[offload]:
+            continue
+        if what == "param" and "deepspeed.offload" not in settings:
+            config.report("warning", key, "wb offloads weights only along with the optimizer, so both are")
+        if device == "nvme":
+            config.report("warning", key, "wb offloads to host memory, not to NVMe")
+        settings["deepspeed.offload"] = offload
+
+
+def _import_schedule(config: ParsedConfig, settings: dict[str, Any]) -> None:
+    scheduler = config["scheduler.type"]
+    schedule = {theirs: ours for ours, theirs in SCHEDULERS.items()}.get(scheduler)
+    if schedule:
+        settings["train.schedule"] = schedule
+        message = f"became train.schedule: {schedule}, with a linear warm-up from 0"
+        config.report("note", "scheduler.type", message)
+    elif scheduler not in (None, AUTO):
+        config.report("warning", "scheduler.type", "left out: wb has no such schedule; see train.schedule")
+    elif scheduler is None and "train.lr" in settings:
+        message = (
+            "there is none, so DeepSpeed alone holds the learning rate, while wb warms it up and lowers it"
+        )
+        fix = "To hold it, set train.schedule to constant and train.warmup to 0."
+        config.report("note", "scheduler", message, fix)
+
+
+def _extra_values(
+    config: ParsedConfig, values: dict[str, Any], rejected: dict[str, Finding]
+) -> dict[Key, Any]:
+    """Return what goes into `deepspeed.overrides`, and report once on each section that is left out."""
+    reasons = _reasons_to_leave_out(config, rejected)
+    extras: dict[Key, Any] = {}
+    reported = set()
+    for key, value in leaves(values):
+        name = dotted(key)
+        # As a leaf, `zero_optimization` is the old way to write the stage: true or false.
+        if _enclosing(name, [*rejected, *_DECIDED_BY_WB]) or name == "zero_optimization":
+            continue
+        if value == AUTO and name not in AUTO_FROM_HIDDEN_SIZE:
+            continue
+        section = _enclosing(name, reasons)
+        if section is None:
+            extras[key] = value
+        elif section not in reported:
+            reported.add(section)
+            message = f"left out: {reasons[section]}"
+            if section == "scheduler":  # most of it has moved to wb.yaml, so name the key that has not
+                config.report("note", name, message)
+            else:
+                config.report("warning", section, message)
+    return extras
+
+
+def _reasons_to_leave_out(config: ParsedConfig, rejected: dict[str, Finding]) -> dict[str, str]:
+    """Return the valid keys and sections that wb cannot use, each with the reason."""
+    reasons = {key: reason for reason, sections in _UNSUPPORTED.items() for key in sections}
+    if config["optimizer.type"] in _COMPILED_OPTIMIZERS or "optimizer.type" in rejected:
+        reasons["optimizer"] = "wb uses AdamW in its place, with this learning rate and weight decay"
+    for what in ("optimizer", "param"):
+        if config.offload_device(what) != "cpu":
+            reasons[f"{ZERO}offload_{what}"] = "its device is not cpu"
+    reasons["scheduler"] = "the learning rate follows train.schedule and train.warmup"
+    return reasons
+
+
+def _refused_by_training(path: Path, settings: dict[str, Any], extras: dict[Key, Any]) -> dict[str, Finding]:
+    """Return the keys and sections of `extras` that `wb train` would refuse, each with its error."""
+    dtypes = [settings["dtype"]]
+    if settings["dtype"] == AUTO:
+        dtypes = ["bf16", "fp16"]  # the project has to be valid on a machine that picks either
+    refused = {}
+    for dtype in dtypes:
+        overrides = _as_overrides(settings | {"dtype": dtype}, extras)
+        project = build(path.parent, Document("", FILE_NAME), overrides)
+        plan, _ = make_plan(project, Hardware())
+        _, findings = assemble(project, plan)
+        for finding in findings:
+            key = key_in_json(finding)
+            if finding.level == "error" and any(_enclosing(dotted(extra), [key]) for extra in extras):
+                refused[key] = finding
+    return refused
+
+
+def _as_overrides(settings: dict[str, Any], extras: dict[Key, Any]) -> list[Override]:
+    values: dict[Key, Any] = {tuple(key.split(".")): value for key, value in settings.items()}
+    values |= {(*OVERRIDES, *key): value for key, value in extras.items()}
+    return [Override(key, value, FLAG, typed=False) for key, value in values.items()]
+
+
+def _enclosing(key: str, sections: Iterable[str]) -> str | None:
+    """Return the first of the dotted `sections` that is `key` or contains it, if any."""
+    for section in sections:
+        if key == section or key.startswith(f"{section}."):
+            return section
+    return None
