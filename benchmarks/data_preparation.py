@@ -1,8 +1,9 @@
-"""Data preparation against the bare tokenizer, at ten times the rows, and on a second start.
+"""Times data preparation against the bare tokenizer, at ten times the rows, and with a warm cache.
 
     python benchmarks/data_preparation.py [--megabytes 50] [--model MODEL] [--quick]
 
-Each measurement is a process of its own. Both sides of a ratio leave out the import of transformers.
+Each measurement runs in a process of its own. Neither side of a ratio counts the import of transformers. The
+exit status is 1 if any ratio misses its target.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import itertools
 import json
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,20 +19,22 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 BATCH_ROWS = 1000
 
+Measurement = dict[str, float]
+"""Seconds of `wall` and `cpu` time, and peak memory in `MiB`."""
+
 
 def write_rows(folder: Path, words: list[str], megabytes: float, mean_words: int) -> Path:
-    """A project whose rows are the tokenizer's own words, drawn by Zipf's law."""
+    """Write a project of prompt/completion rows, whose words are sampled by Zipf's law."""
     folder.mkdir()
-    draw = random.Random(0)
-    text = draw.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=1 << 20)
+    rng = random.Random(0)
+    text = rng.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=1 << 20)
 
     def sentence(mean: float) -> str:
-        start = draw.randrange(len(text) - 10 * mean_words)
-        return " ".join(text[start : start + 1 + int(draw.uniform(0.2, 1.8) * mean)]) + "."
+        start = rng.randrange(len(text) - 10 * mean_words)
+        return " ".join(text[start : start + 1 + int(rng.uniform(0.2, 1.8) * mean)]) + "."
 
     with (folder / "rows.jsonl").open("w") as file:
         written = 0
@@ -41,7 +45,8 @@ def write_rows(folder: Path, words: list[str], megabytes: float, mean_words: int
     return folder
 
 
-def bare(folder: Path, model: str) -> Callable[[], None]:
+def set_up_bare(folder: Path, model: str) -> Callable[[], None]:
+    """Return the baseline: tokenizing the same rows, already read and templated."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -59,7 +64,9 @@ def bare(folder: Path, model: str) -> Callable[[], None]:
     return tokenize
 
 
-def again(folder: Path, model: str) -> Callable[[], None]:
+def set_up_again(folder: Path, model: str) -> Callable[[], None]:
+    """Return the work of a run's start, up to its first example, with the cache as it is."""
+
     def start() -> None:
         from workbench.config.project import build, read_document
         from workbench.data.prepare import prepare
@@ -70,41 +77,46 @@ def again(folder: Path, model: str) -> Callable[[], None]:
     return start
 
 
-def first(folder: Path, model: str) -> Callable[[], None]:
-    import shutil
-
+def set_up_first(folder: Path, model: str) -> Callable[[], None]:
+    """Return the work of a run's start, with an empty cache."""
     from transformers import AutoTokenizer
 
-    AutoTokenizer.from_pretrained(model)
+    AutoTokenizer.from_pretrained(model)  # so that transformers' lazy imports are not timed
     shutil.rmtree(folder / ".wb", ignore_errors=True)
-    return again(folder, model)
+    return set_up_again(folder, model)
 
 
 def measure_here(arm: str, folder: Path, model: str) -> None:
-    work = {"bare": bare, "first": first, "again": again}[arm](folder, model)
-    wall, cpu = time.perf_counter(), time.process_time()
+    """Time one arm in this process, and print its `Measurement` as JSON."""
+    set_up = {"bare": set_up_bare, "first": set_up_first, "again": set_up_again}[arm]
+    work = set_up(folder, model)
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
     work()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    print(
-        json.dumps(
-            {"wall": wall, "cpu": cpu, "MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-        )
-    )
+    measurement = {
+        "wall": time.perf_counter() - wall_start,
+        "cpu": time.process_time() - cpu_start,
+        "MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
+    print(json.dumps(measurement))
 
 
-def measure(arm: str, folder: Path, model: str) -> dict[str, float]:
+def measure(arm: str, folder: Path, model: str) -> Measurement:
+    """Time one arm (`bare`, `first` or `again`) in a new process, and print the result."""
     command = [sys.executable, __file__, "--model", model, "--measure", arm, str(folder)]
-    found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    print(
-        f"  {folder.name} {arm}: " + ", ".join(f"{value:.2f} {unit}" for unit, value in found.items()),
-        flush=True,
-    )
-    return found
+    measurement = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    figures = ", ".join(f"{value:.2f} {unit}" for unit, value in measurement.items())
+    print(f"  {folder.name} {arm}: {figures}", flush=True)
+    return measurement
 
 
-def show(
-    what: str, target: float, pairs: list[tuple[Any, Any]], units: tuple[str, ...] = ("wall", "cpu")
+def check_ratio(
+    what: str,
+    target: float,
+    pairs: list[tuple[Measurement, Measurement]],
+    units: tuple[str, ...] = ("wall", "cpu"),
 ) -> bool:
+    """Print the pairs' median ratio in each unit. Return whether that in the first unit meets the target."""
     ratios = {unit: median(top[unit] / bottom[unit] for top, bottom in pairs) for unit in units}
     met = ratios[units[0]] <= target
     figures = ", ".join(f"{ratio:.3f} {unit}" for unit, ratio in ratios.items())
@@ -113,6 +125,7 @@ def show(
 
 
 def common_words(model: str) -> list[str]:
+    """List the first 20,000 words that are one token each, which in a BPE vocabulary are the commonest."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
@@ -121,12 +134,12 @@ def common_words(model: str) -> list[str]:
     )
     tokenizer = Tokenizer.from_file(str(path))
     pieces = (tokenizer.decode([index]) for index in range(tokenizer.get_vocab_size()))
-    return list(
-        itertools.islice((piece[1:] for piece in pieces if piece[:1] == " " and piece[1:].isalpha()), 20000)
-    )
+    words = (piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha())
+    return list(itertools.islice(words, 20000))
 
 
 def main() -> None:
+    """Run the comparisons, or with the hidden --measure, one measurement for the parent process."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with a chat template"
@@ -139,7 +152,8 @@ def main() -> None:
     model = options.model
     if options.measure:
         return measure_here(options.measure[0], Path(options.measure[1]), model)
-    words, met = common_words(model), []
+    words = common_words(model)
+    met = []
     with tempfile.TemporaryDirectory() as scratch:
         for name, megabytes, mean_words in (
             ("short", options.megabytes / 4, 30),
@@ -150,21 +164,19 @@ def main() -> None:
                 (measure("first", folder, model), measure("bare", folder, model))
                 for _ in range(options.repeats)
             ]
-            met.append(show(f"preparation / bare tokenizer, rows of {mean_words} words", 2, pairs))
-        met.append(show("second start / first", 0.1, [(measure("again", folder, model), pairs[-1][0])]))
+            met.append(check_ratio(f"preparation / bare tokenizer, rows of {mean_words} words", 2, pairs))
+        # From here on, `folder` and `pairs` are those of the usual rows.
+        first_start, _ = pairs[-1]
+        second_start = measure("again", folder, model)
+        met.append(check_ratio("second start / first", 0.1, [(second_start, first_start)]))
         if not options.quick:
             folder = write_rows(Path(scratch, "tenfold"), words, options.megabytes * 10, 170)
             large = measure("first", folder, model)
             grown = [(large, small) for small, _ in pairs]
-            met.append(show("ten times the rows, time", 11, grown))
-            met.append(show("ten times the rows, peak memory", 1.5, grown, ("MiB",)))
-            met.append(
-                show(
-                    "ten times the rows, second start / first",
-                    0.1,
-                    [(measure("again", folder, model), large)],
-                )
-            )
+            met.append(check_ratio("ten times the rows, time", 11, grown))
+            met.append(check_ratio("ten times the rows, peak memory", 1.5, grown, ("MiB",)))
+            second_start = measure("again", folder, model)
+            met.append(check_ratio("ten times the rows, second start / first", 0.1, [(second_start, large)]))
     sys.exit(0 if all(met) else 1)
 
 

@@ -1,4 +1,4 @@
-"""`wb data`: what the model will see."""
+"""`wb data`: show the examples, counts and order that a run would train on, without training."""
 
 from typing import Annotated, Any
 
@@ -20,7 +20,7 @@ from workbench.models.locate import locate_model
 from workbench.views import data as views
 from workbench.views import data_preview
 
-MOST_DRAWS_LISTED = 10_000_000
+MAX_DRAWS_LISTED = 10_000_000
 
 app = command_app(
     name="data",
@@ -29,17 +29,19 @@ app = command_app(
 )
 
 
-def _examine(project: Project, most: int | None = None) -> Dataset:
+def _examine(project: Project, max_examples: int | None = None) -> Dataset:
+    """Prepare the data behind a progress display, and print its notes and warnings."""
     forgo_torch()
     with preparing_data() as progress:
-        dataset = examine(project, locate_model(project), progress, most)
+        dataset = examine(project, locate_model(project), progress, max_examples)
     print_findings(dataset.findings)
     return dataset
 
 
-def _project(
+def _load_project(
     assignments: list[str] | None, stage: str | None, data: str | None, model: str | None
 ) -> Project:
+    """Load the stage that was asked for, or else the first. With --data, no wb.yaml is needed."""
     first, *later = load_stages(assignments, required=data is None, stage=stage, data=data, model=model)
     if later:
         others = ", ".join(str(project.stage) for project in later)
@@ -48,13 +50,18 @@ def _project(
 
 
 def _as_json(example: Example) -> dict[str, Any]:
-    def arrays(side: Example) -> dict[str, Any]:
+    """Describe an example as `wb data preview --json` prints it."""
+
+    def tokens(side: Example) -> dict[str, Any]:
         return {"input_ids": side.input_ids.tolist(), "labels": side.labels.tolist(), "cut": side.cut}
 
-    place = {"row": example.row, "file": example.file, "line": example.line}
+    described: dict[str, Any] = {"row": example.row, "file": example.file, "line": example.line}
     if example.rejected:
-        return place | {"chosen": arrays(example), "rejected": arrays(example.rejected)}
-    return place | arrays(example) | ({} if example.reference is None else {"reference": example.reference})
+        return described | {"chosen": tokens(example), "rejected": tokens(example.rejected)}
+    described |= tokens(example)
+    if example.reference is not None:
+        described["reference"] = example.reference
+    return described
 
 
 @app.command()
@@ -66,11 +73,11 @@ def preview(
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Show the first examples, with the tokens that are trained marked.
+    """Show the first examples, with the loss mask marked.
 
     Example: wb data preview --rows 5 --data chats.jsonl
     """
-    dataset = _examine(_project(assignments, stage, data, model), most=rows)
+    dataset = _examine(_load_project(assignments, stage, data, model), max_examples=rows)
     examples = dataset.examples[:rows]
     if as_json:
         print_json({"examples": [_as_json(example) for example in examples]})
@@ -91,7 +98,7 @@ def stats(
 
     Example: wb data stats --set data.block_size=512
     """
-    dataset = _examine(_project(assignments, stage, data, model))
+    dataset = _examine(_load_project(assignments, stage, data, model))
     if as_json:
         print_json(statistics(dataset))
     else:
@@ -110,14 +117,14 @@ def order(
 
     Example: wb data order --set data.global_sample_mapping=true --json
     """
-    project = _project(assignments, stage, data, model)
+    project = _load_project(assignments, stage, data, model)
     dataset = _examine(project)
     check_order(project, dataset)
     if not as_json:
         out.print(views.order(dataset))
-    elif dataset.draws > MOST_DRAWS_LISTED:
+    elif dataset.draws > MAX_DRAWS_LISTED:
         raise WorkbenchError(
-            f"the run draws {dataset.draws:,} examples, past the limit of {MOST_DRAWS_LISTED:,} to list",
+            f"the run draws {dataset.draws:,} examples, past the limit of {MAX_DRAWS_LISTED:,} to list",
             fix="List a shorter run, as with --set train.steps=1000.",
         )
     else:

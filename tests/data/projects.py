@@ -64,7 +64,7 @@ def read(root, name, content=None, **settings):
     return [row for batch in reader.batches() for row in batch], report
 
 
-def said(root, name, content=None, **settings):
+def turn_contents(root, name, content=None, **settings):
     """The contents of each row's turns."""
     rows, _ = read(root, name, content, **settings)
     return [[turn["content"] for turn in row.content.sides[0].messages] for row in rows]
@@ -77,7 +77,7 @@ def refusal(call, *arguments, **settings):
     return f"{caught.value}\n{caught.value.fix}"
 
 
-def told(dataset):
+def findings_of(dataset):
     return "\n".join(f"{finding.level}: {finding.where}: {finding.message}" for finding in dataset.findings)
 
 

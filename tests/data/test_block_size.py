@@ -1,7 +1,7 @@
 import pytest
 
 from tests.data.model_folders import write_model
-from tests.data.projects import numbered, prepared, told
+from tests.data.projects import findings_of, numbered, prepared
 from workbench.data.block_size import choose_block_size
 
 
@@ -28,6 +28,6 @@ def test_limits_come_from_the_models_files(tmp_path):
     assert prepared(tmp_path, numbered(1), model=model).manifest["block_size"] == 512
     model = write_model(tmp_path / "b")
     (tmp_path / "b/config.json").write_text('{"model_type": "gpt2", "n_positions": 96}')
-    assert "warning: data.block_size: block size lowered from 200 to 96" in told(
+    assert "warning: data.block_size: block size lowered from 200 to 96" in findings_of(
         prepared(tmp_path, model=model, block_size=200)
     )

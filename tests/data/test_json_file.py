@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.projects import assistant, numbered, read, refusal, said, user
+from tests.data.projects import assistant, numbered, read, refusal, turn_contents, user
 from workbench.data import json_file
 from workbench.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS
+from workbench.errors import WorkbenchError
+from workbench.findings import Place
 
 ROWS = [{"prompt": "é\u2028x", "completion": " a\r\nb "}, {"prompt": "007", "completion": "null"}]
 EXPECTED = [list(row.values()) for row in ROWS]
@@ -31,7 +33,7 @@ GOOD = json.dumps(numbered(1)[0])
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, content):
-    assert said(tmp_path, name, content) == EXPECTED
+    assert turn_contents(tmp_path, name, content) == EXPECTED
 
 
 @given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=8), st.integers(1, 40))
@@ -46,12 +48,36 @@ def test_an_array_is_the_same_wherever_its_reads_end(tmp_path_factory, texts, wi
     assert [row.line for row in rows] == [2 + 6 * index for index in range(len(texts))]
 
 
+@pytest.mark.parametrize(("text", "expected"), [('{"a": "cut sho', True), ('{"a": 1 "b": 2}', False)])
+def test_the_decoder_says_when_a_string_is_cut_short(text, expected):
+    with pytest.raises(json.JSONDecodeError) as caught:
+        json.loads(text)
+    assert json_file.is_unterminated_string(caught.value) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "lines"),
+    [
+        ("a.jsonl", f"{GOOD}\noops", [2]),
+        ("a.jsonl", f"oops\n{GOOD}\noops", [1, 3]),
+        ("a.json", f"[\n{GOOD}\n{GOOD}]", [3]),
+        ("a.jsonl", f"{GOOD}\né".encode("cp1252"), [2]),
+        ("a.csv", 'prompt,answer\nq,"a', [2]),
+        ("a.csv", "Title\nprompt,answer,answer\nq,a,b", [2]),
+    ],
+)
+def test_an_error_about_rows_carries_their_file_and_lines(tmp_path, name, content, lines):
+    with pytest.raises(WorkbenchError) as caught:
+        read(tmp_path, name, content)
+    assert [finding.place for finding in caught.value.findings] == [Place(file=name, line=x) for x in lines]
+
+
 def test_numbers_keep_their_spelling(tmp_path):
     lines = [
         f'{{"prompt": "q", "answer": {value}}}'
         for value in ("1.50", "1E3", "0", "true", "12345678901234567890")
     ]
-    assert [row[1] for row in said(tmp_path, "a.jsonl", "\n".join(lines))] == [
+    assert [row[1] for row in turn_contents(tmp_path, "a.jsonl", "\n".join(lines))] == [
         "1.50",
         "1E3",
         "0",
@@ -61,7 +87,10 @@ def test_numbers_keep_their_spelling(tmp_path):
 
 
 def test_rows_that_are_bare_lists_of_turns(tmp_path):
-    assert said(tmp_path, "a.jsonl", (json.dumps([user("q"), assistant("a")]) + "\n") * 2) == [["q", "a"]] * 2
+    assert (
+        turn_contents(tmp_path, "a.jsonl", (json.dumps([user("q"), assistant("a")]) + "\n") * 2)
+        == [["q", "a"]] * 2
+    )
 
 
 BAD = {
@@ -113,7 +142,9 @@ def test_limits_on_a_row(tmp_path, form):
     def row(extra):
         return form.format('{"prompt": "q", "completion": "a", "x": ' + extra + "}")
 
-    assert said(tmp_path, "a.json", row("[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1))) == [["q", "a"]]
+    assert turn_contents(tmp_path, "a.json", row("[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1))) == [
+        ["q", "a"]
+    ]
     for depth in (MAX_NESTING, 100_000):
         assert "limit of 64 levels" in refusal(read, tmp_path, "a.json", row("[" * depth + "]" * depth))
     error = refusal(read, tmp_path, "a.json", row('"' + "x" * MAX_ROW_CHARACTERS + '"'))
@@ -125,7 +156,7 @@ def test_other_encodings_are_named_and_can_be_read(tmp_path):
     for encoding, line in (("cp1252", 2), ("utf-16", 1), ("utf-16-le", 2)):
         error = refusal(read, tmp_path, "a.jsonl", text.encode(encoding))
         assert f"a.jsonl:{line}: not UTF-8" in error and "data.encoding" in error
-        assert said(tmp_path, "a.jsonl", encoding=encoding)[1] == ["café", "a"]
+        assert turn_contents(tmp_path, "a.jsonl", encoding=encoding)[1] == ["café", "a"]
     assert "a.jsonl:1: not UTF-8" in refusal(read, tmp_path, "a.jsonl", GOOD.encode("utf-16-le"))
 
 

@@ -13,11 +13,11 @@ from tests.data.model_folders import (
 from tests.data.projects import (
     assistant,
     examined,
+    findings_of,
     prepared,
     project_of,
     refusal,
     system,
-    told,
     trained,
     user,
 )
@@ -103,7 +103,7 @@ def test_the_generation_prompt_is_exactly_what_precedes_the_loss(tmp_path, style
     assert prepared(tmp_path, objective="grpo", **settings).train[0].input_ids.tolist() == prompt
 
 
-def test_an_answer_is_found_whatever_it_starts_with(tmp_path):
+def test_a_completion_is_found_whatever_it_starts_with(tmp_path):
     model = write_model(
         tmp_path / "m",
         unmarked_template("chatml").replace("assistant\\n", "assistant>").replace('+ "\\n"', '+ ">"'),
@@ -119,7 +119,7 @@ def test_an_answer_is_found_whatever_it_starts_with(tmp_path):
             # The decoder drops a leading space, so a token is put in front.
             learnt = [tokenizer.bos_token_id, *example.labels[example.labels != -100]]
             assert tokenizer.decode(learnt) == f"<s>{answer}<|im_end|>"
-    assert "4 of 4 rows were found to spell out a special token" in told(dataset)
+    assert "4 of 4 rows were found to spell out a special token" in findings_of(dataset)
 
 
 @pytest.mark.parametrize("style", ["chatml", "llama3", "mistral", "gemma"])
@@ -130,8 +130,8 @@ def test_a_template_needs_no_generation_markers(tmp_path, styles, style):
 
 
 def test_a_user_turn_with_no_text_is_warned_of(tmp_path):
-    rows = [{"messages": [user(said), assistant("a")]} for said in ("q", " ")]
-    assert "1 of 2 rows was found to have a user's turn with no text (line 2)" in told(
+    rows = [{"messages": [user(text), assistant("a")]} for text in ("q", " ")]
+    assert "1 of 2 rows was found to have a user's turn with no text (line 2)" in findings_of(
         prepared(tmp_path, rows)
     )
 
@@ -142,7 +142,7 @@ def test_rows_that_truncation_leaves_nothing_of(tmp_path):
     assert "8 of 8" in error and "data.block_size" in error
     assert len(examined(tmp_path, block_size=64).train) == 0
     dataset = prepared(tmp_path, [long] * 3 + [short] * 5, block_size=64)
-    assert "3 of 8 rows were dropped" in told(dataset)
+    assert "3 of 8 rows were dropped" in findings_of(dataset)
     assert [(example.row, (example.labels != -100).sum()) for example in dataset.train] == [
         (n, 2) for n in range(4, 9)
     ]
@@ -153,7 +153,9 @@ def test_an_unlimited_tokenizer_is_bound_by_the_positions(tmp_path):
     assert reference_tokenizer(model).model_max_length > 1e29
     dataset = prepared(tmp_path, [{"prompt": "q", "completion": "z" * 300}], model=model)
     assert dataset.manifest["block_size"] == len(dataset.train[0].input_ids) == 128
-    assert "block size 128, the model's number of positions" in told(dataset) and "00000" not in told(dataset)
+    assert "block size 128, the model's number of positions" in findings_of(
+        dataset
+    ) and "00000" not in findings_of(dataset)
 
 
 def test_nothing_is_padded_and_the_stop_is_the_tokenizers_own(tmp_path):

@@ -24,7 +24,7 @@ def test_every_example_comes_once_before_any_comes_twice(size, length, seed):
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=4), st.integers(1, 90), SEEDS)
-def test_the_mapping_changes_the_order_and_not_what_is_drawn(sizes, length, seed):
+def test_global_sample_mapping_changes_the_order_and_not_the_examples(sizes, length, seed):
     assert sorted(drawn(sizes, sizes, length, seed, True)) == sorted(drawn(sizes, sizes, length, seed))
 
 

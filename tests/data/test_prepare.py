@@ -1,13 +1,30 @@
 import json
+import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.data.model_folders import write_model, write_style
-from tests.data.projects import assistant, examined, numbered, prepared, refusal, told, user, write_rows
+from tests.data.projects import (
+    assistant,
+    examined,
+    findings_of,
+    numbered,
+    prepared,
+    project_of,
+    refusal,
+    user,
+    write_rows,
+)
+from workbench.config.schema import Settings
 from workbench.data import stats
 from workbench.data.dataset import open_dataset
+from workbench.data.prepare import check_order, prepare
+from workbench.data.report import WARNINGS
+from workbench.models.locate import locate_model
+from workbench.objectives import OBJECTIVES
 
 PAIR = {"prompt": "q", "chosen": "yes", "rejected": "no"}
 END = 256
@@ -41,7 +58,7 @@ def test_the_held_out_rows_follow_the_seed_alone(tmp_path):
 def test_few_rows(tmp_path):
     assert len(prepared(tmp_path, numbered(2), eval_fraction=0.01).eval["rows.jsonl"]) == 1
     dataset = prepared(tmp_path, numbered(1), eval_fraction=0.5)
-    assert dataset.eval == {} and "no evaluation" in told(dataset)
+    assert dataset.eval == {} and "no evaluation" in findings_of(dataset)
 
 
 def test_sources_mix_by_weight_and_are_evaluated_apart(tmp_path):
@@ -78,7 +95,7 @@ def test_long_examples_are_truncated_or_dropped_and_counted(tmp_path):
     dataset = prepared(tmp_path, rows, block_size=10)
     assert [example.cut for example in dataset.train] == [0, 1, 15]
     assert [example.labels[-1] for example in dataset.train] == [END, *b"xx"]
-    assert "2 of 3 rows were truncated" in told(dataset)
+    assert "2 of 3 rows were truncated" in findings_of(dataset)
     counts = {"rows": 3, "examples": 3, "tokens": 30, "supervised_tokens": 18, "truncated": 2, "dropped": 0}
     assert stats.totals(dataset) == counts | {"skipped": 0}
     dataset = prepared(tmp_path, block_size=10, too_long="drop")
@@ -91,7 +108,9 @@ def test_pairs_and_prompts_are_stored_whole(tmp_path):
     pair = dataset.train[0]
     assert pair.labels.tolist() == [-100] * 4 + [*b"yes", END]
     assert pair.rejected.labels.tolist() == [-100] * 4 + [*b"no", END]
-    assert "leaves nothing to learn (line 1)" in told(dataset) and "same chosen and rejected" in told(dataset)
+    assert "leaves nothing to learn (line 1)" in findings_of(
+        dataset
+    ) and "same chosen and rejected" in findings_of(dataset)
     rows = [{"prompt": "q" * 9}, {"prompt": "q", "reference": "é"}, {"prompt": "q"}]
     dataset = prepared(tmp_path, rows, objective="grpo", block_size=10)
     assert [example.reference for example in dataset.train] == ["é", None]
@@ -108,18 +127,61 @@ def test_pairs_and_prompts_are_stored_whole(tmp_path):
 def test_data_that_does_not_fit_the_objective_is_shown_but_not_trained(tmp_path, objective, row, fix):
     assert fix in refusal(prepared, tmp_path, [row], objective=objective)
     dataset = examined(tmp_path, objective=objective)
-    assert len(dataset.examples) == 1 and "would refuse" in told(dataset)
+    assert len(dataset.examples) == 1 and "would refuse" in findings_of(dataset)
+
+
+@pytest.mark.parametrize(
+    ("like", "kind"),
+    [("pretrain", "text"), ("sft", "conversations"), ("dpo", "pairs"), ("grpo", "prompts")],
+)
+def test_a_new_objective_reads_data_as_others_of_its_kind_do(tmp_path, monkeypatch, like, kind):
+    # A stage can read this row as any of the four kinds.
+    project = replace(project_of(tmp_path, [PAIR | {"text": "abc"}], objective=like), stage="a")
+    model = locate_model(project)
+    expected = prepare(project, model).manifest["fingerprint"]
+    shutil.rmtree(tmp_path / ".wb/tokens")
+    monkeypatch.setitem(OBJECTIVES, "seventh", replace(OBJECTIVES[like], name="seventh"))
+    settings = Settings.model_construct(**dict(project.settings) | {"objective": "seventh"})
+    dataset = prepare(replace(project, settings=settings), model)
+    assert (dataset.stores[0].kind, dataset.manifest["fingerprint"]) == (kind, expected)
+
+
+def test_the_advice_on_a_misfit_names_every_objective_that_suits(tmp_path, monkeypatch):
+    assert "Set objective: dpo or reward; or" in refusal(prepared, tmp_path, [PAIR])
+    monkeypatch.setitem(OBJECTIVES, "kto", replace(OBJECTIVES["dpo"], name="kto"))
+    assert "Set objective: dpo or kto or reward; or" in refusal(prepared, tmp_path)
+
+
+def test_the_advice_on_an_empty_source_does_not_depend_on_wording(tmp_path, monkeypatch):
+    monkeypatch.setitem(WARNINGS, "nothing_left", "lost")
+    assert "Raise data.block_size" in refusal(prepared, tmp_path, numbered(2), block_size=2)
+    unlearnt = {"messages": [user("q"), assistant("a") | {"weight": 0}]}
+    bad = {"messages": [{"role": "block size", "content": "x"}]}
+    error = refusal(prepared, tmp_path, [unlearnt, bad], skip_bad_rows=True)
+    assert "'block size'" in error and error.endswith("Is it the right file?")
+
+
+def test_a_store_whose_findings_have_no_code_opens(tmp_path):
+    dataset = examined(tmp_path, numbered(2), block_size=2)
+    (store,) = dataset.stores
+    older = [{key: x[key] for key in ("level", "where", "message", "fix")} for x in store.facts["findings"]]
+    (store.folder / "facts.json").write_text(json.dumps(store.facts | {"findings": older}))
+    reopened = open_dataset(dataset.manifest, tmp_path / ".wb")
+    assert reopened.stores[0].findings == [replace(finding, code="") for finding in store.findings]
+    assert "no example is left: 2 of 2 rows" in refusal(check_order, project_of(tmp_path), reopened)
 
 
 def test_plain_text_under_sft_is_said_to_be_trained_whole(tmp_path):
-    assert "warning: rows.jsonl: plain text has no answers" in told(prepared(tmp_path, [{"text": "abc"}]))
+    assert "warning: rows.jsonl: plain text has no answers" in findings_of(
+        prepared(tmp_path, [{"text": "abc"}])
+    )
 
 
 def test_duplicates_and_overlap(tmp_path):
     write_rows(tmp_path / "eval.jsonl", numbered(2) + numbered(3, "other"))
     dataset = prepared(tmp_path, numbered(6) + numbered(3), eval="eval.jsonl", eval_fraction=0.5)
     assert (len(dataset.train), stats.duplicates(dataset), stats.overlap(dataset)) == (9, 3, 2)
-    assert "also trained on" in told(dataset)
+    assert "also trained on" in findings_of(dataset)
     assert stats.overlap(prepared(tmp_path, numbered(1) * 10, eval_fraction=0.3)) == 3
     write_rows(tmp_path / "eval.jsonl", [{"text": "second"}])
     assert stats.overlap(prepared(tmp_path, [{"text": "first"}, {"text": "second"}], eval="eval.jsonl")) == 1

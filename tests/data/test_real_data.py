@@ -39,7 +39,7 @@ def test_every_file_loads_whole(tmp_path, name, model):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_ids_are_the_templates_and_the_loss_is_on_the_answers(tmp_path, model):
+def test_ids_are_the_templates_and_the_loss_mask_covers_the_completions(tmp_path, model):
     path = shared_data("messages.jsonl")
     tokenizer = load_tokenizer(project_of(tmp_path), model)
     dataset = prepared(tmp_path, train=str(path), model=model, block_size=8192)

@@ -66,7 +66,7 @@ def test_conversations(tmp_path, row, messages):
 )
 def test_pairs(tmp_path, row):
     sides = shaped(tmp_path, row).sides
-    assert [(side.messages, side.answers) for side in sides] == [
+    assert [(side.messages, side.trained_turns) for side in sides] == [
         (CHAT, [1]),
         ([user("q"), assistant("b")], [1]),
     ]
@@ -74,8 +74,10 @@ def test_pairs(tmp_path, row):
 
 def test_a_pair_learns_only_where_its_sides_differ(tmp_path):
     row = {"chosen": CHAT * 2, "rejected": [*CHAT, user("q"), assistant("b")]}
-    assert [side.answers for side in shaped(tmp_path, row).sides] == [[3], [3]]
-    assert [side.answers for side in shaped(tmp_path, row, columns={"messages": "chosen"}).sides] == [[1, 3]]
+    assert [side.trained_turns for side in shaped(tmp_path, row).sides] == [[3], [3]]
+    assert [side.trained_turns for side in shaped(tmp_path, row, columns={"messages": "chosen"}).sides] == [
+        [1, 3]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_the_chosen_side_can_be_fine_tuned_on(tmp_path, row):
 )
 def test_prompts(tmp_path, row, settings, reference):
     chat = shaped(tmp_path, row, **settings)
-    assert (chat.sides[0].messages, chat.sides[0].answers, chat.reference) == (CHAT[:1], [], reference)
+    assert (chat.sides[0].messages, chat.sides[0].trained_turns, chat.reference) == (CHAT[:1], [], reference)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,7 @@ def test_older_forms_of_tool_calls(tmp_path, row):
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"loss": False}])
 def test_a_turn_that_is_switched_off_is_not_learnt(tmp_path, flag):
     row = {"messages": [CHAT[0], CHAT[1] | flag, *CHAT]}
-    assert shaped(tmp_path, row).sides[0].answers == [3]
+    assert shaped(tmp_path, row).sides[0].trained_turns == [3]
 
 
 def test_an_optional_column_counts_though_the_first_rows_lack_it(tmp_path):
@@ -188,3 +190,9 @@ def test_columns_choose_and_switch_off(tmp_path):
 )
 def test_what_cannot_be_read_is_explained(tmp_path, row, columns, message):
     assert message in refusal(shaped, tmp_path, row, columns=columns)
+
+
+@pytest.mark.parametrize("row", [{"src": "q", "tgt": "a"}, {"src": "q", "tgt": "a", "system": "s"}])
+def test_a_reference_with_no_prompt_is_a_bad_row(tmp_path, row):
+    error = refusal(shaped, tmp_path, row, objective="grpo", columns={"response": "tgt"})
+    assert "a.jsonl:1: has no prompt" in error and "data.columns.prompt" in error

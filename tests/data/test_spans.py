@@ -15,7 +15,7 @@ from tests.data.model_folders import (
     unmarked_template,
     write_model,
 )
-from tests.data.projects import assistant, prepared, refusal, system, told, trained, user
+from tests.data.projects import assistant, findings_of, prepared, refusal, system, trained, user
 
 PIECES = [
     "hi",
@@ -59,7 +59,7 @@ def assert_as_reference(example, tokenizer, style, messages, tools=None):
     )
     tokenizer.backend_tokenizer.post_processor = kept
     pairs = zip(marked["input_ids"], marked["assistant_masks"], strict=True)
-    assert example.labels.tolist() == [token if is_answer else -100 for token, is_answer in pairs]
+    assert example.labels.tolist() == [token if is_trained else -100 for token, is_trained in pairs]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -110,7 +110,7 @@ def test_reasoning_that_a_template_strips_from_earlier_turns(tmp_path, styles):
     ]
     dataset = prepared(tmp_path, [{"messages": chat}], model=model)
     assert trained(dataset.train[0], tokenizer) == ["b<|im_end|>", "<think>\ntwo\n</think>\n\nd<|im_end|>"]
-    assert "reasoning" not in told(dataset)
+    assert "reasoning" not in findings_of(dataset)
 
 
 @pytest.mark.parametrize("answer", [assistant("b") | {"thinking": "why"}, assistant("<think>why</think>b")])
@@ -119,7 +119,7 @@ def test_reasoning_lost_from_the_last_turn_is_reported(tmp_path, answer):
     dataset = prepared(
         tmp_path, [{"messages": [user("a"), answer]}], model=write_model(tmp_path / "m", template)
     )
-    assert "reasoning that the chat template leaves out" in told(dataset)
+    assert "reasoning that the chat template leaves out" in findings_of(dataset)
 
 
 def each(turn, ending=""):
@@ -216,15 +216,15 @@ def test_a_long_conversation_and_one_that_the_assistant_opens(tmp_path, styles):
         assert_as_reference(example, tokenizer, "chatml", chat)
 
 
-def test_an_answer_that_merges_with_its_header_is_learnt_and_reported(tmp_path, styles):
+def test_a_completion_that_merges_with_its_header_is_learnt_and_reported(tmp_path, styles):
     model, tokenizer = styles["chatml"]
     rows = [{"prompt": "q", "completion": answer} for answer in ("hi", "\nhi")]
     dataset = prepared(tmp_path, rows, model=model)
     assert trained(dataset.train[1], tokenizer) == ["\n\nhi<|im_end|>"]
-    assert "1 of 2 rows was found to have an answer whose first token" in told(dataset)
+    assert "1 of 2 rows was found to have an answer whose first token" in findings_of(dataset)
 
 
-def test_a_call_that_ends_as_earlier_answers_do(tmp_path):
+def test_a_call_that_ends_as_earlier_completions_do(tmp_path):
     calls = "(m.tool_calls | tojson if m.tool_calls else '')"
     ending = "('</s>' if loop.last and not m.tool_calls else '<|im_end|>')"
     model = write_model(tmp_path / "m", each(f"'<s>' + m.role + ':' + m.content + {calls} + {ending}"))

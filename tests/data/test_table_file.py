@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.projects import read, refusal, said
+from tests.data.projects import read, refusal, turn_contents
 from workbench.data.rows import MAX_ROW_CHARACTERS
 
 ROWS = [["007", "1.50"], [" two\nlines, ", 'say "hi"; NA'], ["NULL", "=1+1"]]
@@ -30,8 +30,8 @@ def table(rows, **dialect):
 )
 def test_files_as_spreadsheets_save_them(tmp_path, delimiter, top):
     content = table([*top, *ROWS, [], ["", ""]], delimiter=delimiter)
-    assert said(tmp_path, "a.csv", content.encode("utf-8-sig")) == ROWS
-    assert said(tmp_path, "a.tsv", content.encode("utf-16"), encoding="utf-16") == ROWS
+    assert turn_contents(tmp_path, "a.csv", content.encode("utf-8-sig")) == ROWS
+    assert turn_contents(tmp_path, "a.tsv", content.encode("utf-16"), encoding="utf-16") == ROWS
 
 
 @given(
@@ -41,7 +41,7 @@ def test_files_as_spreadsheets_save_them(tmp_path, delimiter, top):
 )
 def test_cells_arrive_as_written(tmp_path_factory, rows, delimiter, quote_all):
     content = table([["prompt", "response"], *rows], delimiter=delimiter, quoting=int(quote_all))
-    assert said(tmp_path_factory.mktemp("p"), "a.csv", content) == rows
+    assert turn_contents(tmp_path_factory.mktemp("p"), "a.csv", content) == rows
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,9 @@ def test_cells_arrive_as_written(tmp_path_factory, rows, delimiter, quote_all):
 )
 def test_a_tsv_that_was_never_quoted_keeps_its_quotes(tmp_path, rows):
     assert (
-        said(tmp_path, "a.tsv", "".join("\t".join(row) + "\n" for row in [["prompt", "answer"], *rows]))
+        turn_contents(
+            tmp_path, "a.tsv", "".join("\t".join(row) + "\n" for row in [["prompt", "answer"], *rows])
+        )
         == rows
     )
 
@@ -75,7 +77,7 @@ def test_a_space_after_each_separator_is_kept_and_warned_of(tmp_path):
 def test_a_file_without_a_header(tmp_path):
     content = "What is one and one?\t2\nAnd two?\t4\n"
     assert "columns: {prompt: 1, response: 2}" in refusal(read, tmp_path, "a.tsv", content)
-    assert said(tmp_path, "a.tsv", columns={"prompt": 1, "response": 2}) == [
+    assert turn_contents(tmp_path, "a.tsv", columns={"prompt": 1, "response": 2}) == [
         ["What is one and one?", "2"],
         ["And two?", "4"],
     ]
@@ -110,16 +112,22 @@ def test_two_columns_of_one_name(tmp_path):
 
 
 def test_long_cells_up_to_the_limit(tmp_path):
-    assert said(tmp_path, "a.csv", table([["question", "answer"], ["q", "x" * 500_000]])) == [
+    assert turn_contents(tmp_path, "a.csv", table([["question", "answer"], ["q", "x" * 500_000]])) == [
         ["q", "x" * 500_000]
     ]
     error = refusal(read, tmp_path, "a.csv", "question,answer\nq," + "x" * MAX_ROW_CHARACTERS)
     assert "a.csv:2: longer than the limit" in error
 
 
+def test_a_quoted_cell_of_many_lines_has_the_same_limit(tmp_path):
+    cell = ("x" * 1023 + "\n") * (MAX_ROW_CHARACTERS // 1024 + 1)
+    error = refusal(read, tmp_path, "a.csv", f'question,answer\na,b\nq,"{cell}"\n')
+    assert "a.csv:3: longer than the limit" in error
+
+
 def test_unknown_columns_are_listed_from_below_a_title(tmp_path):
     assert "columns are src, tgt" in refusal(read, tmp_path, "a.csv", "Export\n\nsrc;tgt\na, b;c\nd;e\n")
-    assert said(tmp_path, "a.csv", columns={"prompt": "src", "response": "tgt"}) == [
+    assert turn_contents(tmp_path, "a.csv", columns={"prompt": "src", "response": "tgt"}) == [
         ["a, b", "c"],
         ["d", "e"],
     ]

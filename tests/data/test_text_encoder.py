@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.data.projects import prepared, refusal, told
+from tests.data.projects import findings_of, prepared, refusal
 from workbench.data import stats, text_file
 
 END = 256
@@ -20,12 +20,12 @@ def test_documents_are_joined_with_eos_and_the_short_last_block_is_kept(tmp_path
     assert [example.input_ids.tolist() for example in dataset.train] == blocks
     assert [example.labels.tolist() for example in dataset.train] == [[-100, *block[1:]] for block in blocks]
     assert [example.line for example in dataset.train] == [1, 3, 3, 4]
-    assert "1 of 4 rows was dropped" in told(dataset) and stats.duplicates(dataset) == 1
+    assert "1 of 4 rows was dropped" in findings_of(dataset) and stats.duplicates(dataset) == 1
 
 
 def test_a_last_block_of_eos_alone_is_no_example(tmp_path):
     dataset = prepared(tmp_path, [{"text": "abcd"}], objective="pretrain", block_size=4)
-    assert len(dataset.train) == 1 and "EOS alone" in told(dataset)
+    assert len(dataset.train) == 1 and "EOS alone" in findings_of(dataset)
 
 
 def test_a_text_file_is_one_document_whose_blocks_know_their_line(tmp_path):

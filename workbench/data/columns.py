@@ -1,15 +1,20 @@
-"""Which of a row's keys plays which role, and so what kind of data it is."""
+"""Works out which of a row's keys plays which role, and from that what kind of data the row is.
 
+A role is a key of `data.columns`, such as `prompt` or `chosen`. The user may name the column for a role, or
+switch the role off with null. The other roles are detected by their usual names. Where that fails,
+`suggest_columns` writes the setting for the user to add.
+"""
+
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from workbench.data.rows import BadRow
+from workbench.objectives import DataKind
 
-Kind = Literal["text", "conversations", "pairs", "prompts"]
-
-NAMES = {
+USUAL_NAMES = {
     "messages": ["messages", "conversations", "conversation"],
     "prompt": ["instruction", "prompt", "question", "query", "problem"],
     "input": ["input", "context"],
@@ -22,19 +27,32 @@ NAMES = {
     "tools": ["tools", "functions"],
     "text": ["text"],
 }
-KNOWN = {name for names in NAMES.values() for name in names}
+"""For each role, the column names that it is detected by."""
+_KNOWN_NAMES = {name for names in USUAL_NAMES.values() for name in names}
+# If the user names a column for one of these roles, every row must have it. The other roles are optional.
+_REQUIRED_ROLES = ("text", "prompt", "response", "messages", "chosen", "rejected")
+_PAIR_ROLES = {"chosen", "rejected"}
+# A longer key is shortened in messages. In a table's first row it is more likely data than a name.
+_LONGEST_NAME = 40
+
+KeyPath = tuple[str, ...]
+"""A row's key, followed by any keys and list indices below it."""
+
+
+class AmbiguousColumns(BadRow):
+    """Two of a row's keys fit the same role."""
 
 
 @dataclass(frozen=True)
 class ColumnMapping:
-    kind: Kind
-    paths: dict[str, tuple[str, ...]]
-    """For each role its key, then any keys and list indices below that."""
+    """How to read the rows that have one set of keys."""
 
-    def __str__(self) -> str:
-        return ", ".join(f"{role}: {'.'.join(path)}" for role, path in self.paths.items())
+    kind: DataKind
+    paths: dict[str, KeyPath]
+    """Where each role's value is in a row."""
 
     def values(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Pick each role's value out of a row."""
         values = {}
         for role, path in self.paths.items():
             value: Any = fields
@@ -49,77 +67,165 @@ class ColumnMapping:
         return values
 
 
-def normal(name: object) -> str:
+def normalized(name: object) -> str:
+    """Return the form in which column names are compared: ` Ground-Truth` becomes `ground_truth`."""
     return re.sub(r"[\s-]+", "_", str(name).strip().strip("\ufeff").casefold())
 
 
-def count_known(names: Iterable[str], columns: dict[Any, Any]) -> int:
-    known = KNOWN | {normal(name) for name in columns.values() if isinstance(name, str)}
-    return len(known.intersection(normal(name) for name in names if len(name) < 200))
+def count_known_names(names: Iterable[str], columns: dict[Any, Any]) -> int:
+    """Count the different `names` that are usual for some role, or that `data.columns` gives."""
+    known = _KNOWN_NAMES | {normalized(name) for name in columns.values() if isinstance(name, str)}
+    # The names may be cells of data, of any length.
+    return len(known.intersection(normalized(name) for name in names if len(name) < 200))
 
 
-def locate(name: object, keys: Sequence[str]) -> tuple[str, ...] | None:
-    """The path that a name in `data.columns` stands for: a key, or keys joined with dots."""
-    for head, *rest in ([str(name)], str(name).split(".")):
-        matches = [head] if head in keys else [key for key in keys if normal(key) == normal(head)]
-        if matches:
-            return matches[0], *rest
+def find_column(name: object, keys: Sequence[str]) -> KeyPath | None:
+    """Find what a value of `data.columns` refers to: a key, or else a dotted path such as `answers.0`."""
+    for first, *below in ([str(name)], str(name).split(".")):
+        if first in keys:
+            return first, *below
+        for key in keys:
+            if normalized(key) == normalized(first):
+                return key, *below
     return None
 
 
-def recognise(keys: Sequence[str], columns: dict[Any, Any], objective: str) -> ColumnMapping:
-    given = {
-        role: path for role, name in columns.items() if name is not None and (path := locate(name, keys))
-    }
-    free = [key for key in keys if (key,) not in given.values()]
-    found: dict[str, list[tuple[str, ...]]] = {role: [path] for role, path in given.items()}
-    for role in NAMES.keys() - columns.keys():
-        if matches := [key for key in free if normal(key) in NAMES[role]]:
-            found[role] = [(key,) for key in matches]
-    if "prompt" not in found and "prompt" not in columns and "input" in found:
-        found["prompt"] = found.pop("input")
-    for role in ("text", "prompt", "response", "messages", "chosen", "rejected"):
-        if columns.get(role) is not None and role not in given:
+def recognise(keys: Sequence[str], columns: dict[Any, Any], preferred: DataKind) -> ColumnMapping:
+    """Decide how to read a row that has these keys, or raise `BadRow`.
+
+    `columns` is the source's `data.columns`. `preferred` is the kind of data that the objective is meant
+    for, and settles rows that can be read in several ways: a question with an answer is a conversation to
+    imitate, or a prompt with a reference.
+    """
+    named: dict[str, KeyPath] = {}
+    for role, name in columns.items():
+        if name is not None and (path := find_column(name, keys)):
+            named[role] = path
+    for role in _REQUIRED_ROLES:
+        if columns.get(role) is not None and role not in named:
             raise BadRow(f"has no {str(columns[role])!r}")
-    kind, roles = _choose(set(found), set(given), objective, columns.get("rejected", "") is None)
-    if kind is None:
-        raise BadRow(f"its keys ({listed(keys)}) are not those of a known shape")
-    if kind == "prompts" and "reference" not in found and "response" in found:
-        found["reference"] = found["response"]
+
+    candidates = {role: [path] for role, path in named.items()}
+    unclaimed = [key for key in keys if (key,) not in named.values()]
+    for role in USUAL_NAMES.keys() - columns.keys():
+        if matches := [(key,) for key in unclaimed if normalized(key) in USUAL_NAMES[role]]:
+            candidates[role] = list(matches)
+    # Beside an instruction, `input` adds to it. Alone, it is the prompt.
+    if "prompt" not in candidates and "prompt" not in columns and "input" in candidates:
+        candidates["prompt"] = candidates.pop("input")
+
+    rejected_is_off = "rejected" in columns and columns["rejected"] is None
+    choice = _choose_kind(set(candidates), set(named), preferred, rejected_is_off)
+    if choice is None:
+        raise BadRow(f"its keys ({list_names(keys)}) are not those of a known shape")
+    kind, roles = choice
+    if kind == "prompts" and "reference" not in candidates and "response" in candidates:
+        candidates["reference"] = candidates["response"]
+
+    paths = {}
     for role in roles:
-        if len(found.get(role, [])) > 1:
-            raise BadRow(f"the {role} could be {' or '.join(repr(path[0]) for path in found[role])}")
-    return ColumnMapping(kind, {role: found[role][0] for role in roles if role in found})
+        if role not in candidates:
+            continue
+        if len(candidates[role]) > 1:
+            alternatives = " or ".join(repr(path[0]) for path in candidates[role])
+            raise AmbiguousColumns(f"the {role} could be {alternatives}")
+        paths[role] = candidates[role][0]
+    return ColumnMapping(kind, paths)
 
 
-def _choose(
-    found: set[str], given: set[str], objective: str, no_rejected: bool
-) -> tuple[Kind | None, list[str]]:
-    """What the user named outranks what was detected."""
-    pair = {"chosen", "rejected"}
-    chat_given = given & {"prompt", "response", "messages", *pair}
-    if "text" in given or ("text" in found and objective == "pretrain" and not chat_given):
+def _choose_kind(
+    present: set[str], named: set[str], preferred: DataKind, rejected_is_off: bool
+) -> tuple[DataKind, list[str]] | None:
+    """Return a row's kind and the roles to read from it, or None if it has no known shape.
+
+    `present` are the roles that the row has, and `named` those of them that the user named. What the user
+    named outranks what was detected.
+    """
+    chat_is_named = bool(named & {"prompt", "response", "messages", *_PAIR_ROLES})
+    if "text" in named or ("text" in present and preferred == "text" and not chat_is_named):
         return "text", ["text"]
-    asks_for_one_side = given & {"response", "reference"} or ("messages" in given and objective == "sft")
-    is_pair = given & pair or (found & pair and not asks_for_one_side)
-    # Beside a prompt and a reply, `messages` is only a copy of them.
-    by_prompt = "prompt" in found and "messages" not in given and (is_pair or given & {"prompt", "response"})
-    opening = ["messages"] if "messages" in found and not by_prompt else ["history", "prompt", "input"]
-    context = ["system", *opening, "tools"]
-    if is_pair and "chosen" in found and objective in ("ppo", "grpo"):
-        return "prompts", [*context, "chosen", "reference"]
-    if is_pair and "chosen" in found and no_rejected:
-        return "conversations", [*context, "chosen"]
+
+    one_side_is_named = bool(named & {"response", "reference"})
+    if "messages" in named and preferred == "conversations":
+        one_side_is_named = True
+    is_pair = bool(named & _PAIR_ROLES) or (bool(present & _PAIR_ROLES) and not one_side_is_named)
+
+    # Some data sets have a `messages` column that only repeats their prompt and reply.
+    prompt_comes_first = is_pair or bool(named & {"prompt", "response"})
+    ignores_messages = "prompt" in present and "messages" not in named and prompt_comes_first
+    uses_messages = "messages" in present and not ignores_messages
+    if uses_messages:
+        context = ["system", "messages", "tools"]
+    else:
+        context = ["system", "history", "prompt", "input", "tools"]
+
     if is_pair:
-        return "pairs" if pair <= found else None, [*context, "chosen", "rejected"]
-    if not found & {"messages", "prompt"} and "response" not in given:
-        return "text" if "text" in found and not chat_given else None, ["text"]
-    has_answer = "response" in found or (opening == ["messages"] and "reference" not in found)
-    if has_answer and "reference" not in given and objective not in ("ppo", "grpo"):
+        if "chosen" not in present:
+            return None
+        if preferred == "prompts":
+            return "prompts", [*context, "chosen", "reference"]
+        if rejected_is_off:
+            return "conversations", [*context, "chosen"]
+        if "rejected" not in present:
+            return None
+        return "pairs", [*context, "chosen", "rejected"]
+
+    if not present & {"messages", "prompt"} and "response" not in named:
+        if "text" in present and not chat_is_named:
+            return "text", ["text"]
+        return None
+
+    has_completion = "response" in present or (uses_messages and "reference" not in present)
+    if has_completion and "reference" not in named and preferred != "prompts":
         return "conversations", [*context, "response"]
     return "prompts", [*context, "reference"]
 
 
-def listed(keys: Iterable[str], most: int = 20) -> str:
-    names = [key if len(key) <= 40 else key[:37] + "..." for key in keys]
-    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+def list_names(names: Iterable[str], limit: int = 20) -> str:
+    """Join names for a message, shortening long ones and leaving out those past `limit`."""
+    shown = [name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..." for name in names]
+    if len(shown) > limit:
+        shown = [*shown[:limit], "..."]
+    return ", ".join(shown)
+
+
+def suggest_columns(fields: dict[str, Any], is_table: bool) -> str:
+    """Write the fix for a row whose columns were not understood, with the row's own keys filled in."""
+    name_them = "Name them under `data:` in wb.yaml, as in"
+    for key, value in fields.items():
+        is_list_of_objects = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+        if not is_list_of_objects:
+            continue
+        if {"role", "from"} & {normalized(inner_key) for inner_key in value[0]}:
+            return f"{name_them} `columns: {{messages: {_as_yaml(key)}}}`."
+        if len(value) > 1 and len(fields) < 4:  # a wrapper, such as {"version": 1, "data": [...]}
+            return f"If the rows are nested under {_as_yaml(key)}, save that list alone as the file."
+
+    numbered = "`columns: {prompt: 1, response: 2}`" if len(fields) > 1 else "`columns: {text: 1}`"
+    if is_table and any(len(key) > _LONGEST_NAME for key in fields):
+        return f"If the file has no header, number its columns under `data:` in wb.yaml: {numbered}."
+
+    prompt, response = _guess_prompt_and_response(list(fields))
+    fix = f"{name_them} `columns: {{prompt: {prompt}, response: {response}}}`"
+    fix += f", or `columns: {{text: {prompt}}}` for plain text."
+    if is_table:
+        fix += f" If the file has no header, number them: {numbered}."
+    return fix
+
+
+def _guess_prompt_and_response(keys: list[str]) -> list[str]:
+    """For each of the two, take a key with a usual name, or else the next unknown key that is no id."""
+    unknown = [key for key in keys if normalized(key) not in _KNOWN_NAMES]
+    spare = (key for key in unknown if not re.search(r"(^|_)id$", normalized(key)))
+    guesses = []
+    for role in ("prompt", "response"):
+        usual = [key for key in keys if normalized(key) in USUAL_NAMES[role]]
+        guesses.append(_as_yaml(usual[0] if usual else next(spare, "NAME")))
+    return guesses
+
+
+def _as_yaml(name: str) -> str:
+    """Quote a name unless YAML would read it as that same string."""
+    if re.fullmatch(r"[^\W\d]\w*", name) and name.lower() not in ("null", "true", "false"):
+        return name
+    return json.dumps(name[:_LONGEST_NAME], ensure_ascii=False)

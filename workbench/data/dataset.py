@@ -1,7 +1,8 @@
-"""Prepared data as training sees it: examples, the held-out ones, and each step's batch."""
+"""Prepared data as training sees it: the training examples, the held-out ones, and each step's batch."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -9,19 +10,31 @@ from typing import Any, overload
 
 import numpy as np
 
+from workbench.config.project import Project
 from workbench.data.order import Order, hold_out, in_slice
 from workbench.data.store import IGNORED, Example, Store
+from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 
-__all__ = ["IGNORED", "Dataset", "Example", "Examples", "open_dataset"]
+__all__ = [
+    "IGNORED",
+    "Dataset",
+    "Example",
+    "Examples",
+    "cache_folders",
+    "indices_in_slice",
+    "open_dataset",
+    "reopen_dataset",
+]
 
 
 class Examples(Sequence[Example]):
-    """Chosen examples of several stores, one store after another."""
+    """A selection of examples from several stores, one store after another."""
 
     def __init__(self, parts: list[tuple[Store, np.ndarray]]) -> None:
         self.parts = parts
-        self._starts = list(accumulate((len(chosen) for _, chosen in parts), initial=0))
+        """Each store, with the indices of the examples that are selected from it."""
+        self._starts = list(accumulate((len(indices) for _, indices in parts), initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -31,74 +44,118 @@ class Examples(Sequence[Example]):
     @overload
     def __getitem__(self, index: slice) -> list[Example]: ...
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        # Indexing a range resolves slices and negative indices, and raises IndexError past the end.
         if isinstance(index, slice):
-            return [self[number] for number in range(len(self))[index]]
+            return [self[position] for position in range(len(self))[index]]
         index = range(len(self))[index]
         part = bisect_right(self._starts, index) - 1
-        store, chosen = self.parts[part]
-        return store[chosen[index - self._starts[part]]]
+        store, indices = self.parts[part]
+        return store[indices[index - self._starts[part]]]
 
 
-def _whole(store: Store) -> tuple[Store, np.ndarray]:
+def _all_of(store: Store) -> tuple[Store, np.ndarray]:
     return store, np.arange(len(store))
 
 
-def sliced(store: Store, bounds: Sequence[float] | None) -> np.ndarray:
-    """The examples whose rows are in the slice. Rows that were dropped count, since that varies by stage."""
+def indices_in_slice(store: Store, bounds: Sequence[float] | None) -> np.ndarray:
+    """Return the indices of a store's examples whose rows are in `data.slice`, or all of them for None.
+
+    The slice is taken of the rows, dropped ones included, since each stage may drop different rows.
+    """
     if bounds is None:
         return np.arange(len(store))
-    return np.flatnonzero(in_slice(store.facts["rows"], bounds)[store.index["row"] - 1])
+    row_is_in_slice = in_slice(store.facts["rows"], bounds)
+    return np.flatnonzero(row_is_in_slice[store.index["row"] - 1])
 
 
 class Dataset:
+    """The data of one run, opened from its manifest and the token cache."""
+
+    manifest: dict[str, Any]
+    """What `prepare` recorded, and `job.json` keeps under `data`: where the stores are, their fingerprint,
+    and the settings that decide the split and the order."""
+    findings: list[Finding]
+    """The notes and warnings about the data. Only `prepare` and `examine` fill them in."""
+    tokenizer_file: Path
+    """A `tokenizer.json` that decodes the examples."""
+    stores: list[Store]
+    """One store for each source of `data.train`."""
+    eval_stores: list[Store]
+    """The store of `data.eval`, if that is set."""
+    stop_token_ids: list[int]
+    """The tokens that end a completion or a document in the training data."""
+    train: Examples
+    eval: dict[str, Examples]
+    """The evaluation examples of each source that has any, by the source's name."""
+    draws: int
+    """How many examples the whole run trains on, repeats included."""
+    steps: int
+
     def __init__(self, manifest: dict[str, Any], cache: Path) -> None:
         self.manifest = manifest
-        self.findings: list[Finding] = []
+        self.findings = []
         self.block_size: int = manifest["block_size"]
         self.tokenizer_file = cache / manifest["tokenizer"]
         self.stores = [Store(entry["name"], cache / entry["folder"]) for entry in manifest["train"]]
         self.eval_stores = [Store(entry["name"], cache / entry["folder"]) for entry in manifest["eval"]]
-        self.stop_token_ids: list[int] = list(
-            dict.fromkeys(token for store in self.stores for token in store.facts["stop_token_ids"])
-        )
-        fraction = 0 if self.eval_stores else manifest["eval_fraction"]
-        splits = []
+        stop_token_ids = [token for store in self.stores for token in store.facts["stop_token_ids"]]
+        self.stop_token_ids = list(dict.fromkeys(stop_token_ids))
+
+        eval_fraction = 0 if self.eval_stores else manifest["eval_fraction"]
+        train_parts, eval_parts = [], []
         for store in self.stores:
-            chosen = sliced(store, manifest.get("slice"))
-            kept, held = hold_out(len(chosen), fraction, manifest["seed"])
-            splits.append((store, chosen[kept], chosen[held]))
-        self.train = Examples([(store, kept) for store, kept, _ in splits])
-        held_out = [(store, held) for store, _, held in splits] + [
-            _whole(store) for store in self.eval_stores
-        ]
-        self.eval = {store.name: Examples([(store, held)]) for store, held in held_out if len(held)}
+            indices = indices_in_slice(store, manifest.get("slice"))
+            kept, held_out = hold_out(len(indices), eval_fraction, manifest["seed"])
+            train_parts.append((store, indices[kept]))
+            eval_parts.append((store, indices[held_out]))
+        eval_parts += [_all_of(store) for store in self.eval_stores]
+        self.train = Examples(train_parts)
+        self.eval = {store.name: Examples([(store, part)]) for store, part in eval_parts if len(part)}
+
         self._batch_size: int = manifest["batch_size"]
-        steps = manifest["steps"] if self.train else None
-        self.draws: int = steps * self._batch_size if steps else manifest["epochs"] * len(self.train)
-        self.steps: int = -(-self.draws // self._batch_size)
+        if manifest["steps"] and self.train:
+            self.draws = manifest["steps"] * self._batch_size
+        else:
+            self.draws = manifest["epochs"] * len(self.train)
+        self.steps = (self.draws + self._batch_size - 1) // self._batch_size  # the last batch may be short
 
     @cached_property
     def examples(self) -> Examples:
-        """Those of data.train in file order, before any are held out."""
-        return Examples([_whole(store) for store in self.stores])
+        """All the examples of `data.train` in file order, before any are sliced off or held out."""
+        return Examples([_all_of(store) for store in self.stores])
 
     @cached_property
     def order(self) -> Order:
-        sizes = [len(kept) for _, kept in self.train.parts]
-        given = [entry["weight"] for entry in self.manifest["train"]]
-        weights = [weight or 1 for weight in given] if any(given) else sizes
-        return Order(
-            sizes, weights, self.draws, self.manifest["seed"], self.manifest["global_sample_mapping"]
-        )
+        """The index into `train` for each position of the run."""
+        manifest = self.manifest
+        sizes = [len(indices) for _, indices in self.train.parts]
+        stated_weights = [entry["weight"] for entry in manifest["train"]]
+        # With no weight at all, sources are drawn in proportion to their sizes, as if they were one file.
+        weights = [weight or 1 for weight in stated_weights] if any(stated_weights) else sizes
+        return Order(sizes, weights, self.draws, manifest["seed"], manifest["global_sample_mapping"])
 
     def batch(self, step: int) -> list[int]:
-        """The indices into `train` of a step, counted from 1."""
+        """Return the indices into `train` of a step's examples, for all ranks. Steps count from 1."""
         if not 1 <= step <= self.steps:
             raise IndexError(f"step {step} is not in a run of {self.steps}")
         positions = range((step - 1) * self._batch_size, min(step * self._batch_size, self.draws))
         return [self.order[position] for position in positions]
 
 
+def cache_folders(project: Project) -> list[Path]:
+    """List where a project's tokens may be: the cache that is written to, then any read-only `.wb/`."""
+    return list(dict.fromkeys([project.cache, project.root / ".wb"]))
+
+
 def open_dataset(manifest: dict[str, Any], cache: Path) -> Dataset:
-    """Reopen what `prepare` made, without the source files or the tokenizer."""
+    """Open what `prepare` made in this cache, without the source files or transformers."""
     return Dataset(manifest, cache)
+
+
+def reopen_dataset(project: Project, manifest: dict[str, Any]) -> Dataset:
+    """Open a run's data from whichever of the project's caches holds it."""
+    writable, *read_only = cache_folders(project)
+    for cache in read_only:
+        with suppress(WorkbenchError):
+            return open_dataset(manifest, cache)
+    return open_dataset(manifest, writable)

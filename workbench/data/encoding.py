@@ -1,138 +1,168 @@
-"""Reads a source, tokenizes it and writes its store."""
+"""Reads a source, tokenizes its rows and writes its store."""
 
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.config.project import Project
 from workbench.data.block_size import choose_block_size
 from workbench.data.chat_encoder import ChatEncoder
-from workbench.data.columns import Kind
-from workbench.data.reading import Reader
+from workbench.data.reading import SourceReader
 from workbench.data.report import DROPPED, ReadingReport
 from workbench.data.rows import BadRow, Row, checked
 from workbench.data.sources import DataSource
-from workbench.data.store import StoreWriter
+from workbench.data.store import FACTS_FILE, StoreWriter
 from workbench.data.template import Template
 from workbench.data.text_encoder import TextEncoder
 from workbench.data.tokenizer import built_in_template, load_tokenizer, opening_ids
 from workbench.errors import WorkbenchError
 from workbench.models.config import model_limits
 from workbench.models.lazy_transformers import collecting_rarely
+from workbench.objectives import DataKind
 
 Progress = Callable[[str, int], None]
-"""Called with a source's name and the examples made so far."""
+"""A callback that is given a source's name and the number of examples made from it so far."""
 
-Rendered = list[tuple[Row, list[str], Any]]
+RowEncoder = ChatEncoder | TextEncoder
 
 
-def open_reader(project: Project, source: DataSource) -> tuple[Reader, ReadingReport]:
-    report = ReadingReport(source.name, project.settings.data.skip_bad_rows)
-    return Reader(source, project.settings.objective, report, project.short_floats), report
+class _RenderedRow(NamedTuple):
+    """A row with what its encoder's `render` returned."""
+
+    row: Row
+    texts: list[str]
+    spans: Any
+
+
+def open_reader(project: Project, source: DataSource) -> tuple[SourceReader, ReadingReport]:
+    """Start reading a source as the project's settings ask. The report fills up as rows are read."""
+    settings = project.settings
+    report = ReadingReport(source.name, settings.data.skip_bad_rows)
+    return SourceReader(source, settings.spec.data_kind, report, project.short_floats), report
 
 
 class Encoder:
+    """Tokenizes sources for one model. Constructing it imports transformers, which takes seconds."""
+
     def __init__(self, project: Project, model: str) -> None:
-        self._project, self._settings = project, project.settings.data
-        self._tokenizer = tokenizer = load_tokenizer(project, model)
-        positions, self._vocabulary = model_limits(project, model)
-        self._block = choose_block_size(self._settings.block_size, tokenizer.model_max_length, positions)
-        self._opening = opening_ids(tokenizer)
+        self._project = project
+        self._tokenizer = load_tokenizer(project, model)
+        positions, self._vocabulary_size = model_limits(project, model)
+        self._block_size_choice = choose_block_size(
+            project.settings.data.block_size, self._tokenizer.model_max_length, positions
+        )
+        self._block_size = self._block_size_choice[0]
+        self._opening = opening_ids(self._tokenizer)  # needs the post-processor, which is removed below
+        self.backend = self._tokenizer.backend_tokenizer
+        """The `tokenizers.Tokenizer`, set to add nothing to a text and to cut nothing from it."""
         # Special tokens are the template's to add, and a post-processor may trim the offsets that masks need.
-        self.backend = tokenizer.backend_tokenizer
         self.backend.post_processor = None
         self.backend.no_padding()
         self.backend.no_truncation()
 
-    def encode(self, source: DataSource, folder: Path, progress: Progress | None, most: int | None) -> None:
-        """Write the source's store. With `most`, stop soon after that many examples."""
+    def encode(
+        self, source: DataSource, folder: Path, progress: Progress | None, max_examples: int | None
+    ) -> None:
+        """Write the source's store into an empty folder. With `max_examples`, stop soon after that many."""
         reader, report = open_reader(self._project, source)
         with StoreWriter(folder) as writer, ThreadPoolExecutor(1) as pool, collecting_rarely():
-            encoder = self._encoder_of(reader.kind, report, writer)
-            # The tokenizer's threads work on one batch while this one renders the next.
-            waiting: list[tuple[Rendered, Future[list[Any]]]] = []
+            encoder = self._row_encoder(reader.kind, report, writer)
+            # The tokenizer releases the GIL, so it works on one batch while this thread renders the next.
+            pending: list[tuple[list[_RenderedRow], Future[list[Any]]]] = []
             for batch in reader.batches():
-                rendered = _render(encoder, batch, report)
-                texts = [text for _, texts, _ in rendered for text in texts]
-                waiting.append(
-                    (rendered, pool.submit(self.backend.encode_batch, texts, add_special_tokens=False))
-                )
-                if len(waiting) > 1:
-                    _write(encoder, *waiting.pop(0), report)
+                rendered = _render_batch(encoder, batch, report)
+                texts = [text for row in rendered for text in row.texts]
+                tokenized = pool.submit(self.backend.encode_batch, texts, add_special_tokens=False)
+                pending.append((rendered, tokenized))
+                if len(pending) > 1:
+                    _write_batch(encoder, *pending.pop(0), report)
                 if progress:
                     progress(source.name, writer.examples)
-                if most and writer.examples >= most:
+                if max_examples and writer.examples >= max_examples:
                     report.note(source.name, "only the start was read; `wb data stats` checks all of it")
                     break
-            _write(encoder, *waiting.pop(), report)
-            if report.failed or report.counts["skipped"] == report.counts["rows"]:
+            _write_batch(encoder, *pending.pop(), report)
+            every_row_is_bad = report.counts["skipped"] == report.counts["rows"]
+            if report.failed or every_row_is_bad:
                 raise report.error()
-            stops = encoder.finish()
+            stop_token_ids = encoder.finish()
             facts = writer.facts()
         self._check_vocabulary(source, folder)
         report.note(source.name, reader.describe())
-        facts |= {name: report.counts[name] for name in ("rows", "truncated", "skipped")}
         facts |= {
+            "rows": report.counts["rows"],
+            "truncated": report.counts["truncated"],
+            "skipped": report.counts["skipped"],
             "kind": reader.kind,
             "dropped": sum(report.counts[reason] for reason in DROPPED),
-            "block_size": self._block,
-            "stop_token_ids": stops,
-            "findings": [asdict(finding) for finding in report.findings(self._block[0])],
+            "block_size": self._block_size_choice,
+            "stop_token_ids": stop_token_ids,
+            "findings": [asdict(finding) for finding in report.findings(self._block_size)],
         }
-        (folder / "facts.json").write_text(json.dumps(facts))
+        (folder / FACTS_FILE).write_text(json.dumps(facts))
 
-    def _encoder_of(self, kind: Kind, report: ReadingReport, writer: StoreWriter) -> Any:
-        tokenizer, name = self._tokenizer, self._settings.chat_template
-        is_plain = str(tokenizer.chat_template).endswith(built_in_template("plain"))
+    def _row_encoder(self, kind: DataKind, report: ReadingReport, writer: StoreWriter) -> RowEncoder:
+        tokenizer = self._tokenizer
+        settings = self._project.settings.data
+        is_plain = str(tokenizer.chat_template).endswith(built_in_template("plain"))  # BOS may come first
         if tokenizer.eos_token_id is None and (kind == "text" or is_plain):
-            fix = "Set eos_token in the model's tokenizer_config.json."
             raise WorkbenchError(
-                "the tokenizer has no EOS token", where=self._project.where("model"), fix=fix
+                "the tokenizer has no EOS token",
+                where=self._project.where("model"),
+                fix="Set eos_token in the model's tokenizer_config.json.",
             )
         if kind == "text":
-            return TextEncoder(tokenizer, self._opening, self._block[0], report, writer)
-        if is_plain and name is None:
-            report.note(
-                "data.chat_template", "the model has no chat template of its own, so the plain one is used"
-            )
-        name = f"the chat template {name or 'plain'}" if name or is_plain else "the model's chat template"
+            return TextEncoder(tokenizer, self._opening, self._block_size, report, writer)
+
+        if settings.chat_template:
+            name = f"the chat template {settings.chat_template}"
+        elif is_plain:
+            name = "the chat template plain"
+            message = "the model has no chat template of its own, so the plain one is used"
+            report.note("data.chat_template", message)
+        else:
+            name = "the model's chat template"
         template = Template(tokenizer, name, self._project.day)
-        return ChatEncoder(tokenizer, template, kind, self._settings, self._block[0], report, writer)
+        return ChatEncoder(tokenizer, template, kind, settings, self._block_size, report, writer)
 
     def _check_vocabulary(self, source: DataSource, folder: Path) -> None:
-        if self._vocabulary is None or len(self._tokenizer) <= self._vocabulary:
+        """Refuse a token that has no embedding. A tokenizer may be larger than its model if none is used."""
+        if self._vocabulary_size is None or len(self._tokenizer) <= self._vocabulary_size:
             return
         with (folder / "tokens.bin").open("rb") as file:
             while len(ids := np.fromfile(file, np.uint32, 1 << 20)):
-                if (largest := int(ids.max())) >= self._vocabulary:
+                largest = int(ids.max())
+                if largest >= self._vocabulary_size:
                     raise WorkbenchError(
                         f"needs the token {self.backend.id_to_token(largest)!r} (id {largest}), "
-                        f"but the model has only {self._vocabulary} embeddings",
+                        f"but the model has only {self._vocabulary_size} embeddings",
                         where=source.name,
                         fix="Resize the model's embeddings to its tokenizer, or take the token out.",
                     )
 
 
-def _render(encoder: Any, batch: list[Row], report: ReadingReport) -> Rendered:
+def _render_batch(encoder: RowEncoder, batch: list[Row], report: ReadingReport) -> list[_RenderedRow]:
     rendered = []
     for row in batch:
         try:
             texts, spans = encoder.render(row)
-            rendered.append((row, [checked(text) for text in texts], spans))
-        except BadRow as fault:
-            report.reject(row, fault)
+            rendered.append(_RenderedRow(row, [checked(text) for text in texts], spans))
+        except BadRow as error:
+            report.reject(row, error)
     return rendered
 
 
-def _write(encoder: Any, rendered: Rendered, tokenized: Future[list[Any]], report: ReadingReport) -> None:
-    encodings = iter(tokenized.result())
+def _write_batch(
+    encoder: RowEncoder, rendered: list[_RenderedRow], tokenized: Future[list[Any]], report: ReadingReport
+) -> None:
+    encodings = iter(tokenized.result())  # those of all the rows' texts, in one flat list
     for row, texts, spans in rendered:
         try:
             encoder.write(row, [next(encodings) for _ in texts], spans)
-        except BadRow as fault:
-            report.reject(row, fault)
+        except BadRow as error:
+            report.reject(row, error)

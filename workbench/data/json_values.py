@@ -1,4 +1,4 @@
-"""JSON read so that nothing in it changes on the way."""
+"""Parses one JSON value without losing anything: numbers keep their spelling, and no key hides another."""
 
 import json
 from collections import Counter
@@ -8,7 +8,7 @@ from workbench.data.rows import MAX_NESTING, BadRow, too_deep
 
 
 class WrittenFloat(float):
-    """A number that remembers how it was written, so that an answer of 1.50 stays 1.50."""
+    """A number that remembers how it was written, so that the completion 1.50 is not trained as 1.5."""
 
     written: str
 
@@ -18,7 +18,7 @@ class WrittenFloat(float):
         return number
 
 
-def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -26,39 +26,49 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-# pandas writes NaN for an empty cell. People break lines inside strings, which strict=False allows.
+def _parse_constant(word: str) -> WrittenFloat | None:
+    """Parse NaN, Infinity or -Infinity. pandas writes NaN for an empty cell, so it stands for null."""
+    return None if word == "NaN" else WrittenFloat(word)
+
+
 _DECODER = json.JSONDecoder(
     parse_float=WrittenFloat,
-    parse_constant=lambda word: None if word == "NaN" else WrittenFloat(word),
-    object_pairs_hook=_mapping,
-    strict=False,
+    parse_constant=_parse_constant,
+    object_pairs_hook=_dict_of_unique_keys,
+    strict=False,  # people break lines inside strings
 )
 
 
-def check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    raise too_deep()
-
-
 def parse(text: str) -> Any:
+    """Parse `text` as one JSON value, or raise `BadRow`."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
         raise too_deep() from None
     except json.JSONDecodeError as error:
-        raise invalid(error) from None
-    except ValueError:
+        raise invalid_json(error) from None
+    except ValueError:  # Python's limit on converting text to int
         raise BadRow("holds a number of more than 4,300 digits", "Put it in quotes.") from None
+    # A text with few brackets cannot nest deeply, which spares most rows the walk.
     if text.count("{") + text.count("[") > MAX_NESTING:
-        check_nesting(value)
+        _check_nesting(value)
     return value
 
 
-def invalid(error: json.JSONDecodeError) -> BadRow:
+def _check_nesting(value: Any) -> None:
+    """Walk `value` one level at a time, and raise `BadRow` if it has too many."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    raise too_deep()
+
+
+def invalid_json(error: json.JSONDecodeError) -> BadRow:
+    """Make the error for a syntax error, quoting the text around it."""
     near = error.doc[max(0, error.pos - 20) : error.pos + 20].strip()
     return BadRow(f"not valid JSON: {error.msg.removesuffix(' at')}, near {near!r}")

@@ -1,6 +1,7 @@
-"""Which examples are held out, and which one each position of a run draws.
+"""Decides which examples are sliced off or held out, and which one comes at each position of a run.
 
-RandomState is used because its streams, unlike Generator's, are fixed across numpy releases.
+All of it is a function of sizes and seeds, so that any rank, or a resumed run, can work out any step's batch.
+It uses numpy's RandomState, whose streams, unlike Generator's, are fixed across numpy releases.
 """
 
 from collections.abc import Sequence
@@ -9,75 +10,106 @@ from itertools import accumulate
 
 import numpy as np
 
-MOST_DRAWS_SHUFFLED_TOGETHER = 500_000_000
+MAX_DRAWS_SHUFFLED_TOGETHER = 500_000_000
+"""`data.global_sample_mapping` holds the whole run's order in memory, at four bytes an example."""
+# Each use of randomness adds its own number to the seed, so that their streams are independent.
 _HOLD_OUT, _EPOCH, _ALL_EPOCHS, _SLICE = range(4)
 
 
 def in_slice(rows: int, bounds: Sequence[float]) -> np.ndarray:
-    """Whether each row is in the slice. The seed is fixed, so that no setting can make two slices meet."""
-    place = np.random.RandomState([0, _SLICE]).permutation(rows)
-    return (round(rows * bounds[0]) <= place) & (place < round(rows * bounds[1]))
+    """Return a mask of the rows that a shuffle puts between two fractions, such as [0.2, 0.6].
+
+    The shuffle's seed is fixed, so that no setting can make disjoint slices share a row.
+    """
+    shuffled_position = np.random.RandomState([0, _SLICE]).permutation(rows)
+    start, end = round(rows * bounds[0]), round(rows * bounds[1])
+    return (start <= shuffled_position) & (shuffled_position < end)
 
 
 def hold_out(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The indices to train on and those to evaluate on, both in file order."""
-    held = min(max(round(count * fraction), 1), count - 1) if fraction and count else 0
-    is_held = np.zeros(count, bool)
-    if held:
-        is_held[np.random.RandomState([seed, _HOLD_OUT]).permutation(count)[:held]] = True
-    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+    """Split `range(count)` into the indices to train on and those to evaluate on, both ascending.
+
+    With any `fraction` above 0, each side gets at least one of two or more examples.
+    """
+    is_held_out = np.zeros(count, bool)
+    if fraction and count > 1:
+        held_out = min(max(round(count * fraction), 1), count - 1)
+        is_held_out[np.random.RandomState([seed, _HOLD_OUT]).permutation(count)[:held_out]] = True
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
 
 
-class _Stream:
-    """One source's examples, epoch after epoch."""
+class _SourceOrder:
+    """The shuffled order of one source's examples, epoch after epoch."""
 
-    def __init__(self, size: int, draws: int, seed: list[int], together: bool) -> None:
-        self._size, self._draws, self._seed, self._together = size, draws, seed, together
-        self._held: tuple[int, np.ndarray] | None = None
+    def __init__(self, size: int, draws: int, seed: list[int], shuffle_together: bool) -> None:
+        self._size = size
+        self._draws = draws
+        self._seed = seed
+        self._shuffle_together = shuffle_together
+        # The last permutation that was made, and its epoch.
+        self._cached: tuple[int, np.ndarray] | None = None
 
-    def _epoch(self, epoch: int) -> np.ndarray:
+    def _shuffle_epoch(self, epoch: int) -> np.ndarray:
+        # Each number in a seed has 32 bits, so the epoch takes two.
         return np.random.RandomState([*self._seed, _EPOCH, *divmod(epoch, 2**32)]).permutation(self._size)
 
-    def _all_epochs(self) -> np.ndarray:
-        whole, rest = divmod(self._draws, self._size)
-        indices = np.arange(self._size, dtype=np.uint32)
-        copies = np.concatenate([np.tile(indices, whole), self._epoch(whole)[:rest].astype(np.uint32)])
-        np.random.RandomState([*self._seed, _ALL_EPOCHS]).shuffle(copies)
-        return copies
+    def _shuffle_all_epochs(self) -> np.ndarray:
+        """Shuffle, as one, exactly the examples that shuffling each epoch would have given."""
+        full_epochs, remainder = divmod(self._draws, self._size)
+        repeated = np.tile(np.arange(self._size, dtype=np.uint32), full_epochs)
+        last_epoch = self._shuffle_epoch(full_epochs)[:remainder].astype(np.uint32)
+        indices = np.concatenate([repeated, last_epoch])
+        np.random.RandomState([*self._seed, _ALL_EPOCHS]).shuffle(indices)
+        return indices
 
-    def __getitem__(self, draw: int) -> int:
-        epoch, place = (0, draw) if self._together else divmod(draw, self._size)
-        if self._held is None or self._held[0] != epoch:
-            self._held = epoch, self._all_epochs() if self._together else self._epoch(epoch)
-        return int(self._held[1][place])
+    def __getitem__(self, position: int) -> int:
+        if self._shuffle_together:
+            if self._cached is None:
+                self._cached = 0, self._shuffle_all_epochs()
+            return int(self._cached[1][position])
+        epoch, position_in_epoch = divmod(position, self._size)
+        if self._cached is None or self._cached[0] != epoch:
+            self._cached = epoch, self._shuffle_epoch(epoch)
+        return int(self._cached[1][position_in_epoch])
 
 
 class Order:
-    """Sources take turns in proportion to their weights, so every stretch of the run has the stated mix."""
+    """Maps a position in a run to an example's index among all sources, laid end to end.
+
+    Sources take turns in proportion to their weights, so every stretch of the run has the stated mix. The
+    first source takes its share of all positions, the second its share of those that are left, and so on.
+    A source with the share s takes round(n * s) of the first n positions that reach it.
+    """
 
     def __init__(
-        self, sizes: Sequence[int], weights: Sequence[float], length: int, seed: int, together: bool
+        self, sizes: Sequence[int], weights: Sequence[float], length: int, seed: int, shuffle_together: bool
     ) -> None:
-        exact = [Fraction(str(weight)) for weight in weights]
-        # Each source takes its share of the positions that the sources before it leave.
+        """`length` is the examples in the whole run. `shuffle_together` is `data.global_sample_mapping`."""
+        exact_weights = [Fraction(str(weight)) for weight in weights]  # by way of text, 0.1 is 1/10
         self._shares = [
-            (weight / sum(exact[index:])).as_integer_ratio() for index, weight in enumerate(exact)
+            (weight / sum(exact_weights[source:])).as_integer_ratio()
+            for source, weight in enumerate(exact_weights)
         ]
         self._starts = list(accumulate(sizes, initial=0))
         self.draws: list[int] = []
+        """How many examples the run takes from each source."""
         for source in range(len(sizes)):
-            self.draws.append(self._taken(source, length - sum(self.draws)))
-        self._streams = [
-            _Stream(size, self.draws[source], [seed, source], together) for source, size in enumerate(sizes)
+            self.draws.append(self._taken_by(source, length - sum(self.draws)))
+        self._source_orders = [
+            _SourceOrder(size, self.draws[source], [seed, source], shuffle_together)
+            for source, size in enumerate(sizes)
         ]
 
-    def _taken(self, source: int, positions: int) -> int:
+    def _taken_by(self, source: int, positions: int) -> int:
+        """Return floor(positions * share + 1/2), in integers so that it is exact for a run of any length."""
         numerator, denominator = self._shares[source]
         return (2 * positions * numerator + denominator) // (2 * denominator)
 
     def __getitem__(self, position: int) -> int:
         source = 0
-        while (taken := self._taken(source, position)) == self._taken(source, position + 1):
-            position -= taken
+        while True:  # the last source's share is 1, so it takes whatever reaches it
+            taken_before = self._taken_by(source, position)
+            if self._taken_by(source, position + 1) != taken_before:
+                return self._starts[source] + self._source_orders[source][taken_before]
+            position -= taken_before
             source += 1
-        return self._starts[source] + self._streams[source][taken]

@@ -1,97 +1,67 @@
-"""A source as batches of good rows of one kind. Bad rows go to the report."""
+"""Reads a source as batches of good rows that are all of one kind. Bad rows go to its report."""
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, islice
-from typing import Any
 
 from workbench.data import arrow_file
-from workbench.data.advice import advice
-from workbench.data.columns import ColumnMapping, Kind, listed, locate, recognise
+from workbench.data.columns import (
+    AmbiguousColumns,
+    ColumnMapping,
+    find_column,
+    list_names,
+    recognise,
+    suggest_columns,
+)
 from workbench.data.json_file import read_json
 from workbench.data.report import ReadingReport
 from workbench.data.rows import BadRow, Passage, Row
-from workbench.data.shapes import shape
+from workbench.data.shapes import shape_row
 from workbench.data.sources import FORMATS, DataSource
 from workbench.data.table_file import read_table
 from workbench.data.text_file import in_passages, read_text
 from workbench.errors import WorkbenchError, nearest
+from workbench.objectives import DataKind
 
-BATCH_ROWS, BATCH_CHARACTERS = 1024, 1 << 20
+# A batch ends at whichever of these it reaches first.
+BATCH_ROWS = 1024
+BATCH_CHARACTERS = 1 << 20
+# A source's kind is decided from this much of its start.
 SAMPLE_ROWS = 100
-# Once the command is bound to fail, it looks only so far for more faults to show.
-MOST_BAD_ROWS, MOST_CHARACTERS_AFTER_FAILURE = 1000, 8 << 20
-_MOST_UNUSED = 21
+SAMPLE_CHARACTERS = 8 << 20
+# Once a bad row has doomed the command, reading goes on only this far, to find more errors to show.
+MAX_BAD_ROWS = 1000
+MAX_CHARACTERS_AFTER_FAILURE = 8 << 20
+# One more than `list_names` shows, so that it can tell that there are more.
+_MAX_UNUSED_KEYS = 21
 
 
-class Reader:
+class SourceReader:
+    """Reads one source, once. Constructing it reads the first rows, to decide the source's `kind`."""
+
     def __init__(
-        self, source: DataSource, objective: str, report: ReadingReport, short_floats: bool = True
+        self, source: DataSource, preferred: DataKind, report: ReadingReport, short_floats: bool
     ) -> None:
-        self._source, self._objective, self._report = source, objective, report
+        """`columns.recognise` explains `preferred`, and `arrow_file.read_batches` explains `short_floats`."""
+        self._source = source
+        self._preferred = preferred
+        self._report = report
         self._short_floats = short_floats
-        self._layout = lru_cache(256)(self._recognise)
-        self._used: dict[str, None] = {}
+        # Rows may differ in their keys, but seldom in many ways.
+        self._mapping_for = lru_cache(256)(self._recognise)
+        # These are for `describe`. The dicts serve as ordered sets.
+        self._roles_read: dict[str, None] = {}
         self._used_keys: set[str] = set()
-        self._unused: dict[str, None] = {}
-        rows, sample, size = self._read(), [], 0
-        for row in islice(rows, SAMPLE_ROWS):
-            sample.append(row)
-            if (size := size + row.size) > 8 * BATCH_CHARACTERS:
-                break
+        self._unused_keys: dict[str, None] = {}
+
+        rows = self._read_files()
+        sample = _take_sample(rows)
         self._rows = chain(sample, rows)
-        self.kind = self._commonest_kind(sample)
-
-    def _read(self) -> Iterator[Row]:
-        source = self._source
-        if source.hub_rows is not None:
-            batches = source.hub_rows.with_format("arrow").iter(arrow_file.BATCH_ROWS)
-            yield from arrow_file.read_batches(source.name, batches, self._short_floats)
-            return
-        read_parquet = partial(arrow_file.read_parquet, short_floats=self._short_floats)
-        readers: dict[str, Any] = {"json": read_json, "parquet": read_parquet, "text": read_text}
-        for file in source.files:
-            reader = readers.get(FORMATS[file.suffix])
-            yield from reader(file) if reader else read_table(file, source.columns, self._report)
-
-    def _recognise(self, keys: tuple[str, ...]) -> ColumnMapping:
-        layout = recognise(keys, self._source.columns, self._objective)
-        self._used_keys |= {path[0] for path in layout.paths.values()}
-        if len(self._unused) < _MOST_UNUSED:
-            self._unused |= dict.fromkeys(key for key in keys if key not in self._used_keys)
-        self._used |= dict.fromkeys(f"{role}: {'.'.join(path)}" for role, path in layout.paths.items())
-        return layout
-
-    def _commonest_kind(self, sample: list[Row]) -> Kind:
-        name = self._source.name
-        if not sample:
-            raise WorkbenchError("has no rows", where=name, fix="Is it the right file?")
-        mappings = [row.content for row in sample if isinstance(row.content, dict)]
-        keys = list(dict.fromkeys(key for fields in mappings for key in fields))
-        is_table = any(FORMATS.get(file.suffix) == "table" for file in self._source.files)
-        for role, column in self._source.columns.items():
-            if keys and column is not None and not locate(column, keys):
-                match = nearest(str(column), keys)
-                raise WorkbenchError(
-                    f"has no column {column!r}, which data.columns.{role} names; it has {listed(keys)}",
-                    where=name,
-                    fix=f"Did you mean {match}?" if match else advice(mappings[0], is_table),
-                )
-        kinds: Counter[Kind] = Counter("text" for row in sample if isinstance(row.content, Passage))
-        problem = ""
-        for fields in mappings:
-            try:
-                kinds[self._layout(_present(fields)).kind] += 1
-            except BadRow as fault:
-                problem = f"{fault.message}; " if "could be" in fault.message else ""
-        if keys and not kinds:
-            message = f"cannot tell what to train on: {problem}the columns are {listed(keys)}"
-            raise WorkbenchError(message, where=name, fix=advice(mappings[0], is_table))
-        # A row that has lost its answer looks like a prompt, so any answer in the sample settles it.
-        return max(kinds, key=lambda kind: (kind != "prompts", kinds[kind]), default="conversations")
+        self.kind = self._decide_kind(sample)
 
     def batches(self) -> Iterator[list[Row]]:
+        """Yield the good rows, whose `content` is a `Passage` or a `Chat`. The last batch may be empty."""
         batch: list[Row] = []
         size = 0
         for row in self._good_rows():
@@ -99,52 +69,135 @@ class Reader:
             size += row.size
             if len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         yield batch
 
+    def describe(self) -> str:
+        """Say how the rows read so far were understood, and which columns and files were not used."""
+        source = self._source
+        description = f"read as {self.kind}"
+        if self._roles_read:
+            description += f" ({list_names(self._roles_read)})"
+        if source.hub_rows is None and len(source.files) > 1:
+            names = [file.name for file in source.files]
+            description += f" from {len(names):,} files: {list_names(names, 5)}"
+        if unused := [key for key in self._unused_keys if key not in self._used_keys]:
+            description += f"; columns not used: {list_names(unused)}"
+        if source.ignored:
+            description += f"; files not read: {list_names(source.ignored, 5)}"
+        return description
+
+    def _read_files(self) -> Iterator[Row]:
+        source = self._source
+        if source.hub_rows is not None:
+            batches = source.hub_rows.with_format("arrow").iter(arrow_file.BATCH_ROWS)
+            yield from arrow_file.read_batches(source.name, batches, self._short_floats)
+            return
+        for file in source.files:
+            match FORMATS[file.suffix]:
+                case "json":
+                    yield from read_json(file)
+                case "parquet":
+                    yield from arrow_file.read_parquet(file, self._short_floats)
+                case "text":
+                    yield from read_text(file)
+                case "table":
+                    yield from read_table(file, source.columns, self._report)
+
+    def _recognise(self, keys: tuple[str, ...]) -> ColumnMapping:
+        mapping = recognise(keys, self._source.columns, self._preferred)
+        for role, path in mapping.paths.items():
+            self._used_keys.add(path[0])
+            self._roles_read[f"{role}: {'.'.join(path)}"] = None
+        if len(self._unused_keys) < _MAX_UNUSED_KEYS:
+            self._unused_keys |= dict.fromkeys(key for key in keys if key not in self._used_keys)
+        return mapping
+
+    def _decide_kind(self, sample: list[Row]) -> DataKind:
+        """Return the commonest kind in the sample, or refuse a source whose columns are not understood."""
+        source = self._source
+        if not sample:
+            raise WorkbenchError("has no rows", where=source.name, fix="Is it the right file?")
+        records = [row.content for row in sample if isinstance(row.content, dict)]
+        keys = list(dict.fromkeys(chain.from_iterable(records)))
+        is_table = any(FORMATS.get(file.suffix) == "table" for file in source.files)
+        for role, column in source.columns.items():
+            if keys and column is not None and not find_column(column, keys):
+                similar = nearest(str(column), keys)
+                raise WorkbenchError(
+                    f"has no column {column!r}, which data.columns.{role} names; it has {list_names(keys)}",
+                    where=source.name,
+                    fix=f"Did you mean {similar}?" if similar else suggest_columns(records[0], is_table),
+                )
+
+        kinds: Counter[DataKind] = Counter("text" for row in sample if isinstance(row.content, Passage))
+        ambiguity = ""
+        for fields in records:
+            try:
+                kinds[self._mapping_for(_keys_with_values(fields)).kind] += 1
+            except BadRow as error:
+                ambiguity = f"{error.message}; " if isinstance(error, AmbiguousColumns) else ""
+        if keys and not kinds:
+            message = f"cannot tell what to train on: {ambiguity}the columns are {list_names(keys)}"
+            raise WorkbenchError(message, where=source.name, fix=suggest_columns(records[0], is_table))
+        # A row that has lost its completion looks like a prompt, so any other kind outvotes prompts. If
+        # every row so far is bad, the default lets reading go on to report them.
+        return max(kinds, key=lambda kind: (kind != "prompts", kinds[kind]), default="conversations")
+
     def _good_rows(self) -> Iterator[Row]:
-        report, counts, size_since_failure = self._report, self._report.counts, 0
+        report = self._report
+        size_since_failure = 0
         for row in self._rows:
-            counts["rows"] += not (isinstance(row.content, Passage) and row.content.before)
-            row.number = counts["rows"]
+            continues_document = isinstance(row.content, Passage) and row.content.before
+            if not continues_document:
+                report.counts["rows"] += 1
+            row.number = report.counts["rows"]
             try:
                 self._shape(row)
                 if not report.failed:
                     yield from in_passages(row)
-            except BadRow as fault:
-                report.reject(row, fault)
+            except BadRow as error:
+                report.reject(row, error)
             if report.failed:
                 size_since_failure += row.size
-                if counts["skipped"] >= MOST_BAD_ROWS or size_since_failure > MOST_CHARACTERS_AFTER_FAILURE:
+                has_seen_enough = report.counts["skipped"] >= MAX_BAD_ROWS
+                if has_seen_enough or size_since_failure > MAX_CHARACTERS_AFTER_FAILURE:
                     raise report.error(complete=False)
         if report.failed:
             raise report.error()
 
     def _shape(self, row: Row) -> None:
+        """Replace a row's fields by a `Passage` or `Chat`, or raise `BadRow`."""
         if isinstance(row.content, BadRow):
             raise row.content
-        layout = None if isinstance(row.content, Passage) else self._layout(_present(row.content))
-        kind = layout.kind if layout else "text"
-        if (kind, self.kind) == ("prompts", "conversations"):
-            raise BadRow(f"has no answer; it has {listed(_present(row.content))}")
+        if isinstance(row.content, Passage):
+            self._check_kind("text")
+            return
+        keys = _keys_with_values(row.content)
+        mapping = self._mapping_for(keys)
+        if mapping.kind == "prompts" and self.kind == "conversations":
+            raise BadRow(f"has no answer; it has {list_names(keys)}")
+        self._check_kind(mapping.kind)
+        row.content = shape_row(row.content, mapping)
+
+    def _check_kind(self, kind: DataKind) -> None:
         if kind != self.kind:
             fix = "Correct it, or give each kind of data its own entry in data.train."
             raise BadRow(f"has the shape of {kind}, among rows of {self.kind}", fix)
-        if layout:
-            row.content = shape(row.content, layout)
-
-    def describe(self) -> str:
-        """How the source was understood."""
-        files = [file.name for file in self._source.files] if self._source.hub_rows is None else []
-        parts = [f"read as {self.kind}" + f" ({listed(self._used)})" * bool(self._used)]
-        if len(files) > 1:
-            parts[0] += f" from {len(files):,} files: {listed(files, 5)}"
-        if unused := [key for key in self._unused if key not in self._used_keys]:
-            parts.append(f"columns not used: {listed(unused)}")
-        if self._source.ignored:
-            parts.append(f"files not read: {listed(self._source.ignored, 5)}")
-        return "; ".join(parts)
 
 
-def _present(fields: dict[str, object]) -> tuple[str, ...]:
+def _take_sample(rows: Iterator[Row]) -> list[Row]:
+    sample = []
+    size = 0
+    for row in islice(rows, SAMPLE_ROWS):
+        sample.append(row)
+        size += row.size
+        if size > SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def _keys_with_values(fields: dict[str, object]) -> tuple[str, ...]:
+    """A null counts as a missing key, since Parquet and pandas give every row the keys of all rows."""
     return tuple(key for key, value in fields.items() if value is not None)

@@ -1,4 +1,4 @@
-"""What reading a source met: bad rows, counts and notes."""
+"""Collects the bad rows, warnings and notes that come up while a source is read and tokenized."""
 
 from collections import Counter, defaultdict
 
@@ -6,9 +6,11 @@ from workbench.data.rows import BadRow, Row
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding, Level
 
-MOST_BAD_ROWS_SHOWN = 10
-MOST_PLACES_SHOWN = 3
+MAX_BAD_ROWS_SHOWN = 10
+MAX_PLACES_SHOWN = 3
 
+# What can happen to a good row. Each key is the `code` of its warning, and each text follows
+# "3 of 8 rows were".
 WARNINGS = {
     "truncated": "truncated to the block size of {block_size}, losing the end",
     "too_long": "dropped for being longer than the block size of {block_size}",
@@ -21,66 +23,89 @@ WARNINGS = {
     "reasoning": "found to have reasoning that the chat template leaves out",
 }
 DROPPED = ("too_long", "nothing_left", "empty", "skipped")
+"""The counts of rows that give no example. `skipped` counts the bad rows."""
+BLOCK_SIZE_CODES = ("truncated", "too_long", "nothing_left")
+"""The warnings that a larger block size would cure."""
 
 
 class ReadingReport:
+    """What happened to the rows of one source. It ends as either `error()` or `findings()`."""
+
     def __init__(self, name: str, skip_bad_rows: bool) -> None:
         self.name = name
         self.skip_bad_rows = skip_bad_rows
         self.counts: Counter[str] = Counter()
-        self._places: dict[str, list[str]] = defaultdict(list)
-        self._bad: list[tuple[int, str, BadRow]] = []
-        self._last_row: dict[str, int] = {}
+        """The rows read (`rows`), the bad ones (`skipped`), and those with each key of `WARNINGS`."""
+        self._first_places: dict[str, list[str]] = defaultdict(list)
+        self._last_row_counted: dict[str, int] = {}
+        self._bad_rows: list[tuple[int, Finding]] = []
         self._notes: dict[str, Finding] = {}
 
-    def count(self, event: str, row: Row) -> None:
-        """Once a row, however often it happens there."""
-        if self._last_row.get(event) == row.number:
+    def count(self, code: str, row: Row) -> None:
+        """Count a row towards one of `WARNINGS`. A row counts once, however often it is reported."""
+        if self._last_row_counted.get(code) == row.number:
             return
-        self._last_row[event] = row.number
-        self.counts[event] += 1
-        if self.counts[event] <= MOST_PLACES_SHOWN:
-            self._places[event].append(f"line {row.line}" if row.file == self.name else row.place)
+        self._last_row_counted[code] = row.number
+        self.counts[code] += 1
+        if self.counts[code] <= MAX_PLACES_SHOWN:
+            place = f"line {row.line}" if row.file == self.name else str(row.place)
+            self._first_places[code].append(place)
 
     def note(self, where: str, message: str, level: Level = "note") -> None:
-        """Said once, for the first file that it is true of."""
+        """Record a remark about a file. If it is true of several files, only the first is named."""
         self._notes.setdefault(message, Finding(level, where, message))
 
-    def reject(self, row: Row, fault: BadRow) -> None:
+    def reject(self, row: Row, error: BadRow) -> None:
+        """Count a bad row, and keep its error if it is among the first few."""
         self.counts["skipped"] += 1
-        if len(self._bad) < MOST_BAD_ROWS_SHOWN:
-            self._bad.append((row.number, row.place, fault))
-            self._bad.sort(key=lambda bad: bad[0])
+        if len(self._bad_rows) < MAX_BAD_ROWS_SHOWN:
+            finding = Finding.at("error", row.place, error.message, error.fix or "Correct the row.")
+            self._bad_rows.append((row.number, finding))
+            # Reading runs ahead of tokenizing, so rows are not rejected in the file's order.
+            self._bad_rows.sort(key=lambda numbered: numbered[0])
 
     @property
     def failed(self) -> bool:
-        return bool(self._bad) and not self.skip_bad_rows
+        """Whether a bad row has been met, and bad rows may not be skipped."""
+        return bool(self._bad_rows) and not self.skip_bad_rows
 
     def error(self, complete: bool = True) -> WorkbenchError:
-        fixes = list(dict.fromkeys(fault.fix or "Correct the row." for *_, fault in self._bad))
+        """Make the error that lists the bad rows. `complete` says that the source was read to its end."""
+        findings = [finding for _, finding in self._bad_rows]
+        fixes = list(dict.fromkeys(finding.fix for finding in findings))
         if not self.skip_bad_rows:
             fixes.append("Or set data.skip_bad_rows: true to leave bad rows out.")
-        count, fix = self.counts["skipped"], " ".join(fixes)
+        fix = " ".join(fixes)
+        count = self.counts["skipped"]
         if count == 1:
-            return WorkbenchError(self._bad[0][2].message, where=self._bad[0][1], fix=fix)
-        heading = f"{'' if complete else 'at least '}{count:,} bad rows"
-        return WorkbenchError(heading + self._bad_lines(MOST_BAD_ROWS_SHOWN), where=self.name, fix=fix)
-
-    def _bad_lines(self, most: int) -> str:
-        lines = [f"\n  {place}: {fault.message}" for _, place, fault in self._bad[:most]]
-        more = self.counts["skipped"] - len(lines)
-        return "".join(lines) + (f"\n  and {more:,} more" if more else "")
+            return WorkbenchError(findings[0].message, where=findings[0].place, fix=fix)
+        heading = f"{count:,} bad rows" if complete else f"at least {count:,} bad rows"
+        message = heading + self._list_bad_rows(MAX_BAD_ROWS_SHOWN)
+        return WorkbenchError(message, where=self.name, fix=fix, findings=findings)
 
     def findings(self, block_size: int) -> list[Finding]:
-        messages = []
-        if self._bad:
-            messages.append(f"{self._share('skipped')} skipped as bad{self._bad_lines(MOST_PLACES_SHOWN)}")
-        for event, what in WARNINGS.items():
-            if self.counts[event]:
-                places = ", ".join(self._places[event]) + ", ..." * (self.counts[event] > MOST_PLACES_SHOWN)
-                messages.append(f"{self._share(event)} {what.format(block_size=block_size)} ({places})")
-        return [*self._notes.values(), *(Finding("warning", self.name, message) for message in messages)]
+        """List the notes, and then one warning for each thing that happened to some rows."""
+        findings = list(self._notes.values())
+        if self._bad_rows:
+            message = f"{self._how_many('skipped')} skipped as bad{self._list_bad_rows(MAX_PLACES_SHOWN)}"
+            findings.append(Finding("warning", self.name, message, code="skipped"))
+        for code, what in WARNINGS.items():
+            if not self.counts[code]:
+                continue
+            places = ", ".join(self._first_places[code])
+            if self.counts[code] > MAX_PLACES_SHOWN:
+                places += ", ..."
+            message = f"{self._how_many(code)} {what.format(block_size=block_size)} ({places})"
+            findings.append(Finding("warning", self.name, message, code=code))
+        return findings
 
-    def _share(self, event: str) -> str:
-        count = self.counts[event]
-        return f"{count:,} of {self.counts['rows']:,} rows {'was' if count == 1 else 'were'}"
+    def _list_bad_rows(self, limit: int) -> str:
+        lines = [f"\n  {finding.place}: {finding.message}" for _, finding in self._bad_rows[:limit]]
+        if not_shown := self.counts["skipped"] - len(lines):
+            lines.append(f"\n  and {not_shown:,} more")
+        return "".join(lines)
+
+    def _how_many(self, code: str) -> str:
+        count = self.counts[code]
+        verb = "was" if count == 1 else "were"
+        return f"{count:,} of {self.counts['rows']:,} rows {verb}"

@@ -1,4 +1,8 @@
-"""A row's fields as a document, or as conversations with the turns to learn."""
+"""Builds a document or a chat from a row's columns, and decides which turns are trained on.
+
+In this module `values` holds a row's value for each role of `columns.USUAL_NAMES` that the row has. A reply
+is the value of `response`, `chosen` or `rejected`: a string, one turn, a list of turns or a transcript.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,148 +14,189 @@ from workbench.data.turns import Message, as_text
 
 
 @dataclass(slots=True)
-class Conversation:
+class ChatSide:
+    """One sequence of turns, which becomes one sequence of tokens."""
+
     messages: list[Message]
-    answers: list[int]
-    """The indices of the turns to learn."""
+    trained_turns: list[int]
+    """The indices of the assistant's turns that the loss mask covers."""
 
 
 @dataclass(slots=True)
 class Chat:
-    sides: list[Conversation]
-    """One conversation, or the chosen and the rejected one."""
-    tools: list[Message] | None
+    """A row that is a conversation, a preference pair or a prompt."""
+
+    sides: list[ChatSide]
+    """One side; or for a pair, the chosen and then the rejected one."""
+    tools: list[dict[str, Any]] | None
     reference: str | None = None
+    """For a prompt, what its sampled completions are checked against."""
 
 
-def shape(fields: dict[str, Any], layout: ColumnMapping) -> Passage | Chat:
-    values = layout.values(fields)
-    if layout.kind == "text":
+def shape_row(fields: dict[str, Any], mapping: ColumnMapping) -> Passage | Chat:
+    """Build what a row's fields stand for, or raise `BadRow`."""
+    values = mapping.values(fields)
+    if mapping.kind == "text":
         return Passage(checked(as_text(values["text"], "the text")))
     prompt = values.get("prompt")
-    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's preference form
-        values |= {"prompt": prompt["messages"], "tools": prompt.get("tools", values.get("tools"))}
-    tools = turns.tools(values["tools"]) if "tools" in values else None
-    if layout.kind == "pairs":
-        return Chat(_pair(values), tools)
-    if "chosen" in values:
-        *asked, answer = chosen = _with_system(_completed(values, "chosen"), values)
-        if layout.kind == "prompts":
-            return _prompt(asked, tools, values.get("reference", answer["content"]))
-        return Chat([_conversation(chosen, 0)], tools)
-    if layout.kind == "prompts":
-        return _prompt(_with_system(_context(values), values), tools, values.get("reference"))
-    messages = _completed(values, "response") if "response" in values else _context(values)
-    return Chat([_conversation(_with_system(messages, values), 0)], tools)
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's form for preference pairs
+        values["prompt"] = prompt["messages"]
+        values["tools"] = prompt.get("tools", values.get("tools"))
+    tools = turns.read_tools(values.get("tools"))
+
+    if mapping.kind == "pairs":
+        return Chat(_pair_sides(values), tools)
+    if mapping.kind == "prompts":
+        if "chosen" in values:  # a pair gives its prompt, with the chosen completion as the reference
+            *messages, completion = _with_system(_context_and_reply(values, "chosen"), values)
+            return _prompt_chat(messages, tools, values.get("reference", completion["content"]))
+        messages = _context(values)
+        if not messages:
+            raise BadRow("has no prompt", "Name its column in data.columns.prompt.")
+        return _prompt_chat(_with_system(messages, values), tools, values.get("reference"))
+    if "chosen" in values:  # a pair whose rejected side is switched off
+        messages = _context_and_reply(values, "chosen")
+    elif "response" in values:
+        messages = _context_and_reply(values, "response")
+    else:
+        messages = _context(values)
+    return Chat([_side(_with_system(messages, values), first_trained=0)], tools)
 
 
 def _context(values: dict[str, Any]) -> list[Message]:
+    """Return the turns that come before the reply: `messages`, or `history`, `prompt` and `input`."""
     if "messages" in values:
-        value = values["messages"]
-        return turns.transcript(value) if turns.is_transcript(value) else turns.messages(value)
+        if turns.is_transcript(values["messages"]):
+            return turns.read_transcript(values["messages"])
+        return turns.read_messages(values["messages"])
     if "prompt" not in values:
         return []
     prompt = values["prompt"]
-    extra = as_text(values["input"], "the input") if "input" in values else ""
+    input_text = as_text(values.get("input", ""), "the input")
     if isinstance(prompt, list):
-        if extra:
-            raise BadRow(
-                "has an input beside a prompt that is a list of turns", "Set data.columns.input: null."
-            )
-        return turns.messages(prompt)
-    text = "\n\n".join(part for part in (as_text(prompt, "the prompt"), extra) if part.strip())
+        if input_text:
+            fix = "Set data.columns.input: null."
+            raise BadRow("has an input beside a prompt that is a list of turns", fix)
+        return turns.read_messages(prompt)
+    text = "\n\n".join(part for part in (as_text(prompt, "the prompt"), input_text) if part.strip())
     if not text:
         raise BadRow("the prompt is empty")
     return [*_history(values.get("history")), {"role": "user", "content": text}]
 
 
 def _history(value: Any) -> list[Message]:
-    history = turns.parsed(value, "the history") if value else []
-    if not isinstance(history, list) or not all(
+    """Convert earlier turns, given as [prompt, completion] pairs or as a list of turns."""
+    if not value:
+        return []
+    history = turns.parse_if_string(value, "the history")
+    is_pairs = isinstance(history, list) and all(
         isinstance(pair, list) and len(pair) == 2 for pair in history
-    ):
-        return turns.messages(history)
-    return [
-        {"role": role, "content": as_text(text, "a turn of the history")}
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    )
+    if not is_pairs:
+        return turns.read_messages(history)
+    messages = []
+    for prompt, completion in history:
+        messages.append({"role": "user", "content": as_text(prompt, "a turn of the history")})
+        messages.append({"role": "assistant", "content": as_text(completion, "a turn of the history")})
+    return messages
 
 
 def _with_system(messages: list[Message], values: dict[str, Any]) -> list[Message]:
-    system = as_text(values["system"], "the system prompt") if "system" in values else ""
-    if not system or (messages[0]["role"], messages[0]["content"]) == ("system", system):
+    """Put the row's system prompt first, unless it is there already."""
+    system = as_text(values.get("system", ""), "the system prompt")
+    if not system or (messages[0]["role"] == "system" and messages[0]["content"] == system):
         return messages
     return [{"role": "system", "content": system}, *messages]
 
 
-def _completed(values: dict[str, Any], role: str) -> list[Message]:
-    """The row's prompt, followed by the reply that has this role."""
-    prompt, reply = values.get("prompt", ""), values[role]
-    # Text like a transcript is an answer like any other, unless it holds the row's prompt.
-    if (
-        turns.is_transcript(reply)
-        and "messages" not in values
-        and (not prompt or (role != "response" and str(prompt).strip() in reply))
-    ):
-        messages = turns.transcript(reply)
-    elif role != "response" and turns.is_transcript(prompt) and prompt.rstrip().endswith("Assistant:"):
-        messages = turns.transcript(prompt)
-        messages[-1]["content"] = as_text(reply, f"the {role} answer").removeprefix(" ")
+def _context_and_reply(values: dict[str, Any], role: str) -> list[Message]:
+    """Return the row's context, followed by the reply in the column that has this role."""
+    prompt = values.get("prompt", "")
+    is_side_of_pair = role != "response"
+    if _reply_is_whole_transcript(values, role):
+        messages = turns.read_transcript(values[role])
+    elif is_side_of_pair and turns.is_transcript(prompt) and prompt.rstrip().endswith("Assistant:"):
+        # The prompt leaves its last turn open, and the reply begins with the space after the colon.
+        messages = turns.read_transcript(prompt)
+        messages[-1]["content"] = as_text(values[role], f"the {role} answer").removeprefix(" ")
     else:
-        messages = _answered(_context(values), reply, role)
-    if len(messages) < 2 or (role != "response" and messages[-1]["role"] != "assistant"):
+        messages = _append_reply(_context(values), values[role], role)
+    if len(messages) < 2 or (is_side_of_pair and messages[-1]["role"] != "assistant"):
         raise BadRow(f"the {role} side is not a prompt followed by an answer")
     return messages
 
 
-def _answered(context: list[Message], reply: Any, role: str) -> list[Message]:
+def _reply_is_whole_transcript(values: dict[str, Any], role: str) -> bool:
+    """Tell a reply that is the whole conversation from a completion that only looks like a transcript."""
+    if not turns.is_transcript(values[role]) or "messages" in values:
+        return False
+    prompt = values.get("prompt")
+    if not prompt:
+        return True
+    return role != "response" and str(prompt).strip() in values[role]
+
+
+def _append_reply(context: list[Message], reply: Any, role: str) -> list[Message]:
+    """Join a context and a reply, without repeating the turns that both of them hold."""
     what = "the response" if role == "response" else f"the {role} answer"
-    if isinstance(reply, list | dict):
-        ending = turns.messages(reply) if isinstance(reply, list) else [turns.message(reply, what)]
+    if isinstance(reply, list):
+        reply_turns = turns.read_messages(reply)
+    elif isinstance(reply, dict):
+        reply_turns = [turns.read_message(reply, what)]
     else:
-        ending = [{"role": "assistant", "content": as_text(reply, what)}]
-    is_answered = bool(context) and context[-1]["role"] == "assistant"
-    if ending[0]["role"] not in ("assistant", "tool"):
-        # The reply is a whole conversation, which usually repeats the prompt.
-        said = {turn["content"] for turn in ending}
-        missing = [turn for turn in context if turn["role"] != "assistant" and turn["content"] not in said]
-        return (
-            context if missing and is_answered else [t for t in missing if t["role"] == "system"]
-        ) + ending
-    if not is_answered or ending[0]["role"] == "tool":
-        return context + ending
-    if role == "response" and len(ending) == 1 and ending[0]["content"] in context[-1]["content"]:
+        reply_turns = [{"role": "assistant", "content": as_text(reply, what)}]
+    context_is_complete = bool(context) and context[-1]["role"] == "assistant"
+
+    if reply_turns[0]["role"] not in ("assistant", "tool"):
+        # The reply is a whole conversation, which usually repeats the prompt and so replaces it.
+        repeated = {turn["content"] for turn in reply_turns}
+        left_out = [
+            turn for turn in context if turn["role"] != "assistant" and turn["content"] not in repeated
+        ]
+        if left_out and context_is_complete:  # it carries the conversation on
+            return context + reply_turns
+        return [turn for turn in left_out if turn["role"] == "system"] + reply_turns
+    if not context_is_complete or reply_turns[0]["role"] == "tool":
+        return context + reply_turns
+    # A column such as `answer` may only repeat the result that the last turn has worked out.
+    if role == "response" and len(reply_turns) == 1 and reply_turns[0]["content"] in context[-1]["content"]:
         return context
     fix = "Name the columns to use in data.columns; null switches one off."
     raise BadRow(f"has {what} after a conversation that already ends in an answer", fix)
 
 
-def _pair(values: dict[str, Any]) -> list[Conversation]:
-    sides = [_with_system(_completed(values, role), values) for role in ("chosen", "rejected")]
+def _pair_sides(values: dict[str, Any]) -> list[ChatSide]:
+    """Return the chosen and the rejected side, each trained from the first turn in which they differ."""
+    chosen = _with_system(_context_and_reply(values, "chosen"), values)
+    rejected = _with_system(_context_and_reply(values, "rejected"), values)
+    last_turn = min(len(chosen), len(rejected)) - 1  # is trained even if the sides are the same
     shared = 0
-    while shared < min(map(len, sides)) - 1 and sides[0][shared] == sides[1][shared]:
+    while shared < last_turn and chosen[shared] == rejected[shared]:
         shared += 1
-    return [_conversation(messages, shared) for messages in sides]
+    return [_side(chosen, first_trained=shared), _side(rejected, first_trained=shared)]
 
 
-def _conversation(messages: list[Message], start: int) -> Conversation:
-    answers = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
-    if not answers:
+def _side(messages: list[Message], first_trained: int) -> ChatSide:
+    """Train the assistant's turns from the index `first_trained` on, except those with a weight of 0."""
+    indices = [
+        index for index in range(first_trained, len(messages)) if messages[index]["role"] == "assistant"
+    ]
+    if not indices:
         raise BadRow("has no assistant turn to learn")
-    for index in answers:
+    for index in indices:
         if not messages[index]["content"].strip() and "tool_calls" not in messages[index]:
-            raise BadRow(
-                "the answer is empty" if len(answers) == 1 else f"the answer in turn {index + 1} is empty"
-            )
-    return Conversation(messages, [index for index in answers if messages[index].get("weight", 1)])
+            which = "the answer" if len(indices) == 1 else f"the answer in turn {index + 1}"
+            raise BadRow(f"{which} is empty")
+    return ChatSide(messages, [index for index in indices if messages[index].get("weight", 1)])
 
 
-def _prompt(messages: list[Message], tools: list[Message] | None, reference: Any) -> Chat:
-    if isinstance(reference, dict):  # verl keeps it under reward_model
+def _prompt_chat(messages: list[Message], tools: list[dict[str, Any]] | None, reference: Any) -> Chat:
+    """Build a prompt to sample from. With no reference, a final assistant's turn is taken off as one."""
+    if isinstance(reference, dict):  # verl's form: {"reward_model": {"ground_truth": ...}}
         reference = reference.get("ground_truth")
-    if messages[-1]["role"] == "assistant" and len(messages) > 1 and reference is None:
-        *messages, answer = messages
-        reference = answer["content"]
-    reference = None if reference is None else as_text(reference, "the reference answer")
-    return Chat([Conversation(messages, [])], tools, reference)
+    if reference is None and len(messages) > 1 and messages[-1]["role"] == "assistant":
+        *messages, completion = messages
+        reference = completion["content"]
+    if reference is not None:
+        reference = as_text(reference, "the reference answer")
+    return Chat([ChatSide(messages, trained_turns=[])], tools, reference)

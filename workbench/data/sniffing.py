@@ -1,33 +1,40 @@
-"""What a file holds, from its first rows and with no tokenizer, so that `wb init` can suit it."""
+"""Tells what a data file holds from its first rows, with no tokenizer, so that `wb init` can suit it."""
 
 import re
 from dataclasses import dataclass
 
 from workbench.config.project import Project
-from workbench.data.columns import Kind
 from workbench.data.encoding import open_reader
 from workbench.data.sources import find_source
+from workbench.objectives import DataKind
 
-MOST_EXACT_WORDS = 5
-# Alone, or as the last line of a worked solution.
+MAX_EXACT_WORDS = 5
+"""A model cannot be expected to match a longer reference word for word."""
+# A number alone, or after "####" at the end of a worked solution, as in GSM8K.
 _FINAL_NUMBER = re.compile(r"(^|#### *)[-$]*[\d,]*\.?\d+\Z")
 
 
 @dataclass(frozen=True)
 class Contents:
-    kind: Kind
+    """What the first rows of a data file show."""
+
+    kind: DataKind
     check: str | None
-    """The built-in reward that its reference answers allow."""
+    """For prompts, the built-in reward that their references allow: `number`, `exact` or None."""
 
 
 def sniff(project: Project, objective: str) -> Contents:
-    """As a run with this objective would read it."""
+    """Read the start of `data.train` as a run with the objective of this name would."""
     project = project.changed({"objective": objective})
-    reader, _ = open_reader(project, find_source(project, "data.train", str(project.settings.data.train), {}))
-    references = [row.content.reference for row in next(reader.batches())] if reader.kind == "prompts" else []
+    source = find_source(project, "data.train", str(project.settings.data.train), {})
+    reader, _ = open_reader(project, source)
+    if reader.kind != "prompts":
+        return Contents(reader.kind, None)
+    references = [row.content.reference for row in next(reader.batches())]
     if not references or None in references:
         return Contents(reader.kind, None)
     if all(_FINAL_NUMBER.search(reference.strip()[-100:]) for reference in references):
         return Contents(reader.kind, "number")
-    is_short = all(len(reference.split()) <= MOST_EXACT_WORDS for reference in references)
-    return Contents(reader.kind, "exact" if is_short else None)
+    if all(len(reference.split()) <= MAX_EXACT_WORDS for reference in references):
+        return Contents(reader.kind, "exact")
+    return Contents(reader.kind, None)

@@ -1,135 +1,194 @@
-"""Where the answers lie in a rendered conversation.
+"""Finds where the completions lie in a rendered conversation, which is what the loss mask is made from.
 
-Searching for an answer's text, or rendering prefixes, goes wrong when a user quotes a header or the template
-rewrites earlier turns. So the conversation is rendered again with a mark at the end of each turn's text; the
-marks are trusted only if taking them out gives the real rendering back.
+Searching for a completion's text, or rendering prefixes of the conversation, goes wrong when a user quotes a
+header or the template rewrites earlier turns. So the conversation is rendered a second time, with a marker at
+the end of each turn's content. The markers are trusted only if removing them gives the real text back. A
+completion then runs from the end of the header before its marker through the end-of-turn token after it.
 """
 
 import json
 import re
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 from workbench.data.rows import BadRow
-from workbench.data.shapes import Conversation
+from workbench.data.shapes import ChatSide
 from workbench.data.template import Template
 from workbench.data.turns import Message
 
-# Unicode noncharacters around a turn's index and, for a tool call, the call's.
-_MARK = re.compile("\ufdd0([0-9]+(?:,[0-9]+)?)\ufdd1")
-_MOST_TURNS_REMEMBERED = 64
+# A marker is a key between two Unicode noncharacters. The key is a turn's index ("3"), or for a tool call
+# the turn's and the call's ("3,0").
+_MARKER = re.compile("\ufdd0([0-9]+(?:,[0-9]+)?)\ufdd1")
+_MAX_TURNS_IN_FRAME = 64
 
-Span = tuple[int, int, str]
-"""The start and end of an answer, and the token that ends it."""
+Anchors = list[list[int]]
+"""For each turn, the offsets in the text at which its content and the names of its tool calls end, in
+ascending order. An empty turn may have none."""
 
 
-def _mark(key: object) -> str:
+class CompletionSpan(NamedTuple):
+    """The characters of a rendered conversation that the model is to write in one turn."""
+
+    start: int
+    end: int
+    stop: str
+    """The end-of-turn token, which is the last thing in the span."""
+
+
+def _marker(key: object) -> str:
     return f"\ufdd0{key}\ufdd1"
 
 
 class SpanFinder:
+    """Renders conversations with one template, and locates their completions."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._frame = lru_cache(256)(self._render_frame)
+        self._frame_for = lru_cache(256)(self._render_frame)
 
     def render(
-        self, side: Conversation, tools: list[Message] | None, prompting: bool
-    ) -> tuple[str, list[Span]]:
-        template, messages = self._template, side.messages
-        places = None
-        if not tools and all(len(message) == 2 for message in messages):
-            text = template.draft(messages, prompting)
-            places = self._fit_frame(messages, text, prompting)
-        if places is None:
+        self, side: ChatSide, tools: list[dict[str, Any]] | None, add_generation_prompt: bool
+    ) -> tuple[str, list[CompletionSpan]]:
+        """Return a conversation's text and the span of each trained turn, or raise `BadRow`."""
+        template = self._template
+        messages = side.messages
+        anchors = None
+        only_roles_and_contents = not tools and all(len(message) == 2 for message in messages)
+        if only_roles_and_contents:
+            text = template.render_fast(messages, add_generation_prompt)
+            anchors = self._anchors_from_frame(messages, text, add_generation_prompt)
+        if anchors is None:
             if any("tool_calls" in message for message in messages):
-                template.call_ending()
+                template.tool_call_ending()  # this probe also finds out how to pass the arguments
             if tools and not template.shows_tools():
-                raise template.fault("would drop the tools that the row offers")
-            text = template.render(messages, tools, prompting)
-            places = self._find_marks(messages, tools, text, prompting)
-        return text, [self._span(messages, index, places, text) for index in side.answers]
+                raise template.error("would drop the tools that the row offers")
+            text = template.render(messages, tools, add_generation_prompt)
+            anchors = self._anchors_from_markers(messages, tools, text, add_generation_prompt)
+        return text, [self._span(messages, index, anchors, text) for index in side.trained_turns]
 
-    def _render_frame(self, roles: tuple[str, ...], prompting: bool) -> list[str] | None:
-        """The text around the contents, if the template writes each once and in order."""
-        messages = [{"role": role, "content": _mark(index)} for index, role in enumerate(roles)]
+    def _render_frame(self, roles: tuple[str, ...], add_generation_prompt: bool) -> list[str] | None:
+        """Return the frame for turns with these roles: the texts before, between and after their contents.
+
+        Return None unless the template writes each content once, and in order.
+        """
+        messages = [{"role": role, "content": _marker(index)} for index, role in enumerate(roles)]
         try:
-            parts = _MARK.split(self._template.render(messages, None, prompting))
+            parts = _MARKER.split(self._template.render(messages, None, add_generation_prompt))
         except BadRow:
             return None
-        return parts[::2] if parts[1::2] == [str(index) for index in range(len(roles))] else None
+        texts, keys = parts[::2], parts[1::2]
+        return texts if keys == [str(index) for index in range(len(roles))] else None
 
-    def _fit_frame(self, messages: list[Message], text: str, prompting: bool) -> list[list[int]] | None:
-        """Most rows are just their contents in a fixed frame, which spares them the slow renderings."""
-        if len(messages) > _MOST_TURNS_REMEMBERED:
+    def _anchors_from_frame(
+        self, messages: list[Message], text: str, add_generation_prompt: bool
+    ) -> Anchors | None:
+        """Match `text` against the cached frame for its roles. Return None if it does not fit.
+
+        Most rows are just their contents in a fixed frame, so this spares them two slow renderings.
+        """
+        if len(messages) > _MAX_TURNS_IN_FRAME:
             return None
-        frame = self._frame(tuple(message["role"] for message in messages), prompting)
+        frame = self._frame_for(tuple(message["role"] for message in messages), add_generation_prompt)
         if frame is None or not text.startswith(frame[0]):
             return None
-        places, at = [], len(frame[0])
-        for message, after in zip(messages, frame[1:], strict=True):
+        anchors = []
+        offset = len(frame[0])
+        for message, following in zip(messages, frame[1:], strict=True):
             content = message["content"]
-            if not text.startswith(content + after, at):
-                content = content.strip()
-                if not text.startswith(content + after, at):
+            if not text.startswith(content + following, offset):
+                content = content.strip()  # as many templates do
+                if not text.startswith(content + following, offset):
                     return None
-            places.append([at + len(content.rstrip())])
-            at += len(content) + len(after)
-        return places if at == len(text) else None
+            anchors.append([offset + len(content.rstrip())])
+            offset += len(content) + len(following)
+        return anchors if offset == len(text) else None
 
-    def _find_marks(
-        self, messages: list[Message], tools: list[Message] | None, text: str, prompting: bool
-    ) -> list[list[int]]:
-        """For each turn, the places where its text and the names of its tool calls end."""
-        marked = [_marked(message, index) for index, message in enumerate(messages)]
-        parts = _MARK.split(self._template.render([message for message, _ in marked], tools, prompting))
-        found: dict[str, int] = {}
-        at = 0
-        for literal, key in zip(parts[::2], parts[1::2], strict=False):
-            at += len(literal)
-            found.setdefault(key, at)
+    def _anchors_from_markers(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        text: str,
+        add_generation_prompt: bool,
+    ) -> Anchors:
+        """Render the conversation again with markers, and return where in `text` they would stand."""
+        marked = [_with_markers(message, index) for index, message in enumerate(messages)]
+        marked_text = self._template.render([message for message, _ in marked], tools, add_generation_prompt)
+        parts = _MARKER.split(marked_text)
+        texts, found_keys = parts[::2], parts[1::2]
+        offsets: dict[str, int] = {}
+        offset = 0
+        for before, key in zip(texts, found_keys, strict=False):
+            offset += len(before)
+            offsets.setdefault(key, offset)
+
         for index, (message, keys) in enumerate(marked):
             for key in keys:
-                if key not in found:
+                if key not in offsets:
                     what = "a tool call" if "," in key else "the text"
-                    raise self._template.fault(f"would drop {what} of turn {index + 1} ({message['role']})")
-        if "".join(parts[::2]) != text:
-            raise self._template.fault("rewrites this row so that its turns cannot be found")
-        return [sorted(found[key] for key in keys) for _, keys in marked]
+                    raise self._template.error(f"would drop {what} of turn {index + 1} ({message['role']})")
+        if "".join(texts) != text:
+            raise self._template.error("rewrites this row so that its turns cannot be found")
+        return [sorted(offsets[key] for key in keys) for _, keys in marked]
 
-    def _span(self, messages: list[Message], index: int, places: list[list[int]], text: str) -> Span:
-        template, own = self._template, places[index]
-        previous = places[index - 1][-1] if index and places[index - 1] else 0
-        for header in template.headers(messages[index - 1]["role"] if index else None):
-            if (start := text.find(header, previous, own[0])) >= 0:
-                start += len(header)
-                if not header:
-                    start = own[0] - len(text[start : own[0]].lstrip())
-                break
-        else:
-            raise template.fault(f"does not begin the answer in turn {index + 1} as it begins a prompt's")
-        following = places[index + 1][0] if index + 1 < len(places) and places[index + 1] else len(text)
-        if calls := messages[index].get("tool_calls"):
-            ending = template.call_ending()
-            quoted = len(ending.findall(json.dumps(calls[-1]["function"], ensure_ascii=False, default=str)))
-            stops = list(ending.finditer(text, own[-1], following))[quoted:]
-            stop = stops[0] if stops else None
-        else:
-            stop = template.ending.search(text, own[-1], following)
-        if stop is None or (index + 1 < len(messages) and not template.ends_every_answer):
-            raise template.fault(f"writes no end-of-turn token after turn {index + 1}")
-        return start, stop.end(), stop[0]
+    def _span(self, messages: list[Message], index: int, anchors: Anchors, text: str) -> CompletionSpan:
+        """Locate the completion in the turn at `index`, searching only between its neighbours' anchors."""
+        start = self._find_start(messages, index, anchors, text)
+        is_last = index + 1 == len(messages)
+        search_end = len(text)
+        if not is_last and anchors[index + 1]:
+            search_end = anchors[index + 1][0]
+        stop = self._find_stop(messages[index], text, anchors[index][-1], search_end)
+        if stop is None or not (is_last or self._template.ends_every_completion):
+            raise self._template.error(f"writes no end-of-turn token after turn {index + 1}")
+        return CompletionSpan(start, stop.end(), stop[0])
+
+    def _find_start(self, messages: list[Message], index: int, anchors: Anchors, text: str) -> int:
+        """Return the offset just after the header of the turn at `index`."""
+        previous_role = None
+        search_start = 0
+        if index > 0:
+            previous_role = messages[index - 1]["role"]
+            if anchors[index - 1]:
+                search_start = anchors[index - 1][-1]
+        search_end = anchors[index][0]
+        for header in self._template.headers(previous_role):
+            offset = text.find(header, search_start, search_end)
+            if offset < 0:
+                continue
+            if header:
+                return offset + len(header)
+            # With no header, the completion starts after the white space that follows the previous turn.
+            return search_end - len(text[offset:search_end].lstrip())
+        raise self._template.error(f"does not begin the answer in turn {index + 1} as it begins a prompt's")
+
+    def _find_stop(self, message: Message, text: str, start: int, end: int) -> re.Match[str] | None:
+        """Find the token in `text[start:end]` that ends this turn."""
+        calls = message.get("tool_calls")
+        if not calls:
+            return self._template.ending.search(text, start, end)
+        # The search starts at the last call's name. Its arguments follow, and may quote the very token.
+        ending = self._template.tool_call_ending()
+        last_call = json.dumps(calls[-1]["function"], ensure_ascii=False, default=str)
+        times_quoted = len(ending.findall(last_call))
+        stops = list(ending.finditer(text, start, end))[times_quoted:]
+        return stops[0] if stops else None
 
 
-def _marked(message: Message, index: int) -> tuple[Message, list[str]]:
-    marked, keys, content = dict(message), [], message["content"]
-    # Templates test whether these two have any content, so an empty one must stay empty.
+def _with_markers(message: Message, index: int) -> tuple[Message, list[str]]:
+    """Return a copy of a turn with markers after its content and its tool calls' names, and their keys."""
+    marked = dict(message)
+    keys = []
+    content = message["content"]
+    # Templates test whether these two roles have any content, so an empty one must stay empty.
     if content.strip() or message["role"] not in ("system", "assistant"):
-        end = len(content.rstrip())  # inside the white space, which templates often trim
-        marked["content"] = content[:end] + _mark(index) + content[end:]
+        end = len(content.rstrip())  # before any trailing white space, which templates often trim
+        marked["content"] = content[:end] + _marker(index) + content[end:]
         keys.append(str(index))
     if "tool_calls" in message:
         marked["tool_calls"] = []
-        for number, call in enumerate(message["tool_calls"]):
-            keys.append(f"{index},{number}")
-            function = call["function"] | {"name": call["function"]["name"] + _mark(keys[-1])}
+        for call_index, call in enumerate(message["tool_calls"]):
+            key = f"{index},{call_index}"
+            function = call["function"] | {"name": call["function"]["name"] + _marker(key)}
             marked["tool_calls"].append(call | {"function": function})
+            keys.append(key)
     return marked, keys

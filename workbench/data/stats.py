@@ -1,4 +1,4 @@
-"""Counts that describe a data set."""
+"""Computes the counts that describe a prepared data set, from its stores' indices alone."""
 
 from typing import Any
 
@@ -6,47 +6,56 @@ import numpy as np
 
 from workbench.data.dataset import Dataset, Examples
 
-_SUMMED = ("rows", "examples", "tokens", "supervised_tokens", "truncated", "dropped", "skipped")
+_SUMMED_FACTS = ("rows", "examples", "tokens", "supervised_tokens", "truncated", "dropped", "skipped")
 
 
 def totals(dataset: Dataset) -> dict[str, int]:
-    """Over data.train, before any split."""
-    return {name: sum(store.facts[name] for store in dataset.stores) for name in _SUMMED}
+    """Sum the counts of rows, examples and tokens over `data.train`, before any slice or split."""
+    return {name: sum(store.facts[name] for store in dataset.stores) for name in _SUMMED_FACTS}
+
+
+def _row_digests(dataset: Dataset) -> np.ndarray:
+    return np.concatenate([store.row_digests for store in dataset.stores])
+
+
+def _example_digests(examples: Examples) -> np.ndarray:
+    return np.concatenate([store.index["digest"][indices] for store, indices in examples.parts])
 
 
 def duplicates(dataset: Dataset) -> int:
-    """Rows whose tokens, before any cut, are those of an earlier row."""
-    digests = np.sort(np.concatenate([store.row_digests for store in dataset.stores]))
+    """Count the rows of `data.train` whose tokens, before truncation, are those of an earlier row."""
+    digests = np.sort(_row_digests(dataset))
     return int(np.count_nonzero(digests[1:] == digests[:-1]))
 
 
-def _digests(examples: Examples) -> np.ndarray:
-    return np.concatenate([store.index["digest"][chosen] for store, chosen in examples.parts])
-
-
 def overlap(dataset: Dataset) -> int:
-    """Evaluation examples that are also trained on."""
+    """Count the evaluation examples that are also trained on."""
     if not dataset.eval:
         return 0
-    if dataset.eval_stores and dataset.eval_stores[0].facts["kind"] == "text":
+    if dataset.eval_stores and dataset.eval_stores[0].kind == "text":
         # The same document falls into different blocks in two files, so documents are compared.
-        trained = np.concatenate([store.row_digests for store in dataset.stores])
+        trained = _row_digests(dataset)
         evaluated = np.asarray(dataset.eval_stores[0].row_digests)
     else:
-        trained = _digests(dataset.train)
-        evaluated = np.concatenate([_digests(examples) for examples in dataset.eval.values()])
+        trained = _example_digests(dataset.train)
+        evaluated = np.concatenate([_example_digests(examples) for examples in dataset.eval.values()])
     trained.sort()
-    return int(np.count_nonzero(trained.searchsorted(evaluated, "right") > trained.searchsorted(evaluated)))
+    times_trained = trained.searchsorted(evaluated, "right") - trained.searchsorted(evaluated, "left")
+    return int(np.count_nonzero(times_trained))
 
 
 def lengths(dataset: Dataset) -> np.ndarray:
-    """Each example's length before any cut; for a pair, the longer side's."""
-    indices = [store.index for store in dataset.stores]
-    longer = [np.maximum(i["length"] + i["cut"], i["rejected_length"] + i["rejected_cut"]) for i in indices]
-    return np.concatenate(longer).astype(np.int64)
+    """Return the tokens in each example of `data.train` before truncation; for a pair, in its longer side."""
+    per_store = []
+    for store in dataset.stores:
+        chosen = store.index["length"] + store.index["cut"]
+        rejected = store.index["rejected_length"] + store.index["rejected_cut"]
+        per_store.append(np.maximum(chosen, rejected))
+    return np.concatenate(per_store).astype(np.int64)
 
 
 def statistics(dataset: Dataset) -> dict[str, Any]:
+    """Return the object that `wb data stats --json` prints."""
     return totals(dataset) | {
         "block_size": dataset.block_size,
         "duplicates": duplicates(dataset),

@@ -1,4 +1,14 @@
-"""A source's tokens on disk: written as a stream, read through memory maps."""
+"""A store: the tokens of one source on disk, written as a stream and read through memory maps.
+
+A store is a folder of these files. Runs refer to their stores, so the format has to stay readable.
+
+    tokens.bin      the token ids of all examples, end to end; a pair's rejected side follows its chosen one
+    trained.bin     the loss mask, one byte for each token
+    index.bin       one `INDEX` record for each example
+    rows.bin        a digest of each tokenized row, dropped ones included, for counting duplicates
+    references.bin  for each prompt, JSON with its `reference`, `messages` and `tools`
+    facts.json      counts, findings and the files' sizes; see `Store.facts`
+"""
 
 import hashlib
 import json
@@ -12,44 +22,72 @@ import numpy as np
 
 from workbench.data.rows import Row
 from workbench.errors import WorkbenchError
+from workbench.findings import Finding
+from workbench.objectives import DataKind
 
 IGNORED = -100
-_FIELDS = (
-    "start", "length", "cut", "rejected_length", "rejected_cut",
-    "file", "line", "row", "digest", "reference_start", "reference_length",
-)  # fmt: skip
-INDEX = np.dtype([(name, "=u8") for name in _FIELDS])
-_ARRAYS: dict[str, Any] = {"tokens": "=u4", "trained": "?", "index": INDEX, "rows": "=u8", "references": "u1"}
+"""The label of a token outside the loss mask, as in torch's cross-entropy."""
+FACTS_FILE = "facts.json"
+
+_INDEX_FIELDS = (
+    "start",  # of the example in tokens.bin, in tokens
+    "length",
+    "cut",  # the tokens lost to truncation
+    "rejected_length",  # 0 unless the example is a pair
+    "rejected_cut",
+    "file",  # an index into the list of files in facts.json
+    "line",
+    "row",  # the row's number in the source, from 1
+    "digest",  # of the example's tokens, before truncation
+    "reference_start",  # in references.bin, in bytes
+    "reference_length",
+)
+INDEX = np.dtype([(name, "=u8") for name in _INDEX_FIELDS])
+_DTYPES: dict[str, Any] = {"tokens": "=u4", "trained": "?", "index": INDEX, "rows": "=u8", "references": "u1"}
 
 
 @dataclass(frozen=True)
 class Example:
+    """One conversation, preference pair, prompt or block of text, as tokens."""
+
     input_ids: np.ndarray
     labels: np.ndarray
-    """Unshifted, with -100 where there is no loss."""
+    """`input_ids`, not shifted, with `IGNORED` outside the loss mask."""
     file: str
     line: int
     row: int = 0
+    """The number of its row in the source, from 1."""
     cut: int = 0
-    """How many tokens were lost from the end."""
+    """How many tokens were lost from the end by truncation."""
     rejected: "Example | None" = None
-    """In a preference pair, the other side; this example is the chosen one."""
+    """In a preference pair, the rejected side. This example is then the chosen side."""
     reference: str | None = None
-    """The answer that a prompt's completions are checked against."""
+    """What a prompt's sampled completions are checked against."""
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """A prompt's turns, for reward functions and for reward models with tokens of their own."""
+    """A prompt's turns, for reward functions and for reward models that have another tokenizer."""
     tools: list[dict[str, Any]] | None = None
-    """Those that a prompt offers."""
+    """The tools that a prompt offers."""
 
 
 @dataclass(slots=True)
-class Tokens:
+class MaskedTokens:
+    """One token sequence on its way into a store."""
+
     ids: "array[int]"
-    trained: bytearray
+    loss_mask: bytearray
+    """1 for each token that is trained on, and 0 for the others."""
     cut: int = 0
+    """How many tokens `truncate` took off."""
+
+    def truncate(self, max_tokens: int) -> None:
+        """Keep at most the first `max_tokens` tokens."""
+        self.cut = max(0, len(self.ids) - max_tokens)
+        del self.ids[max_tokens:]
+        del self.loss_mask[max_tokens:]
 
 
 def digest_of(*parts: Any) -> int:
+    """Hash buffers, such as arrays of token ids, to a 64-bit integer."""
     hasher = hashlib.blake2b(digest_size=8)
     for part in parts:
         hasher.update(part)
@@ -57,90 +95,148 @@ def digest_of(*parts: Any) -> int:
 
 
 class StoreWriter(ExitStack):
+    """Writes a store's `.bin` files into a folder. It is a context manager that closes them."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._out = {
-            name: self.enter_context((folder / f"{name}.bin").open("wb", 1 << 20)) for name in _ARRAYS
+        self._outputs = {
+            name: self.enter_context((folder / f"{name}.bin").open("wb", 1 << 20)) for name in _DTYPES
         }
-        self._content = hashlib.sha256()
-        self._files: dict[str, int] = {}
-        self.examples = self._tokens = self._supervised = self._reference_bytes = 0
+        self._fingerprint = hashlib.sha256()
+        self._file_indices: dict[str, int] = {}
+        self._tokens = 0
+        self._supervised_tokens = 0
+        self._reference_bytes = 0
+        self.examples = 0
+        """How many examples have been added."""
 
     def add_row(self, digest: int) -> None:
-        self._out["rows"].write(array("Q", [digest]))
+        """Record the digest of a row's tokens, whether or not the row gives an example."""
+        self._outputs["rows"].write(array("Q", [digest]))
 
-    def add(
-        self, row: Row, line: int, sides: list[Tokens], digest: int, prompt: dict[str, Any] | None = None
+    def add_example(
+        self,
+        row: Row,
+        line: int,
+        sides: list[MaskedTokens],
+        digest: int,
+        prompt: dict[str, Any] | None = None,
     ) -> None:
-        """`prompt` holds the `reference`, `messages` and `tools` of an example that is to be answered."""
-        first, second = sides[0], sides[1] if len(sides) > 1 else None
-        lengths = [len(first.ids), first.cut, len(second.ids) if second else 0, second.cut if second else 0]
-        file = self._files.setdefault(row.file, len(self._files))
-        answer = json.dumps(prompt, default=str).encode() if prompt else b""
-        record = [self._tokens, *lengths, file, line, row.number, digest, self._reference_bytes, len(answer)]
-        self._out["index"].write(array("Q", record))
-        self._out["references"].write(answer)
-        # Tools are in the tokens already. Hashing them too would keep older runs from resuming.
-        rest = {key: value for key, value in (prompt or {}).items() if key != "tools"}
-        hashed = json.dumps(rest, default=str).encode() if rest else b""
-        self._content.update(array("Q", lengths[::2]).tobytes() + hashed)
+        """Append an example of one sequence, or of a chosen and a rejected one.
+
+        `line` differs from the row's for a block that starts inside a text file. `prompt` holds the
+        `reference`, `messages` and `tools` of an example that completions are sampled for.
+        """
+        length, cut = len(sides[0].ids), sides[0].cut
+        rejected_length, rejected_cut = 0, 0
+        if len(sides) > 1:
+            rejected_length, rejected_cut = len(sides[1].ids), sides[1].cut
+        file_index = self._file_indices.setdefault(row.file, len(self._file_indices))
+        prompt_json = json.dumps(prompt, default=str).encode() if prompt else b""
+        record = [  # in the order of _INDEX_FIELDS
+            self._tokens, length, cut, rejected_length, rejected_cut,
+            file_index, line, row.number, digest, self._reference_bytes, len(prompt_json),
+        ]  # fmt: skip
+        self._outputs["index"].write(array("Q", record))
+        self._outputs["references"].write(prompt_json)
+        self._reference_bytes += len(prompt_json)
+
+        # A run resumes only if this fingerprint is unchanged, so what goes into it must never change. It
+        # leaves out files and lines, which may move, and tools, which are in the tokens already.
+        self._fingerprint.update(array("Q", [length, rejected_length]))
+        if prompt:
+            without_tools = {key: value for key, value in prompt.items() if key != "tools"}
+            self._fingerprint.update(json.dumps(without_tools, default=str).encode())
         for side in sides:
-            for name, values in (("tokens", side.ids), ("trained", side.trained)):
-                self._out[name].write(values)
-                self._content.update(values)
+            self._outputs["tokens"].write(side.ids)
+            self._outputs["trained"].write(side.loss_mask)
+            self._fingerprint.update(side.ids)
+            self._fingerprint.update(side.loss_mask)
             self._tokens += len(side.ids)
-            self._supervised += side.trained.count(1)
-        self._reference_bytes += len(answer)
+            self._supervised_tokens += side.loss_mask.count(1)
         self.examples += 1
 
     def facts(self) -> dict[str, Any]:
+        """Return the writer's part of `facts.json`. Call it before the files are closed."""
         return {
             "examples": self.examples,
             "tokens": self._tokens,
-            "supervised_tokens": self._supervised,
-            "files": list(self._files),
-            "fingerprint": self._content.hexdigest(),
-            "bytes": {name: file.tell() for name, file in self._out.items()},
+            "supervised_tokens": self._supervised_tokens,
+            "files": list(self._file_indices),
+            "fingerprint": self._fingerprint.hexdigest(),
+            "bytes": {name: file.tell() for name, file in self._outputs.items()},
         }
 
 
-def is_whole(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
+    """Tell whether a folder holds a store whose files all have the sizes that were recorded."""
     try:
-        sizes = json.loads((folder / "facts.json").read_bytes())["bytes"]
-        return all((folder / f"{name}.bin").stat().st_size == sizes[name] for name in _ARRAYS)
+        sizes = json.loads((folder / FACTS_FILE).read_bytes())["bytes"]
+        return all((folder / f"{name}.bin").stat().st_size == sizes[name] for name in _DTYPES)
     except (OSError, ValueError, KeyError):
         return False
 
 
 class Store:
+    """A store opened for reading: a sequence of examples, in the order of the source's rows."""
+
+    name: str
+    """The source's name."""
+    facts: dict[str, Any]
+    """The contents of `facts.json`: what `StoreWriter.facts` returns; the `kind` of data; the counts of
+    `rows` that were read, `truncated`, `dropped` and `skipped`; the `block_size`, as `choose_block_size`
+    returns it; `stop_token_ids`; and `findings`."""
+    index: np.ndarray
+    """The `INDEX` record of each example."""
+    row_digests: np.ndarray
+    """The digest of each tokenized row. For plain text, a row is a document."""
+
     def __init__(self, name: str, folder: Path) -> None:
-        if not is_whole(folder):
-            fix = "Run the command again; it makes them anew."
+        if not is_intact(folder):
+            fix = "Run the command again; it tokenizes the data afresh."
             raise WorkbenchError(f"the cached tokens of {name} are missing or damaged", where=folder, fix=fix)
-        self.name, self.folder = name, folder
-        self.facts: dict[str, Any] = json.loads((folder / "facts.json").read_bytes())
-        self._arrays = {
-            name: np.memmap(folder / f"{name}.bin", dtype, "r")
-            if self.facts["bytes"][name]
-            else np.empty(0, dtype)
-            for name, dtype in _ARRAYS.items()
-        }
-        self.index, self.row_digests = self._arrays["index"], self._arrays["rows"]
+        self.name = name
+        self.folder = folder
+        self.facts = json.loads((folder / FACTS_FILE).read_bytes())
+        self._arrays = {array_name: self._map(array_name) for array_name in _DTYPES}
+        self.index = self._arrays["index"]
+        self.row_digests = self._arrays["rows"]
+
+    @property
+    def kind(self) -> DataKind:
+        """The kind of data that the source was read as."""
+        return self.facts["kind"]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The notes and warnings from tokenizing the source. Those in an older store have no `code`."""
+        return [Finding(**finding) for finding in self.facts["findings"]]
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, number: int) -> Example:
-        entry = dict(zip(_FIELDS, self.index[number].item(), strict=True))
-        place = self.facts["files"][entry["file"]], entry["line"], entry["row"]
-        middle = entry["start"] + entry["length"]
+    def __getitem__(self, index: int) -> Example:
+        record = dict(zip(_INDEX_FIELDS, self.index[index].item(), strict=True))
+        origin = self.facts["files"][record["file"]], record["line"], record["row"]
         rejected = None
-        if entry["rejected_length"]:
-            rejected = Example(*self._read(middle, entry["rejected_length"]), *place, entry["rejected_cut"])
-        answer = self._arrays["references"][entry["reference_start"] :][: entry["reference_length"]].tobytes()
-        prompt = json.loads(answer) if answer else {}
-        return Example(*self._read(entry["start"], entry["length"]), *place, entry["cut"], rejected, **prompt)
+        if record["rejected_length"]:
+            input_ids, labels = self._read(record["start"] + record["length"], record["rejected_length"])
+            rejected = Example(input_ids, labels, *origin, cut=record["rejected_cut"])
+        prompt = {}
+        if record["reference_length"]:
+            start = record["reference_start"]
+            prompt_bytes = self._arrays["references"][start : start + record["reference_length"]]
+            prompt = json.loads(prompt_bytes.tobytes())
+        input_ids, labels = self._read(record["start"], record["length"])
+        return Example(input_ids, labels, *origin, cut=record["cut"], rejected=rejected, **prompt)
+
+    def _map(self, name: str) -> np.ndarray:
+        if not self.facts["bytes"][name]:  # an empty file cannot be mapped
+            return np.empty(0, _DTYPES[name])
+        return np.memmap(self.folder / f"{name}.bin", _DTYPES[name], "r")
 
     def _read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the input ids and labels of a sequence, as int64 copies."""
         ids = np.array(self._arrays["tokens"][start : start + length], dtype=np.int64)
-        return ids, np.where(np.asarray(self._arrays["trained"][start : start + length]), ids, IGNORED)
+        loss_mask = np.asarray(self._arrays["trained"][start : start + length])
+        return ids, np.where(loss_mask, ids, IGNORED)

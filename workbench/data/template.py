@@ -1,4 +1,8 @@
-"""What a chat template writes around an answer, found by rendering small conversations with it."""
+"""Renders chats with a chat template, and finds out what the template writes around a completion.
+
+Templates do not declare their headers or end-of-turn tokens. `Template` learns them by rendering small probe
+conversations, whose contents are made-up words that can be found again in the output.
+"""
 
 import json
 import re
@@ -13,142 +17,217 @@ from workbench.data.rows import BadRow
 from workbench.data.turns import Message
 from workbench.errors import WorkbenchError
 
-OTHER_TEMPLATE = "Set data.chat_template to plain or to a Jinja file of your own, or choose another model."
+_USE_ANOTHER_TEMPLATE = (
+    "Set data.chat_template to plain or to a Jinja file of your own, or choose another model."
+)
 
-_SAID, _ANSWER, _NEXT = "ProbeSaid", "ProbeAnswer", "ProbeNext"
-_TOOL, _CALL_ID, _ARGUMENT, _OFFERED = "probe_tool", "probe0001", "ProbeArgument", "ProbeOffered"
-_USER = {"role": "user", "content": _SAID}
-_REPLY = {"role": "assistant", "content": _ANSWER}
-_MORE = [{"role": "user", "content": _NEXT}, {"role": "assistant", "content": _NEXT}]
-_FUNCTION = {"name": _TOOL, "arguments": {"x": _ARGUMENT}}
-_CALL = {
+# The made-up words.
+_BEFORE = "ProbeSaid"  # the content of the turn before the completion
+_COMPLETION = "ProbeAnswer"
+_AFTER = "ProbeNext"  # the content of the turns after it
+_TOOL_NAME = "probe_tool"
+_TOOL_DESCRIPTION = "ProbeOffered"
+_CALL_ID = "probe0001"  # some templates insist on nine letters and digits
+_ARGUMENT = "ProbeArgument"
+
+# The turns that the probe conversations are made of.
+_USER_TURN = {"role": "user", "content": _BEFORE}
+_COMPLETION_TURN = {"role": "assistant", "content": _COMPLETION}
+_LATER_TURNS = [{"role": "user", "content": _AFTER}, {"role": "assistant", "content": _AFTER}]
+_CALL_TURN = {
     "role": "assistant",
     "content": "",
-    "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _FUNCTION}],
+    "tool_calls": [
+        {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL_NAME, "arguments": {"x": _ARGUMENT}}}
+    ],
 }
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"x": {"type": "string", "description": "x"}},
-    "required": ["x"],
-}
+_RESULT_TURN = {"role": "tool", "content": _BEFORE, "name": _TOOL_NAME, "tool_call_id": _CALL_ID}
 _TOOLS = [
-    {"type": "function", "function": {"name": _TOOL, "description": _OFFERED, "parameters": _PARAMETERS}}
+    {
+        "type": "function",
+        "function": {
+            "name": _TOOL_NAME,
+            "description": _TOOL_DESCRIPTION,
+            "parameters": {
+                "type": "object",
+                "properties": {"x": {"type": "string", "description": "x"}},
+                "required": ["x"],
+            },
+        },
+    }
 ]
-_ENDING_IN: dict[str | None, list[Any]] = {
+_CONTEXT_ENDING_IN: dict[str | None, list[Any]] = {
     None: [],
-    "system": [{"role": "system", "content": _SAID}],
-    "user": [_USER],
-    "assistant": [_USER, {"role": "assistant", "content": _SAID}],
-    "tool": [_USER, _CALL, {"role": "tool", "content": _SAID, "name": _TOOL, "tool_call_id": _CALL_ID}],
+    "system": [{"role": "system", "content": _BEFORE}],
+    "user": [_USER_TURN],
+    "assistant": [_USER_TURN, {"role": "assistant", "content": _BEFORE}],
+    "tool": [_USER_TURN, _CALL_TURN, _RESULT_TURN],
 }
 
 
 class Template:
+    """A tokenizer's chat template, with what probing has shown about it.
+
+    Constructing it raises `WorkbenchError` for a template that a model could not learn to stop with.
+    """
+
+    token_ids: dict[str, int]
+    """The id of each token that was added to the vocabulary, special or not."""
+    special: re.Pattern[str]
+    """Matches any special token."""
+    stops: list[str]
+    """The tokens that generation should stop at. `tool_call_ending` may add one."""
+    ending: re.Pattern[str]
+    """Matches the token that ends an assistant's turn, whether that turn is the last or an earlier one."""
+    ends_every_completion: bool
+    """False for a template that writes such a token only at the end of the conversation."""
+
     def __init__(self, tokenizer: Any, name: str, day: date | None = None) -> None:
+        """`name` is what messages call the template. `day` is the date for a template that writes one."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self._tokenizer = tokenizer
         self.name = name
         added = tokenizer.added_tokens_decoder
         self.token_ids = {token.content: index for index, token in added.items() if token.content.strip()}
-        self._any_token = _pattern_of(list(self.token_ids))
-        self.special = special_tokens(tokenizer)
-        self.headers = cache(self._headers)
-        self.call_ending = cache(self._call_ending)
-        self.shows_tools = cache(lambda: _OFFERED in self.render([_USER], _TOOLS, prompting=True))
-        self._joins_arguments = False
+        self._any_added_token = _any_of(list(self.token_ids))
+        self.special = special_token_pattern(tokenizer)
+        # These probes run when a row first needs them, so that a template with no tools serves other rows.
+        self.headers = cache(self._probe_headers)
+        self.tool_call_ending = cache(self._probe_tool_call_ending)
+        self.shows_tools = cache(self._probe_shows_tools)
+        self._needs_arguments_as_text = False
         try:
-            self._find_endings()
-        except BadRow as fault:
-            raise WorkbenchError(fault.message, where="data.chat_template", fix=OTHER_TEMPLATE) from None
+            self._probe_endings()
+        except BadRow as error:
+            raise WorkbenchError(error.message, where="data.chat_template", fix=error.fix) from None
         self._compiled = _compile_jinja_template(tokenizer.get_chat_template())
         self._compiled.globals = dict(self._compiled.globals)  # a ChainMap is slow to copy for every row
         if day:  # transformers caches what it compiles, so this reaches `render` too
             self._compiled.globals["strftime_now"] = day.strftime
         self._variables = tokenizer.special_tokens_map | {"tools": None, "documents": None}
 
-    def fault(self, problem: str) -> BadRow:
-        return BadRow(f"{self.name} {problem}", OTHER_TEMPLATE)
+    def error(self, problem: str) -> BadRow:
+        """Make the error for a row that this template cannot hold. `problem` follows the template's name."""
+        return BadRow(f"{self.name} {problem}", _USE_ANOTHER_TEMPLATE)
 
-    def render(self, messages: list[Any], tools: list[Message] | None = None, prompting: bool = False) -> str:
-        if self._joins_arguments:
+    def render(
+        self,
+        messages: list[Any],
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """Return the text that `apply_chat_template` gives, or raise `BadRow`."""
+        if self._needs_arguments_as_text:
             messages = [_with_arguments_as_text(message) for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompting, tokenize=False
+                messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
             )
         except Exception as error:  # a template can raise anything
             line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise self.fault(f"fails{line}: {str(error)[:200]}") from None
+            raise self.error(f"fails{line}: {str(error)[:200]}") from None
 
-    def draft(self, messages: list[Message], prompting: bool) -> str:
-        """`render` for bare turns, less the copying that takes half its time. Callers check the result."""
+    def render_fast(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        """Render turns that have only a role and content, or return "" if the template fails.
+
+        This skips the copying that takes half the time of `render`. The caller has to check the result.
+        """
         try:
-            return self._compiled.render(self._variables, messages=messages, add_generation_prompt=prompting)
+            return self._compiled.render(
+                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
+            )
         except Exception:  # `render` will say what is wrong
             return ""
 
-    def _find_endings(self) -> None:
-        _, found, after_last = self.render([_USER, _REPLY]).partition(_ANSWER)
+    def _probe_endings(self) -> None:
+        """Set `stops`, `ending` and `ends_every_completion`."""
+        _, found, after_last = self.render([_USER_TURN, _COMPLETION_TURN]).partition(_COMPLETION)
         if not found:
-            raise self.fault("leaves the answer out")
+            raise self.error("leaves the answer out")
         # Some tokenizers add their end of turn as an ordinary token, and only EOS as a special one.
-        first = self._any_token.match(after_last) or self.special.search(after_last)
-        if first is None:
-            raise self.fault(
+        first_token = self._any_added_token.match(after_last) or self.special.search(after_last)
+        if first_token is None:
+            raise self.error(
                 f"ends an answer with {after_last[:40]!r}, which holds none of the tokenizer's special "
                 "tokens, so the model would never learn to stop"
             )
-        between = ""
-        with suppress(BadRow):  # a template for single turns
-            between = self.render([_USER, _REPLY, *_MORE]).partition(_ANSWER)[2].partition(_NEXT)[0]
+
+        between_turns = ""  # what separates a completion from the next turn's content
+        with suppress(BadRow):  # the template may take single turns only
+            text = self.render([_USER_TURN, _COMPLETION_TURN, *_LATER_TURNS])
+            between_turns = text.partition(_COMPLETION)[2].partition(_AFTER)[0]
         eos = self._tokenizer.eos_token
-        self.stops = [eos if eos and eos in after_last and eos in between else first[0]]
-        # An earlier answer may end differently; a lone token there would be the next turn's header.
-        earlier = self._any_token.match(between)
-        differs = earlier and self.stops[0] not in between and self._any_token.search(between, earlier.end())
-        self.ending = _pattern_of([*self.stops, earlier[0]] if earlier and differs else self.stops)
-        self.ends_every_answer = bool(self.ending.search(between))
+        eos_ends_every_turn = eos and eos in after_last and eos in between_turns
+        stop = eos if eos_ends_every_turn else first_token[0]
+        self.stops = [stop]
 
-    def _call_ending(self) -> re.Pattern[str]:
-        """The token that ends a turn of tool calls."""
+        # An earlier completion may end with another token than the last one does. A second token must then
+        # follow it, since a lone token between the turns is the next turn's header.
+        endings = [stop]
+        earlier = self._any_added_token.match(between_turns)
+        if earlier and stop not in between_turns:
+            next_header = self._any_added_token.search(between_turns, earlier.end())
+            if next_header:
+                endings.append(earlier[0])
+        self.ending = _any_of(endings)
+        self.ends_every_completion = bool(self.ending.search(between_turns))
+
+    def _probe_shows_tools(self) -> bool:
+        """Tell whether the template writes out the tools that a row offers."""
+        return _TOOL_DESCRIPTION in self.render([_USER_TURN], _TOOLS, add_generation_prompt=True)
+
+    def _probe_tool_call_ending(self) -> re.Pattern[str]:
+        """Return a pattern for the token that ends a turn of tool calls, and add that token to `stops`."""
         try:
-            text = self.render([_USER, _CALL], _TOOLS)
-        except BadRow:
-            self._joins_arguments = True  # it adds the arguments to a string, so it needs them as one
-            text = self.render([_USER, _CALL], _TOOLS)
-        _, found, after = text.rpartition(_ARGUMENT)
+            text = self.render([_USER_TURN, _CALL_TURN], _TOOLS)
+        except BadRow:  # it may be concatenating the arguments with a string
+            self._needs_arguments_as_text = True
+            text = self.render([_USER_TURN, _CALL_TURN], _TOOLS)
+        _, found, after_call = text.rpartition(_ARGUMENT)
         if not found:
-            raise self.fault("would drop the tool calls")
-        own = self.ending.findall(after)[:1] or self.special.findall(after)[-1:]
-        self.stops += [token for token in own if token not in self.stops]
-        return re.compile(f"{self.ending.pattern}|{_pattern_of(self.stops).pattern}")
+            raise self.error("would drop the tool calls")
+        # The usual ending, or else the last special token, such as Llama 3's <|eom_id|>.
+        call_stops = self.ending.findall(after_call)[:1] or self.special.findall(after_call)[-1:]
+        self.stops += [token for token in call_stops if token not in self.stops]
+        return re.compile(f"{self.ending.pattern}|{_any_of(self.stops).pattern}")
 
-    def _headers(self, previous_role: str | None) -> list[str]:
-        """What stands between a turn and the answer to it, and so is given, not learnt. Longest first."""
-        before, tools = _ENDING_IN[previous_role], _TOOLS if previous_role == "tool" else None
+    def _probe_headers(self, previous_role: str | None) -> list[str]:
+        """List the headers that can stand between a turn of this role and a completion, longest first.
 
-        def gap(messages: list[Any], prompting: bool = False) -> str:
-            text = self.render(messages, tools, prompting).partition(_ANSWER)[0]
-            return re.split(f"{_SAID}|{_CALL_ID}|{_TOOL}", text)[-1]
+        A header is given to the model when it generates, so it stays outside the loss mask. The last
+        completion may have another header than the earlier ones.
+        """
+        context = _CONTEXT_ENDING_IN[previous_role]
+        tools = _TOOLS if previous_role == "tool" else None
 
-        gaps = [gap([*before, _REPLY])]
-        with suppress(BadRow):  # a template for single turns
-            gaps.append(gap([*before, _REPLY, *_MORE]))
-        if before:
-            prompt = gap(before, prompting=True)
-            # A template that ignores add_generation_prompt still has a header, which is not to be learnt.
-            if prompt != gap(before) or not gaps[0].removeprefix(prompt).strip():
-                gaps = [commonprefix([prompt, text]) for text in gaps]  # noqa: RUF071 (not paths)
-        return sorted({text.lstrip() for text in gaps}, key=len, reverse=True)
+        def after_context(messages: list[Any], add_generation_prompt: bool = False) -> str:
+            """Return what is written from the context's last made-up word up to the completion, if any."""
+            text = self.render(messages, tools, add_generation_prompt).partition(_COMPLETION)[0]
+            return re.split(f"{_BEFORE}|{_CALL_ID}|{_TOOL_NAME}", text)[-1]
+
+        headers = [after_context([*context, _COMPLETION_TURN])]
+        with suppress(BadRow):  # the template may take single turns only
+            headers.append(after_context([*context, _COMPLETION_TURN, *_LATER_TURNS]))
+        if context:
+            # The model has to write whatever follows the generation prompt, such as an empty think block.
+            # But a template that ignores add_generation_prompt still has a header, which is kept whole.
+            prompt = after_context(context, add_generation_prompt=True)
+            has_generation_prompt = prompt != after_context(context)
+            if has_generation_prompt or not headers[0].removeprefix(prompt).strip():
+                headers = [commonprefix([prompt, header]) for header in headers]  # noqa: RUF071 (not paths)
+        return sorted({header.lstrip() for header in headers}, key=len, reverse=True)
 
 
-def special_tokens(tokenizer: Any) -> re.Pattern[str]:
-    return _pattern_of([token.content for token in tokenizer.added_tokens_decoder.values() if token.special])
+def special_token_pattern(tokenizer: Any) -> re.Pattern[str]:
+    """Return a pattern that matches the text of any of the tokenizer's special tokens."""
+    return _any_of([token.content for token in tokenizer.added_tokens_decoder.values() if token.special])
 
 
-def _pattern_of(tokens: list[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+def _any_of(tokens: list[str]) -> re.Pattern[str]:
+    """Return a pattern that matches the longest of `tokens`, or nothing at all if there are none."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _with_arguments_as_text(message: Message) -> Message:
@@ -156,7 +235,6 @@ def _with_arguments_as_text(message: Message) -> Message:
         return message
     calls = deepcopy(message["tool_calls"])
     for call in calls:
-        call["function"]["arguments"] = json.dumps(
-            call["function"]["arguments"], ensure_ascii=False, default=str
-        )
+        function = call["function"]
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
     return message | {"tool_calls": calls}

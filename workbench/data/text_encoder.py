@@ -1,94 +1,129 @@
-"""Documents joined with EOS and cut into blocks."""
+"""Tokenizes plain text: documents are joined with EOS, and the stream is cut into blocks."""
 
 import hashlib
 from array import array
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import Any
 
 from workbench.data.report import ReadingReport
 from workbench.data.rows import Passage, Row
-from workbench.data.store import StoreWriter, Tokens, digest_of
-from workbench.data.template import special_tokens
+from workbench.data.store import MaskedTokens, StoreWriter, digest_of
+from workbench.data.template import special_token_pattern
 
 
 class TextEncoder:
+    """Writes one example for each block, from rows that hold a `Passage`.
+
+    `encoding.Encoder` calls `render` on a row, tokenizes the text, and passes the result to `write`.
+    """
+
     def __init__(
         self, tokenizer: Any, opening: list[int], block_size: int, report: ReadingReport, writer: StoreWriter
     ) -> None:
-        self._backend, self._opening, self._eos = tokenizer.backend_tokenizer, opening, tokenizer.eos_token_id
-        self._special = special_tokens(tokenizer)
-        self._block_size, self._report, self._writer = block_size, report, writer
+        """`opening` holds the tokens that start each document: BOS, or none."""
+        self._backend = tokenizer.backend_tokenizer
+        self._opening = opening
+        self._eos = tokenizer.eos_token_id
+        self._special = special_token_pattern(tokenizer)
+        self._block_size = block_size
+        self._report = report
+        self._writer = writer
         self._block = array("I")
-        self._block_start: tuple[Row, int]
-        self._document = hashlib.blake2b(digest_size=8)
-        self._seam: tuple[int, int] | None = None
+        self._block_origin: tuple[Row, int]  # the row and line of the block's first token
+        self._document_hash = hashlib.blake2b(digest_size=8)
+        # The token that the next passage should begin with, going by the tokens of the one before it: its
+        # offset in that next passage, and its id.
+        self._expected_token: tuple[int, int] | None = None
 
     def render(self, row: Row) -> tuple[list[str], None]:
+        """Return the one text to tokenize: the passage, with its context. Plain text has no spans."""
         passage: Passage = row.content
         if self._special.search(passage.text):
             self._report.count("special", row)
         return [passage.before + passage.text + passage.after], None
 
-    def write(self, row: Row, encodings: list[Any], _: None) -> None:
+    def write(self, row: Row, encodings: list[Any], _spans: None) -> None:
+        """Add a passage's tokens to the stream, and store each block that fills up."""
         passage: Passage = row.content
-        ids, starts = self._own_tokens(passage, encodings[0])
-        if not (passage.before or passage.after or (ids and passage.text.strip())):
+        ids, offset_of = self._tokens_within(passage, encodings[0])
+        starts_document = not passage.before
+        ends_document = not passage.after
+        if starts_document and ends_document and not (ids and passage.text.strip()):
             self._report.count("empty", row)
             return
-        opening = [] if passage.before or ids[: len(self._opening)] == self._opening else self._opening
-        closing = [] if passage.after or ids[-1:] == [self._eos] else [self._eos]
+        # The text may spell out BOS and EOS itself.
+        opening = self._opening if starts_document and ids[: len(self._opening)] != self._opening else []
+        closing = [self._eos] if ends_document and ids[-1:] != [self._eos] else []
         stream = array("I", opening + ids + closing)
-        self._document.update(stream)
-        if not passage.after:
-            self._writer.add_row(int.from_bytes(self._document.digest()))
-            self._document = hashlib.blake2b(digest_size=8)
-        at, line, counted = 0, row.line, 0
-        while at < len(stream):
+        self._document_hash.update(stream)
+        if ends_document:
+            self._writer.add_row(int.from_bytes(self._document_hash.digest()))
+            self._document_hash = hashlib.blake2b(digest_size=8)
+
+        position = 0  # in the stream
+        line = row.line
+        lines_counted_to = 0  # an offset in the passage
+        while position < len(stream):
             if not self._block:
                 if passage.has_lines and ids:
-                    offset = max(counted, starts(min(max(at - len(opening), 0), len(ids) - 1)))
-                    line, counted = line + passage.text.count("\n", counted, offset), offset
-                self._block_start = row, line
+                    # BOS and EOS are not in the text, so they take the line of the nearest token that is.
+                    index = min(max(position - len(opening), 0), len(ids) - 1)
+                    offset = max(lines_counted_to, offset_of(index))
+                    line += passage.text.count("\n", lines_counted_to, offset)
+                    lines_counted_to = offset
+                self._block_origin = row, line
             room = self._block_size - len(self._block)
-            self._block.extend(stream[at : at + room])
-            at += room
+            self._block.extend(stream[position : position + room])
+            position += room
             if len(self._block) == self._block_size:
                 self._write_block()
 
-    def _own_tokens(self, passage: Passage, encoding: Any) -> tuple[list[int], Any]:
-        """The tokens that start within the passage, and a function from one's index to its place there.
-
-        A passage is tokenized with the text around it, so its edges come out as in the whole document.
-        """
-        origin = len(passage.before)
-
-        def start(index: int) -> int:
-            return int(encoding.token_to_chars(index)[0]) - origin
-
-        def token(index: int, edge: int) -> tuple[int, int] | None:
-            return (start(index) - edge, ids[index]) if index < len(ids) else None
-
-        ids = encoding.ids
-        first = bisect_left(range(len(ids)), 0, key=start) if passage.before else 0
-        if passage.before and self._seam and token(first, 0) != self._seam:
-            # A run of one character, longer than the context, was split differently: go on from the seam.
-            origin, first = -self._seam[0], 0
-            encoding = self._backend.encode(
-                (passage.text + passage.after)[self._seam[0] :], add_special_tokens=False
-            )
-            ids = encoding.ids
-        last = bisect_left(range(len(ids)), len(passage.text), key=start) if passage.after else len(ids)
-        self._seam = token(last, len(passage.text)) if passage.after else None
-        return ids[first:last], lambda index: start(first + index)
-
-    def _write_block(self) -> None:
-        trained = bytearray(b"\0" + b"\1" * (len(self._block) - 1))
-        self._writer.add(*self._block_start, [Tokens(self._block, trained)], digest_of(self._block))
-        self._block = array("I")
-
     def finish(self) -> list[int]:
+        """Store the short last block, and return the ids of the tokens that generation should stop at."""
         if len(self._block) > 1:
             self._write_block()
         elif self._block:
             self._report.note(self._report.name, "the last block would hold EOS alone, so it is left out")
         return [self._eos]
+
+    def _tokens_within(self, passage: Passage, encoding: Any) -> tuple[list[int], Callable[[int], int]]:
+        """Return the tokens that start inside the passage, and a function from one's index to its offset.
+
+        `encoding` also covers the text around the passage, so that the passage's edges are tokenized as
+        they would be in the whole document.
+        """
+        ids = encoding.ids
+        passage_start = len(passage.before)  # in the text that `encoding` covers
+
+        def offset_of(index: int) -> int:
+            return int(encoding.token_to_chars(index)[0]) - passage_start
+
+        first = 0
+        if passage.before:
+            first = bisect_left(range(len(ids)), 0, key=offset_of)
+            first_token = (offset_of(first), ids[first]) if first < len(ids) else None
+            if self._expected_token and first_token != self._expected_token:
+                # The two passages split the text at their border differently, as happens in a run of one
+                # character that is longer than the context. Tokenize again from where the last one stopped,
+                # so that no character is lost or doubled.
+                resume_at, _ = self._expected_token
+                remaining_text = (passage.text + passage.after)[resume_at:]
+                encoding = self._backend.encode(remaining_text, add_special_tokens=False)
+                ids = encoding.ids
+                passage_start = -resume_at
+                first = 0
+
+        end = len(ids)
+        if passage.after:
+            end = bisect_left(range(len(ids)), len(passage.text), key=offset_of)
+        self._expected_token = None
+        if end < len(ids):
+            self._expected_token = offset_of(end) - len(passage.text), ids[end]
+        return ids[first:end], lambda index: offset_of(first + index)
+
+    def _write_block(self) -> None:
+        loss_mask = bytearray(b"\0" + b"\1" * (len(self._block) - 1))  # nothing predicts the first token
+        row, line = self._block_origin
+        self._writer.add_example(row, line, [MaskedTokens(self._block, loss_mask)], digest_of(self._block))
+        self._block = array("I")

@@ -1,21 +1,26 @@
-"""Opening a data file as text, and reading a plain one."""
+"""Opens a data file as text, and cuts long plain-text documents into passages."""
 
 import codecs
 import gzip
 import io
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TextIO
 
 from workbench.data.rows import MAX_ROW_CHARACTERS, Passage, Row
 from workbench.data.sources import DataFile
 from workbench.errors import WorkbenchError
+from workbench.findings import Place
 
 PASSAGE_CHARACTERS = 1 << 16
+"""About how much of a document is tokenized at once. A tokenizer needs over 100 bytes for each character."""
 CONTEXT_CHARACTERS = 1 << 10
+"""How much of its neighbours a passage is tokenized with, so that no word is split at its edges."""
 
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
+# This error handler decodes a bad byte as a lone surrogate, which no well-encoded text holds.
 _UNDECODABLE = "\udcff"
 codecs.register_error("workbench.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
@@ -29,9 +34,10 @@ def _open(file: DataFile, errors: str, newline: str | None) -> TextIO:
 
 @contextmanager
 def open_text(file: DataFile, newline: str | None = None) -> Iterator[TextIO]:
+    """Open a file, compressed or not, and explain any decoding error that comes up while it is read."""
     try:
         with _open(file, "strict", newline) as stream:
-            # UTF-16 with no byte-order mark is valid UTF-8, with a null in every other place.
+            # UTF-16 with no byte-order mark can be valid UTF-8, with a null in every other place.
             if stream.read(16).count("\0") > 2:
                 raise UnicodeError
             stream.seek(0)
@@ -40,31 +46,29 @@ def open_text(file: DataFile, newline: str | None = None) -> Iterator[TextIO]:
         line = _first_undecodable_line(file) if isinstance(error, UnicodeDecodeError) else 1
         raise WorkbenchError(
             f"not {file.encoding.upper()} text",
-            where=f"{file.name}:{line}",
+            where=Place(file=file.name, line=line),
             fix="Save the file as UTF-8, or set data.encoding to what it is: cp1252 for Western Windows, "
             "utf-16 for Excel's Unicode Text, gbk, shift_jis, ...",
         ) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except _GZIP_ERRORS as error:
         fix = "Copy the file again, or take .gz off its name if it is not compressed."
         raise WorkbenchError(f"not a whole gzip file: {error}", where=file.name, fix=fix) from None
 
 
 def _first_undecodable_line(file: DataFile) -> int:
+    """Read the file again to find the line: a `UnicodeDecodeError` gives only an offset in some buffer."""
     line = 1
-    try:
-        with _open(file, "workbench.mark", None) as stream:
-            while text := stream.read(PASSAGE_CHARACTERS):
-                good, mark, _ = text.partition(_UNDECODABLE)
-                line += good.count("\n")
-                if mark:
-                    break
-    except (UnicodeError, gzip.BadGzipFile, EOFError, zlib.error):
-        pass
+    with suppress(UnicodeError, *_GZIP_ERRORS), _open(file, "workbench.mark", None) as stream:
+        while text := stream.read(PASSAGE_CHARACTERS):
+            decoded, bad_byte, _ = text.partition(_UNDECODABLE)
+            line += decoded.count("\n")
+            if bad_byte:
+                break
     return line
 
 
 def bounded_lines(stream: TextIO) -> Iterator[str | None]:
-    """The stream's lines, with None for one past the limit, which is never held whole."""
+    """Yield the stream's lines. A line that is too long for a row is never held in memory, and gives None."""
     while line := stream.readline(MAX_ROW_CHARACTERS + 1):
         if len(line) <= MAX_ROW_CHARACTERS:
             yield line
@@ -75,7 +79,7 @@ def bounded_lines(stream: TextIO) -> Iterator[str | None]:
 
 
 def read_text(file: DataFile) -> Iterator[Row]:
-    """The file as one document, in passages, so that it can be of any size."""
+    """Stream a text file as one document, in passages, so that it can be of any size."""
     with open_text(file) as stream:
         line = 1
         for passage in _passages(stream, has_lines=True):
@@ -84,7 +88,7 @@ def read_text(file: DataFile) -> Iterator[Row]:
 
 
 def in_passages(row: Row) -> list[Row]:
-    """A long document from a row, cut up likewise: a tokenizer needs over 100 bytes for each character."""
+    """Cut a row that holds a long document into passages. Return any other row as it is."""
     content = row.content
     if not isinstance(content, Passage) or content.has_lines or len(content.text) <= PASSAGE_CHARACTERS:
         return [row]
@@ -93,11 +97,13 @@ def in_passages(row: Row) -> list[Row]:
 
 
 def _passages(stream: TextIO, has_lines: bool) -> Iterator[Passage]:
-    def read() -> str:
+    def read_to_end_of_line() -> str:
         return stream.read(PASSAGE_CHARACTERS) + stream.readline(PASSAGE_CHARACTERS)
 
-    before, text = "", read()
-    while following := read():
+    before = ""
+    text = read_to_end_of_line()
+    while following := read_to_end_of_line():
         yield Passage(text, before, following[:CONTEXT_CHARACTERS], has_lines)
-        before, text = text[-CONTEXT_CHARACTERS:], following
+        before = text[-CONTEXT_CHARACTERS:]
+        text = following
     yield Passage(text, before, "", has_lines)

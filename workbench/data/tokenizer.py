@@ -1,4 +1,4 @@
-"""The model's tokenizer, with the chat template that training uses."""
+"""Loads a model's tokenizer, and gives it the chat template that training uses."""
 
 import os
 from importlib import resources
@@ -12,22 +12,26 @@ from workbench.models.config import explaining_load_errors, tokenizer_home
 from workbench.models.lazy_transformers import import_transformers
 
 BUILT_IN = ("plain", "raw")
-_FILES = (
+"""The chat templates that come with wb, as `.jinja` files in this package."""
+_TOKENIZER_FILE_PATTERNS = (
     "config.json", "*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json",
     "chat_template.*", "additional_chat_templates/*",
 )  # fmt: skip
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
+    """List the files in a model's folder that can affect how text is tokenized."""
+    paths = {path for pattern in _TOKENIZER_FILE_PATTERNS for path in folder.glob(pattern)}
+    return sorted(path for path in paths if path.is_file())
 
 
 def built_in_template(name: str) -> str:
+    """Return the Jinja source of one of `BUILT_IN`."""
     return resources.files("workbench.data").joinpath(f"{name}.jinja").read_text("utf-8")
 
 
 def chosen_template(project: Project) -> str | None:
-    """The template that `data.chat_template` asks for."""
+    """Return the Jinja source that `data.chat_template` names, or None if the choice is the model's."""
     name = project.settings.data.chat_template
     if name is None:
         return None
@@ -43,7 +47,7 @@ def chosen_template(project: Project) -> str | None:
 
 
 def own_tokenizer(project: Project, model: str) -> Any:
-    """As the model brings it."""
+    """Load the tokenizer as the model ships it, with the model's own chat template or none."""
     model = tokenizer_home(model)
     with explaining_load_errors(project, model, "tokenizer"):
         transformers = import_transformers()
@@ -58,20 +62,23 @@ def own_tokenizer(project: Project, model: str) -> Any:
 
 
 def load_tokenizer(project: Project, model: str) -> Any:
-    template, tokenizer = chosen_template(project), own_tokenizer(project, model)
+    """Load the tokenizer for training. Its template is `data.chat_template`, the model's own, or `plain`."""
+    template = chosen_template(project)
+    tokenizer = own_tokenizer(project, model)
     if template is None:
         template = tokenizer.chat_template or built_in_template("plain")
-    if template in map(built_in_template, BUILT_IN) and opening_ids(tokenizer) == [tokenizer.bos_token_id]:
+    is_built_in = template in map(built_in_template, BUILT_IN)
+    # Nothing is added to a rendered chat, so the template has to write BOS if the model expects it.
+    if is_built_in and opening_ids(tokenizer) == [tokenizer.bos_token_id]:
         template = "{{- bos_token }}\n" + template
     tokenizer.chat_template = template
     return tokenizer
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text: BOS, or nothing."""
+    """Return the tokens that the tokenizer puts before any text: usually BOS, or none."""
     encoding = tokenizer("a").encodings[0]
-    return (
-        list(encoding.ids[: encoding.special_tokens_mask.index(0)])
-        if 0 in encoding.special_tokens_mask
-        else []
-    )
+    if 0 not in encoding.special_tokens_mask:
+        return []
+    first_of_text = encoding.special_tokens_mask.index(0)
+    return list(encoding.ids[:first_of_text])

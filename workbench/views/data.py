@@ -1,4 +1,6 @@
-"""A data set in numbers."""
+"""Shows a prepared data set in numbers: its counts, mix of sources, lengths and training order."""
+
+import math
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -9,25 +11,29 @@ from workbench.data import stats
 from workbench.data.dataset import Dataset
 from workbench.views.text import counted, literal
 
-BINS, BAR_WIDTH, STEPS_SHOWN = 8, 40, 20
+BINS = 8
+BAR_WIDTH = 40
+STEPS_SHOWN = 20
 
 
 def summary(dataset: Dataset) -> str:
-    """The essentials, in two lines."""
-    total = stats.totals(dataset)
-    evaluated = sum(map(len, dataset.eval.values()))
+    """Sum up the rows, examples, tokens and steps in two lines, for the start of a run."""
+    totals = stats.totals(dataset)
+    eval_examples = sum(map(len, dataset.eval.values()))
     return (
-        f"{counted(total['rows'], 'row')}: {counted(len(dataset.train), 'example')} to train on, "
-        f"{evaluated:,} to evaluate on; {total['truncated']:,} truncated, {total['dropped']:,} dropped\n"
-        f"{counted(total['tokens'], 'token')}, {total['supervised_tokens']:,} with a loss; "
+        f"{counted(totals['rows'], 'row')}: {counted(len(dataset.train), 'example')} to train on, "
+        f"{eval_examples:,} to evaluate on; "
+        f"{totals['truncated']:,} truncated, {totals['dropped']:,} dropped\n"
+        f"{counted(totals['tokens'], 'token')}, {totals['supervised_tokens']:,} with a loss; "
         f"block size {dataset.block_size}; {counted(dataset.steps, 'step')}"
     )
 
 
 def statistics(dataset: Dataset) -> RenderableType:
-    found = stats.statistics(dataset)
-    share = found["supervised_tokens"] / max(found["tokens"], 1)
-    passes = dataset.draws / max(len(dataset.train), 1)
+    """Lay out `wb data stats`: the counts, the mix if there are several sources, and a chart of lengths."""
+    counts = stats.statistics(dataset)
+    supervised_share = counts["supervised_tokens"] / max(counts["tokens"], 1)
+    epochs = dataset.draws / max(len(dataset.train), 1)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(justify="right")
@@ -35,70 +41,74 @@ def statistics(dataset: Dataset) -> RenderableType:
     for label, key, remark in (
         ("rows", "rows", ""),
         ("  truncated", "truncated", ""),
-        ("  dropped", "dropped", f"{found['skipped']:,} of them bad rows" if found["skipped"] else ""),
-        ("  duplicates", "duplicates", "kept" if found["duplicates"] else ""),
+        ("  dropped", "dropped", f"{counts['skipped']:,} of them bad rows" if counts["skipped"] else ""),
+        ("  duplicates", "duplicates", "kept" if counts["duplicates"] else ""),
         ("examples", "examples", ""),
         ("  training", "train_examples", ""),
         ("  evaluation", "eval_examples", "from data.eval" if dataset.eval_stores else ""),
         ("  overlap", "overlap", "in both training and evaluation"),
         ("tokens", "tokens", ""),
-        ("  with a loss", "supervised_tokens", f"{share:.0%}"),
+        ("  with a loss", "supervised_tokens", f"{supervised_share:.0%}"),
         ("block size", "block_size", ""),
-        ("steps", "steps", f"of {dataset.manifest['batch_size']:,} examples; epochs: {passes:,.2f}"),
+        ("steps", "steps", f"of {dataset.manifest['batch_size']:,} examples; epochs: {epochs:,.2f}"),
     ):
-        table.add_row(label, f"{found[key]:,}", remark)
+        table.add_row(label, f"{counts[key]:,}", remark)
     parts: list[RenderableType] = [table]
-    if len(dataset.stores) > 1 and all(len(kept) for _, kept in dataset.train.parts):
+    # There is no training order, and so no mix, while any source is empty.
+    if len(dataset.stores) > 1 and all(len(indices) for _, indices in dataset.train.parts):
         parts += ["", _mix(dataset)]
-    if found["examples"]:
+    if counts["examples"]:
         parts += ["", _histogram(stats.lengths(dataset), dataset.block_size)]
     return Group(*parts)
 
 
 def _mix(dataset: Dataset) -> Table:
+    """Tabulate each source's examples, its share of the run, and how many times the run goes through it."""
     table = Table("source", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for heading in ("training", "evaluation", "share", "epochs"):
         table.add_column(heading, justify="right")
-    for (store, kept), draws in zip(dataset.train.parts, dataset.order.draws, strict=True):
-        held = 0 if dataset.eval_stores else len(dataset.eval.get(store.name, ()))
-        share, passes = draws / dataset.draws, draws / len(kept)
-        table.add_row(literal(store.name), f"{len(kept):,}", f"{held:,}", f"{share:.1%}", f"{passes:,.2f}")
+    for (store, indices), draws in zip(dataset.train.parts, dataset.order.draws, strict=True):
+        held_out = 0 if dataset.eval_stores else len(dataset.eval.get(store.name, ()))
+        share = draws / dataset.draws
+        epochs = draws / len(indices)
+        table.add_row(
+            literal(store.name), f"{len(indices):,}", f"{held_out:,}", f"{share:.1%}", f"{epochs:,.2f}"
+        )
     return table
 
 
 def _histogram(lengths: np.ndarray, block_size: int) -> RenderableType:
+    """Chart the lengths in equal bins up to the block size, with one more bin for all that are longer."""
     longest = int(lengths.max())
     top = min(longest, block_size)
-    edges = sorted({-(-top * part // BINS) for part in range(BINS + 1)} | {longest})
-    counts = np.histogram(lengths, np.array(edges) + 0.5)[0]
+    edges = sorted({math.ceil(top * part / BINS) for part in range(BINS + 1)} | {longest})
+    counts, _ = np.histogram(lengths, np.array(edges) + 0.5)  # so that a bin includes its upper edge
     table = Table.grid(padding=(0, 1))
     table.add_column(justify="right")
     table.add_column(justify="right")
     table.add_column(no_wrap=True, overflow="crop")
-    limit = ("", "", Text(f"-- block size {block_size} --", "bold"))
+    block_size_row = ("", "", Text(f"-- block size {block_size} --", "bold"))
     for low, high, count in zip(edges[:-1], edges[1:], counts, strict=True):
-        if high > block_size:
-            table.add_row(*limit)
-        bar = "█" * -(-BAR_WIDTH * int(count) // int(counts.max()))
-        table.add_row(
-            f"{low + 1}-{high}", f"{count:,}", Text(bar, "yellow" if high > block_size else "green")
-        )
+        is_too_long = high > block_size
+        if is_too_long:
+            table.add_row(*block_size_row)
+        bar = "█" * math.ceil(BAR_WIDTH * int(count) / int(counts.max()))
+        table.add_row(f"{low + 1}-{high}", f"{count:,}", Text(bar, "yellow" if is_too_long else "green"))
     if longest <= block_size:
-        table.add_row(*limit)
+        table.add_row(*block_size_row)
     heading = f"tokens per example, before any cut: median {np.median(lengths):,.0f}, longest {longest:,}"
     return Group(Text(heading, "bold"), table)
 
 
 def order(dataset: Dataset) -> RenderableType:
+    """Lay out `wb data order`: the indices of the training examples in each of the first steps."""
     table = Table(box=None, pad_edge=False)
     table.add_column("step", justify="right")
     table.add_column("training examples")
     for step in range(1, min(dataset.steps, STEPS_SHOWN) + 1):
         table.add_row(str(step), " ".join(map(str, dataset.batch(step))))
-    more = dataset.steps - STEPS_SHOWN
-    return (
-        Group(table, Text(f"and {counted(more, 'more step')}; --json lists all", "dim"))
-        if more > 0
-        else table
-    )
+    not_shown = dataset.steps - STEPS_SHOWN
+    if not_shown <= 0:
+        return table
+    return Group(table, Text(f"and {counted(not_shown, 'more step')}; --json lists all", "dim"))
