@@ -36,6 +36,7 @@ from workbench.models.locate import locate_model
 from workbench.models.packing import why_padded
 from workbench.models.shape import hidden_size_of
 from workbench.objectives import OBJECTIVES, REWARD_MODEL, ObjectiveSpec, Refusal, Role
+from workbench.runs.layout import Run
 from workbench.tensors.opening import open_file
 from workbench.tensors.shards import WEIGHT_FILES, weight_map
 
@@ -133,7 +134,7 @@ def refusals_of(spec: ObjectiveSpec) -> list[Refusal]:
                 settings.rollouts and not (settings.rollouts.reward_model or settings.rollouts.rewards)
             ),
             key=spec.key("reward_model"),
-            why="nothing rewards the answers",
+            why="nothing rewards the completions",
             fix="Name a reward run or a classifier, or list checks or a function under "
             f"{spec.key('rewards')}.",
         ),
@@ -236,9 +237,7 @@ def _check_folder(folder: Path, is_adapter: bool) -> None:
         # config.json may give the weights a file name of their own.
         own_name = _read_object(folder / "config.json").get("transformers_weights")
         candidates = [own_name] if isinstance(own_name, str) else list(WEIGHT_FILES)
-    for name in ("tokenizer_config.json", "tokenizer.json"):
-        if (folder / name).is_file():
-            _read_object(folder / name)
+    _check_json_files(folder)
 
     found = next((folder / name for name in candidates if (folder / name).is_file()), None)
     if found is None:
@@ -249,6 +248,19 @@ def _check_folder(folder: Path, is_adapter: bool) -> None:
             _check_weights_file(folder / shard)
     else:
         _check_weights_file(found)
+
+
+def _check_json_files(folder: Path) -> None:
+    """Parse the tokenizer's files. Where one is missing, transformers may build another tokenizer unasked."""
+    run = Run(folder.parent)
+    is_written_by_wb = folder == run.model and run.marker.is_file()
+    for path in (folder / "tokenizer_config.json", folder / "tokenizer.json"):
+        if path.is_file():
+            _read_object(path)
+        elif is_written_by_wb:  # any other folder may keep its tokenizer in other files, or have none
+            raise _missing(path)
+    if is_written_by_wb and (folder / "generation_config.json").is_file():
+        _read_object(folder / "generation_config.json")
 
 
 def _read_object(path: Path) -> dict[str, object]:
