@@ -1,7 +1,9 @@
+"""`wb runs`: list runs, report one, and steer or stop a live one."""
+
 import csv
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -23,7 +25,8 @@ app = command_app(
     name="runs", no_args_is_help=True, help=f"{COMMANDS['runs']}\n\nExample: wb runs show latest"
 )
 
-_CSV_COLUMNS = ["step", "loss", "lr", "grad_norm", "tokens", "seconds", "skipped"]
+_FIRST_CSV_COLUMNS = ["step", "loss", "lr", "grad_norm", "tokens", "seconds", "skipped"]
+"""These come first in every CSV. The run's other metrics follow."""
 
 
 @app.command("list")
@@ -38,7 +41,7 @@ def list_(as_json: options.Json = False) -> None:
         try:
             readers.append(RunReader(run))
         except WorkbenchError as error:
-            print_findings([Finding("warning", error.where, f"{error.message}. {error.fix}")])
+            print_findings([Finding.at("warning", error.place, f"{error.message}. {error.fix}")])
         except OSError as error:
             print_findings([Finding("warning", str(error.filename), str(error.strerror))])
     if as_json:
@@ -53,6 +56,17 @@ def list_(as_json: options.Json = False) -> None:
         err.print("No runs here, and no wb.yaml. Change to a project's folder, or make one with `wb init`.")
 
 
+def _print_csv(reader: RunReader) -> None:
+    columns = dict.fromkeys(_FIRST_CSV_COLUMNS)
+    for entry in reader.metrics:
+        for name, value in entry.items():
+            if not isinstance(value, dict):  # a breakdown, such as `phases`, does not fit into a cell
+                columns[name] = None
+    writer = csv.DictWriter(sys.stdout, list(columns), extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(reader.metrics)
+
+
 @app.command()
 def show(run: options.Run = "latest", as_json: options.Json = False, as_csv: options.Csv = False) -> None:
     """Report a run. --json and --csv give every step's metrics.
@@ -65,18 +79,13 @@ def show(run: options.Run = "latest", as_json: options.Json = False, as_csv: opt
     if as_json:
         print_json(reader.report())
     elif as_csv:
-        numeric = (
-            key for entry in reader.metrics for key, value in entry.items() if not isinstance(value, dict)
-        )
-        columns = list(dict.fromkeys([*_CSV_COLUMNS, *numeric]))
-        writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(reader.metrics)
+        _print_csv(reader)
     else:
         follow.print_report(reader, out)
 
 
-def _live(run: str, verb: str) -> RunReader:
+def _live_run(run: str, verb: str) -> RunReader:
+    """Open a run that must be live. `verb` says what was to be done to it, for the error."""
     reader = RunReader(find_run(run, runs_folder()))
     if not reader.is_live:
         can_resume = reader.status != "finished" and not reader.is_external
@@ -89,22 +98,25 @@ def _live(run: str, verb: str) -> RunReader:
 
 
 def _steer(reader: RunReader, action: str, value: float | None = None) -> int:
-    """Returns the step after which the run did it."""
-    attempt, name, warned = reader.attempt, reader.run.name, False
-    request = requests.send(attempt, action, value)
+    """Send a request and wait until the run has served it. Return the step after which it did."""
+    attempt = reader.attempt
+    name = reader.run.name
+    request_id = requests.send(attempt, action, value)
+    has_warned = False
     with err.status("Waiting for the step to end"):
-        while not (done := [record for record in reader.requests if record.get("id") == request]):
+        while (served := reader.served(request_id)) is None:
+            # A request is addressed to one attempt, so it lapses if the run is resumed.
             if not reader.is_live or reader.attempt != attempt:
                 ending = "was resumed" if reader.is_live else f"is {reader.status}"
                 message = f"it ended before it came to `{action}`, and {ending}"
                 raise WorkbenchError(message, where=name, fix=reader.outcome.explanation or "", exit_code=1)
-            if reader.status == "stalled" and not warned:
+            if reader.status == "stalled" and not has_warned:
                 message = "stalled, so this may not end. After Ctrl-C the request still stands"
                 print_findings([Finding("warning", name, message)])
-                warned = True
+                has_warned = True
             time.sleep(follow.POLL_SECONDS)
             reader.poll()
-    return int(done[0]["step"])
+    return int(served["step"])
 
 
 @app.command()
@@ -113,8 +125,9 @@ def save(run: options.Run) -> None:
 
     Example: wb runs save latest
     """
-    reader = _live(run, "save")
-    out.print(literal(f"{reader.run.name}: saved step {_steer(reader, 'save')}"))
+    reader = _live_run(run, "save")
+    step = _steer(reader, "save")
+    out.print(literal(f"{reader.run.name}: saved step {step}"))
 
 
 @app.command("eval")
@@ -123,12 +136,11 @@ def evaluate(run: options.Run) -> None:
 
     Example: wb runs eval latest
     """
-    reader = _live(run, "evaluate")
+    reader = _live_run(run, "evaluate")
     step = _steer(reader, "eval")
-    entry: dict[str, Any] = next((entry for entry in reversed(reader.metrics) if entry["step"] == step), {})
     results = (
         f"{key} {number(value)}"
-        for key, value in entry.items()
+        for key, value in reader.entry_at(step).items()
         if key.startswith("eval_") and not isinstance(value, dict)
     )
     out.print(literal(f"{reader.run.name}: at step {step}, {', '.join(results)}"), soft_wrap=True)
@@ -142,7 +154,7 @@ def set_lr(
 
     Example: wb runs set-lr latest 1e-5
     """
-    reader = _live(run, "change")
+    reader = _live_run(run, "change")
     step = _steer(reader, "set-lr", value)
     out.print(literal(f"{reader.run.name}: the learning rate is {value:g} at step {step + 1}"))
 
@@ -153,20 +165,20 @@ def stop(
 ) -> None:
     """Save a live run after its current step, and end it. Returns once it has ended.
 
-    Example: wb runs stop sft-1
+    Example: wb runs stop first
     """
-    reader = _live(run, "stop")
+    reader = _live_run(run, "stop")
     reader.attempt.request("kill" if now else "stop").touch()
-    warned = now
+    has_warned = False
     with err.status("Waiting for the step to end and be saved"):
         while reader.is_live:
             time.sleep(follow.POLL_SECONDS)
             reader.poll()
-            if reader.status == "stalled" and not warned:
+            if reader.status == "stalled" and not now and not has_warned:
                 saved = max(reader.run.checkpoints(), default=0)
                 message = f"stalled, so this may not end. --now would, and lose the steps after {saved}"
                 print_findings([Finding("warning", reader.run.name, message)])
-                warned = True
+                has_warned = True
     follow.print_report(reader, out)
     if reader.outcome.error:
         sys.exit(1)

@@ -1,3 +1,5 @@
+"""`wb watch`: open the dashboard, or follow runs in plain lines where there is no terminal."""
+
 import gc
 from typing import Annotated
 
@@ -25,15 +27,18 @@ def watch(
 
     With no terminal, print lines until the runs, or the latest one, have ended; then tabulate several.
 
-    Example: wb watch sft-1 sft-2
+    Example: wb watch first second
     """
     folder = runs_folder()
     shows_list = follow.has_terminal() and not runs and (folder.is_dir() or find_root())
-    found = [] if shows_list else [find_run(name, folder) for name in runs or ["latest"]]
-    gc.disable()  # what is loaded now stays, and looking through it for garbage takes a third of the time
+    names = [] if shows_list else runs or ["latest"]
+    found = [find_run(name, folder) for name in names]
+    # Loading a long run makes millions of objects that all stay alive. The garbage collector would spend a
+    # third of the time looking through them, so it is paused, and then told to leave them alone.
+    gc.disable()
     readers = [RunReader(run) for run in dict.fromkeys(found)]
     if follow.has_terminal():
-        from workbench.tui.dashboard import Dashboard
+        from workbench.tui.dashboard import Dashboard  # Textual is slow to import
 
         dashboard = Dashboard(readers, folder=folder if shows_list else None)
         gc.freeze()

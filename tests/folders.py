@@ -20,7 +20,7 @@ EPOCH = 1_700_000_000
 
 
 def live_run(root, name="a", steps=100, model="tiny", changes=None):
-    """This process stands in for its supervisor."""
+    """Make a run with no steps, and return its attempt. The test's process stands in for its supervisor."""
     plan = Plan("cpu", "fp16", True, 1, 2, 8, 1, None)
     settings = Settings(model=model).model_dump()
     for key, value in (changes or {}).items():
@@ -34,7 +34,7 @@ def resumed(attempt, step):
 
 
 def add_steps(attempt, losses, first=1, **series):
-    """Each of `series` has a value for every step."""
+    """Record a step for each loss. Each of `series` is another metric, with a value for every step."""
     records = []
     for index, loss in enumerate(losses):
         step = first + index
@@ -76,12 +76,10 @@ def step_record(step, steps, rng, floor=1.2):
 
 
 def busy_run(root, name="a", done=300, steps=400, layers=4, spike=180, changes=None, floor=1.2):
-    """A live run with all the files that training writes, the same on every machine."""
-    attempt, rng, names = (
-        live_run(root, name, steps, changes=changes),
-        random.Random(name),
-        tensor_names(layers),
-    )
+    """Make a live run with all the files that training writes. It is the same on every machine."""
+    attempt = live_run(root, name, steps, changes=changes)
+    rng = random.Random(name)
+    names = tensor_names(layers)
     attempt.run.marker.write_text(json.dumps({"format": 1, "created": EPOCH + sum(name.encode())}))
     attempt.run.deepspeed_json.write_text(
         json.dumps({"fp16": {"enabled": True}, "zero_optimization": {"stage": 2}})

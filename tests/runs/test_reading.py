@@ -23,16 +23,16 @@ from workbench.runs.outcome import Outcome
 from workbench.runs.reader import RunReader
 
 
-def test_a_half_written_line_is_read_once_it_is_whole(tmp_path):
+def test_a_half_written_line_is_read_once_it_is_complete(tmp_path):
     attempt = live_run(tmp_path)
     reader = RunReader(attempt.run)
     assert reader.status == "starting"
     add_steps(attempt, [3.0, 2.0])
-    whole = attempt.records.read_bytes()
-    attempt.records.write_bytes(whole[:-9])
+    content = attempt.records.read_bytes()
+    attempt.records.write_bytes(content[:-9])
     reader.poll()
     assert (reader.status, reader.step) == ("running", 1)
-    attempt.records.write_bytes(whole)
+    attempt.records.write_bytes(content)
     reader.poll()
     assert [entry["loss"] for entry in reader.metrics] == [3.0, 2.0]
     assert reader.seconds_left == 98 * 0.75

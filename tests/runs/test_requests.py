@@ -26,7 +26,9 @@ from workbench.schedule import learning_rate, rate_after_change, warmup_steps
     after=st.integers(1, 49),
     value=st.floats(0, 1, allow_subnormal=False),
 )
-def test_a_rate_set_by_hand_holds_at_the_next_step_and_then_follows_the_decay(schedule, warmup, after, value):
+def test_a_requested_learning_rate_holds_at_the_next_step_and_then_follows_the_decay(
+    schedule, warmup, after, value
+):
     train, steps = Train(schedule=schedule, warmup=warmup), range(after + 1, 51)
     rates = [rate_after_change(train, step, 50, after, value) for step in steps]
     assert rates[0] == value and rates == sorted(rates, reverse=True)
@@ -35,7 +37,7 @@ def test_a_rate_set_by_hand_holds_at_the_next_step_and_then_follows_the_decay(sc
         assert rates == pytest.approx([factor * learning_rate(train, step, 50) for step in steps])
 
 
-def test_a_newer_rate_replaces_older_ones_for_later_steps_and_a_repeat_replaces_none(tmp_path):
+def test_a_newer_learning_rate_replaces_older_ones_for_later_steps_and_a_repeat_replaces_none(tmp_path):
     attempt = live_run(tmp_path)
     job = Job.read(attempt)
 
@@ -66,14 +68,14 @@ def test_each_request_is_taken_once_and_a_damaged_one_is_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("value", [-1, "-1e-5", math.nan, math.inf, "fast"])
-def test_a_wrong_rate_is_refused(tmp_path, monkeypatch, capsys, value):
+def test_a_wrong_learning_rate_is_refused(tmp_path, monkeypatch, capsys, value):
     attempt = live_run(tmp_path)
     code, _, error = call(monkeypatch, capsys, tmp_path, "runs", "set-lr", "a", value)
     assert code == 2 and ("is not a learning rate" in error or "Invalid value" in error)
     assert not attempt.inbox.exists()
 
 
-def test_a_rate_without_its_minus_is_refused(tmp_path, monkeypatch, capsys):
+def test_a_learning_rate_without_its_minus_is_refused(tmp_path, monkeypatch, capsys):
     attempt = live_run(tmp_path)
     code, _, error = call(monkeypatch, capsys, tmp_path, "runs", "set-lr", "a", "1e5")
     assert code == 2 and "100000 is too high" in error and not attempt.inbox.exists()
@@ -101,7 +103,7 @@ def test_a_monitor_without_its_package_is_refused_before_the_run_exists(tmp_path
 
 def test_a_gpu_reading_that_fails_is_left_out(monkeypatch):
     unsupported = Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED))
-    answers = {
+    fakes = {
         "GetCount": lambda: 1,
         "GetHandleByIndex": str,
         "GetName": lambda _: "A100",
@@ -110,6 +112,6 @@ def test_a_gpu_reading_that_fails_is_left_out(monkeypatch):
         "GetPowerUsage": lambda _: 250_000,
         "GetTemperature": unsupported,
     }
-    for name, answer in answers.items():
-        monkeypatch.setattr(pynvml, f"nvmlDevice{name}", answer)
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, f"nvmlDevice{name}", fake)
     assert system._gpus() == [{"index": 0, "name": "A100", "memory_used": 1, "memory_total": 2, "power": 250}]

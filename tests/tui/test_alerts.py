@@ -6,6 +6,7 @@ import pytest
 
 from tests.cli import call
 from tests.folders import add_steps, live_run
+from workbench.objectives import OBJECTIVES, SFT
 from workbench.runs import lines
 from workbench.runs.curves import Curves
 from workbench.runs.layout import Run
@@ -13,7 +14,9 @@ from workbench.runs.liveness import Heartbeat
 from workbench.runs.outcome import Outcome
 from workbench.runs.reader import RunReader
 from workbench.views.alerts import alerts
+from workbench.views.metrics import charted
 from workbench.views.runs import step_line
+from workbench.views.settings import side_by_side
 
 
 def falling(count=200, seed=0, noise=0.08):
@@ -21,7 +24,7 @@ def falling(count=200, seed=0, noise=0.08):
     return [(1 + 9 / (1 + step / 8)) * rng.lognormvariate(0, noise) for step in range(count)]
 
 
-def said(attempt):
+def headlines(attempt):
     return [alert.headline for alert in alerts(Curves(RunReader(attempt.run)))]
 
 
@@ -31,6 +34,7 @@ def evaluate(attempt, values, **series):
         lines.append(attempt.records, {"kind": "eval", "step": step, "eval_loss": value})
 
 
+WITH_REWARDS = {"objective": "grpo"}
 FLAT, ZEROS = [1.0] * 40, [0.0] * 40
 SEARCH = {
     "loss_scale": [2.0 ** max(32 - step, 14) for step in range(40)],
@@ -59,32 +63,33 @@ SEARCH = {
     ],
 )
 def test_each_trouble_is_named_and_nothing_else(tmp_path, losses, series, expected):
-    add_steps(attempt := live_run(tmp_path), losses, **series)
-    assert [expected in headline for headline in said(attempt)] == ([True] if expected else [])
+    attempt = live_run(tmp_path, changes=WITH_REWARDS if "reward" in series else {})
+    add_steps(attempt, losses, **series)
+    assert [expected in headline for headline in headlines(attempt)] == ([True] if expected else [])
 
 
 def test_healthy_noisy_runs_raise_no_alarm(tmp_path):
     for seed in range(10):
         add_steps(attempt := live_run(tmp_path, str(seed)), falling(1000, seed))
-        assert said(attempt) == []
+        assert headlines(attempt) == []
 
 
 def test_rising_evaluations_count_only_when_they_last(tmp_path):
     evaluate(rising := live_run(tmp_path, "rising"), [3, 2, 2.1, 2.2])
     evaluate(blip := live_run(tmp_path, "blip"), [3, 2, 2.4, 1.9, 2.0])
-    assert (said(rising), said(blip)) == (["Evaluation loss is rising: 2 at step 2, 2.2 now"], [])
+    assert (headlines(rising), headlines(blip)) == (["Evaluation loss is rising: 2 at step 2, 2.2 now"], [])
 
 
 @pytest.mark.parametrize(("later", "count"), [(-0.2499, 0), (-0.2, 1)])
 def test_a_reward_that_has_hardly_moved_is_not_said_to_fall(tmp_path, later, count):
-    evaluate(attempt := live_run(tmp_path), [-0.25, later, later], reward=[0.25])
-    assert sum("is rising" in headline for headline in said(attempt)) == count
+    evaluate(attempt := live_run(tmp_path, changes=WITH_REWARDS), [-0.25, later, later], reward=[0.25])
+    assert sum("is rising" in headline for headline in headlines(attempt)) == count
 
 
 def test_a_stall_is_an_alert(tmp_path):
     attempt = live_run(tmp_path)
     replace(Heartbeat.now(attempt), stall="rank 0 is in backward").write(attempt, 0)
-    assert said(attempt) == ["The run has stalled: rank 0 is in backward"]
+    assert headlines(attempt) == ["The run has stalled: rank 0 is in backward"]
 
 
 def test_runs_show_draws_the_curve_and_gives_the_alerts(tmp_path, monkeypatch, capsys):
@@ -101,8 +106,52 @@ def test_runs_show_draws_the_curve_and_gives_the_alerts(tmp_path, monkeypatch, c
 
 
 def test_runs_show_and_list_lead_with_the_reward(tmp_path, monkeypatch, capsys):
-    add_steps(live_run(tmp_path), [0.0, 0.0], reward=[0.25, 0.75], kl=[0, 0.125])
+    add_steps(live_run(tmp_path, changes=WITH_REWARDS), [0.0, 0.0], reward=[0.25, 0.75], kl=[0, 0.125])
     assert "reward by step" in call(monkeypatch, capsys, tmp_path, "runs", "show", "a")[1]
     assert "0.75" in call(monkeypatch, capsys, tmp_path, "runs", "list")[1]
     reader = RunReader(Run(tmp_path / "runs/a"))
     assert "reward 0.7500  kl 0.1250" in step_line(reader, reader.metrics[1])
+
+
+def test_the_table_gives_a_new_objective_its_lead_metric_section_and_advice(tmp_path, monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "new", replace(SFT, name="new", section="new", lead_metric="reward"))
+    attempt = live_run(tmp_path, "a", changes={"objective": "new", "new.group_size": 4})
+    other = live_run(tmp_path, "b", changes={"objective": "dpo", "new.group_size": 4})
+    assert charted(Curves(RunReader(attempt.run))) == ["reward"]
+    add_steps(attempt, ZEROS, no_signal=FLAT)
+    (alert,) = alerts(Curves(RunReader(attempt.run)))
+    assert alert.advice.endswith("a larger new.group_size.")
+    for run, own in [(attempt.run, {"new"}), (other.run, {"dpo"})]:
+        sections = {key.partition(".")[0] for key in side_by_side([RunReader(run)])}
+        assert sections & {"new", "dpo", "ppo", "grpo"} == own
+
+
+@pytest.mark.parametrize(("objective", "lead"), [("external", "reward"), ("sft", "loss")])
+def test_only_outside_the_table_does_a_recorded_reward_decide_the_lead(tmp_path, objective, lead):
+    attempt = live_run(tmp_path, changes={"objective": objective})
+    add_steps(attempt, FLAT[:5])
+    reader = RunReader(attempt.run)
+    assert reader.lead_metric == "loss"
+    add_steps(attempt, [1.0], first=6, reward=[0.5])
+    reader.poll()
+    assert reader.lead_metric == lead
+
+
+@pytest.mark.parametrize(
+    ("loss", "bad_weights", "has_replay", "error", "expected"),
+    [
+        (math.nan, 0, False, "it broke", True),
+        (1.0, 3, False, "it broke", True),
+        (1.0, 0, False, "the file 'not finite' is missing", False),
+        (math.nan, 0, True, "it broke", False),  # the worker's own fix names the doctor
+    ],
+)
+def test_the_records_and_not_the_message_decide_on_the_doctor(
+    tmp_path, loss, bad_weights, has_replay, error, expected
+):
+    add_steps(attempt := live_run(tmp_path), [1.0, loss])
+    lines.append(attempt.parameters, {"name": ["w"]}, {"step": 2, "nonfinite": [bad_weights]})
+    if has_replay:
+        attempt.run.replay.mkdir()
+    Outcome("failed", error).write(attempt.outcome)
+    assert ("wb doctor run:a" in alerts(Curves(RunReader(attempt.run)))[0].advice) == expected

@@ -92,7 +92,7 @@ def test_a_gpu_that_offers_no_name_and_a_run_that_cannot_be_read_hide_nothing_el
 
     async def script(user):
         await user.after("6", "GPU 0 310 W")
-        await user.after("r", "1 run · 1 live", "unreadable/run.json")
+        await user.after("r", "1 run · 1 live · 1 unreadable", "unreadable/run.json")
 
     drive(script, attempt)
 
@@ -140,12 +140,12 @@ def test_requests_are_confirmed_only_once_the_run_has_served_them(tmp_path):
         await user.after("S L a enter", "'a' is not a number")
         await user.after("backspace minus 1 enter", "is not a learning rate")
         await user.after(
-            "backspace backspace 1 e minus 5 enter", "asked to save, change the rate…", but="saved"
+            "backspace backspace 1 e minus 5 enter", "asked to save, change the learning rate…", but="saved"
         )
         lines.append(
             attempt.records, *({"kind": "request", "step": 2, **each} for each in requests.take(attempt))
         )
-        await user.sees("a: saved at step 2.", "a: lr set to 1e-5 at step 2.", "▲ by hand", but="asked to")
+        await user.sees("a: saved at step 2.", "a: lr set to 1e-5 at step 2.", "▲ request", but="asked to")
         await user.after("E X escape X s", "stopping")
         await user.after("X", "End it unsaved")
         await user.press("s")
@@ -186,7 +186,7 @@ def test_help_theme_picture_and_command_palette(tmp_path, monkeypatch):
         await user.after("shift+tab", "GPU use")
         await user.clicks("layers")
         await user.sees("by layer and step")
-        await user.clicks("measure")
+        await user.clicks("statistic")
         await user.sees("grad norm by layer")
 
     drive(script, busy_run(tmp_path))

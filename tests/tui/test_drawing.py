@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workbench.runs.layers import group_of, pooled
-from workbench.runs.tensor_history import STORED, Tensors
+from workbench.runs.tensor_history import STORED_STATISTICS, TensorSeries
 from workbench.views import ticks
 from workbench.views.palette import DARK, LIGHT
-from workbench.views.plot import Line, Picture, Plot
+from workbench.views.plot import DrawnPlot, Plot, Series
 from workbench.views.raster import smooth
 
 
 def draw(values, width=60, height=12, log=False):
-    line = Line(np.arange(1.0, len(values) + 1), np.array(values, float), "red")
-    return Picture(Plot([line], (0, len(values)), DARK, log), width, height)
+    line = Series(np.arange(1.0, len(values) + 1), np.array(values, float), "red")
+    return DrawnPlot(Plot([line], (0, len(values)), DARK, log), width, height)
 
 
 @given(st.integers(300, 50_000), st.integers(20, 200), st.integers(0, 99), st.booleans())
@@ -26,18 +26,18 @@ def test_the_spike_the_dip_and_the_nan_are_drawn_where_they_are(length, width, s
     values = rng.uniform(9, 11, length)
     spike, dip, nan = places = (rng.permutation(3) + rng.uniform(0.3, 0.7, 3)) * length // 3
     values[places.astype(int)] = [30, 1, np.nan]
-    picture = draw(values, width, log=log)
-    top, bottom = picture.glyphs[0], picture.glyphs[picture.rows - 1]
-    assert top[picture.column_of(nan + 1)] == "×"
+    drawn = draw(values, width, log=log)
+    top, bottom = drawn.glyphs[0], drawn.glyphs[drawn.rows - 1]
+    assert top[drawn.column_of(nan + 1)] == "×"
     for row, place in ((top, spike), (bottom, dip)):
         dotted = np.flatnonzero((row != " ") & (row != "×"))
         assert 1 <= len(dotted) <= 2
-        assert np.abs(dotted - picture.column_of(place + 1)).max() <= 1
+        assert np.abs(dotted - drawn.column_of(place + 1)).max() <= 1
 
 
 def test_a_nan_is_not_bridged():
-    picture = draw([1, 2, 3, math.nan, 3, 2, 1], width=75)
-    between = picture.glyphs[: picture.rows, picture.column_of(3) + 1 : picture.column_of(5) - 1]
+    drawn = draw([1, 2, 3, math.nan, 3, 2, 1], width=75)
+    between = drawn.glyphs[: drawn.rows, drawn.column_of(3) + 1 : drawn.column_of(5) - 1]
     assert set(between.ravel()) == {" ", "×"}
 
 
@@ -63,10 +63,10 @@ def test_smoothing_is_the_mean_of_the_finite_neighbours(values, reach):
 
 
 @given(st.floats(-1e12, 1e12), st.floats(1e-5, 10), st.integers(-12, 0), st.integers(2, 12))
-def test_a_label_says_its_ticks_value(low, share, power, most):
+def test_a_label_says_its_ticks_value(low, share, power, max_ticks):
     low *= 10.0**power
     high = low + max(abs(low), 1e-20) * share
-    found = ticks.linear(low, high, most)
+    found = ticks.linear(low, high, max_ticks)
     assert len(found) >= 2
     for value, label in found:
         written = float(label.replace("k", "e3").replace("M", "e6").replace("B", "e9"))
@@ -74,7 +74,7 @@ def test_a_label_says_its_ticks_value(low, share, power, most):
 
 
 @pytest.mark.parametrize("name", ["update_ratio", "grad_norm", "std", "largest"])
-def test_a_layer_has_the_statistics_of_its_tensors_laid_end_to_end(name):
+def test_a_layer_has_the_statistics_of_its_tensors_concatenated(name):
     rng = np.random.default_rng(0)
     parts = [rng.normal(mean, mean, (3, size)) for mean, size in ((1, 50), (5, 7))]
 
@@ -85,8 +85,8 @@ def test_a_layer_has_the_statistics_of_its_tensors_laid_end_to_end(name):
             "update_ratio": np.linalg.norm(change) / np.linalg.norm(weight),
         }  # fmt: skip
 
-    values = np.array([[[measure(*part)[key] for part in parts] for key in STORED]])
-    tensors = Tensors(
+    values = np.array([[[measure(*part)[key] for part in parts] for key in STORED_STATISTICS]])
+    tensors = TensorSeries(
         ["h.0.a", "h.0.b"], [[50], [7]], ["float32"] * 2, np.array([1]), values, values == values
     )
     assert pooled(tensors, name, False) == (["layer 0"], pytest.approx(measure(*np.hstack(parts))[name]))

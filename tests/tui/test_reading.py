@@ -82,7 +82,7 @@ def test_where_steps_are_missing_their_tokens_still_count(tmp_path):
 
 
 @pytest.mark.parametrize("count", [1, 40, 250, 3000])
-def test_parameter_history_is_whole_when_short_and_sampled_when_long(tmp_path, count):
+def test_parameter_history_is_complete_when_short_and_sampled_when_long(tmp_path, count):
     attempt, rng = live_run(tmp_path), random.Random(0)
     records = [statistics(step, 2, rng) for step in range(1, count + 1)]
     lines.append(

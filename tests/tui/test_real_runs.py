@@ -19,7 +19,7 @@ from workbench.views.text import number
 
 
 def plant_garbage(root, rows, answer_key, step, changes):
-    """Into a row that this step will draw. Returns the run and that row's line."""
+    """Into a row that this step will train on. Returns the run and that row's line."""
     path = root / changes["data.train"]
 
     def write():
@@ -89,7 +89,7 @@ def test_a_diverged_run_points_to_the_doctor_and_grpo_leads_with_its_reward(trai
         await user.after("r", "3 runs")
         await user.after("home enter", "reward by step", "reward eval reward KL", number(grpo.last("reward")))
         await user.after("enter", "↑reward", "prompts.jsonl:")
-        await user.after("escape 5", "answers trained on, with rewards")
+        await user.after("escape 5", "completions trained on, with rewards")
 
     drive(script, trained[0]["diverging"].attempt)
 
@@ -117,7 +117,7 @@ def test_a_run_is_started_steered_resumed_and_forked_from_the_list(tmp_path):
         await user.after("6", "rank 0", "CPU use")
         await user.after("7 X s", "■ stopped", "training from step 1")
         await user.after("r R enter", "Resume a: checking")
-        await user.sees("● running", "▶ resumed", "▲ by hand", seconds=600)
+        await user.sees("● running", "▶ resumed", "▲ request", seconds=600)
         await user.after("X s", "■ stopped")
         await user.press("r", "F", "enter")
         await user.sees("a-fork-1 has started", "▶ resumed", seconds=600)

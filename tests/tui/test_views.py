@@ -3,12 +3,15 @@
 import json
 import math
 import sys
+from dataclasses import replace
 
+import pytest
 from textual import events
 
 from tests.folders import add_steps, busy_run, live_run
 from tests.tui.driving import drive
 from workbench.runs import lines
+from workbench.runs.job import Job
 from workbench.runs.outcome import Outcome
 from workbench.tui import launching
 
@@ -44,7 +47,7 @@ def test_the_cursor_lands_on_a_spike_among_thousands_and_the_frame_follows(tmp_p
     drive(script, attempt)
 
 
-def test_parameters_are_searched_and_sorted_and_faults_come_first(tmp_path):
+def test_parameters_are_searched_and_sorted_and_problems_come_first(tmp_path):
     attempt, names = live_run(tmp_path), ["h.0.fine", "h.0.frozen", "h.1.dead", "h.1.huge", "h.2.broken"]
     lines.append(attempt.parameters, {"name": names, "shape": [[4]] * 5, "dtype": ["float16"] * 5})
     values = {"mean": [0] * 5, "std": [5, 4, 1, 2, 3], "min": [-1, -1, -1, -6e4, -1], "max": [1] * 5}
@@ -93,7 +96,7 @@ def test_samples_logs_and_settings(tmp_path):
     attempt.node_log(0).write_text("from the supervisor\n")
 
     async def script(user):
-        await user.after("5", "0.75 p tried", "beside their answers at step 50")
+        await user.after("5", "0.75 p tried", "beside their completions at step 50")
         await user.after("left left", "from step 250 back", but="300: one")
         await user.after("right", "300: one", but="tried")
         await user.after("escape", "tried")
@@ -108,8 +111,8 @@ def test_samples_logs_and_settings(tmp_path):
 
 
 def test_the_list_overlays_runs_and_starts_them(tmp_path, monkeypatch):
-    for name, rate, loss in [("slow", 1e-5, 3.25), ("fast", 1e-3, 1.75)]:
-        attempt = live_run(tmp_path, name, changes={"train.lr": rate})
+    for name, lr, loss in [("slow", 1e-5, 3.25), ("fast", 1e-3, 1.75)]:
+        attempt = live_run(tmp_path, name, changes={"train.lr": lr})
         add_steps(attempt, [5.0, loss])
         Outcome("stopped").write(attempt.outcome)
     live_run(tmp_path, "damaged").job.write_text("{")
@@ -135,3 +138,37 @@ def test_the_list_overlays_runs_and_starts_them(tmp_path, monkeypatch):
         await user.after("escape N enter", "Start a run: it failed", "[]")
 
     drive(script, folder=tmp_path / "runs")
+
+
+@pytest.mark.parametrize(
+    ("note", "printed", "is_stage", "is_shown"),
+    [
+        ("warning: data.train: 3 rows were cut", "Careful, 3 rows were cut", False, True),
+        ("note: dtype: a warning: is no level here", "warning: only in the text", False, False),
+        ("note: dtype: bf16", "Stage b will follow", True, True),
+    ],
+)
+def test_the_runs_folder_decides_whether_a_start_shows_its_messages(
+    tmp_path, monkeypatch, note, printed, is_stage, is_shown
+):
+    attempt = live_run(tmp_path)
+    replace(Job.read(attempt), notes=[note]).write(attempt)
+    if is_stage:
+        attempt.run.stage_file.write_text('"a"')
+    report = json.dumps({"path": str(attempt.run.path)})
+    train = f"import sys; print({report!r}); print({printed!r}, file=sys.stderr)"
+    monkeypatch.setattr(launching, "COMMAND", [sys.executable, "-c", train])
+
+    async def script(user):
+        await user.after("N enter", "a has started.")
+        if is_shown:
+            await user.sees("what wb train said", printed)
+            await user.press("escape")
+        await user.sees("Waiting for the first step", "overview", but="what wb train said")
+
+    drive(script, folder=tmp_path / "runs")
+
+
+def test_a_list_of_only_unreadable_runs_does_not_say_that_there_are_none(tmp_path):
+    live_run(tmp_path).job.write_text("")
+    drive(lambda user: user.sees("No run here can be read", but="No runs yet"), folder=tmp_path / "runs")

@@ -1,4 +1,4 @@
-"""What wb records of a checkpoint, whether one is still whole, and which are kept."""
+"""Record what a checkpoint holds, check that it is intact, and delete the ones that are not to be kept."""
 
 import json
 import math
@@ -17,20 +17,42 @@ MANIFEST = "wb.json"
 
 @dataclass(frozen=True)
 class Manifest:
+    """wb's own record in a checkpoint's folder, beside DeepSpeed's files."""
+
     step: int
     world_size: int
+    """The number of ranks that saved it."""
     updates: int
-    """The steps so far that were not skipped."""
+    """The optimizer updates applied so far. A skipped step applies none."""
     eval_loss: float | None
+    """The evaluation loss at this step, if there was an evaluation."""
     files: dict[str, int]
-    """Each of DeepSpeed's files, with its size."""
+    """The name of each other file in the folder, with its size in bytes."""
 
     def write(self, folder: Path) -> None:
+        """Write the manifest into the checkpoint's folder."""
         write_text(folder / MANIFEST, json.dumps(asdict(self), indent=2))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        """Read the manifest of the checkpoint in `folder`."""
         return read_json(folder / MANIFEST, lambda content: cls(**content))
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        read_json(path, lambda content: content)
+    except WorkbenchError:
+        return False
+    return True
+
+
+def _matches_checksums(path: Path) -> bool:
+    # A file from torch.save is a zip archive with a CRC for each tensor, which torch.load does not check.
+    # zipfile raises many kinds of exception on a damaged archive.
+    with path.open("rb") as file, suppress(Exception), zipfile.ZipFile(file) as archive:
+        return archive.testzip() is None
+    return False
 
 
 def _file_damage(path: Path, size: int) -> str | None:
@@ -39,47 +61,44 @@ def _file_damage(path: Path, size: int) -> str | None:
     if path.stat().st_size != size:
         return f"{path.name} has {path.stat().st_size:,} bytes, not {size:,}"
     if path.suffix == ".json":
-        with suppress(WorkbenchError):
-            return read_json(path, lambda _: None)
-        return f"{path.name} is not JSON"
-    # torch writes a checksum for each tensor, and does not look at it when it loads.
-    with path.open("rb") as file, suppress(Exception), zipfile.ZipFile(file) as archive:
-        if archive.testzip() is None:
-            return None
-    return f"{path.name} does not match its checksums"
+        return None if _is_json(path) else f"{path.name} is not JSON"
+    return None if _matches_checksums(path) else f"{path.name} does not match its checksums"
 
 
 def damage(folder: Path) -> str | None:
-    """What is wrong with the checkpoint, if anything. It reads all of it."""
+    """Say what is wrong with the checkpoint in `folder`, or return None. This reads every byte of it."""
     try:
         files = Manifest.read(folder).files
     except (WorkbenchError, FileNotFoundError):
         return f"{MANIFEST} is missing or unreadable"
     with ThreadPoolExecutor(8) as pool:
-        return next(
-            filter(None, pool.map(lambda name: _file_damage(folder / name, files[name]), files)), None
-        )
+        problems = pool.map(lambda name: _file_damage(folder / name, files[name]), files)
+        return next((problem for problem in problems if problem), None)
 
 
 def point_latest_at(folder: Path) -> None:
-    """DeepSpeed's own tools start from this file."""
+    """Name this checkpoint in the `latest` file, from which DeepSpeed's own tools start."""
     write_text(folder.parent / "latest", folder.name)
 
 
 def best(run: Run) -> int | None:
-    """The step of the checkpoint with the lowest evaluation loss."""
+    """Return the step of the checkpoint with the lowest evaluation loss, if any has a finite one."""
     losses = {}
     for step, folder in run.checkpoints().items():
         with suppress(WorkbenchError, FileNotFoundError):
             loss = Manifest.read(folder).eval_loss
             if loss is not None and math.isfinite(loss):
                 losses[step] = loss
-    return min(losses, key=losses.__getitem__, default=None)
+    return min(losses, key=lambda step: losses[step], default=None)
 
 
 def prune(run: Run, keep: int) -> None:
-    checkpoints, best_step = run.checkpoints(), best(run)
-    for step in list(checkpoints)[:-keep] if keep else []:
+    """Delete all checkpoints but the newest `keep` and the best. With `keep` 0, delete none."""
+    if not keep:
+        return
+    checkpoints = run.checkpoints()
+    best_step = best(run)
+    for step in list(checkpoints)[:-keep]:
         if step != best_step:
-            # Renamed first, so that a kill leaves no half-deleted checkpoint under its name.
+            # It is renamed first, so that a kill leaves no half-deleted checkpoint under its name.
             remove(checkpoints[step].rename(temporary_beside(checkpoints[step])))

@@ -1,4 +1,4 @@
-"""Where things are in a run's folder, and how a run is found by name."""
+"""Name the files in a run's folder, and find a run by its name."""
 
 import json
 import os
@@ -10,11 +10,16 @@ from typing import Any, Literal, TypeVar
 from workbench.errors import WorkbenchError, nearest
 
 FORMAT_VERSION = 1
+"""The format of the run folders that this version writes, and the newest that it reads."""
 
 T = TypeVar("T")
 
 
 def read_json(path: Path, convert: Callable[[Any], T]) -> T:
+    """Parse a JSON file and return what `convert` makes of it.
+
+    The file is reported as damaged if it does not parse, or if `convert` trips over its shape.
+    """
     try:
         return convert(json.loads(path.read_bytes()))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -33,126 +38,162 @@ def read_json_if_intact(path: Path, convert: Callable[[Any], T]) -> T | None:
 
 
 def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
-    found = {path.name.removeprefix(prefix): path for path in folder.glob(f"{prefix}*")}
-    return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
+    """Map N to each path in `folder` that is named PREFIX followed by N, in the order of N."""
+    found = []
+    for path in folder.glob(f"{prefix}*"):
+        number = path.name.removeprefix(prefix)
+        if number.isdecimal():
+            found.append((int(number), path))
+    return dict(sorted(found))
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One launch of a run. Each of its files has one writer."""
+    """The folder of one launch or resume of a run, `runs/NAME/attempts/K`. Each file has one writer."""
 
     path: Path
 
     @property
     def run(self) -> "Run":
+        """The run that the attempt belongs to."""
         return Run(self.path.parent.parent)
 
     @property
-    def job(self) -> Path:
-        return self.path / "job.json"
-
-    @property
     def number(self) -> int:
+        """1 for the first launch, and one more for each resume."""
         return int(self.path.name)
 
     @property
+    def job(self) -> Path:
+        """The file of the `Job`: all that the workers need to know, fixed at the launch."""
+        return self.path / "job.json"
+
+    @property
     def outcome(self) -> Path:
+        """The file of the `Outcome`, which exists once the attempt has ended."""
         return self.path / "outcome.json"
 
     @property
     def records(self) -> Path:
+        """The file with a line for each step, evaluation, checkpoint and served request."""
         return self.path / "records.jsonl"
 
     @property
     def parameters(self) -> Path:
+        """The file of parameter statistics: a line that names the tensors, then one for each measurement."""
         return self.path / "parameters.jsonl"
 
     @property
     def rows(self) -> Path:
+        """The file that lists each step's data rows, with the loss of each."""
         return self.path / "rows.jsonl"
 
     @property
     def samples(self) -> Path:
+        """The file of prompts and the completions that the model wrote for them."""
         return self.path / "samples.jsonl"
 
     def system(self, node: int) -> Path:
+        """Return the file of a node's processor, memory and GPU readings."""
         return self.path / f"node-{node}.system.jsonl"
 
     def request(self, what: Literal["stop", "kill"]) -> Path:
-        """An empty file. `stop` saves and ends after this step; `kill` ends at once."""
+        """Return the empty file that asks the run to end: `stop` saves after this step, `kill` does not."""
         return self.path / f"{what}.request"
 
     @property
     def inbox(self) -> Path:
-        """A file for each other request, until the run takes it."""
+        """The folder where each other request waits, as a file, until the run takes it."""
         return self.path / "requests"
 
     def heartbeat(self, node: int) -> Path:
+        """Return the file of a node's `Heartbeat`."""
         return self.path / f"node-{node}.heartbeat.json"
 
     def progress(self, node: int) -> Path:
-        """Rewritten whenever the node's workers get something done. It is empty unless they are saving."""
+        """Return the file that a node's workers rewrite whenever they get something done.
+
+        Its age reveals a stall. It is empty unless the workers are saving.
+        """
         return self.path / f"node-{node}.progress"
 
     def node_log(self, node: int) -> Path:
+        """Return the file of what a node's supervisor, and torchrun if it is used, printed."""
         return self.path / f"node-{node}.log"
 
     def stack(self, rank: int) -> Path:
+        """Return the file that gets a rank's Python stack when the run stalls."""
         return self.path / f"rank-{rank}.stack"
 
     def death(self, rank: int) -> Path:
-        """How a rank ended that could not say so itself."""
+        """Return the file of the `Outcome` that torchrun's agent writes for a rank that died in silence."""
         return self.path / f"rank-{rank}.death.json"
 
     def log(self, rank: int) -> Path:
+        """Return the file of what a rank printed."""
         return self.path / f"rank-{rank}.log"
 
     def failure(self, rank: int) -> Path:
+        """Return the file of the `Outcome` that a rank writes itself when it raises an exception."""
         return self.path / f"rank-{rank}.error.json"
 
 
 @dataclass(frozen=True)
 class Run:
+    """The folder of a training run, `runs/NAME`. It need not exist."""
+
     path: Path
 
     @property
     def name(self) -> str:
+        """The run's name, which is its folder's."""
         return self.path.name
 
     @property
     def marker(self) -> Path:
+        """The file that makes the folder a run. It holds the format and the time of creation."""
         return self.path / "run.json"
 
     @property
     def deepspeed_json(self) -> Path:
+        """The DeepSpeed config of the newest attempt."""
         return self.path / "deepspeed.json"
 
     @property
+    def stage_file(self) -> Path:
+        """The file that names the run's stage in wb.yaml. Only a stage of a pipeline has one."""
+        return self.path / "stage.json"
+
+    @property
     def model(self) -> Path:
+        """The folder of the trained model, which exists once the run has finished."""
         return self.path / "model"
 
     @property
     def replay(self) -> Path:
-        """What `wb doctor` needs to repeat the step on which the run failed."""
+        """The folder with what `wb doctor` needs to repeat the step on which the run failed."""
         return self.path / "replay"
 
     @property
     def checkpoint_folder(self) -> Path:
+        """The folder that holds all of the run's checkpoints."""
         return self.path / "checkpoints"
 
     def checkpoint(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint, whether or not it exists."""
         return self.checkpoint_folder / f"step-{step}"
 
     def checkpoints(self) -> dict[int, Path]:
-        """Whole checkpoints by step, oldest first."""
+        """Map each step to its checkpoint, oldest first. One that is still being written is not listed."""
         return _numbered(self.checkpoint_folder, "step-")
 
     def attempts(self) -> list[Attempt]:
+        """List the attempts, oldest first."""
         folders = _numbered(self.path / "attempts", "").values()
         return [attempt for attempt in map(Attempt, folders) if attempt.job.is_file()]
 
     def created(self) -> float:
-        """When, in seconds since the epoch. Refuses a folder that this version cannot read."""
+        """Return when the run was made, in seconds since the epoch. Refuse a format that is too new."""
         try:
             version, created = read_json(self.marker, lambda run: (int(run["format"]), float(run["created"])))
         except WorkbenchError:
@@ -169,7 +210,7 @@ class Run:
 
 
 def list_runs(folder: Path) -> list[Run]:
-    """Oldest first. A run that cannot be read comes before the others."""
+    """List the runs in `folder`, oldest first. Those that cannot be dated come before the others."""
 
     def created(run: Run) -> float:
         try:
@@ -182,21 +223,27 @@ def list_runs(folder: Path) -> list[Run]:
 
 
 def lookup_run(reference: str, folder: Path) -> Run | None:
-    """The run that `reference` means: a name in `folder`, the path of a run, or `latest`."""
+    """Return the run that `reference` means, if any: a name in `folder`, the path of a run, or `latest`."""
     if reference == "latest":
-        return next(reversed(list_runs(folder)), None)
+        runs = list_runs(folder)
+        return runs[-1] if runs else None
     is_path = "/" in reference or reference in ("", ".", "..")
     candidates = [Path(reference)] if is_path else [folder / reference, Path(reference)]
-    return next((Run(path.resolve()) for path in candidates if os.path.isfile(Run(path).marker)), None)
+    for path in candidates:
+        if os.path.isfile(Run(path).marker):  # unlike Path.is_file, it does not raise on an overlong name
+            return Run(path.resolve())
+    return None
 
 
 def find_run(reference: str, folder: Path) -> Run:
+    """Like `lookup_run`, but raise an error with a suggestion if there is no such run."""
     if run := lookup_run(reference, folder):
         return run
     names = [run.name for run in list_runs(folder)]
     if not names:
         fix = "Start one with `wb train`, or give the path of a run's folder."
+    elif match := nearest(reference, names):
+        fix = f"Did you mean {match}?"
     else:
-        match = nearest(reference, names)
-        fix = f"Did you mean {match}?" if match else "`wb runs list` shows the runs."
+        fix = "`wb runs list` shows the runs."
     raise WorkbenchError(f"no run {reference!r}", where=folder, fix=fix)

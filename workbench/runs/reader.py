@@ -1,4 +1,4 @@
-"""A run as its folder describes it, kept up to date by polling."""
+"""Read a run's status and metrics from its folder, and keep them up to date by polling."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -7,142 +7,212 @@ from operator import itemgetter
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.objectives import OBJECTIVES, ObjectiveSpec
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.lines import Tail, last_lines, parse
 from workbench.runs.liveness import NO_HEARTBEAT, heartbeats
 from workbench.runs.outcome import Outcome, resume_advice
 
-LIVE = ("starting", "running", "stalled")
-SPEED_WINDOW = 20
+LIVE_STATUSES = ("starting", "running", "stalled")
+MIN_STEPS_FOR_SPEED = 20
 _step_of = itemgetter("step")
 
 
 class RunReader:
+    """A run as its folder describes it, with all of its attempts joined into one history."""
+
+    created: float
+    """When the run was made, in seconds since the epoch."""
+    jobs: dict[Attempt, Job]
+    """Every attempt with its job, oldest first."""
+    attempt: Attempt
+    """The newest attempt."""
+    job: Job
+    """The newest attempt's job."""
+    metrics: list[dict[str, Any]]
+    """An entry for each recorded step, in order. An evaluation's metrics are in the entry of its step."""
+    requests: list[dict[str, Any]]
+    """The records of the requests that the run has served."""
+    saves: list[dict[str, Any]]
+    """The records of the checkpoints that it has saved, including those that were deleted since."""
+    skipped: int
+    """The number of steps that were skipped because they were not finite."""
+    outcome: Outcome
+    """How the newest attempt ended, or else whether it is starting, running or stalled."""
+    pids: list[int]
+    """The run's workers that are alive on this machine."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._open()
+        self._read_attempts()
         self.poll()
 
-    def _open(self) -> None:
-        self.created, self._is_gone = self.run.created(), False
+    def _read_attempts(self) -> None:
+        """Read the run from its beginning, forgetting what was read before."""
+        self.created = self.run.created()
+        self._is_deleted = False
         attempts = self.run.attempts()
         if not attempts:
             raise WorkbenchError("has no attempts", where=self.run.path, fix="Restore it from a copy.")
-        self.metrics: list[dict[str, Any]] = []
-        self.requests: list[dict[str, Any]] = []
-        """What the run did when asked, less what a resume from an earlier step undid."""
-        self.saves: list[dict[str, Any]] = []
-        self.jobs: dict[Attempt, Job] = {}
-        for self.attempt in attempts:
-            self.job = self.jobs[self.attempt] = Job.read(self.attempt)
-            # What an earlier attempt did after the checkpoint that this one starts from is done again.
+        self.metrics = []
+        self.requests = []
+        self.saves = []
+        self.jobs = {}
+        self._has_recorded_reward = False
+        for attempt in attempts:
+            self.job = self.jobs[attempt] = Job.read(attempt)
+            self.attempt = attempt
+            # This attempt repeats whatever earlier ones did after the checkpoint that it starts from.
             for records in (self.metrics, self.requests, self.saves):
                 records[:] = [record for record in records if record["step"] <= self.job.start_step]
             self.skipped = sum(bool(entry.get("skipped")) for entry in self.metrics)
-            self._records = Tail(self.attempt.records)
+            self._records = Tail(attempt.records)
             self._read_records()
 
-    def _read_records(self) -> bool:
-        changed = False
-        for lines in self._records.read():
-            self._add(map(parse, lines))
-            changed |= bool(lines)
-        return changed
-
     def poll(self) -> bool:
-        """Read what is new. Returns whether the metrics changed."""
-        resumed = self.attempt.path.with_name(str(self.attempt.number + 1)).exists()
-        resumed |= self._is_gone and self.run.marker.exists()  # another run has taken the name
-        if resumed:
-            self._open()
-        # Liveness, then outcome, then records: a run that ends in between is seen whole, and never as lost.
-        self._read_state()
-        changed = self._read_records() or resumed
-        if self.status == "starting" and self.step > self.job.start_step:
-            self.outcome = Outcome("running")
-        return changed
+        """Read what is new, and return whether any record was added or the run was resumed."""
+        was_resumed = self.attempt.path.with_name(str(self.attempt.number + 1)).exists()
+        was_replaced = self._is_deleted and self.run.marker.exists()  # another run has taken the name
+        if was_resumed or was_replaced:
+            self._read_attempts()
+        # The order is liveness, outcome, records, which is the reverse of the order in which a run ends.
+        # So a run that ends during this call is never taken for lost, and an ended one has all its records.
+        outcome = self._read_outcome()
+        has_new_records = self._read_records()
+        if outcome:
+            self.outcome = outcome
+        else:
+            self.outcome = Outcome("running" if self.step > self.job.start_step else "starting")
+        return has_new_records or was_resumed or was_replaced
 
-    def _read_state(self) -> None:
-        """Set `pids` and `outcome`. A healthy run is left as `starting`, for `poll` to look at its steps."""
+    def _read_outcome(self) -> Outcome | None:
+        """Update `pids`, and return the run's outcome if it has ended, is lost or has stalled."""
         try:
             beats = heartbeats(self.attempt, self.job.nodes)
         except FileNotFoundError:
             beats = [NO_HEARTBEAT]
-            self._is_gone = not self.run.marker.exists()
+            self._is_deleted = not self.run.marker.exists()
         is_alive = beats[0].is_alive
         try:
             outcome = Outcome.read(self.attempt.outcome)
         except FileNotFoundError:  # the folder is being deleted
             outcome = None
         self.pids = [pid for beat in beats for pid in beat.pids]
-        stalls = [beat.stall for beat in beats if beat.stall]
 
-        if self._is_gone:
-            self.outcome = Outcome("lost", "its folder was deleted or moved")
-            return
-        if outcome:
-            self.outcome = outcome
-        elif not is_alive:
-            self.outcome = Outcome("lost", beats[0].obituary)
-        elif stalls:
-            self.outcome = Outcome("stalled", "\n".join(stalls))
-        else:
-            self.outcome = Outcome("starting")
-        if self.status == "lost" and not self.outcome.fix and not self.is_external:
-            self.outcome = replace(self.outcome, fix=resume_advice(self.run))
+        if self._is_deleted:
+            return Outcome("lost", "its folder was deleted or moved")
+        if outcome is None and is_alive:
+            stalls = [beat.stall for beat in beats if beat.stall]
+            return Outcome("stalled", "\n".join(stalls)) if stalls else None
+        outcome = outcome or Outcome("lost", beats[0].obituary)
+        if outcome.status == "lost" and not outcome.fix and not self.is_external:
+            return replace(outcome, fix=resume_advice(self.run))
+        return outcome
+
+    def _read_records(self) -> bool:
+        """Take in the newest attempt's new records, and return whether there were any."""
+        has_new_records = False
+        for lines in self._records.read():
+            self._add(map(parse, lines))
+            has_new_records |= bool(lines)
+        return has_new_records
 
     def _add(self, records: Iterable[dict[str, Any]]) -> None:
-        metrics, last = self.metrics, self.step
+        # This loop runs once for each step of a run, so what it needs is held in local variables.
+        metrics = self.metrics
+        last_step = self.step
+        is_external = self.is_external
         for record in records:
-            kind, step = record.pop("kind", None), record.get("step")
-            if type(step) is not int:
+            kind = record.pop("kind", None)
+            step = record.get("step")
+            if type(step) is not int:  # a damaged line
                 continue
-            if step == last and metrics and kind in ("step", "eval"):
+            if is_external and "reward" in record:
+                self._has_recorded_reward = True
+            if step == last_step and metrics and kind in ("step", "eval"):
                 metrics[-1].update(record)
             # Another trainer may evaluate at a step that it does not log, or before the first.
-            elif kind == "step" or (kind == "eval" and self.is_external and (step > last or not metrics)):
+            elif kind == "step" or (kind == "eval" and is_external and (step > last_step or not metrics)):
                 metrics.append(record)
-                last = step
+                last_step = step
                 if record.setdefault("skipped", False):
                     self.skipped += 1
-            elif kind in ("request", "checkpoint"):
-                (self.requests if kind == "request" else self.saves).append(record)
+            elif kind == "request":
+                self.requests.append(record)
+            elif kind == "checkpoint":
+                self.saves.append(record)
+
+    @property
+    def objective(self) -> str:
+        """The name of the run's objective, or `external` if another trainer recorded the run."""
+        return self.job.settings["objective"]
 
     @property
     def is_external(self) -> bool:
-        return self.job.settings["objective"] == "external"
+        """Whether another trainer recorded the run, through `workbench.integrations`."""
+        return self.objective == "external"
+
+    @property
+    def spec(self) -> ObjectiveSpec | None:
+        """The objective's row in the table, or None if it has none, as for another trainer's run."""
+        return OBJECTIVES.get(self.objective)
+
+    @property
+    def lead_metric(self) -> str:
+        """The metric that reports show first. Another trainer's run leads with a reward if it records one."""
+        if self.spec:
+            return self.spec.lead_metric
+        return "reward" if self._has_recorded_reward else "loss"
 
     @property
     def status(self) -> str:
+        """One of `LIVE_STATUSES`, or `finished`, `stopped`, `failed` or `lost`."""
         return self.outcome.status
 
     @property
     def is_live(self) -> bool:
-        return self.status in LIVE
+        """Whether the run has not ended and its supervisor is alive."""
+        return self.status in LIVE_STATUSES
 
     @property
     def step(self) -> int:
+        """The newest recorded step, or 0."""
         return self.metrics[-1]["step"] if self.metrics else 0
 
     def last(self, name: str) -> Any:
+        """Return a metric's newest value, or None if it has none."""
         return next((entry[name] for entry in reversed(self.metrics) if name in entry), None)
+
+    def entry_at(self, step: int) -> dict[str, Any]:
+        """Return the entry of `metrics` for a recent step, or an empty one if that step has none."""
+        return next((entry for entry in reversed(self.metrics) if entry["step"] == step), {})
+
+    def served(self, request_id: str) -> dict[str, Any] | None:
+        """Return the record of the request with this id, once the run has served it."""
+        return next((record for record in self.requests if record.get("id") == request_id), None)
 
     @property
     def seconds_left(self) -> float | None:
-        # By the clock over the last fifth of the run, so that evaluating and saving are counted.
-        since = max(self.step - max(SPEED_WINDOW, self.job.steps // 5), self.job.start_step)
+        """The time that a running run still needs, at its recent speed. None if that cannot be told."""
+        if self.status != "running" or self.job.steps < self.step:
+            return None
+        # The speed is by the clock over the last fifth of the run, so that evaluating and saving count.
+        window = max(MIN_STEPS_FOR_SPEED, self.job.steps // 5)
+        since = max(self.step - window, self.job.start_step)
         start = bisect_right(self.metrics, since, key=_step_of)
+        # It looks at two entries at each end, since an entry that holds only an evaluation has no times.
         ends = self.metrics[start : start + 2] + self.metrics[max(start, len(self.metrics) - 2) :]
         timed = [entry for entry in ends if "time" in entry and "seconds" in entry]
-        if not timed or self.status != "running" or self.job.steps < self.step:
+        if not timed:
             return None
-        first, last = min(timed, key=_step_of), max(timed, key=_step_of)
-        elapsed = last["time"] - first["time"] + first["seconds"]
+        first = min(timed, key=_step_of)
+        last = max(timed, key=_step_of)
+        elapsed = last["time"] - first["time"] + first["seconds"]  # `time` is when a step ended
         return (self.job.steps - self.step) * elapsed / (last["step"] - first["step"] + 1)
 
     def parameters(self) -> tuple[int, list[dict[str, Any]]]:
-        """The step of the newest parameter statistics, and a row for each tensor."""
+        """Return the step of the newest parameter statistics, and a dict of them for each tensor."""
         newest = next(map(parse, last_lines(self.attempt.parameters, 1)), {})
         if "step" not in newest:
             return 0, []
@@ -151,14 +221,16 @@ class RunReader:
         if "name" not in columns:  # the first line, which names the tensors, is damaged
             return 0, []
         step = columns.pop("step")
-        return step, [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        rows = zip(*columns.values(), strict=True)
+        return step, [dict(zip(columns, row, strict=True)) for row in rows]
 
     def summary(self) -> dict[str, Any]:
+        """Describe the run as `wb runs list --json` does."""
         return {
             "name": self.run.name,
             "path": str(self.run.path),
             "status": self.status,
-            "objective": self.job.settings["objective"],
+            "objective": self.objective,
             "model": self.job.settings.get("model", self.job.model),
             "dtype": self.job.plan.get("dtype"),
             "zero_stage": self.job.plan.get("zero_stage"),
@@ -174,4 +246,5 @@ class RunReader:
         }
 
     def report(self) -> dict[str, Any]:
+        """Describe the run as `wb runs show --json` does: the summary, and every step's metrics."""
         return self.summary() | {"metrics": self.metrics}

@@ -1,4 +1,4 @@
-"""The load on a node while a run lasts: processors, memory and GPUs."""
+"""Record the load on a node while a run lasts: its processors, memory and GPUs."""
 
 import threading
 import time
@@ -12,20 +12,22 @@ import pynvml
 from workbench.runs import lines
 from workbench.runs.layout import Attempt
 
-FIRST_SECONDS, SAMPLE_SECONDS = 1.0, 5.0
+FIRST_SAMPLE_SECONDS = 1.0
+"""The first reading comes early, so that a short run has one."""
+SAMPLE_SECONDS = 5.0
 
 _GPU_READINGS: dict[str, Callable[[Any], Any]] = {
     "name": lambda gpu: pynvml.nvmlDeviceGetName(gpu),
     "utilization": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
     "memory_used": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
     "memory_total": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).total,
-    "power": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "power": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,  # from milliwatts
     "temperature": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
 }
 
 
 def _gpus() -> list[dict[str, Any]]:
-    """A reading that a device does not offer, as under MIG, is left out."""
+    """Read each GPU. A reading that a device does not offer, as under MIG, is left out."""
     gpus: list[dict[str, Any]] = []
     with suppress(pynvml.NVMLError):
         for index in range(pynvml.nvmlDeviceGetCount()):
@@ -38,11 +40,16 @@ def _gpus() -> list[dict[str, Any]]:
 
 
 class SystemLog(threading.Thread):
-    """A thread of its own, since a call to a failing GPU's driver can hang for good."""
+    """Appends a reading to the node's system file every few seconds, until `ended` is set.
+
+    It is a thread of its own, since a call to a failing GPU's driver can hang for good.
+    """
 
     def __init__(self, attempt: Attempt, node: int, pids: Callable[[], dict[int, int]]) -> None:
+        """`pids` is called for each reading, and maps each of the node's ranks to its process."""
         super().__init__(daemon=True)
-        self.path, self.pids = attempt.system(node), pids
+        self.path = attempt.system(node)
+        self.pids = pids
         self.ended = threading.Event()
         self._processes: dict[int, psutil.Process] = {}
 
@@ -50,15 +57,16 @@ class SystemLog(threading.Thread):
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
         with suppress(Exception):
-            self._sample()  # psutil measures from one call to the next
-        pause = FIRST_SECONDS
+            self._sample()  # psutil measures CPU use from one call to the next, so this one is dropped
+        pause = FIRST_SAMPLE_SECONDS
         while not self.ended.wait(pause):
             pause = SAMPLE_SECONDS
             with suppress(Exception):  # such as a full disk, which may be gone by the next time
                 lines.append(self.path, self._sample())
 
     def _sample(self) -> dict[str, Any]:
-        memory, ranks = psutil.virtual_memory(), []
+        memory = psutil.virtual_memory()
+        ranks = []
         for rank, pid in self.pids().items():
             with suppress(psutil.Error):
                 process = self._processes.setdefault(pid, psutil.Process(pid))

@@ -1,4 +1,4 @@
-"""The page of keys, made from the bindings themselves."""
+"""The page of keys. It is made from the bindings' own tooltips, so it cannot fall out of date."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,59 +6,59 @@ from rich.columns import Columns
 from rich.table import Table
 from textual.binding import Binding, BindingType
 
-from workbench.tui.charting import Charting
-from workbench.tui.keybar import key_of
-from workbench.tui.layers import Layers
-from workbench.tui.log import Log
-from workbench.tui.pane import Pane, Searchable
-from workbench.tui.parameters import Parameters
-from workbench.tui.run_list import Runs
-from workbench.tui.run_screen import RunScreen
-from workbench.tui.run_table import RunTable
+from workbench.tui.chart_pane import ChartPane
+from workbench.tui.keybar import key_label
+from workbench.tui.layers import LayersPane
+from workbench.tui.log import LogPane
+from workbench.tui.pane import SEARCH, Pane
+from workbench.tui.parameters import ParametersPane
+from workbench.tui.run_list import RunListPane, RunTable
+from workbench.tui.run_screen import NAVIGATION_KEYS, VIEWS
 from workbench.tui.samples import SamplesPane
 from workbench.tui.settings import SettingsPane
-from workbench.tui.steering import KEYS
-from workbench.tui.step_rows import StepRows
+from workbench.tui.steering import STEERING_KEYS
+from workbench.tui.step_rows import StepRowsScreen
 from workbench.views.palette import Palette
 
-KEY_WIDTH, TEXT_WIDTH = 9, 54
+KEY_WIDTH = 9
+TOOLTIP_WIDTH = 54
+
+_SECTIONS: dict[type, tuple[str, list[BindingType]]] = {
+    ChartPane: ("Overview and curves", ChartPane.BINDINGS),
+    StepRowsScreen: ("A step's rows", StepRowsScreen.BINDINGS),
+    ParametersPane: ("Parameters", [*ParametersPane.BINDINGS, SEARCH]),
+    LayersPane: ("Layers", LayersPane.BINDINGS),
+    SamplesPane: ("Samples", SamplesPane.BINDINGS),
+    LogPane: ("Log", [*LogPane.BINDINGS, SEARCH]),
+    SettingsPane: ("Settings", [*SettingsPane.BINDINGS, SEARCH]),
+    RunListPane: ("The list of runs", [*RunTable.BINDINGS, *RunListPane.BINDINGS, SEARCH]),
+}
 
 
-def sections(shown: type[Pane], everywhere: Iterable[BindingType]) -> dict[str, list[BindingType]]:
-    """The shown view's keys come first."""
-    search = Searchable.BINDINGS[:1]
-    views: dict[type, tuple[str, list[BindingType]]] = {
-        Charting: ("Overview and curves", Charting.BINDINGS),
-        StepRows: ("A step's rows", StepRows.BINDINGS),
-        Parameters: ("Parameters", Parameters.BINDINGS + search),
-        Layers: ("Layers", Layers.BINDINGS),
-        SamplesPane: ("Samples", SamplesPane.BINDINGS),
-        Log: ("Log", Log.BINDINGS + search),
-        SettingsPane: ("Settings", SettingsPane.BINDINGS + search),
-        Runs: ("The list of runs", RunTable.BINDINGS + Runs.BINDINGS + search),
-    }
-    digits = Binding("1-8", "", tooltip="Choose a view")
-    of_run = [
-        each
-        for each in RunScreen.BINDINGS
-        if isinstance(each, Binding) and not each.key.isdigit() and each not in KEYS
-    ]
-    general: dict[str, list[BindingType]] = {
-        "Everywhere": [digits, *of_run, *everywhere],
-        "A live run": [*KEYS],
-    }
-    first = {title: keys for kind, (title, keys) in views.items() if issubclass(shown, kind)}
-    return first | general | dict(views.values())
+def help_sections(open_pane: type[Pane], app_keys: Iterable[BindingType]) -> dict[str, list[BindingType]]:
+    """Group the keys under titles: first those of the open pane, then the general ones, then the rest."""
+    sections = {}
+    for pane, (title, keys) in _SECTIONS.items():
+        if issubclass(open_pane, pane):
+            sections[title] = keys
+    digits = Binding(f"1-{len(VIEWS)}", "", tooltip="Choose a view")  # one line for all of their bindings
+    sections["Everywhere"] = [digits, *NAVIGATION_KEYS, *app_keys]
+    sections["A live run"] = [*STEERING_KEYS]
+    for title, keys in _SECTIONS.values():
+        sections.setdefault(title, keys)
+    return sections
 
 
 def help_page(sections: Mapping[str, Iterable[BindingType]], palette: Palette) -> Columns:
+    """Lay out a table for each section, side by side where there is room. A key needs a tooltip to appear."""
     tables = []
     for title, bindings in sections.items():
+        # The blank caption keeps the tables apart.
         table = Table(box=None, pad_edge=False, header_style=f"bold {palette.blue}", caption=" ")
         table.add_column(justify="right", width=KEY_WIDTH, style=f"bold {palette.orange}")
-        table.add_column(title, width=TEXT_WIDTH)
+        table.add_column(title, width=TOOLTIP_WIDTH)
         for binding in bindings:
             if isinstance(binding, Binding) and binding.tooltip:
-                table.add_row(key_of(binding), binding.tooltip)
+                table.add_row(key_label(binding), binding.tooltip)
         tables.append(table)
     return Columns(tables)

@@ -1,4 +1,4 @@
-"""Starting, resuming and forking runs, by running `wb train --detach`."""
+"""Start, resume and fork runs from the dashboard, by asking for flags and running `wb train --detach`."""
 
 import asyncio
 import shlex
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from textual.widgets import Input
 from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.runs.create import check_name, free_name
+from workbench.runs.job import Job
 from workbench.runs.layout import Run
 from workbench.runs.lines import parse
 from workbench.runs.reader import RunReader
-from workbench.tui.dialogs import Form, Page
+from workbench.tui.dialogs import FormDialog, TextScreen
 from workbench.views.text import literal, printable
 
 # -P: a file in the project's folder must not be taken for a module.
@@ -26,72 +28,147 @@ COMMAND = [sys.executable, "-P", "-m", "workbench", "train", "--detach", "--json
 POLL_SECONDS = 0.2
 
 
+@dataclass(frozen=True)
+class _TrainResult:
+    exit_code: int
+    run: Run | None
+    """The run that the command's JSON names, if it does."""
+    messages: str
+    """All that the command printed for people."""
+
+
+async def _run_train(arguments: list[str], cwd: Path) -> _TrainResult:
+    # With files for its output and a session of its own, it goes on if the dashboard is closed meanwhile.
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        process = subprocess.Popen(
+            [*COMMAND, *arguments],
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        while process.poll() is None:
+            await asyncio.sleep(POLL_SECONDS)
+        stdout.seek(0)
+        stderr.seek(0)
+        path = parse(stdout.read()).get("path")
+        messages = stderr.read().decode(errors="replace").strip()
+    return _TrainResult(process.returncode, Run(Path(path).resolve()) if path else None, messages)
+
+
+def _needs_reading(run: Run) -> bool:
+    """Return whether a start that succeeded has said anything that the user should not miss."""
+    if (
+        run.stage_file.exists()
+    ):  # a pipeline's messages cover its other stages, of which this run knows nothing
+        return True
+    # A job stores each finding of its launch as "LEVEL: PLACE: MESSAGE".
+    levels = {note.partition(":")[0] for note in Job.read(run.attempts()[-1]).notes}
+    return "warning" in levels
+
+
+def _split_flags(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise WorkbenchError(str(error), fix="Write the flags as in a shell.") from None
+
+
+def _flags_field() -> Input:
+    return Input(placeholder="such as --steps 500 --set train.lr=1e-4")
+
+
+def _starting_point(reader: RunReader, is_fork: bool) -> str:
+    """Say from where a resume or a fork of this run would go on."""
+    step = max(reader.run.checkpoints(), default=0)
+    if not step:
+        return "It has no checkpoint, so it starts again."
+    text = f"It goes on from the checkpoint of step {step:,}."
+    if is_fork and step >= reader.job.steps:
+        text += " That is its last: give more --steps."
+    return text
+
+
 class Launcher:
-    def __init__(self, app: App[Any], folder: Path, started: Callable[[Run], None]) -> None:
-        self.app, self.folder, self.started = app, folder, started
+    """Opens the forms that start a run in `folder`, and calls `on_started` with each run that does start."""
+
+    def __init__(self, app: App[Any], folder: Path, on_started: Callable[[Run], None]) -> None:
+        self.app = app
+        self.folder = folder
+        self.on_started = on_started
         self.underway: list[str] = []
+        """The headings of the launches whose `wb train` has not returned yet."""
 
-    def new(self) -> None:
-        name = Input(placeholder="the next free one")
-        self._ask("Start a run", "It trains as wb.yaml says, with any flags of wb train.", [], name)
+    def ask_to_start(self) -> None:
+        """Ask for a new run's name and flags, and start it."""
+        heading = "Start a run"
 
-    def resume(self, reader: RunReader, fork: bool) -> None:
-        name, saved = reader.run.name, max(reader.run.checkpoints(), default=0)
-        refusals = {
-            "was written by another trainer, and only that can continue it": reader.is_external,
-            f"is {reader.status}. F forks it": not fork and (reader.is_live or reader.status == "finished"),
-        }
-        if refusal := next((reason for reason, applies in refusals.items() if applies), None):
-            return self.app.notify(printable(f"{name} {refusal}."), severity="warning", markup=False)
-        about = (
-            f"It goes on from the checkpoint of step {saved:,}."
-            if saved
-            else "It has no checkpoint, so it starts again."
-        )
-        if fork and saved and saved >= reader.job.steps:
-            about += " That is its last: give more --steps."
-        field = Input(free_name(self.folder, f"{name}-fork")) if fork else None
-        self._ask(f"{'Fork' if fork else 'Resume'} {name}", about, ["--resume", str(reader.run.path)], field)
-
-    def _ask(self, heading: str, about: str, arguments: list[str], name_field: Input | None) -> None:
-        def accept(*values: str) -> None:
-            name = values[0] if name_field else ""
-            if name or (name_field and arguments):  # a fork with no name would be a resume
+        def accept(name: str, flags: str) -> None:
+            arguments = []
+            if name:
                 check_name(self.folder, name)
-            try:
-                flags = shlex.split(values[-1])
-            except ValueError as error:
-                raise WorkbenchError(str(error), fix="Write the flags as in a shell.") from None
-            self.app.run_worker(
-                self._launch(heading, [*arguments, *(["--name", name] if name else []), *flags])
-            )
+                arguments = ["--name", name]
+            self._launch(heading, arguments, flags)
 
-        fields = {"flags": Input(placeholder="such as --steps 500 --set train.lr=1e-4")}
-        self.app.push_screen(
-            Form(heading, about, ({"name": name_field} if name_field else {}) | fields, accept)
-        )
+        about = "It trains as wb.yaml says, with any flags of wb train."
+        fields = {"name": Input(placeholder="the next free one"), "flags": _flags_field()}
+        self.app.push_screen(FormDialog(heading, about, fields, accept))
 
-    async def _launch(self, heading: str, arguments: list[str]) -> None:
-        here = Path.cwd() if runs_folder().resolve() == self.folder.resolve() else self.folder.parent
+    def ask_to_resume(self, reader: RunReader) -> None:
+        """Ask for flags, and resume a run in its own folder."""
+        if self._refuse_external(reader):
+            return
+        if reader.is_live or reader.status == "finished":
+            self._warn(f"{reader.run.name} is {reader.status}. F forks it.")
+            return
+        heading = f"Resume {reader.run.name}"
+
+        def accept(flags: str) -> None:
+            self._launch(heading, ["--resume", str(reader.run.path)], flags)
+
+        about = _starting_point(reader, is_fork=False)
+        self.app.push_screen(FormDialog(heading, about, {"flags": _flags_field()}, accept))
+
+    def ask_to_fork(self, reader: RunReader) -> None:
+        """Ask for a name and flags, and continue a run under that name."""
+        if self._refuse_external(reader):
+            return
+        heading = f"Fork {reader.run.name}"
+
+        def accept(name: str, flags: str) -> None:
+            check_name(self.folder, name)  # which refuses an empty one too: that would be a resume
+            self._launch(heading, ["--resume", str(reader.run.path), "--name", name], flags)
+
+        about = _starting_point(reader, is_fork=True)
+        fields = {"name": Input(free_name(self.folder, f"{reader.run.name}-fork")), "flags": _flags_field()}
+        self.app.push_screen(FormDialog(heading, about, fields, accept))
+
+    def _warn(self, message: str) -> None:
+        self.app.notify(printable(message), severity="warning", markup=False)
+
+    def _refuse_external(self, reader: RunReader) -> bool:
+        """Warn and return True if wb cannot continue the run, since another trainer recorded it."""
+        if reader.is_external:
+            self._warn(f"{reader.run.name} was written by another trainer, and only that can continue it.")
+        return reader.is_external
+
+    def _launch(self, heading: str, arguments: list[str], flags: str) -> None:
+        self.app.run_worker(self._train_and_report(heading, arguments + _split_flags(flags)))
+
+    async def _train_and_report(self, heading: str, arguments: list[str]) -> None:
+        # In the user's own project the command runs where the user is, so that paths in flags mean the same.
+        is_current_project = runs_folder().resolve() == self.folder.resolve()
         self.underway.append(heading)
-        # Files and a session of its own, so that it goes on if the dashboard is closed meanwhile.
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            process = subprocess.Popen(
-                [*COMMAND, *arguments],
-                cwd=here,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
-            )
-            while process.poll() is None:
-                await asyncio.sleep(POLL_SECONDS)
-            out.seek(0)
-            err.seek(0)
-            path, said = parse(out.read()).get("path"), err.read().decode(errors="replace").strip()
+        result = await _run_train(arguments, Path.cwd() if is_current_project else self.folder.parent)
         self.underway.remove(heading)
-        if path:
-            self.started(Run(Path(path).resolve()))
-        if process.returncode or not path or "warning: " in said:
-            title = f"{heading}: {'it failed' if process.returncode else 'what wb train said'}"
-            self.app.push_screen(Page(printable(title), lambda _: literal(said)))
+
+        if result.run:
+            self.on_started(result.run)
+        if result.exit_code:
+            title = f"{heading}: it failed"
+        elif result.run is None or _needs_reading(result.run):  # with --slurm there is no run yet
+            title = f"{heading}: what wb train said"
+        else:
+            return
+        self.app.push_screen(TextScreen(printable(title), lambda _palette: literal(result.messages)))

@@ -1,4 +1,8 @@
-"""What the model answered as training went on."""
+"""The samples view: the completions that the model wrote as training went on.
+
+A record of samples.jsonl is of the kind `fixed`, for prompts that are the same all through the run, or
+`rollout`, for completions that were trained on. A sample's completion is stored under the key `answer`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,115 +17,167 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from workbench.runs import step_files
-from workbench.tui.canvas import Line, Pager
+from workbench.runs.lines import size_of
+from workbench.tui.canvas import Line, ScrollingCanvas
 from workbench.tui.pane import Pane
 from workbench.views.text import literal, number
 
-LONGEST = 4000
-SIDE_BY_SIDE = 130
-FIRST_RECORDS = 500
+MAX_CHARACTERS = 4000
+MIN_WIDTH_TO_COMPARE = 130
+"""From this width, the completion of a fixed prompt is shown beside its earliest one."""
+MAX_RECORDS_SEARCHED = 500
+"""How far into the file the earliest fixed samples are looked for."""
+
+SampleRecord = dict[str, Any]
 
 
-def _text(value: object, style: str = "") -> Text:
+def _is_fixed(record: SampleRecord) -> bool:
+    return record.get("kind") == "fixed"
+
+
+def _excerpt(value: object, style: str = "") -> Text:
     text = str(value).strip("\n")
-    return literal(text[:LONGEST] + "…" * (len(text) > LONGEST), style)
+    if len(text) > MAX_CHARACTERS:
+        text = text[:MAX_CHARACTERS] + "…"
+    return literal(text, style)
 
 
-class _Answers(Pager):
-    step: float = math.inf
-    """The newest that may be shown."""
-    shown: int | None = None
+class SampleList(ScrollingCanvas):
+    """The samples of one step, followed by as many earlier ones as fill the screen."""
+
+    max_step: float = math.inf
+    """The newest step that may be shown. At infinity, the list follows the run."""
+    top_step: int | None = None
+    """The step at the top of the list, or None if there are no samples."""
     only_fixed = False
 
-    def stamp(self) -> object:
-        return step_files.size_of(self.watched.reader.attempt.samples)
+    def change_key(self) -> object:
+        return size_of(self.watched.reader.attempt.samples)
 
-    def wanted(self, records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        return (record for record in records if record.get("kind") == "fixed" or not self.only_fixed)
+    def _filtered(self, records: Iterator[SampleRecord]) -> Iterator[SampleRecord]:
+        return filter(_is_fixed, records) if self.only_fixed else records
+
+    def step_until(self, step: float) -> int | None:
+        """Return the last step up to `step` that has samples to show."""
+        records = self._filtered(step_files.until(self.watched.reader, "samples", step))
+        return next((record["step"] for record in records), None)
+
+    def step_since(self, step: int) -> int | None:
+        """Return the first step from `step` on that has samples to show."""
+        records = self._filtered(step_files.since(self.watched.reader, "samples", step))
+        return next((record["step"] for record in records), None)
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
-        reader, palette = self.watched.reader, self.palette
-        self.shown = next(self.wanted(step_files.until(reader, "samples", self.step)), {}).get("step")
-        if self.shown is None:
-            self.entitle(Text("samples", "bold"))
-            message = "No samples" + (" yet" if reader.is_live else " were recorded")
-            return self.notice(
-                message + ("" if reader.is_external else ". samples.every says how often."), width, height
-            )
-        about = " the newest first" if self.step == math.inf else f" from step {self.shown:,} back"
-        self.entitle(
-            Text.assemble(
-                ("samples", "bold"), (about + " · fixed prompts only" * self.only_fixed, palette.muted)
-            )
-        )
+        reader = self.watched.reader
+        self.top_step = self.step_until(self.max_step)
+        if self.top_step is None:
+            self.set_titles(Text("samples", "bold"))
+            message = "No samples yet" if reader.is_live else "No samples were recorded"
+            if not reader.is_external:
+                message += ". samples.every says how often."
+            return self.notice(message, width, height)
+
+        note = "the newest first" if self.max_step == math.inf else f"from step {self.top_step:,} back"
+        if self.only_fixed:
+            note += " · fixed prompts only"
+        self.set_titles(self.title_with_note("samples", note))
         lines: list[Line] = []
-        for record in self.wanted(step_files.until(reader, "samples", self.shown)):
-            if record["step"] < self.shown and len(lines) >= height:  # earlier ones fill the screen
+        for record in self._filtered(step_files.until(reader, "samples", self.top_step)):
+            if record["step"] < self.top_step and len(lines) >= height:
                 break
-            lines += self.lines_of(self._table(record, width), width)
+            lines += self.lines_of(self._section(record, width), width)
         return lines
 
-    def _table(self, record: dict[str, Any], width: int) -> Group:
-        palette, is_fixed, first = self.palette, record.get("kind") == "fixed", None
-        if is_fixed and width >= SIDE_BY_SIDE:
-            earliest = islice(step_files.since(self.watched.reader, "samples", 0), FIRST_RECORDS)
-            first = next(
-                (each for each in earliest if each.get("kind") == "fixed" and each["step"] < record["step"]),
-                None,
-            )
-        before = {sample["prompt"]: sample["answer"] for sample in first["samples"]} if first else {}
-        has_reward = any(sample.get("reward") is not None for sample in record["samples"])
+    def _earliest_fixed(self, before_step: int) -> SampleRecord | None:
+        for record in islice(step_files.since(self.watched.reader, "samples", 0), MAX_RECORDS_SEARCHED):
+            if _is_fixed(record) and record["step"] < before_step:
+                return record
+        return None
+
+    def _section(self, record: SampleRecord, width: int) -> Group:
+        """Lay out one record: a rule that says what it is, then the table of its samples."""
+        earliest = None
+        if _is_fixed(record) and width >= MIN_WIDTH_TO_COMPARE:
+            earliest = self._earliest_fixed(record["step"])
+        has_rewards = any(sample.get("reward") is not None for sample in record["samples"])
+
+        note = "fixed prompts" if _is_fixed(record) else "completions trained on"
+        if earliest:
+            note += f", beside their completions at step {earliest['step']:,}"
+        elif has_rewards:
+            note += ", with rewards"
+        title = self.title_with_note(f"step {record['step']:,}", note)
+        rule = Rule(title, align="left", style=self.palette.line)
+        return Group(rule, self._table(record, earliest, has_rewards), Text())
+
+    def _table(self, record: SampleRecord, earliest: SampleRecord | None, has_rewards: bool) -> Table:
+        """Make a row for each sample: any reward, the prompt, any earliest completion, and its own."""
+        palette = self.palette
         table = Table(box=None, expand=True, pad_edge=False, padding=(0, 2, 1, 0), show_header=False)
-        if has_reward:
+        if has_rewards:
             table.add_column(justify="right", width=9)
-        for ratio in (2, 3, 3) if first else (2, 3):
-            table.add_column(ratio=ratio, overflow="fold")
-        previous = None
+        table.add_column(ratio=2, overflow="fold")
+        earliest_completions = {}
+        if earliest:
+            earliest_completions = {sample["prompt"]: sample["answer"] for sample in earliest["samples"]}
+            table.add_column(ratio=3, overflow="fold")
+        table.add_column(ratio=3, overflow="fold")
+
+        previous_prompt = None
         for sample in record["samples"]:
-            table.add_row(
-                *([Text(number(sample.get("reward"), 3), f"bold {palette.orange}")] if has_reward else []),
-                _text("" if sample["prompt"] == previous else sample["prompt"], palette.blue),
-                *([_text(before.get(sample["prompt"], ""), palette.muted)] if first else []),
-                _text(sample["answer"]) or Text("nothing", f"italic {palette.muted}"),
-            )
-            previous = sample["prompt"]
-        about = "fixed prompts" if is_fixed else "answers trained on"
-        about += (
-            f", beside their answers at step {first['step']:,}" if first else ", with rewards" * has_reward
-        )
-        title = Text.assemble((f"step {record['step']:,}", "bold"), (f" {about}", palette.muted))
-        return Group(Rule(title, align="left", style=palette.line), table, Text())
+            prompt = sample["prompt"]
+            cells = []
+            if has_rewards:
+                cells.append(Text(number(sample.get("reward"), 3), f"bold {palette.orange}"))
+            # A group of completions to one prompt shows it once.
+            cells.append(_excerpt("" if prompt == previous_prompt else prompt, palette.blue))
+            if earliest:
+                cells.append(_excerpt(earliest_completions.get(prompt, ""), palette.muted))
+            cells.append(_excerpt(sample["answer"]) or Text("nothing", f"italic {palette.muted}"))
+            table.add_row(*cells)
+            previous_prompt = prompt
+        return table
 
 
 class SamplesPane(Pane):
+    """The samples view."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "right", "later", "step", key_display="←→", priority=True, tooltip="Earlier or later samples"
         ),
         Binding("left", "earlier", show=False, priority=True),
-        Binding("f", "fixed", "fixed only", tooltip="Leave out the answers that were trained on"),
+        Binding("f", "toggle_fixed", "fixed only", tooltip="Leave out the completions that were trained on"),
         Binding("escape", "newest", "newest", key_display="esc", tooltip="Follow the newest samples"),
     ]
 
     def compose(self) -> ComposeResult:
-        self.answers = _Answers(self.watched, classes="panel")
-        yield self.answers
+        self.samples = SampleList(self.watched, classes="panel")
+        yield self.samples
 
-    def _go(self, records: Iterator[dict[str, Any]], otherwise: float) -> None:
-        self.answers.step = next(self.answers.wanted(records), {"step": otherwise})["step"]
+    def _show_until(self, step: float) -> None:
+        self.samples.max_step = step
         self.show()
 
     def action_earlier(self) -> None:
-        if (step := self.answers.shown) is not None:
-            self._go(step_files.until(self.watched.reader, "samples", step - 1), step)
+        """Go back to the previous step that has samples, if there is one."""
+        current = self.samples.top_step
+        if current is not None:
+            earlier = self.samples.step_until(current - 1)
+            self._show_until(current if earlier is None else earlier)
 
     def action_later(self) -> None:
-        if (step := self.answers.shown) is not None:
-            self._go(step_files.since(self.watched.reader, "samples", step + 1), math.inf)
+        """Go on to the next step that has samples, and after the last follow the run again."""
+        current = self.samples.top_step
+        if current is not None:
+            later = self.samples.step_since(current + 1)
+            self._show_until(math.inf if later is None else later)
 
     def action_newest(self) -> None:
-        self._go(iter([]), math.inf)
+        """Follow the newest samples."""
+        self._show_until(math.inf)
 
-    def action_fixed(self) -> None:
-        self.answers.only_fixed = not self.answers.only_fixed
+    def action_toggle_fixed(self) -> None:
+        """Leave out the rollouts, or show them again."""
+        self.samples.only_fixed = not self.samples.only_fixed
         self.action_newest()

@@ -1,4 +1,4 @@
-"""The data rows of the step under the cursor, the worst first."""
+"""The screen with the data rows of one step, the worst first. It leads from a spike to its cause."""
 
 import math
 from collections.abc import Sequence
@@ -11,158 +11,187 @@ from textual.screen import ModalScreen
 
 from workbench.errors import WorkbenchError
 from workbench.runs import step_files
-from workbench.tui.canvas import Line, Pager
+from workbench.tui.canvas import Line, ScrollingCanvas
 from workbench.tui.dialogs import BACK
 from workbench.tui.keybar import KeyBar
-from workbench.tui.table import Table, TableColumn
-from workbench.tui.watched import Watched
+from workbench.tui.table import CursorTable, TableColumn
+from workbench.tui.watched import WatchedRuns
 from workbench.views import metrics
 from workbench.views.text import counted, inline, number
 
 if TYPE_CHECKING:
     from workbench.views.row_texts import RowTexts
 
-Row = dict[str, Any]
-_NUMBERS = ("reward", "loss", "tokens")
+DataRow = dict[str, Any]
+"""An example's `index` in the training set, its `file` and `line`, and any of `_NUMBER_KEYS`."""
+_NUMBER_KEYS = ("reward", "loss", "tokens")
 
 
-def _place(row: Row) -> str:
+def _file_and_line(row: DataRow) -> str:
     return f"{row['file']}:{row['line']}"
 
 
-class _Rows(Table):
-    texts: "RowTexts | None" = None
-    trouble = ""
-    keys: Sequence[str] = ()
+class RowTable(CursorTable):
+    """The table of the rows of the step under the charts' cursor."""
 
-    def empty(self) -> str:
+    texts: "RowTexts | None" = None
+    """Decodes the rows. It is None until it has loaded, or if it cannot."""
+    why_no_texts = ""
+    number_keys: Sequence[str] = ()
+    """Those of `_NUMBER_KEYS` that this step's rows have."""
+
+    def empty_message(self) -> str:
         if self.watched.reader.is_external:
             return "Another trainer wrote this run, and recorded no rows"
-        return f"This step's rows were not recorded{self.trouble and ', and '}{self.trouble}"
+        if self.why_no_texts:
+            return f"This step's rows were not recorded, and {self.why_no_texts}"
+        return "This step's rows were not recorded"
 
-    def _read(self, step: int) -> list[Row]:
+    def _rows_of(self, step: int) -> list[DataRow]:
         reader = self.watched.reader
-        for record in step_files.at(reader, "rows", step)[-1:]:
-            lists = {key: values for key, values in record.items() if isinstance(values, list)}
-            return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=False)]
-        # A run from before rows were recorded: its order still follows from its seed.
-        own = min(job.start_step for job in reader.jobs.values()) < step
-        if not (self.texts and own and step <= self.texts.dataset.steps):
+        if records := step_files.at(reader, "rows", step):
+            columns = {key: values for key, values in records[-1].items() if isinstance(values, list)}
+            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False)]
+
+        # With no record, the rows still follow from the run's seed. That does not hold for the steps that a
+        # fork has copied, which the first run may have trained on other data.
+        is_copied = step <= min(job.start_step for job in reader.jobs.values())
+        if not self.texts or is_copied or step > self.texts.dataset.steps:
             return []
-        examples = ((index, self.texts.dataset.train[index]) for index in self.texts.dataset.batch(step))
-        return [{"index": index, "file": example.file, "line": example.line} for index, example in examples]
+        rows = []
+        for index in self.texts.dataset.batch(step):
+            example = self.texts.dataset.train[index]
+            rows.append({"index": index, "file": example.file, "line": example.line})
+        return rows
 
-    def draw(self, width: int, height: int) -> Sequence[Row]:
-        watched, step = self.watched, self.watched.cursor or 0
-        rows = self._read(step)
-        self.keys = [key for key in _NUMBERS if any(row.get(key) is not None for row in rows)]
-        if self.keys and self.sort not in self.keys:
-            self.sort, self.descending = self.keys[0], self.keys[0] != "reward"
-        name = watched.metrics[0]
-        about = (
-            f" {counted(len(rows), 'row')} · {name} {metrics.written(name, watched.value(watched.run, name))}"
-        )
-        self.entitle(Text.assemble((f"step {step:,}", "bold"), (" ·" + about, self.palette.muted)))
+    def draw(self, width: int, height: int) -> Sequence[DataRow]:
+        watched = self.watched
+        step = watched.cursor or 0
+        rows = self._rows_of(step)
+        self.number_keys = [key for key in _NUMBER_KEYS if any(row.get(key) is not None for row in rows)]
+        if self.number_keys and self.sort_key not in self.number_keys:
+            self.sort_key = self.number_keys[0]
+            self.descending = self.sort_key != "reward"  # the worst first
 
-        def rank(row: Row) -> tuple[bool, float]:
-            value = row.get(self.sort) or 0
-            return math.isfinite(value), -value if self.descending else value
+        lead = watched.metrics[0]
+        value = metrics.formatted(lead, watched.value(watched.run, lead))
+        note = f"· {counted(len(rows), 'row')} · {lead} {value}"
+        self.set_titles(self.title_with_note(f"step {step:,}", note))
+        return sorted(rows, key=self._rank)
 
-        return sorted(rows, key=rank)
+    def _rank(self, row: DataRow) -> tuple[bool, float]:
+        """Return a row's sort key. A value that is not finite comes first in either direction."""
+        value = row.get(self.sort_key) or 0
+        return math.isfinite(value), -value if self.descending else value
 
     def columns(self) -> Sequence[TableColumn]:
-        longest = max((len(_place(row)) for row in self.lines), default=0)
+        longest = max((len(_file_and_line(row)) for row in self.lines), default=0)
         return [
-            *(TableColumn(key, key, self.widest(key, 7), True) for key in self.keys),
-            TableColumn("place", "file:line", max(min(longest, self.width // 3), 9)),
-            TableColumn("text", "text", 20, widest=400),
+            *(self.number_column(key, key, 7) for key in self.number_keys),
+            TableColumn("source", "file:line", max(min(longest, self.text_width // 3), 9)),
+            TableColumn("text", "text", 20, max_width=400),
         ]
 
-    def cell(self, row: Row, key: str, width: int) -> Text:
-        if key == "place":  # the line and the file's own name matter more than its folders
-            return inline(
-                place if len(place := _place(row)) <= width else "…" + place[1 - width :], self.palette.blue
-            )
+    def cell(self, row: DataRow, key: str, width: int) -> Text:
+        if key == "source":
+            source = _file_and_line(row)
+            if len(source) > width:  # the line and the file's own name matter more than its folders
+                source = "…" + source[1 - width :]
+            return inline(source, self.palette.blue)
         if key == "text":
             return inline(self.texts.gist(row["index"]) if self.texts else "", self.palette.muted)
         value = row.get(key)
         if value is not None and not math.isfinite(value):
             return Text(number(value), f"bold {self.palette.bad}")
-        return Text(number(value, 9 if key == "tokens" else 4), "bold" * (key == self.sort))
+        digits = 9 if key == "tokens" else 4
+        return Text(number(value, digits), "bold" if key == self.sort_key else "")
 
     def action_sort(self, key: str) -> None:
-        if key in self.keys:
-            self.sort, self.descending = key, key != self.sort or not self.descending
-            self.show()
-            self.select(0)
+        if key not in self.number_keys:
+            return
+        self.descending = not self.descending if key == self.sort_key else True
+        self.sort_key = key
+        self.show()
+        self.select(0)
 
 
-class _Example(Pager, can_focus=False):
-    def __init__(self, rows: _Rows) -> None:
-        super().__init__(rows.watched, classes="panel")
-        self.rows = rows
+class ExampleText(ScrollingCanvas, can_focus=False):
+    """The full text of the row under the table's cursor."""
+
+    def __init__(self, table: RowTable) -> None:
+        super().__init__(table.watched, classes="panel")
+        self.table = table
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
-        row, texts, palette = self.rows.row, self.rows.texts, self.palette
-        self.entitle(inline(_place(row) if row else "", "bold"))
-        if row and texts:
-            return self.lines_of(texts.whole(row["index"], palette), width)
-        return self.notice(
-            f"No text: {self.rows.trouble}" if row and self.rows.trouble else "", width, height
-        )
+        row = self.table.row
+        self.set_titles(inline(_file_and_line(row) if row else "", "bold"))
+        if row and self.table.texts:
+            return self.lines_of(self.table.texts.whole(row["index"], self.palette), width)
+        if row and self.table.why_no_texts:
+            return self.notice(f"No text: {self.table.why_no_texts}", width, height)
+        return []
 
 
-class StepRows(ModalScreen[None]):
+class StepRowsScreen(ModalScreen[None]):
+    """Shows the rows of the step under the cursor. Going to another step moves that cursor too."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "right", "step(1)", "step", key_display="←→", priority=True, tooltip="The step before or after"
         ),
         Binding("left", "step(-1)", show=False, priority=True),
         Binding("s", "sort", "sort", tooltip="Sort by the next column"),
-        Binding("space", "read(1)", "read on", tooltip="Scroll the row's text; b goes back"),
-        Binding("b", "read(-1)", show=False),
+        Binding("space", "scroll_text(1)", "scroll text", tooltip="Scroll the row's text; b goes back"),
+        Binding("b", "scroll_text(-1)", show=False),
         Binding("p", "app.picture", "picture"),
         BACK,
     ]
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRuns) -> None:
         super().__init__()
-        self.watched, self.rows = watched, _Rows(watched, classes="panel")
-        self.example = _Example(self.rows)
+        self.watched = watched
+        self.table = RowTable(watched, classes="panel")
+        self.example = ExampleText(self.table)
 
     def compose(self) -> ComposeResult:
-        yield from (self.rows, self.example, KeyBar(self.watched))
+        yield self.table
+        yield self.example
+        yield KeyBar(self.watched)
 
     def on_mount(self) -> None:
-        if self.watched.reader.job.data:
+        if self.watched.reader.job.data:  # another trainer's run has none
             self.run_worker(self._load_texts, thread=True, exit_on_error=False)
 
     def _load_texts(self) -> None:
         from workbench.views.row_texts import RowTexts  # slow to import, and seldom needed
 
         try:
-            self.rows.texts = RowTexts(self.watched.reader.run, self.watched.reader.job)
-        except (WorkbenchError, OSError) as error:
-            self.rows.trouble = getattr(error, "message", str(error))
-        self.call_later(self.rows.show)
+            self.table.texts = RowTexts(self.watched.reader.run, self.watched.reader.job)
+        except WorkbenchError as error:
+            self.table.why_no_texts = error.message
+        except OSError as error:
+            self.table.why_no_texts = str(error)
+        self.call_later(self.table.show)
 
-    def on_table_moved(self) -> None:
+    def on_cursor_table_moved(self) -> None:
         self.example.show()
         self.example.scroll_to(y=0, animate=False)
 
     def action_step(self, direction: int) -> None:
+        """Go to the next or the previous recorded step."""
         run = self.watched.run
         index = run.index_of(self.watched.cursor or 0) + direction
         if 0 <= index < len(run.steps):
             self.watched.cursor = int(run.steps[index])
-            self.rows.show()
-            self.rows.select(0)
+            self.table.show()
+            self.table.select(0)
 
     def action_sort(self) -> None:
-        if keys := self.rows.keys:
-            self.rows.action_sort(keys[(keys.index(self.rows.sort) + 1) % len(keys)])
+        """Sort by the next column of numbers."""
+        if keys := self.table.number_keys:
+            self.table.action_sort(keys[(keys.index(self.table.sort_key) + 1) % len(keys)])
 
-    def action_read(self, pages: int) -> None:
-        self.example.scroll_to(
-            y=self.example.scroll_y + pages * (self.example.size.height - 1), animate=False
-        )
+    def action_scroll_text(self, pages: int) -> None:
+        """Scroll the row's text by this many pages, which overlap by a line."""
+        y = self.example.scroll_y + pages * (self.example.size.height - 1)
+        self.example.scroll_to(y=y, animate=False)

@@ -1,6 +1,9 @@
-"""The machines under a run, and where a step's time goes."""
+"""The system view: where a step's time goes, and the load on the run's nodes and GPUs.
 
-from collections.abc import Iterable, Iterator, Sequence
+A *reading* is a line of a node's system file, or the part of it for one GPU. `runs.system` writes them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,147 +11,194 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Container, Grid
 
-from workbench.runs.lines import last_lines, parse
-from workbench.runs.step_files import size_of
-from workbench.tui.canvas import Canvas, Line, Pager
-from workbench.tui.chart import SMALLEST
+from workbench.runs.lines import last_lines, parse, size_of
+from workbench.tui.canvas import Canvas, Line, ScrollingCanvas
 from workbench.tui.pane import Pane
-from workbench.views import plot
+from workbench.tui.watched import WatchedRuns
 from workbench.views.bars import bar
+from workbench.views.plot import DrawnPlot, Plot, Series, has_room
 from workbench.views.text import counted, inline, number
 
-READINGS = 720
-"""An hour's, shared between the nodes."""
-RECENT_STEPS = 50
+MAX_READINGS = 720
+"""An hour's readings of one node. Several nodes share this number, down to `MIN_READINGS` each."""
+MIN_READINGS = 30
+AVERAGED_STEPS = 50
 GIB = 2**30
-LABEL_WIDTH, VALUE_WIDTH = 13, 20
+LABEL_WIDTH = 13
+VALUE_WIDTH = 20
 NEARLY_FULL = 0.95
-CHARTS = {"GPU use": "gpu", "GPU memory": "gpu", "CPU use": "host", "memory": "host"}
-_KEYS = {"time", "cpu", "memory_used", "memory_total"}
+_REQUIRED_KEYS = {"time", "cpu", "memory_used", "memory_total"}
+
+Reading = dict[str, Any]
 
 
-def _share(reading: dict[str, Any], what: str) -> float:
-    if what == "use":
-        value = reading.get("cpu", reading.get("utilization"))
-        return np.nan if value is None else value / 100
+def _share_busy(reading: Reading) -> float:
+    """Return the share of a node's processors, or of a GPU, that is in use. NaN means unknown."""
+    percent = reading.get("cpu", reading.get("utilization"))
+    return np.nan if percent is None else percent / 100
+
+
+def _share_of_memory(reading: Reading) -> float:
+    """Return the share of a node's or a GPU's memory that is in use. NaN means unknown."""
     return reading["memory_used"] / reading["memory_total"] if reading.get("memory_total") else np.nan
 
 
-def _time(seconds: float) -> str:
+def _short_duration(seconds: float) -> str:
     return f"{number(seconds * 1000, 3)} ms" if seconds < 0.999 else f"{seconds:.2f} s"
 
 
-class _History(Canvas):
-    def draw(self, width: int, height: int) -> Iterable[Line]:
-        nodes, name, palette = self.query_ancestor(System).nodes, self.name or "", self.palette
-        self.entitle(Text.assemble((name, "bold"), (" percent", palette.muted)))
-        if not nodes or width < SMALLEST[0] or height < SMALLEST[1]:
-            return self.notice("" if nodes else "Not recorded", width, height)
-        start, series = min(readings[0]["time"] for readings in nodes.values()), dict[object, list[Any]]()
+class LoadChart(Canvas):
+    """One kind of load over time, with a line for each GPU or for each node."""
+
+    def __init__(
+        self, watched: WatchedRuns, title: str, share_of: Callable[[Reading], float], of_gpus: bool
+    ) -> None:
+        super().__init__(watched, classes="panel gpu" if of_gpus else "panel host")
+        self.title = title
+        self.share_of = share_of
+        self.of_gpus = of_gpus
+
+    def _series(self, nodes: dict[int, list[Reading]]) -> list[Series]:
+        start = min(readings[0]["time"] for readings in nodes.values())
+        points: dict[tuple[int, int | None], list[tuple[float, float]]] = {}  # by node and GPU
         for node, readings in nodes.items():
             for reading in readings:
-                for part in reading.get("gpus", []) if name.startswith("GPU") else [reading]:
-                    if not np.isnan(share := _share(part, name.split()[-1])):
-                        series.setdefault((node, part.get("index")), []).append(
-                            (reading["time"] - start, 100 * share)
-                        )
-        arrays = (np.array(points).T for points in series.values())
-        lines = [plot.Line(x, y, palette.series(index)) for index, (x, y) in enumerate(arrays)]
-        window = 0, max([10, *(line.x[-1] for line in lines)])
-        return plot.Picture(
-            plot.Plot(lines, window, palette, is_clock=True, limits=(0, 100)), width, height
-        ).lines()
+                devices = reading.get("gpus", []) if self.of_gpus else [reading]
+                for device in devices:
+                    share = self.share_of(device)
+                    if not np.isnan(share):
+                        point = reading["time"] - start, 100 * share
+                        points.setdefault((node, device.get("index")), []).append(point)
+        series = []
+        for index, device_points in enumerate(points.values()):
+            x, y = np.array(device_points).T
+            series.append(Series(x, y, self.palette.series(index)))
+        return series
+
+    def draw(self, width: int, height: int) -> Iterable[Line]:
+        nodes = self.query_ancestor(SystemPane).readings
+        self.set_titles(self.title_with_note(self.title, "in percent"))
+        if not nodes:
+            return self.notice("Not recorded", width, height)
+        if not has_room(width, height):
+            return []
+        series = self._series(nodes)
+        seconds = max([10, *(each.x[-1] for each in series)])
+        plot = Plot(series, (0, seconds), self.palette, x_is_time=True, y_limits=(0, 100))
+        return DrawnPlot(plot, width, height).lines()
 
 
-class _Meters(Pager):
-    def stamp(self) -> object:
+class LoadMeters(ScrollingCanvas):
+    """Bars for the phases of a step, and for the newest reading of each GPU and node."""
+
+    def change_key(self) -> object:
         return size_of(self.watched.reader.attempt.system(0))
 
-    def _meter(self, label: str, share: float, said: str, colour: str) -> Text:
-        name = inline(label.ljust(LABEL_WIDTH), self.palette.muted)
+    def _meter(self, label: str, share: float, value: str, colour: str) -> Text:
+        bar_width = max(self.text_width - LABEL_WIDTH - VALUE_WIDTH, 4)
         return Text.assemble(
-            name,
-            bar(share, max(self.width - LABEL_WIDTH - VALUE_WIDTH, 4), colour, self.palette),
-            said.rjust(VALUE_WIDTH),
+            inline(f"  {label}".ljust(LABEL_WIDTH), self.palette.muted),
+            bar(share, bar_width, colour, self.palette),
+            value.rjust(VALUE_WIDTH),
         )
 
-    def _memory(self, reading: dict[str, Any], colour: str) -> Text:
-        share = _share(reading, "memory")
-        said = (
-            f"{reading['memory_used'] / GIB:.1f} of {reading['memory_total'] / GIB:.1f} GiB"
-            if share >= 0
-            else "-"
-        )
-        return self._meter("  memory", share, said, self.palette.bad if share > NEARLY_FULL else colour)
+    def _memory_meter(self, reading: Reading, colour: str) -> Text:
+        share = _share_of_memory(reading)
+        value = "-"
+        if not np.isnan(share):
+            value = f"{reading['memory_used'] / GIB:.1f} of {reading['memory_total'] / GIB:.1f} GiB"
+        return self._meter("memory", share, value, self.palette.bad if share > NEARLY_FULL else colour)
 
-    def _use(self, label: str, reading: dict[str, Any], colour: str) -> Text:
-        share = _share(reading, "use")
-        return self._meter(label, share, f"{share:.0%}" if share >= 0 else "-", colour)
+    def _busy_meter(self, label: str, reading: Reading, colour: str) -> Text:
+        share = _share_busy(reading)
+        return self._meter(label, share, "-" if np.isnan(share) else f"{share:.0%}", colour)
 
-    def _phases(self) -> Iterator[Text]:
-        recent = [entry for entry in self.watched.reader.metrics[-RECENT_STEPS:] if entry.get("phases")]
+    def _phase_lines(self) -> Iterator[Text]:
+        recent = [entry for entry in self.watched.reader.metrics[-AVERAGED_STEPS:] if entry.get("phases")]
         names = dict.fromkeys(name for entry in recent for name in entry["phases"])
         seconds = {name: sum(entry["phases"].get(name, 0) for entry in recent) for name in names}
-        if total := max(sum(entry.get("seconds", 0) for entry in recent), sum(seconds.values())):
-            about = f"  {_time(total / len(recent))}, the mean of the last {counted(len(recent), 'step')}"
-            yield Text.assemble(("a step", "bold"), (about, self.palette.muted))
-            if (rest := total - sum(seconds.values())) > total / 100:
-                seconds["other"] = rest
-            for name, spent in seconds.items():
-                said = f"{_time(spent / len(recent))} {spent / total:4.0%}"
-                yield self._meter(f"  {name}", spent / total, said, self.palette.purple)
-            yield Text()
+        in_phases = sum(seconds.values())
+        total = max(sum(entry.get("seconds", 0) for entry in recent), in_phases)
+        if not total:
+            return
+        if total - in_phases > total / 100:
+            seconds["other"] = total - in_phases
+        note = (
+            f"  {_short_duration(total / len(recent))}, the mean of the last {counted(len(recent), 'step')}"
+        )
+        yield Text.assemble(("time per step", "bold"), (note, self.palette.muted))
+        for name, spent in seconds.items():
+            value = f"{_short_duration(spent / len(recent))} {spent / total:4.0%}"
+            yield self._meter(name, spent / total, value, self.palette.purple)
+        yield Text()
 
-    def _node(self, node: int, reading: dict[str, Any], first_gpu: int) -> Iterator[Text]:
-        palette = self.palette
-        for index, gpu in enumerate(reading.get("gpus", []), first_gpu):
-            facts = [
-                f"{gpu[key]:.0f} {unit}"
-                for key, unit in (("power", "W"), ("temperature", "°C"))
-                if gpu.get(key)
-            ]
-            yield Text.assemble(
-                (f"GPU {gpu['index']}", "bold"),
-                inline("  " + " · ".join(filter(None, [gpu.get("name"), *facts])), palette.muted),
-            )
-            yield self._use("  use", gpu, palette.series(index))
-            yield self._memory(gpu, palette.series(index))
+    def _gpu_lines(self, gpu: Reading, colour: str) -> Iterator[Text]:
+        facts = []
+        if gpu.get("name"):
+            facts.append(gpu["name"])
+        if gpu.get("power"):
+            facts.append(f"{gpu['power']:.0f} W")
+        if gpu.get("temperature"):
+            facts.append(f"{gpu['temperature']:.0f} °C")
+        yield Text.assemble(
+            (f"GPU {gpu['index']}", "bold"), inline("  " + " · ".join(facts), self.palette.muted)
+        )
+        yield self._busy_meter("use", gpu, colour)
+        yield self._memory_meter(gpu, colour)
+
+    def _node_lines(self, node: int, reading: Reading) -> Iterator[Text]:
+        colour = self.palette.series(node)
         yield Text(f"node {node}", "bold")
-        yield self._use("  CPU use", reading, palette.series(node))
-        yield self._memory(reading, palette.series(node))
+        yield self._busy_meter("CPU use", reading, colour)
+        yield self._memory_meter(reading, colour)
         for rank in reading.get("ranks", []):
-            said = f"{rank['cpu']:.0f}% of a core · {rank['memory'] / GIB:.2f} GiB"
-            yield Text.assemble((f"  rank {rank['rank']}".ljust(LABEL_WIDTH), palette.muted), said)
+            value = f"{rank['cpu']:.0f}% of a core · {rank['memory'] / GIB:.2f} GiB"
+            yield Text.assemble((f"  rank {rank['rank']}".ljust(LABEL_WIDTH), self.palette.muted), value)
         yield Text()
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
-        self.entitle(Text("now" if self.watched.reader.is_live else "at the end", "bold"))
-        lines, gpus = list(self._phases()), 0
-        for node, readings in self.query_ancestor(System).nodes.items():
-            lines += self._node(node, readings[-1], gpus)
-            gpus += len(readings[-1].get("gpus", []))
-        return lines[:-1] or self.notice("Nothing is recorded of this run's machines", width, height)
+        self.set_titles(Text("load now" if self.watched.reader.is_live else "load at the end", "bold"))
+        lines = list(self._phase_lines())
+        gpu_count = 0  # over all nodes, so that a GPU has the colour of its line in the charts
+        for node, readings in self.query_ancestor(SystemPane).readings.items():
+            for gpu in readings[-1].get("gpus", []):
+                lines += self._gpu_lines(gpu, self.palette.series(gpu_count))
+                gpu_count += 1
+            lines += self._node_lines(node, readings[-1])
+        if not lines:
+            return self.notice("Nothing is recorded of this run's machines", width, height)
+        return lines[:-1]  # without the blank line that ends the last section
 
 
-class System(Pane):
-    nodes: dict[int, list[dict[str, Any]]] = {}  # noqa: RUF012
+class SystemPane(Pane):
+    """The system view. It reads the nodes' files once for all of its widgets."""
+
+    def __init__(self, watched: WatchedRuns) -> None:
+        super().__init__(watched)
+        self.readings: dict[int, list[Reading]] = {}
+        """The recent readings of each node that has any, oldest first."""
 
     def compose(self) -> ComposeResult:
-        histories = Grid(
-            *(_History(self.watched, name=name, classes=f"panel {kind}") for name, kind in CHARTS.items())
-        )
-        yield Container(histories, _Meters(self.watched, classes="panel"))
+        watched = self.watched
+        with Container():
+            with Grid():
+                yield LoadChart(watched, "GPU use", _share_busy, of_gpus=True)
+                yield LoadChart(watched, "GPU memory", _share_of_memory, of_gpus=True)
+                yield LoadChart(watched, "CPU use", _share_busy, of_gpus=False)
+                yield LoadChart(watched, "host memory", _share_of_memory, of_gpus=False)
+            yield LoadMeters(watched, classes="panel")
 
     def on_mount(self) -> None:
         self.show()
 
     def show(self) -> None:
-        reader, self.nodes = self.watched.reader, {}
+        reader = self.watched.reader
+        count = max(MAX_READINGS // reader.job.nodes, MIN_READINGS)
+        self.readings = {}
         for node in range(reader.job.nodes):
-            lines = last_lines(reader.attempt.system(node), max(READINGS // reader.job.nodes, 30))
-            if readings := [reading for reading in map(parse, lines) if reading.keys() >= _KEYS]:
-                self.nodes[node] = readings
-        has_gpus = any(readings[-1].get("gpus") for readings in self.nodes.values())
-        self.set_class(not self.nodes, "-unrecorded")
-        self.set_class(has_gpus, "-with-gpus")
+            records = map(parse, last_lines(reader.attempt.system(node), count))
+            if intact := [record for record in records if record.keys() >= _REQUIRED_KEYS]:
+                self.readings[node] = intact
+        self.set_class(not self.readings, "-unrecorded")
+        self.set_class(any(readings[-1].get("gpus") for readings in self.readings.values()), "-with-gpus")
         super().show()

@@ -1,4 +1,4 @@
-"""The two palettes as Textual's themes."""
+"""Turn the dark and the light palette into Textual themes, which give dashboard.tcss its colours."""
 
 import os
 from typing import Any
@@ -8,7 +8,8 @@ from textual.theme import Theme
 
 from workbench.views import palette
 
-DARK, LIGHT = "wb-dark", "wb-light"
+DARK = "wb-dark"
+LIGHT = "wb-light"
 PALETTES = {DARK: palette.DARK, LIGHT: palette.LIGHT}
 
 
@@ -35,6 +36,7 @@ def _theme(name: str, colours: palette.Palette) -> Theme:
 
 
 def install(app: App[Any]) -> None:
+    """Register both themes, and start with the dark one unless WB_THEME is `light`."""
     for name, colours in PALETTES.items():
         app.register_theme(_theme(name, colours))
     app.theme = LIGHT if os.environ.get("WB_THEME", "").lower() == "light" else DARK

@@ -1,60 +1,83 @@
-"""What the views of a screen share: the runs, how their curves are framed, and the cursor."""
+"""The state that all the widgets of a screen share: the runs, the chart options and the cursor."""
 
 from dataclasses import dataclass, field
 
 from workbench.runs.curves import Curves
 from workbench.runs.reader import RunReader
-from workbench.runs.tensor_history import TensorHistory, Tensors
+from workbench.runs.tensor_history import TensorHistory, TensorSeries
 from workbench.views import metrics
-from workbench.views.charts import Framing
+from workbench.views.charts import ChartOptions
 
 
 @dataclass
-class Watched:
+class WatchedRuns:
+    """The runs on a screen. Charts overlay them all, and everything else shows the one in front."""
+
     runs: list[Curves]
-    """All are overlaid. The first stays first, so that each keeps its colour."""
-    index: int = 0
-    framing: Framing = field(default_factory=Framing)
+    """Their order does not change, since it gives each its colour."""
+    front_index: int = 0
+    chart_options: ChartOptions = field(default_factory=ChartOptions)
     cursor: int | None = None
-    """A step of the run that is shown."""
+    """The step of the front run that the user has picked. With None, the newest values are shown."""
     chosen_metric: str = ""
+    """The metric that the user has picked, if any."""
     _histories: dict[Curves, TensorHistory] = field(default_factory=dict)
 
     @property
     def run(self) -> Curves:
-        return self.runs[self.index]
+        """The run in front."""
+        return self.runs[self.front_index]
 
     @property
     def reader(self) -> RunReader:
+        """The reader of the run in front."""
         return self.run.reader
 
     @property
+    def is_overlay(self) -> bool:
+        """Whether there are several runs, so that colours stand for runs and not for metrics."""
+        return len(self.runs) > 1
+
+    @property
     def metrics(self) -> list[str]:
+        """The metrics that have a chart, the lead metric first."""
         return metrics.charted(*self.runs)
 
     @property
     def metric(self) -> str:
+        """The metric of the main chart: the chosen one, or else the lead metric."""
         return self.chosen_metric if self.chosen_metric in self.metrics else self.metrics[0]
 
     @property
-    def cursor_x(self) -> float | None:
-        if self.cursor is None or not len(self.run.steps):
-            return None
-        return float(self.run.axis(self.framing.axis)[self.run.index_of(self.cursor)])
-
-    def value(self, run: Curves, name: str) -> float | None:
-        """At the cursor, or else the newest."""
-        if (x := self.cursor_x) is None:
-            return run.last(name)
-        indices, values = run.column(name)
-        axis = run.axis(self.framing.axis)
-        if not len(values) or x > axis[-1]:
-            return None
-        entry = run.index_of(self.cursor or 0) if run is self.run else axis.searchsorted(x)
-        at = indices.searchsorted(entry, "right") - 1
-        # An evaluation holds until the next one. Any other value is its own step's alone.
-        return float(values[at]) if at >= 0 and (indices[at] == entry or name.startswith("eval_")) else None
+    def window(self) -> tuple[float, float]:
+        """The range of the x-axis that the charts have in view."""
+        return self.chart_options.window(self.runs)
 
     @property
-    def tensors(self) -> Tensors:
+    def cursor_x(self) -> float | None:
+        """The cursor's position on the x-axis, or None if there is no cursor."""
+        if self.cursor is None or not len(self.run.steps):
+            return None
+        return float(self.run.axis(self.chart_options.axis)[self.run.index_of(self.cursor)])
+
+    def value(self, run: Curves, metric: str) -> float | None:
+        """Return a run's value of a metric at the cursor, or with no cursor its newest."""
+        x = self.cursor_x
+        if x is None or self.cursor is None:
+            return run.last(metric)
+        indices, values = run.column(metric)
+        axis = run.axis(self.chart_options.axis)
+        if not len(values) or x > axis[-1]:
+            return None
+        # Another run is read at the same x, which is another step if the axis counts tokens or time.
+        entry = run.index_of(self.cursor) if run is self.run else axis.searchsorted(x)
+        latest = indices.searchsorted(entry, "right") - 1
+        # An evaluation holds until the next one. Any other value belongs to its own step alone.
+        if latest >= 0 and (indices[latest] == entry or metric.startswith("eval_")):
+            return float(values[latest])
+        return None
+
+    @property
+    def tensors(self) -> TensorSeries:
+        """The parameter statistics of the run in front, brought up to date."""
         return self._histories.setdefault(self.run, TensorHistory(self.reader)).read()

@@ -1,1 +1,1 @@
-"""Rich renderables that the command line and the dashboard share."""
+"""Turn results into Rich text, tables and charts, for both the command line and the dashboard."""

@@ -1,8 +1,11 @@
-"""A metric of one run or several: raw and smoothed, with evaluations and what was done to the run."""
+"""Decide what the chart of a metric shows, for one run or several. `plot` then draws it.
+
+A chart has each run's raw and smoothed curve, its evaluations as dots, and marks on the x-axis for events
+such as checkpoints.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from rich.text import Text
@@ -10,105 +13,153 @@ from rich.text import Text
 from workbench.runs.curves import Curves
 from workbench.views import metrics
 from workbench.views.palette import Palette
-from workbench.views.plot import NOT_FINITE, Line, Plot
+from workbench.views.plot import NOT_FINITE, AxisMarks, Plot, Series
 from workbench.views.raster import smooth
 from workbench.views.text import literal
 
 AXES = ("steps", "tokens", "time")
 SMOOTHING = (0, 0.01, 0.03, 0.08, 0.2)
-"""The shares of the steps in view that are averaged."""
+"""The levels of smoothing, each as the share of the steps in view that is averaged."""
 EVALUATION = "●"
-MOST_MARKERS = 40
+MAX_EVALUATION_DOTS = 40
+"""With more evaluations than this in view, they are drawn as a line."""
 
 
 @dataclass(frozen=True)
-class Framing:
+class ChartOptions:
+    """The user's choices of how curves are shown. All the charts of a screen share them."""
+
     smoothing: float = SMOOTHING[2]
     log: frozenset[str] = frozenset()
-    """The metrics that have a logarithmic axis."""
+    """The metrics that have a logarithmic y-axis."""
     axis: str = AXES[0]
+    """What the x-axis counts."""
     zoom: tuple[float, float] | None = None
+    """The part of the x-axis that is in view, or None for all of it."""
 
     def extent(self, runs: Sequence[Curves]) -> tuple[float, float]:
-        return 0.0, max([1.0, *(float(run.axis(self.axis)[-1]) for run in runs if len(run.steps))])
+        """Return the range of the x-axis that holds all of these runs."""
+        ends = [float(run.axis(self.axis)[-1]) for run in runs if len(run.steps)]
+        return 0.0, max([1.0, *ends])
 
     def window(self, runs: Sequence[Curves]) -> tuple[float, float]:
+        """Return the range of the x-axis that is in view."""
         return self.zoom or self.extent(runs)
 
-    def averaged(self, runs: Sequence[Curves]) -> int:
-        """How many records the smoothed line averages: odd, and the same for every run."""
-        count = max(np.ptp(np.searchsorted(run.axis(self.axis), self.window(runs))) for run in runs)
-        return int(count * self.smoothing + 1) // 2 * 2 + 1
+    def smoothing_width(self, metric: str, runs: Sequence[Curves]) -> int:
+        """Return how many values the smoothed curve averages, the same for every run. 1 means none."""
+        if metric in metrics.NEVER_SMOOTHED:
+            return 1
+        in_view = max(_count_within(run.axis(self.axis), self.window(runs)) for run in runs)
+        return int(in_view * self.smoothing + 1) // 2 * 2 + 1  # odd, so that the mean is centred
 
 
-def events(run: Curves, palette: Palette) -> list[tuple[str, np.ndarray, str, str]]:
-    """Each kind's name, steps, glyph and colour; the rarer kinds last, so that they are drawn on top."""
+def _count_within(x: np.ndarray, window: tuple[float, float]) -> int:
+    start, end = np.searchsorted(x, window)
+    return end - start
+
+
+@dataclass(frozen=True)
+class _Events:
+    """The steps at which one kind of thing happened to a run, and how they are marked."""
+
+    label: str
+    steps: Sequence[float] | np.ndarray
+    glyph: str
+    style: str
+
+
+def _events(run: Curves, palette: Palette) -> list[_Events]:
+    """List the kinds of event that the run has had. The rarer ones come last, and so are drawn on top."""
     reader = run.reader
+    skipped = run.steps_of("skipped")[run.values("skipped") > 0]
+    # wb's checkpoints are marked while they exist. Another trainer keeps its own elsewhere.
     saved = [save["step"] for save in reader.saves] if reader.is_external else list(reader.run.checkpoints())
-    kinds: list[tuple[str, Any, str, str]] = [
-        ("skipped", run.steps_of("skipped")[run.values("skipped") > 0], "!", f"bold {palette.bad}"),
-        ("checkpoint", saved, "◆", palette.green),
-        ("by hand", [request["step"] for request in reader.requests], "▲", palette.purple),
-        ("resumed", [job.start_step for job in reader.jobs.values() if job.start_step], "▶", palette.yellow),
+    requested = [request["step"] for request in reader.requests]
+    resumed = [job.start_step for job in reader.jobs.values() if job.start_step]
+    kinds = [
+        _Events("skipped", skipped, "!", f"bold {palette.bad}"),
+        _Events("checkpoint", saved, "◆", palette.green),
+        _Events("request", requested, "▲", palette.purple),
+        _Events("resumed", resumed, "▶", palette.yellow),
     ]
-    return [(name, np.array(steps, float), glyph, look) for name, steps, glyph, look in kinds if len(steps)]
+    return [kind for kind in kinds if len(kind.steps)]
 
 
-def _smoothed(
-    x: np.ndarray, y: np.ndarray, window: int, view: tuple[float, float]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Only what is in view, with the neighbours that it needs."""
-    start, end = np.searchsorted(x, view)
-    part = slice(max(start - window, 0), end + window + 1)
-    return x[part], smooth(y[part], window)
+def _shows_evaluations(metric: str, run: Curves) -> bool:
+    # For a run that learns from rewards, the evaluation loss is another quantity than the training loss.
+    return metric != "loss" or not metrics.leads_with_reward(run)
 
 
-def chart(name: str, runs: Sequence[Curves], shown: Curves, framing: Framing, palette: Palette) -> Plot:
-    """Of `runs`, `shown` is on top and has its marks on the axis."""
-    raw, lines, points = [], [], []
-    window = 1 if name in metrics.EXACT else framing.averaged(runs)
-    for index, run in sorted(enumerate(runs), key=lambda pair: pair[1] is shown):
-        colour = palette.series(index) if len(runs) > 1 else palette.of_metric(name)
-        x, (at, y) = run.axis(framing.axis), run.column(name)
-        own = x if len(at) == len(x) else x[at]
-        if window > 1 and len(y) > 2:
-            raw.append(Line(own, y, palette.faded(colour)))
-            own, y = _smoothed(own, y, window, framing.window(runs))
-        lines.append(Line(own, y, colour))
-        at, y = run.column(f"eval_{name}")
-        if name != "loss" or not metrics.learns_from_rewards(run):  # there it is another quantity
-            in_view = np.ptp(np.searchsorted(x[at], framing.window(runs)))
-            marker = EVALUATION if in_view <= MOST_MARKERS else ""
-            points.append(Line(x[at], y, colour if len(runs) > 1 else palette.orange, marker))
-            if marker and len(runs) == 1 and palette.background:
-                raw.insert(0, Line(x[at], y, palette.faded(palette.orange)))
-    marks = [
-        (np.interp(steps, shown.steps, shown.axis(framing.axis)), glyph, colour)
-        for _, steps, glyph, colour in (events(shown, palette) if len(shown.steps) else [])
-    ]
+def _smoothed(series: Series, width: int, window: tuple[float, float]) -> Series:
+    """Smooth only the part of a series that is in view, with the neighbours that its means need."""
+    start, end = np.searchsorted(series.x, window)
+    part = slice(max(start - width, 0), end + width + 1)
+    return Series(series.x[part], smooth(series.y[part], width), series.colour)
+
+
+def chart(
+    metric: str, runs: Sequence[Curves], front: Curves, options: ChartOptions, palette: Palette
+) -> Plot:
+    """Lay out the chart of a metric. Of `runs`, `front` is drawn on top and has its events marked."""
+    window = options.window(runs)
+    width = options.smoothing_width(metric, runs)
+    is_overlay = len(runs) > 1
+    faded: list[Series] = []
+    curves: list[Series] = []
+    evaluations: list[Series] = []
+    for index, run in sorted(enumerate(runs), key=lambda pair: pair[1] is front):
+        colour = palette.series(index) if is_overlay else palette.of_metric(metric)
+        axis = run.axis(options.axis)
+
+        indices, y = run.column(metric)
+        x = axis if len(indices) == len(axis) else axis[indices]  # saves a copy when no step lacks the metric
+        curve = Series(x, y, colour)
+        if width > 1 and len(y) > 2:
+            faded.append(Series(x, y, palette.faded(colour)))
+            curve = _smoothed(curve, width, window)
+        curves.append(curve)
+
+        if _shows_evaluations(metric, run):
+            indices, y = run.column(f"eval_{metric}")
+            x = axis[indices]
+            marker = EVALUATION if _count_within(x, window) <= MAX_EVALUATION_DOTS else ""
+            evaluations.append(Series(x, y, colour if is_overlay else palette.orange, marker))
+            # A faint line joins the dots, but only on a known background, where it can be made faint.
+            if marker and not is_overlay and palette.background:
+                faded.insert(0, Series(x, y, palette.faded(palette.orange)))
+
+    marks = []
+    if len(front.steps):
+        for kind in _events(front, palette):
+            x = np.interp(kind.steps, front.steps, front.axis(options.axis))
+            marks.append(AxisMarks(x, kind.glyph, kind.style))
     return Plot(
-        raw + lines + points,
-        framing.window(runs),
+        faded + curves + evaluations,
+        window,
         palette,
-        name in framing.log,
-        framing.axis == "time",
-        marks,
+        log=metric in options.log,
+        x_is_time=options.axis == "time",
+        marks=marks,
     )
 
 
-def legend(name: str, runs: Sequence[Curves], shown: Curves, framing: Framing, palette: Palette) -> Text:
-    colour, window = palette.of_metric(name), 1 if name in metrics.EXACT else framing.averaged(runs)
+def legend(
+    metric: str, runs: Sequence[Curves], front: Curves, options: ChartOptions, palette: Palette
+) -> Text:
+    """Write the legend for the `chart` of the same arguments, on one line."""
+    colour = palette.of_metric(metric)
+    width = options.smoothing_width(metric, runs)
+    keys: list[tuple[str, str, str]] = []  # each a glyph, its style and its label
     if len(runs) > 1:
-        keys = [("━", palette.series(index), run.reader.run.name) for index, run in enumerate(runs)]
-    elif window > 1:
-        keys = [("━", palette.faded(colour), "raw"), ("━", colour, f"mean of {window:,}")]
-    else:
-        keys = []
-    if f"eval_{name}" in shown.names and (name != "loss" or not metrics.learns_from_rewards(shown)):
+        keys += [("━", palette.series(index), run.reader.run.name) for index, run in enumerate(runs)]
+    elif width > 1:
+        keys += [("━", palette.faded(colour), "raw"), ("━", colour, f"mean of {width:,}")]
+    if f"eval_{metric}" in front.names and _shows_evaluations(metric, front):
         keys.append((EVALUATION, palette.orange if len(runs) == 1 else palette.muted, "eval"))
-    if any(not np.isfinite(run.values(name)).all() for run in runs):
+    if any(not np.isfinite(run.values(metric)).all() for run in runs):
         keys.append((NOT_FINITE, palette.bad, "not finite"))
-    keys += [(glyph, look, kind) for kind, _, glyph, look in events(shown, palette)]
+    keys += [(kind.glyph, kind.style, kind.label) for kind in _events(front, palette)]
     return Text("  ").join(
-        Text.assemble((glyph, look), " ", literal(text, palette.muted)) for glyph, look, text in keys
+        Text.assemble((glyph, style), " ", literal(label, palette.muted)) for glyph, style, label in keys
     )

@@ -1,4 +1,4 @@
-"""What each metric is called, how it is written, and which ones lead."""
+"""Label the metrics that a run records, format their values, and put them in order."""
 
 import math
 
@@ -16,18 +16,20 @@ LABELS = {
     "speed": "tokens/s",
     "loss_scale": "loss scale",
     "entropy": "entropy",
-    "length": "answer length",
-    "finished": "answers that stop",
+    "length": "completion length",
+    "finished": "completions that stop",
     "no_signal": "groups with no signal",
     "value_loss": "value loss",
-    "pretrain_loss": "pretrain loss",
+    "pretrain_loss": "pretraining loss",
     "clipped": "tokens clipped",
     "ratio": "probability ratio",
 }
-EXACT = ("lr", "loss_scale")
-"""Set and not measured, so never smoothed."""
-_SHARES = ("accuracy", "finished", "no_signal", "clipped")
-_NOT_CURVES = {
+"""The label of each stored metric, in the order in which their charts are shown."""
+NEVER_SMOOTHED = ("lr", "loss_scale")
+"""These are set and not measured, so they have no noise."""
+_FIRST_WITH_REWARDS = ("reward", "kl", "length", "entropy")
+_PERCENTAGES = ("accuracy", "finished", "no_signal", "clipped")
+_NOT_CHARTED = {
     "step", "time", "tokens", "seconds", "skipped",
     # Other trainers' counters, and their own names for metrics that are recorded under wb's too.
     "epoch", "runtime", "samples_per_second", "steps_per_second", "num_tokens", "num_input_tokens_seen",
@@ -36,33 +38,39 @@ _NOT_CURVES = {
 }  # fmt: skip
 
 
-def learns_from_rewards(curves: Curves) -> bool:
-    return curves.reader.job.settings["objective"] in ("ppo", "grpo") or "reward" in curves.names
+def leads_with_reward(curves: Curves) -> bool:
+    """Return whether the run's progress shows in its reward. Its loss then says little."""
+    return curves.reader.lead_metric == "reward"
 
 
 def label(name: str) -> str:
+    """Return the words for a stored metric, such as `eval completion length` for `eval_length`."""
     if name.startswith("eval_"):
         return "eval " + label(name.removeprefix("eval_"))
     return LABELS.get(name, name.replace("_", " "))
 
 
-def written(name: str, value: float | None) -> str:
+def formatted(name: str, value: float | None) -> str:
+    """Write a value of a metric, with the unit and the digits that suit it."""
     if value is None or not math.isfinite(value):
         return number(value)
     if name == "speed":
         return compact(value)
     if name == "loss_scale":
         return f"{value:.0f}" if value >= 1 else number(value)
-    if name.removeprefix("eval_") in _SHARES and 0 <= value <= 1:
+    if name.removeprefix("eval_") in _PERCENTAGES and 0 <= value <= 1:
         return f"{value:.1%}"
     return number(value, 4 if name.endswith(("loss", "reward")) else 3)
 
 
 def charted(*runs: Curves) -> list[str]:
-    """The metrics of these runs, the most telling first. An evaluation shares its metric's chart."""
-    names = {name.removeprefix("eval_") for curves in runs for name in curves.names} - _NOT_CURVES
-    order = list(LABELS)
-    if learns_from_rewards(runs[0]):
-        order = ["reward", "kl", "length", "entropy", *order]
-    known = [name for name in dict.fromkeys(order) if name in names or name == order[0]]
-    return known + sorted(names - set(known))
+    """List the metrics of these runs that get a chart. An evaluation shares the chart of its metric.
+
+    The first run's lead metric comes first, even before it has a value. Unknown metrics come last.
+    """
+    recorded = {name.removeprefix("eval_") for curves in runs for name in curves.names} - _NOT_CHARTED
+    preferred = list(LABELS)
+    if leads_with_reward(runs[0]):
+        preferred = [*_FIRST_WITH_REWARDS, *preferred]
+    known = [name for name in preferred if name in recorded]
+    return list(dict.fromkeys([runs[0].reader.lead_metric, *known, *sorted(recorded)]))

@@ -1,7 +1,7 @@
-"""Runs as lines and tables."""
+"""Describe runs in text: a line for each step, the report of one run, and the table of several."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import RenderableType
@@ -13,42 +13,56 @@ from workbench.runs.reader import RunReader
 from workbench.views.palette import TERMINAL
 from workbench.views.text import compact, counted, duration, literal, number
 
-_TRENDS = ("reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy")
-_STEP_FORMS = {
+_REPORTED_METRICS = ("reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy")
+_STEP_LINE_FORMATS = {
     "loss": "loss {:z.4f}",
     "accuracy": "accuracy {:.2f}",
     "reward": "reward {:z.4f}",
     "kl": "kl {:z.4f}",
     "lr": "lr {:.2e}",
 }
+_MIN_WIDTH_FOR_MODEL = 110
 
 
-def status(name: str) -> Text:
-    return literal(name, f"bold {TERMINAL.of_status(name)}")
+def _status(reader: RunReader) -> Text:
+    return literal(reader.status, f"bold {TERMINAL.of_status(reader.status)}")
 
 
 def setup(plan: dict[str, Any]) -> str:
-    """Another trainer's run may not know all of it."""
-    count, stage = plan.get("world_size", 1), plan.get("zero_stage")
-    parts = [
-        plan.get("dtype") and plan["dtype"] + (" (emulated)" if plan.get("emulated") else ""),
-        None if stage is None else f"ZeRO-{stage}",
-        counted(count, "GPU" if plan.get("device") == "cuda" else "CPU rank"),
-    ]
-    return " · ".join(filter(None, parts))
+    """Describe a job's plan, as in `bf16 · ZeRO-2 · 4 GPUs`. Another trainer's plan may lack any part."""
+    parts = []
+    if dtype := plan.get("dtype"):
+        parts.append(f"{dtype} (emulated)" if plan.get("emulated") else dtype)
+    if plan.get("zero_stage") is not None:
+        parts.append(f"ZeRO-{plan['zero_stage']}")
+    parts.append(counted(plan.get("world_size", 1), "GPU" if plan.get("device") == "cuda" else "CPU rank"))
+    return " · ".join(parts)
 
 
 def model_of(reader: RunReader) -> str:
+    """Return the run's model as the user named it."""
     return str(reader.job.settings.get("model") or reader.job.model)
 
 
+def _total_steps(reader: RunReader) -> str:
+    return str(reader.job.steps or "?")  # another trainer may not know
+
+
 def steps_of(reader: RunReader) -> str:
-    return f"{reader.step}/{reader.job.steps or '?'}"
+    """Write how far the run has come, as in `30/100`."""
+    return f"{reader.step}/{_total_steps(reader)}"
+
+
+def started(reader: RunReader) -> str:
+    """Write when the run was made, in local time."""
+    return time.strftime("%b %d %H:%M", time.localtime(reader.created))
 
 
 def step_line(reader: RunReader, entry: dict[str, Any]) -> str:
-    parts = [f"step {entry['step']:>{len(str(reader.job.steps))}}/{reader.job.steps or '?'}"]
-    parts += [form.format(entry[name]) for name, form in _STEP_FORMS.items() if name in entry]
+    """Write one entry of `reader.metrics` as a line of a plain log."""
+    step = str(entry["step"]).rjust(len(_total_steps(reader)))
+    parts = [f"step {step}/{_total_steps(reader)}"]
+    parts += [form.format(entry[name]) for name, form in _STEP_LINE_FORMATS.items() if name in entry]
     if "grad_norm" in entry:
         parts.append(f"grad {number(entry['grad_norm'], 3):<5}")
     if "tokens" in entry and entry.get("seconds"):
@@ -57,98 +71,137 @@ def step_line(reader: RunReader, entry: dict[str, Any]) -> str:
         parts.append(f"scale {entry['loss_scale']:g}")
     if entry.get("skipped"):
         parts.append("skipped")
-    elif left := reader.seconds_left:
-        parts.append(f"{duration(left)} left")
+    elif seconds_left := reader.seconds_left:
+        parts.append(f"{duration(seconds_left)} left")
     return "  ".join(parts)
 
 
-def _trend(reader: RunReader, name: str) -> str | None:
+def _what_was_done(request: dict[str, Any]) -> str:
+    if request["action"] == "set-lr":
+        return f"lr set to {number(request.get('value'))}"
+    return {"save": "saved", "eval": "evaluated", "stop": "stopped"}.get(request["action"], request["action"])
+
+
+def request_done(reader: RunReader, request: dict[str, Any]) -> str:
+    """Describe one of `reader.requests`, as in `evaluated at step 40, loss 1.2`."""
+    text = f"{_what_was_done(request)} at step {request['step']:,}"
+    if request["action"] == "eval":
+        loss = reader.entry_at(request["step"]).get("eval_loss")
+        if loss is not None:
+            text += f", loss {number(loss)}"
+    return text
+
+
+def step_events(reader: RunReader, entry: dict[str, Any]) -> list[str]:
+    """List what happened at an entry's step besides training, such as `skipped` or `saved`."""
+    step = entry["step"]
+    events = []
+    if entry.get("skipped"):
+        events.append("skipped")
+    if any(save["step"] == step for save in reader.saves):
+        events.append("saved")
+    events += [_what_was_done(request) for request in reader.requests if request["step"] == step]
+    if step > 0 and any(job.start_step == step for job in reader.jobs.values()):
+        events.append("resumed")
+    return list(dict.fromkeys(events))  # a requested save is among both the saves and the requests
+
+
+def _first_and_last(reader: RunReader, name: str) -> str:
     entries = [entry for entry in reader.metrics if name in entry]
-    ends = entries[:1] + entries[1:][-1:]
-    return " → ".join(f"{number(entry[name])} at step {entry['step']}" for entry in ends) or None
+    if len(entries) > 2:
+        entries = [entries[0], entries[-1]]
+    return " → ".join(f"{number(entry[name])} at step {entry['step']}" for entry in entries)
 
 
-def _total(reader: RunReader, name: str) -> float:
-    """Where another trainer logs only some steps, a record has the mean over those since the last."""
-    total, last = 0.0, min(job.start_step for job in reader.jobs.values())
+def _sum_over_steps(reader: RunReader, name: str) -> float:
+    total = 0.0
+    previous_step = min(job.start_step for job in reader.jobs.values())
     for entry in reader.metrics:
         if name in entry:
-            total += entry[name] * (max(entry["step"] - last, 1) if reader.is_external else 1)
-            last = entry["step"]
+            # Where another trainer logs only some steps, an entry has the mean over those since the last.
+            steps = max(entry["step"] - previous_step, 1) if reader.is_external else 1
+            total += entry[name] * steps
+            previous_step = entry["step"]
     return total
 
 
-def _request(record: dict[str, Any]) -> str:
-    done = {"save": "saved", "eval": "evaluated", "stop": "stopped"}
-    return done.get(record["action"]) or f"lr set to {number(record.get('value'))}"
+def _speed(reader: RunReader) -> str:
+    tokens = _sum_over_steps(reader, "tokens")
+    seconds = _sum_over_steps(reader, "seconds")
+    if not (tokens and seconds):
+        return ""
+    return f"{compact(tokens / seconds)} tokens/s; {compact(tokens)} tokens in {duration(seconds)}"
 
 
-def request_done(reader: RunReader, record: dict[str, Any]) -> str:
-    losses = (entry.get("eval_loss") for entry in reversed(reader.metrics) if entry["step"] == record["step"])
-    loss = next(losses, None) if record["action"] == "eval" else None
-    return f"{_request(record)} at step {record['step']:,}" + (
-        "" if loss is None else f", loss {number(loss)}"
+def _checkpoints(reader: RunReader) -> str:
+    best_step = best(reader.run)
+    return ", ".join(
+        f"{path.name} (best)" if step == best_step else path.name
+        for step, path in reader.run.checkpoints().items()
     )
 
 
-def happenings(reader: RunReader, entry: dict[str, Any]) -> list[str]:
-    step = entry["step"]
+def _facts(reader: RunReader) -> dict[str, str]:
+    """Return the labelled lines of a run's report. One that does not apply is empty."""
     facts = {
-        "skipped": entry.get("skipped"),
-        "saved": any(save["step"] == step for save in reader.saves),
-        **{_request(record): True for record in reader.requests if record["step"] == step},
-        "resumed": any(job.start_step == step > 0 for job in reader.jobs.values()),
+        "model": f"{model_of(reader)} ({reader.objective})",
+        "setup": setup(reader.job.plan),
+        "steps": f"{reader.step} of {_total_steps(reader)}",
     }
-    return [fact for fact, holds in facts.items() if holds]
+    if reader.skipped:
+        facts["steps"] += f", {reader.skipped} skipped"
+    for name in _REPORTED_METRICS:
+        facts[name.replace("_", " ")] = _first_and_last(reader, name)
+    by_source = reader.last("eval_loss_by_source") or {}
+    facts["by source"] = ", ".join(f"{source} {number(loss)}" for source, loss in by_source.items())
+    facts["speed"] = _speed(reader)
+    facts["requests"] = "; ".join(request_done(reader, request) for request in reader.requests)
+    facts["checkpoints"] = _checkpoints(reader)
+    if reader.run.model.is_dir():
+        facts["result"] = str(reader.run.model)
+    else:
+        facts["folder"] = str(reader.run.path)
+    return facts
 
 
 def report(reader: RunReader) -> RenderableType:
+    """Make the report that `wb runs show` prints, and `wb train` when its run ends."""
     from workbench.views.run_report import RunReport  # numpy would double the time that `runs list` takes
 
-    job, best_step = reader.job, best(reader.run)
-    tokens, seconds = (_total(reader, name) for name in ("tokens", "seconds"))
-    by_source = reader.last("eval_loss_by_source") or {}
-    rows = {
-        "model": f"{model_of(reader)} ({job.settings['objective']})",
-        "setup": setup(job.plan),
-        "steps": f"{reader.step} of {job.steps or '?'}"
-        + (f", {reader.skipped} skipped" if reader.skipped else ""),
-        **{name.replace("_", " "): _trend(reader, name) for name in _TRENDS},
-        "by source": ", ".join(f"{name} {number(loss)}" for name, loss in by_source.items()),
-        "speed": seconds
-        and tokens
-        and f"{compact(tokens / seconds)} tokens/s; {compact(tokens)} tokens in {duration(seconds)}",
-        "by hand": "; ".join(request_done(reader, record) for record in reader.requests),
-        "checkpoints": ", ".join(
-            path.name + (" (best)" if step == best_step else "")
-            for step, path in reader.run.checkpoints().items()
-        ),
-        "result" if reader.run.model.is_dir() else "folder": (
-            reader.run.model if reader.run.model.is_dir() else reader.run.path
-        ),
-    }
-    lines = [Text.assemble((f"  {name:<14}", "dim"), literal(value)) for name, value in rows.items() if value]
-    heading = Text.assemble(literal(reader.run.name, "bold"), " ", status(reader.status))
-    return RunReport([heading, *lines], reader)
+    lines = [Text.assemble(literal(reader.run.name, "bold"), " ", _status(reader))]
+    for label, fact in _facts(reader).items():
+        if fact:
+            lines.append(Text.assemble((f"  {label:<14}", "dim"), literal(fact)))
+    return RunReport(lines, reader)
+
+
+def lead_headings(readers: Iterable[RunReader]) -> tuple[str, str]:
+    """Return the headings for the columns of these runs' lead metrics, in training and in evaluation."""
+    leads = sorted({reader.lead_metric for reader in readers})
+    if len(leads) == 1:
+        return leads[0], f"eval {leads[0]}"
+    return "/".join(leads), "eval"  # "eval loss/reward" would crowd a narrow terminal
 
 
 def listing(readers: Sequence[RunReader], width: int) -> Table:
+    """Make the table of `wb runs list`, for a console of this width."""
+    shows_model = width >= _MIN_WIDTH_FOR_MODEL
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("name", overflow="fold")
     table.add_column("status", no_wrap=True)
-    leads = ["reward" if any("reward" in x for x in reader.metrics[:2]) else "loss" for reader in readers]
-    for heading in ("step", "/".join(sorted(set(leads))), "eval", "dtype", "started"):
+    for heading in ("step", *lead_headings(readers), "dtype", "started"):
         table.add_column(heading, justify="right", no_wrap=True)
-    if show_model := width >= 110:
+    if shows_model:
         table.add_column("model", overflow="fold")
-    for reader, lead in zip(readers, leads, strict=True):
+    for reader in readers:
         cells = [
             steps_of(reader),
-            number(reader.last(lead)),
-            number(reader.last(f"eval_{lead}")),
+            number(reader.last(reader.lead_metric)),
+            number(reader.last(f"eval_{reader.lead_metric}")),
             reader.job.plan.get("dtype") or "-",
-            time.strftime("%b %d %H:%M", time.localtime(reader.created)),
-            *([model_of(reader)] if show_model else []),
+            started(reader),
         ]
-        table.add_row(literal(reader.run.name, "bold"), status(reader.status), *map(literal, cells))
+        if shows_model:
+            cells.append(model_of(reader))
+        table.add_row(literal(reader.run.name, "bold"), _status(reader), *map(literal, cells))
     return table

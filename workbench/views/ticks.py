@@ -1,4 +1,4 @@
-"""Round numbers for an axis, and their labels."""
+"""Choose round numbers for the ticks of an axis, and label them."""
 
 import math
 from collections.abc import Sequence
@@ -6,67 +6,93 @@ from collections.abc import Sequence
 from workbench.views.text import number
 
 Ticks = list[tuple[float, str]]
-_CLOCK = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+"""Each tick's position on the axis, with its label."""
+
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
+_CLOCK_STEPS = (
+    *(1, 2, 5, 10, 15, 30),
+    *(minutes * _MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
+    *(hours * _HOUR for hours in (1, 2, 3, 6, 12, 24)),
+)
 
 
-def _round_step(least: float) -> float:
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
+def _round_step(min_step: float) -> float:
+    """Return the smallest number that is 1, 2 or 5 times a power of ten, and at least `min_step`."""
+    power = 10.0 ** math.floor(math.log10(min_step))
+    return next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= min_step)
 
 
 def _multiples(low: float, high: float, step: float) -> list[float]:
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
+def _label(value: float) -> str:
+    """Write a tick's value exactly, in as few characters as that takes."""
+    value = float(f"{value:.12g}")  # drops the error in a product such as 3 * 0.1
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        is_shorter = size > 1e3 or value % 10 == 0  # 1.25k, but 1255
+        if size <= abs(value) < size * 1000 and is_shorter:
+            return f"{value / size:.9g}{suffix}"
+    if 0 < abs(value) < 1e-3 or abs(value) >= 1e9:
+        mantissa, exponent = f"{value:.9e}".split("e")
+        return f"{float(mantissa):.9g}e{int(exponent)}"
+    return number(value, 9)
+
+
 def _labelled(values: Sequence[float]) -> Ticks:
-    """With as few digits as say each of them exactly."""
-
-    def written(value: float) -> str:
-        for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-            if size <= abs(value) < size * 1000 and (value % (size / 100) == 0 or size > 1e3):
-                return f"{value / size:.9g}{suffix}"
-        if 0 < abs(value) < 1e-3 or abs(value) >= 1e9:
-            mantissa, exponent = f"{value:.9e}".split("e")
-            return f"{float(mantissa):.9g}e{int(exponent)}"
-        return number(value, 9)
-
-    return [(value, written(float(f"{value:.12g}"))) for value in values]
+    return [(value, _label(value)) for value in values]
 
 
-def linear(low: float, high: float, most: int, whole: bool = False) -> Ticks:
-    """At least two wherever there is room, since one alone gives no scale."""
-    for count in range(max(most, 2), most + 6):
+def linear(low: float, high: float, max_ticks: int, integers: bool = False) -> Ticks:
+    """Choose evenly spaced ticks. It exceeds `max_ticks` if need be to get two, since one gives no scale."""
+    for count in range(max(max_ticks, 2), max_ticks + 6):
         step = _round_step((high - low) / count)
-        if len(values := _multiples(low, high, max(step, 1) if whole else step)) > 1:
+        if integers:
+            step = max(step, 1)
+        values = _multiples(low, high, step)
+        if len(values) > 1:
             break
     return _labelled(values)
 
 
-def logarithmic(low: float, high: float, most: int) -> Ticks:
-    """The limits and the positions are powers of ten."""
-    low, high = max(low, -300), min(high, 300)
-    if high - low > 2 + most / 3:
-        powers = _multiples(low, high, math.ceil((high - low) / max(most, 2)))
+def logarithmic(low: float, high: float, max_ticks: int) -> Ticks:
+    """Choose ticks for a logarithmic axis. `low`, `high` and the ticks' positions are all in log10."""
+    low = max(low, -300)
+    high = min(high, 300)
+    decades = high - low
+    if decades > 2 + max_ticks / 3:  # room only for powers of ten, and perhaps not for all
+        powers = _multiples(low, high, math.ceil(decades / max(max_ticks, 2)))
         ticks = _labelled([10.0**power for power in powers])
-    elif high - low > 0.9:
-        factors = (1, 2, 5) if (high - low) * 3 <= most + 1 else (1, 3)
+    elif decades > 0.9:  # room for two or three ticks in each decade
+        factors = (1, 2, 5) if decades * 3 <= max_ticks + 1 else (1, 3)
         values = [
             factor * 10.0**power for power in range(math.floor(low), int(high) + 1) for factor in factors
         ]
         ticks = _labelled([value for value in values if low <= math.log10(value) <= high])
+    elif decades > 0:  # within one decade, evenly spaced values read best
+        ticks = linear(10**low, 10**high, max_ticks)
     else:
-        ticks = linear(10**low, 10**high, most) if high > low else []
+        ticks = []
     return [(math.log10(value), label) for value, label in ticks]
 
 
-def clock(low: float, high: float, most: int) -> Ticks:
-    least = (high - low) / max(most, 2)
-    step = next((step for step in _CLOCK if step >= least), None) or _round_step(least / 86400) * 86400
+def _clock_label(seconds: int) -> str:
+    label = ""
+    for size, unit in ((_DAY, "d"), (_HOUR, "h"), (_MINUTE, "m"), (1, "s")):
+        count, seconds = divmod(seconds, size)
+        if count:
+            label += f"{count}{unit}"
+    return label or "0"
 
-    def written(seconds: int) -> str:
-        parts = zip(
-            (seconds // 86400, seconds // 3600 % 24, seconds // 60 % 60, seconds % 60), "dhms", strict=True
-        )
-        return "".join(f"{count}{unit}" for count, unit in parts if count) or "0"
 
-    return [(value, written(round(value))) for value in _multiples(low, high, step)]
+def clock(low: float, high: float, max_ticks: int) -> Ticks:
+    """Choose ticks for an axis of seconds, with labels such as `1h30m`."""
+    min_step = (high - low) / max(max_ticks, 2)
+    step: float
+    if min_step <= _DAY:
+        step = next(step for step in _CLOCK_STEPS if step >= min_step)
+    else:
+        step = _round_step(min_step / _DAY) * _DAY
+    return [(value, _clock_label(round(value))) for value in _multiples(low, high, step)]
