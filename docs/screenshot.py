@@ -1,4 +1,4 @@
-"""Regenerates dashboard.svg: trains `tiny` for real, and pictures the dashboard part of the way through."""
+"""Regenerate dashboard.svg: train the model `tiny`, and picture the dashboard part of the way through."""
 
 import asyncio
 import subprocess
@@ -10,14 +10,18 @@ from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
 from workbench.tui.dashboard import Dashboard
 
-STEPS, SAVE_AT, PICTURE_AT = 400, 150, 260
+STEPS = 400
+SAVE_AT_STEP = 150  # so that the picture has the mark of a request
+PICTURE_AT_STEP = 260
 
 
 def wb(folder: str, *arguments: str) -> None:
+    """Run a wb command in `folder`."""
     subprocess.run([sys.executable, "-m", "workbench", *arguments], cwd=folder, check=True)
 
 
 async def picture(reader: RunReader) -> str:
+    """Watch a live run in a dashboard that has no terminal, and return its screen as SVG."""
     app = Dashboard([reader])
     async with app.run_test(size=(140, 44)) as pilot:
 
@@ -25,9 +29,9 @@ async def picture(reader: RunReader) -> str:
             while reader.is_live and reader.step < step:
                 await pilot.pause(0.2)
 
-        await reach(SAVE_AT)
+        await reach(SAVE_AT_STEP)
         await pilot.press("S")
-        await reach(PICTURE_AT)
+        await reach(PICTURE_AT_STEP)
         return app.export_screenshot(title="wb train", simplify=True)
 
 

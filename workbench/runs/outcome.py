@@ -1,4 +1,4 @@
-"""How an attempt ended."""
+"""Record how an attempt ended, and word the cause and the advice for the common failures."""
 
 import errno
 import json
@@ -14,20 +14,27 @@ from workbench.runs.lines import last_lines
 
 
 def resume_advice(run: Run) -> str:
+    """Return the sentence that tells the user how to resume this run."""
     return f"`wb train --resume {run.name}` continues it."
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A run's status with its cause. The fields are the keys of `outcome.json`, and of a rank's report."""
+
     status: str
+    """`finished`, `stopped`, `failed` or `lost`. `RunReader` also uses the class for a live run's status."""
     error: str | None = None
+    """What went wrong, without a full stop."""
     fix: str | None = None
 
     @property
     def explanation(self) -> str | None:
+        """The error followed by its fix, or None if nothing went wrong."""
         return f"{self.error}. {self.fix}" if self.fix else self.error
 
     def write(self, path: Path) -> None:
+        """Write the outcome atomically."""
         write_text(path, json.dumps(asdict(self)))
 
     @classmethod
@@ -60,7 +67,8 @@ def memory_advice(attempt: Attempt) -> str:
         job = Job.read(attempt)
     except (WorkbenchError, OSError):  # the advice must never hide the failure that it is about
         return "resume with a lower train.micro_batch_size"
-    zero_stage, offload = job.plan["zero_stage"], job.settings["deepspeed"]["offload"]
+    zero_stage = job.plan["zero_stage"]
+    offload = job.settings["deepspeed"]["offload"]
 
     on_resume = []
     if job.plan["micro_batch_size"] > 1:
@@ -96,7 +104,7 @@ def exit_outcome(who: str, code: int, log: Path, if_killed: str | None = None) -
     if code < 0:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         return Outcome("failed", f"{who} was killed by {name}", f"Its log is {log}")
-    if code in (errno.ENOSPC, errno.EDQUOT):
+    if code in (errno.ENOSPC, errno.EDQUOT):  # a worker that cannot write its report exits with the errno
         return Outcome("failed", f"{who} could not write: the disk is full", DISK_ADVICE)
-    last_words = b"\n".join(last_lines(log, 3)).decode(errors="replace")[-600:]
-    return Outcome("failed", f"{who} exited with {code}: {last_words}", f"Its log is {log}")
+    end_of_log = b"\n".join(last_lines(log, 3)).decode(errors="replace")[-600:]
+    return Outcome("failed", f"{who} exited with {code}: {end_of_log}", f"Its log is {log}")

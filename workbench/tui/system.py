@@ -123,9 +123,7 @@ class LoadMeters(ScrollingCanvas):
             return
         if total - in_phases > total / 100:
             seconds["other"] = total - in_phases
-        note = (
-            f"  {_short_duration(total / len(recent))}, the mean of the last {counted(len(recent), 'step')}"
-        )
+        note = f"  {_short_duration(total / len(recent))}, over the last {counted(len(recent), 'step')}"
         yield Text.assemble(("time per step", "bold"), (note, self.palette.muted))
         for name, spent in seconds.items():
             value = f"{_short_duration(spent / len(recent))} {spent / total:4.0%}"
