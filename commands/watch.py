@@ -7,7 +7,7 @@ import typer
 
 from workbench.commands.common import follow
 from workbench.commands.common.group import command_app
-from workbench.commands.common.output import out
+from workbench.commands.common.output import has_terminal, out
 from workbench.config.root import find_root, runs_folder
 from workbench.runs.layout import find_run
 from workbench.runs.reader import RunReader
@@ -30,14 +30,14 @@ def watch(
     Example: wb watch first second
     """
     folder = runs_folder()
-    shows_list = follow.has_terminal() and not runs and (folder.is_dir() or find_root())
+    shows_list = has_terminal() and not runs and (folder.is_dir() or find_root())
     names = [] if shows_list else runs or ["latest"]
     found = [find_run(name, folder) for name in names]
     # Loading a long run makes millions of objects that all stay alive. The garbage collector would spend a
     # third of the time looking through them, so it is paused, and then told to leave them alone.
     gc.disable()
     readers = [RunReader(run) for run in dict.fromkeys(found)]
-    if follow.has_terminal():
+    if has_terminal():
         from workbench.tui.dashboard import Dashboard  # Textual is slow to import
 
         dashboard = Dashboard(readers, folder=folder if shows_list else None)

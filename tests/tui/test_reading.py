@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from tests.cli import call
 from tests.folders import add_steps, live_run, resumed, statistics
-from workbench.commands.common import follow
+from workbench.commands import watch
+from workbench.commands.common import output
 from workbench.runs import lines, step_files, tensor_history
 from workbench.runs.curves import Curves
 from workbench.runs.reader import RunReader
@@ -107,7 +108,8 @@ def test_bare_wb_opens_the_list_only_in_a_project_and_a_terminal(tmp_path, monke
     (tmp_path / "project/data").mkdir(parents=True)
     (tmp_path / "project/wb.yaml").write_text("model: tiny")
     assert "Usage" in "".join(call(monkeypatch, capsys, tmp_path / "project")[1:])
-    monkeypatch.setattr(follow, "has_terminal", lambda: True)
+    for module in (output, watch):
+        monkeypatch.setattr(module, "has_terminal", lambda: True)
     assert "Usage" in "".join(call(monkeypatch, capsys, tmp_path)[1:])
     assert call(monkeypatch, capsys, tmp_path, "watch")[0] == 2
     for arguments in ([], ["watch"]):
