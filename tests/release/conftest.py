@@ -6,8 +6,11 @@ import os
 
 import pytest
 
-from tests.release import golden, stopping, versions
-from tests.release.projects import NAME, write_project
+# Before they are imported, so that a failed comparison in them shows which values differ.
+pytest.register_assert_rewrite("tests.release.golden", "tests.release.stopping")
+
+from tests.release import golden, stopping, versions  # noqa: E402
+from tests.release.projects import NAME, write_project  # noqa: E402
 
 
 @pytest.fixture(scope="session")
