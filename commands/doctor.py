@@ -1,4 +1,4 @@
-"""`wb doctor`: which dtypes are safe."""
+"""`wb doctor`: tells which dtypes are safe, or why a run failed. The work is done in `workbench.doctor`."""
 
 import sys
 from dataclasses import asdict
@@ -29,7 +29,7 @@ Model = Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP, callbac
 ModelFlag = Annotated[str | None, Option("--model", hidden=True, callback=model_named)]  # as in wb train
 Batches = Annotated[
     int | None,
-    Option("--batches", min=1, max=64, metavar="N", help="How many batches to run. Default: up to 4."),
+    Option("--batches", min=1, max=64, metavar="N", help="How many micro-batches to run. Default: up to 4."),
 ]
 
 app = command_app()
@@ -43,6 +43,7 @@ def _report(
     batches: int | None,
     say: Say,
 ) -> DoctorReport:
+    """Examine a run, a project or a model. The imports are late, so that bad input is reported at once."""
     from workbench.doctor import case as cases
 
     progress = tokenizing(say)
@@ -57,7 +58,8 @@ def _report(
         case = cases.of_run(run, overrides(assignments, data=data), progress)
     else:
         first, *later = load_stages(assignments, required=not model, stage=stage, model=model, data=data)
-        case = cases.of_project(first, bool(find_root()) or ("data", "train") in first.origins, progress)
+        has_data = bool(find_root()) or ("data", "train") in first.origins
+        case = cases.of_project(first, has_data, progress)
         if later:
             message = f"only {first.stage}, the first of {len(later) + 1}, was examined"
             case.notes.append(Finding("note", "stages", message, f"wb doctor --stage {later[0].stage}"))
@@ -79,7 +81,7 @@ def doctor(
 ) -> None:
     """Tell which dtypes are safe for this model, data and machine.
 
-    Runs a few batches forward and backward in fp32, bf16 and fp16, and compares them module by module.
+    Runs a few micro-batches forward and backward in fp32, bf16 and fp16, and compares them module by module.
     Given run:NAME of a run that failed on steps that were not finite, it replays the last one and names
     the cause. Exits with 1 if a dtype that the project may use is unsafe.
 
@@ -92,8 +94,9 @@ def doctor(
     if as_json:
         print_json(asdict(report, dict_factory=without_code))
     else:
-        from workbench.views.doctor import parts
+        from workbench.views.doctor import report_parts
 
-        for part in parts(report, every_module, out.width):
+        for part in report_parts(report, every_module, out.width):
             out.print(part)
-    sys.exit(int(any(finding.level == "error" for finding in report.findings)))
+    has_error = any(finding.level == "error" for finding in report.findings)
+    sys.exit(1 if has_error else 0)

@@ -43,13 +43,13 @@ def test_an_unsafe_dtype_is_an_error_only_where_the_project_may_use_it(doctor, r
     assert alarms(doctor(model, *ONE, dtype="auto", expect=1)) == [("error", "model.layers.1.mlp")]
 
 
-def faint(root, name, size):
+def with_tiny_gradients(root, name, size):
     """Little of the gradient gets back through the MLP's last layer."""
     return changed(root, name, {"model.layers.0.mlp.down_proj.weight": size})
 
 
 def test_a_gradient_underflow(doctor, root):
-    report = doctor(faint(root, "faint", 1e-9), *ONE, dtype="fp16", expect=1)
+    report = doctor(with_tiny_gradients(root, "faint", 1e-9), *ONE, dtype="fp16", expect=1)
     assert verdicts(report) == SAFE | {"fp16": (False, "model.layers.0.mlp.down_proj")}
     shares = {name: of["underflow"] for name, of in report["dtypes"]["fp16"]["modules"].items()}
     assert (shares["model.layers.0.mlp.up_proj"], shares["model.layers.1.mlp.up_proj"]) == (1, 0)
@@ -58,7 +58,7 @@ def test_a_gradient_underflow(doctor, root):
 
 @pytest.mark.slow
 def test_underflow_is_judged_at_the_scale_that_the_run_reaches(doctor, root):
-    model, fixed = faint(root, "fainter", 1e-4), "{fp16: {loss_scale: 1}}"
+    model, fixed = with_tiny_gradients(root, "fainter", 1e-4), "{fp16: {loss_scale: 1}}"
     stuck = doctor(model, *ONE, dtype="fp16", deepspeed__overrides=fixed, expect=1)
     assert stuck["dtypes"]["fp16"]["loss_scale"] == 1
     assert alarms(stuck) == [("error", "model.layers.0.mlp.down_proj")]
@@ -75,7 +75,7 @@ def test_gradients_that_overflow_at_a_fixed_scale(doctor):
     assert "loss_scale to 0" in report["findings"][-1]["fix"]
 
 
-def test_a_fault_in_fp32_is_said_once(doctor, root):
+def test_a_problem_in_fp32_is_reported_once(doctor, root):
     module = "model.layers.1.self_attn.o_proj"
     report = doctor(changed(root, "nan", {f"{module}.weight": float("nan")}), *ONE, dtype="bf16", expect=1)
     assert verdicts(report) == dict.fromkeys(SAFE, (False, module))
@@ -145,7 +145,7 @@ def test_flash_attention_is_given_no_additive_mask(monkeypatch):
         return value.transpose(1, 2), None
 
     monkeypatch.setitem(modeling_llama.ALL_ATTENTION_FUNCTIONS, "flash_attention_2", flash)
-    monkeypatch.setattr(attention, "_switch", lambda *_: None)
+    monkeypatch.setattr(attention, "_try_to_switch", lambda *_: None)
     model.config._attn_implementation = "flash_attention_2"
     assert [probe.result for probe in attention.probe_model(model, "fp32", [1, 2])] == ["ok"] * 3
     assert ranks == [2]

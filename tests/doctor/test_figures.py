@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from tests.projects import project_at
 from workbench.data.prepare import prepare
 from workbench.doctor import trial
-from workbench.doctor.trial import Fault, Scaling, Trial, TrialBatch, run_trial, settle
+from workbench.doctor.trial import LossScaleRange, Trial, TrialBatch, TrialFailure, run_trial, settle_loss_scale
 from workbench.models.locate import locate_model
 from workbench.nn import loading
 
@@ -64,11 +64,11 @@ def test_one_copy_of_the_model_lives_at_a_time(doctor, monkeypatch):
     assert alive == [0, 0, 0]
 
 
-@pytest.mark.parametrize(("rows", "passes"), [(64, 1), (1024, 1), (1024, 8)])
-def test_what_is_kept_does_not_grow_with_the_tensors_or_the_batches(rows, passes):
+@pytest.mark.parametrize(("rows", "batches"), [(64, 1), (1024, 1), (1024, 8)])
+def test_what_is_kept_does_not_grow_with_the_tensors_or_the_batches(rows, batches):
     model = torch.nn.Sequential(torch.nn.Linear(256, 256, bias=False))
     batch = TrialBatch(lambda model: model(torch.ones(rows, 256, requires_grad=True)).sum(), rows, 1.0)
-    readings = run_trial(model, [batch] * passes).readings
+    readings = run_trial(model, [batch] * batches).readings
     kept = sum(r.sample.nbytes for r in readings if r.sample is not None)
     assert kept == 4 * 4 * trial.SAMPLE_SIZE  # two outputs, and the gradients of the input and the weight
     assert model[0].weight.grad is None
@@ -82,15 +82,16 @@ def test_the_scale_is_the_highest_at_which_deepspeeds_own_scaler_applies_a_step(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("deepspeed.comm.get_rank", lambda: 1)
         for _ in range(steps + 40 * (power > limit)):  # with time to come down
-            applied += [scaler.cur_scale] * (scaler.cur_scale <= 2**limit)
+            if scaler.cur_scale <= 2**limit:
+                applied.append(scaler.cur_scale)
             scaler.update_scale(scaler.cur_scale > 2**limit)
     config = {"loss_scale": 0, "initial_scale_power": power, "loss_scale_window": 100, "min_loss_scale": 1}
     tried = []
 
     def attempt(scale):
         tried.append(scale)
-        return Trial(scale, fault=Fault("layer", "backward") if scale > 2**limit else None)
+        return Trial(scale, failure=TrialFailure("layer", "backward") if scale > 2**limit else None)
 
-    found = settle(attempt, Scaling.of(config, steps), Trial(1.0), "fp16")
-    assert (found.scale, bool(found.fault)) == (max(applied), limit < 0)
+    found = settle_loss_scale(attempt, LossScaleRange.of(config, steps), Trial(1.0), "fp16")
+    assert (found.scale, bool(found.failure)) == (max(applied), limit < 0)
     assert len(tried) <= 10

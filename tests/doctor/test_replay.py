@@ -99,10 +99,10 @@ def test_a_loss_scale_that_had_no_time_to_come_down(doctor, runs):
     assert "initial_scale_power" in report["findings"][-1]["fix"]
 
 
-def test_a_fault_from_outside_the_model_is_not_given_a_cause(doctor, runs):
+def test_a_failure_from_outside_the_model_is_not_given_a_cause(doctor, runs):
     report = doctor("run:always-inf-gradient")
     assert (report["replay"]["cause"], alarms(report)) == (None, [("warning", "step 3")])
-    # Four passes with dropout give the run's own loss only if they draw the run's own random numbers.
+    # Four micro-batches with dropout give the run's own loss only if they draw the run's own random numbers.
     assert report["replay"]["loss"] == pytest.approx(runs["always-inf-gradient"].last("loss"), rel=1e-6)
 
 

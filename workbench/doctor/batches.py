@@ -1,4 +1,4 @@
-"""The few batches that are examined, taken from the start of training."""
+"""Chooses the few micro-batches that the doctor runs, from the start of training."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,80 +8,97 @@ from typing import Any
 import numpy as np
 
 from workbench.data.dataset import Example
-from workbench.doctor.training import Training
+from workbench.doctor.training import DEFAULT_BLOCK_SIZE, TrainingSetup
 from workbench.doctor.trial import TrialBatch
 from workbench.ds.plan import Plan
 from workbench.nn.batches import count_tokens, split_micro_batches
 from workbench.nn.generation import Completion, sample
 from workbench.nn.prompts import with_completion
 
-BATCHES, ANSWER_TOKENS, PROMPTS = 4, 32, 8
-WORK = {"cpu": 1.8e11, "cuda": 1e14}
-"""Parameters times tokens that are run in each dtype, unless a number of batches is asked for."""
+DEFAULT_BATCH_COUNT = 4
+MAX_COMPLETION_TOKENS = 32
+MAX_PROMPTS = 8
+"""How many of a step's prompts are examined, and how many are sampled from at once."""
+WORK_BUDGET = {"cpu": 1.8e11, "cuda": 1e14}
+"""By device: the most parameters times tokens to run in each dtype, unless --batches is given."""
 
 
 @dataclass(frozen=True)
-class Batches:
-    passes: list[TrialBatch] = field(default_factory=list)
+class ChosenBatches:
+    """The micro-batches that every dtype is tried on."""
+
+    batches: list[TrialBatch] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
+    """The examples of all of them."""
 
     def add(self, batch: TrialBatch, examples: Sequence[Example]) -> None:
-        self.passes.append(batch)
+        """Append a micro-batch and its examples."""
+        self.batches.append(batch)
         self.examples.extend(examples)
 
 
-def groups(training: Training, step: Sequence[Example], plan: Plan, rank: int) -> list[list[Example]]:
+def micro_batches_of(
+    setup: TrainingSetup, step: Sequence[Example], plan: Plan, rank: int
+) -> Iterator[list[Example]]:
+    """Yield the examples of each micro-batch that this rank would run in a step, except empty ones."""
+    for indices in split_micro_batches(step, plan, rank, setup.is_packed):
+        if indices:
+            yield [step[index] for index in indices]
+
+
+def with_completions(setup: TrainingSetup, model: Any, examples: Sequence[Example]) -> list[Example]:
+    """If the objective samples, extend each prompt by a short completion that `model` samples."""
+    rollouts = setup.settings.rollouts
+    if rollouts is None or setup.case.uses_built_in_text:
+        return list(examples)
+    dataset = setup.case.dataset
+    block_size = dataset.block_size if dataset else DEFAULT_BLOCK_SIZE
+    stop_token_ids = dataset.stop_token_ids if dataset else []
+    completions = []
+    for seed, prompt in enumerate(examples):
+        max_tokens = min(rollouts.max_new_tokens, MAX_COMPLETION_TOKENS, block_size - len(prompt.input_ids))
+        completions.append(Completion(prompt.input_ids, max_tokens, np.random.RandomState(seed)))
+    for start in range(0, len(completions), MAX_PROMPTS):
+        sample(model, completions[start : start + MAX_PROMPTS], stop_token_ids, setup.device, rollouts.temperature)
     return [
-        [step[index] for index in chosen]
-        for chosen in split_micro_batches(step, plan, rank, training.is_packed)
-        if chosen
+        with_completion(prompt, completion.tokens)
+        for prompt, completion in zip(examples, completions, strict=True)
     ]
 
 
-def answered(training: Training, model: Any, prompts: Sequence[Example]) -> list[Example]:
-    """Under ppo and grpo, each prompt with the start of an answer by this model."""
-    rollouts, dataset = training.settings.rollouts, training.case.dataset
-    if rollouts is None or training.case.is_built_in:
-        return list(prompts)
-    block_size, stops = (dataset.block_size, dataset.stop_token_ids) if dataset else (1024, [])
-    most = min(rollouts.max_new_tokens, ANSWER_TOKENS)
-    answers = [
-        Completion(
-            prompt.input_ids, min(most, block_size - len(prompt.input_ids)), np.random.RandomState(number)
-        )
-        for number, prompt in enumerate(prompts)
-    ]
-    for start in range(0, len(answers), PROMPTS):
-        sample(model, answers[start : start + PROMPTS], stops, training.device, rollouts.temperature)
-    return [with_completion(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
+def _in_training_order(
+    setup: TrainingSetup, plan: Plan, model: Any
+) -> Iterator[tuple[list[Example], list[Example]]]:
+    """Yield each micro-batch's examples, with those of the whole step that its loss is a mean over."""
+    settings = setup.settings
+    for step in setup.case.steps():
+        examples = whole_step = step
+        if settings.spec.samples:
+            # Only a few completions are sampled. Repeated, they stand for the step's number of tokens, which
+            # sets the size of the gradients.
+            examples = with_completions(setup, model, step[:MAX_PROMPTS])
+            sequence_count = settings.spec.sequences_per_example(settings) * len(step)
+            whole_step = examples * (sequence_count // len(examples))
+        for rank in range(plan.world_size):
+            for micro_batch in micro_batches_of(setup, examples, plan, rank):
+                yield micro_batch, whole_step
 
 
-def _steps(training: Training, model: Any) -> Iterator[tuple[list[Example], list[Example]]]:
-    """The examples to run, and all that the step's loss is the mean of."""
-    settings = training.settings
-    for step in training.case.steps():
-        if settings.rollouts is None:
-            yield step, step
-            continue
-        some = answered(training, model, step[:PROMPTS])
-        copies = settings.spec.sequences_per_example(settings)
-        yield some, some * (copies * len(step) // len(some))
+def first_batches(setup: TrainingSetup, count: int | None, model: Any) -> ChosenBatches:
+    """Return the first `count` micro-batches of training.
 
-
-def first_batches(training: Training, asked: int | None, model: Any) -> Batches:
-    """For a large model on a CPU they are fewer and smaller than training's."""
-    budget = WORK[training.device.type] / sum(parameter.numel() for parameter in model.parameters())
-    plan, batches = training.plan, Batches()
-    if asked is None and budget / 3 < (plan.pass_tokens or 1024 * plan.micro_batch_size):
-        plan = replace(plan, pass_tokens=int(budget / 3))
-    candidates = (
-        (group, whole)
-        for step, whole in _steps(training, model)
-        for rank in range(plan.world_size)
-        for group in groups(training, step, plan, rank)
-    )
-    for group, whole in islice(candidates, asked or BATCHES):
-        if batches.passes and asked is None and count_tokens([*batches.examples, *group]) > budget:
+    With no `count`, they are made fewer and smaller than training's where `WORK_BUDGET` demands it.
+    """
+    parameter_count = sum(parameter.numel() for parameter in model.parameters())
+    max_tokens = WORK_BUDGET[setup.device.type] / parameter_count
+    plan = setup.plan
+    tokens_per_batch = plan.pass_tokens or DEFAULT_BLOCK_SIZE * plan.micro_batch_size
+    if count is None and max_tokens / 3 < tokens_per_batch:  # so that about three micro-batches fit
+        plan = replace(plan, pass_tokens=int(max_tokens / 3))
+    chosen = ChosenBatches()
+    for examples, whole_step in islice(_in_training_order(setup, plan, model), count or DEFAULT_BATCH_COUNT):
+        is_over_budget = count is None and count_tokens([*chosen.examples, *examples]) > max_tokens
+        if is_over_budget and chosen.batches:
             break
-        batches.add(training.as_pass(group, whole), group)
-    return batches
+        chosen.add(setup.trial_batch(examples, whole_step), examples)
+    return chosen

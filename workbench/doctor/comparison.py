@@ -1,4 +1,4 @@
-"""A trial set against the one in fp32, module by module."""
+"""Compares a trial in one dtype with the trial in fp32, module by module."""
 
 import math
 from collections import defaultdict
@@ -7,104 +7,143 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.doctor.report import ModuleFigures
-from workbench.doctor.trial import Trial, faint
-from workbench.doctor.watch import FORWARD, Kind, TensorReading
+from workbench.doctor.trial import Trial, subnormal_gradients
+from workbench.doctor.watch import ACTIVATIONS, TensorKind, TensorReading
 from workbench.dtypes import DTYPES
 
-STARVED = 0.25
-"""A tensor has underflowed when its zeroed elements held this share of its squared norm."""
+MAX_UNDERFLOW = 0.25
+"""A tensor has underflowed if the elements that became zero held more than this share of its squared norm."""
 
 
 @dataclass
 class ErrorSums:
-    """Sums over whole tensors, estimated from their samples."""
+    """Sums over the elements of one or more tensors, estimated from their samples.
 
-    size: float = 0.0
-    wrong: float = 0.0
-    lost: float = 0.0
-    nonzero: float = 0.0
-    zeroed: float = 0.0
+    Below, x is an element in fp32, and y is the same element in the other dtype, divided by the loss scale.
+    """
+
+    squared_norm: float = 0.0
+    """Σ x²"""
+    squared_error: float = 0.0
+    """Σ (y - x)²"""
+    squared_norm_zeroed: float = 0.0
+    """Σ x² where y = 0"""
+    nonzero_count: float = 0.0
+    """The number of elements with x ≠ 0."""
+    zeroed_count: float = 0.0
+    """The number of elements with x ≠ 0 and y = 0."""
 
     def add(self, exact: TensorReading, rounded: TensorReading, scale: float) -> None:
+        """Add one tensor, given its readings in fp32 and in the other dtype at this loss scale."""
+        # The sizes differ where a mixture of experts routes a token differently in the two dtypes.
         if exact.sample is None or rounded.sample is None or exact.count != rounded.count:
-            return  # an expert's tokens differ between dtypes
-        truth, found = exact.sample.astype(float), rounded.sample.astype(float) / scale
-        if not 0 < (seen := float(truth @ truth)) < math.inf:
             return
-        is_zeroed, stands_for = (found == 0) & (truth != 0), exact.count / len(truth)
-        size = exact.norm**2 if 0 < exact.norm < math.inf else seen * stands_for
-        self.size += size
-        self.wrong += size * float(np.square(found - truth).sum()) / seen
-        self.lost += size * float(np.square(truth[is_zeroed]).sum()) / seen
-        self.nonzero += stands_for * int(np.count_nonzero(truth))
-        self.zeroed += stands_for * int(is_zeroed.sum())
+        x = exact.sample.astype(float)
+        y = rounded.sample.astype(float) / scale
+        sample_squares = float(x @ x)
+        if not 0 < sample_squares < math.inf:
+            return
+        is_zeroed = (y == 0) & (x != 0)
+        elements_per_sample = exact.count / len(x)
+        if 0 < exact.norm < math.inf:
+            squared_norm = exact.norm**2
+        else:
+            squared_norm = sample_squares * elements_per_sample
+        # The sample gives each sum as a share of the squared norm, which then weights this tensor.
+        self.squared_norm += squared_norm
+        self.squared_error += squared_norm * float(np.square(y - x).sum()) / sample_squares
+        self.squared_norm_zeroed += squared_norm * float(np.square(x[is_zeroed]).sum()) / sample_squares
+        self.nonzero_count += elements_per_sample * int(np.count_nonzero(x))
+        self.zeroed_count += elements_per_sample * int(is_zeroed.sum())
 
     @property
     def error(self) -> float | None:
-        return math.sqrt(self.wrong / self.size) if self.size else None
+        """The relative error ‖y - x‖₂ / ‖x‖₂, or None if nothing was added."""
+        return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else None
 
     @property
     def underflow(self) -> float | None:
-        return self.zeroed / self.nonzero if self.nonzero else None
+        """The share of the nonzero elements that became zero, or None if nothing was added."""
+        return self.zeroed_count / self.nonzero_count if self.nonzero_count else None
 
     @property
-    def is_starved(self) -> bool:
-        # By weight, not by count: the gradients of unlikely tokens vanish by the million, and harmlessly.
-        return self.lost > STARVED * self.size
+    def has_underflowed(self) -> bool:
+        """Whether enough became zero to harm training."""
+        # The count would mislead: the gradients of unlikely tokens vanish by the million, and harmlessly.
+        return self.squared_norm_zeroed > MAX_UNDERFLOW * self.squared_norm
 
 
 class DtypeComparison:
-    def __init__(self, reference: Trial, trial: Trial, dtype: str) -> None:
-        self.largest = DTYPES[dtype].largest
-        self.peaks: dict[str, float] = {}
-        """In the order in which the modules first have a value."""
-        self.tallies: dict[Kind, dict[str, ErrorSums]] = defaultdict(lambda: defaultdict(ErrorSums))
-        """Each kind in the order of computation."""
-        self.gradient = ErrorSums()
-        self.tightest: tuple[float, str | None] = (0.0, None)
-        """The highest peak, and the first module to reach it."""
-        self._faint = {r.module for r in faint(reference, trial.scale, dtype) if r.kind == "input_gradient"}
-        masks = reference.masks
-        for reading in reference.readings:
-            if reading.kind in FORWARD and reading.module not in masks:
-                peak = math.inf if math.isnan(reading.peak) else reading.peak
-                self.peaks[reading.module] = max(peak, self.peaks.get(reading.module, 0.0))
-                self.tightest = max(self.tightest, (peak, reading.module), key=lambda pair: pair[0])
-        if trial is reference:
-            return
-        for exact, rounded in zip(reference.watches, trial.watches, strict=False):
-            for key, reading in exact.readings.items():
-                if key in rounded.readings and reading.module not in masks:
-                    scale = 1.0 if reading.kind in FORWARD else trial.scale
-                    self.tallies[reading.kind][reading.module].add(reading, rounded.readings[key], scale)
-                    if reading.kind == "weight_gradient":
-                        self.gradient.add(reading, rounded.readings[key], scale)
+    """The headroom, errors and underflow of every module in one dtype.
 
-    def headroom(self, peak: float | None) -> float | None:
-        return self.largest / peak if peak else None
+    The peaks come from `fp32_trial`. If `trial` is that same object, only the headroom is worked out.
+    """
+
+    def __init__(self, fp32_trial: Trial, trial: Trial, dtype: str) -> None:
+        self._largest = DTYPES[dtype].largest
+        self.peaks: dict[str, float] = {}
+        """Each module's largest activation, in the order of computation."""
+        self.highest_peak = 0.0
+        self.highest_module: str | None = None
+        """The first module to reach `highest_peak`."""
+        self.errors: dict[TensorKind, dict[str, ErrorSums]] = defaultdict(lambda: defaultdict(ErrorSums))
+        """For each kind of tensor, the sums of each module, in the order of computation."""
+        self.whole_gradient = ErrorSums()
+        """The sums over the gradients of all weights."""
+        subnormal = subnormal_gradients(fp32_trial, trial.scale, dtype)
+        self._subnormal_modules = {each.module for each in subnormal if each.kind == "input_gradient"}
+        self._mask_modules = fp32_trial.mask_modules
+        self._find_peaks(fp32_trial)
+        if trial is not fp32_trial:
+            self._sum_errors(fp32_trial, trial)
+
+    def _find_peaks(self, fp32_trial: Trial) -> None:
+        for reading in fp32_trial.readings:
+            if reading.kind not in ACTIVATIONS or reading.module in self._mask_modules:
+                continue
+            peak = math.inf if math.isnan(reading.peak) else reading.peak
+            self.peaks[reading.module] = max(peak, self.peaks.get(reading.module, 0.0))
+            if peak > self.highest_peak:
+                self.highest_peak = peak
+                self.highest_module = reading.module
+
+    def _sum_errors(self, fp32_trial: Trial, trial: Trial) -> None:
+        # A trial that failed has fewer micro-batches, and fewer readings in its last.
+        for exact_watch, rounded_watch in zip(fp32_trial.watches, trial.watches, strict=False):
+            for key, exact in exact_watch.readings.items():
+                rounded = rounded_watch.readings.get(key)
+                if rounded is None or exact.module in self._mask_modules:
+                    continue
+                scale = 1.0 if exact.kind in ACTIVATIONS else trial.scale
+                self.errors[exact.kind][exact.module].add(exact, rounded, scale)
+                if exact.kind == "weight_gradient":
+                    self.whole_gradient.add(exact, rounded, scale)
 
     @property
     def least_headroom(self) -> float:
-        return self.headroom(self.tightest[0]) or (0.0 if self.tightest[0] else math.inf)
+        """The dtype's largest value divided by the largest activation of any module."""
+        return self._largest / self.highest_peak if self.highest_peak else math.inf
 
     @property
-    def starved(self) -> list[str]:
+    def underflowed_modules(self) -> list[str]:
         """The modules whose weights' gradients have underflowed."""
-        return [module for module, tally in self.tallies["weight_gradient"].items() if tally.is_starved]
+        return [module for module, sums in self.errors["weight_gradient"].items() if sums.has_underflowed]
 
     @property
-    def vanishing_point(self) -> str | None:
-        """On the way back, the first module to pass on a gradient that the dtype can hardly hold."""
-        passed_on = self.tallies["input_gradient"].items()
-        return next(
-            (module for module, tally in passed_on if tally.is_starved or module in self._faint), None
-        )
+    def underflow_origin(self) -> str | None:
+        """The first module of the backward pass to hand on a gradient that the dtype can hardly hold."""
+        for module, sums in self.errors["input_gradient"].items():
+            if sums.has_underflowed or module in self._subnormal_modules:
+                return module
+        return None
 
     def figures(self) -> dict[str, ModuleFigures]:
-        def of(module: str) -> ModuleFigures:
-            output = self.tallies["output"].get(module, ErrorSums())
-            weights = self.tallies["weight_gradient"].get(module, ErrorSums())
+        """Return each module's figures for the report."""
+        figures = {}
+        for module in [*self.peaks, *self.errors["weight_gradient"]]:
+            output = self.errors["output"].get(module, ErrorSums())
+            gradient = self.errors["weight_gradient"].get(module, ErrorSums())
             peak = self.peaks.get(module)
-            return ModuleFigures(peak, self.headroom(peak), output.error, weights.error, weights.underflow)
-
-        return {module: of(module) for module in [*self.peaks, *self.tallies["weight_gradient"]]}
+            headroom = self._largest / peak if peak else None
+            figures[module] = ModuleFigures(peak, headroom, output.error, gradient.error, gradient.underflow)
+        return figures

@@ -1,4 +1,4 @@
-"""What this machine offers a run."""
+"""Describes this machine for the doctor's report, and checks that it has compilers and disk space."""
 
 import os
 import platform
@@ -17,38 +17,54 @@ from workbench.findings import Finding
 from workbench.hardware import Hardware
 
 _LIBRARIES = ("torch", "deepspeed", "transformers")
-_STATE_BYTES = 12  # fp32 masters and Adam's two moments
+_OPTIMIZER_BYTES = 12
+"""What a checkpoint holds for each trained parameter besides the weight: its fp32 master and two moments."""
 
 
-def describe(hardware: Hardware, root: Path) -> Machine:
-    devices = [torch.cuda.get_device_properties(index) for index in range(len(hardware.gpus))]
-    tools = {"c++": os.environ.get("CXX", "c++"), "ninja": "ninja"} | ({"nvcc": "nvcc"} if devices else {})
-    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    folders = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable), str(cuda)])
+def _devices(hardware: Hardware) -> list[str]:
+    if not hardware.gpus:
+        return [f"CPU ({platform.machine()}, {psutil.cpu_count()} threads)"]
+    gpus = [torch.cuda.get_device_properties(index) for index in range(len(hardware.gpus))]
+    return [f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda})" for gpu in gpus]
+
+
+def _compilers(hardware: Hardware) -> dict[str, str | None]:
+    programs = {"c++": os.environ.get("CXX", "c++"), "ninja": "ninja"}
+    if hardware.gpus:
+        programs["nvcc"] = "nvcc"
+    cuda_folder = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    # pip installs ninja beside Python, which is not on PATH unless the environment has been activated.
+    search_path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable), str(cuda_folder)])
+    return {name: shutil.which(program, path=search_path) for name, program in programs.items()}
+
+
+def describe(hardware: Hardware, project_root: Path) -> Machine:
+    """Describe this machine. The free disk space is that of the project's folder."""
     return Machine(
-        devices=[
-            f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda})" for gpu in devices
-        ]
-        or [f"CPU ({platform.machine()}, {psutil.cpu_count()} threads)"],
+        devices=_devices(hardware),
         native_dtypes=[name for name in DTYPES if name in hardware.native_dtypes],
         memory_bytes=psutil.virtual_memory().total,
-        disk_free_bytes=shutil.disk_usage(root).free,
+        disk_free_bytes=shutil.disk_usage(project_root).free,
         versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
-        compilers={name: shutil.which(program, path=folders) for name, program in tools.items()},
+        compilers=_compilers(hardware),
     )
 
 
-def findings(machine: Machine, trained: int, dtype: str, kept: int) -> Iterator[Finding]:
-    if missing := [name for name, path in machine.compilers.items() if path is None]:
-        yield Finding(
-            "note",
-            "compiler",
+def findings(
+    machine: Machine, trained_parameters: int, dtype: str, keep_checkpoints: int
+) -> Iterator[Finding]:
+    """Note a missing compiler, and warn if the disk is too small for a long run's checkpoints."""
+    missing = [name for name, path in machine.compilers.items() if path is None]
+    if missing:
+        message = (
             f"no {' or '.join(missing)} was found. wb's own settings compile nothing, but DeepSpeed's fused "
-            "optimizers and NVMe offload do",
+            "optimizers and NVMe offload do"
         )
-    # A new checkpoint is whole before an old one goes, and the best is kept beside the newest.
-    checkpoint = trained * (_STATE_BYTES + DTYPES[dtype].bytes)
-    if machine.disk_free_bytes < (needed := checkpoint * (kept + 2)):
+        yield Finding("note", "compiler", message)
+    checkpoint = trained_parameters * (_OPTIMIZER_BYTES + DTYPES[dtype].bytes)
+    # Two more than are kept: the best one, and a new one that is written before the oldest is deleted.
+    needed = checkpoint * (keep_checkpoints + 2)
+    if machine.disk_free_bytes < needed:
         message = (
             f"{machine.disk_free_bytes / 1e9:.3g} GB is free, a checkpoint takes {checkpoint / 1e9:.3g} GB, "
             f"and a long run holds {needed / 1e9:.3g} GB of them. It would stop when one cannot be saved"

@@ -1,4 +1,11 @@
-"""A case as `wb train` would compute it: its model in any dtype, its loss, and fp16's loss scaling."""
+"""Loads a case's model and computes its loss as `wb train` would, but on one device and without DeepSpeed.
+
+The loss is the class that the objective's row in `workbench.objectives` names. Two things are stood in for:
+
+- An objective that samples has a loss that needs rewards and advantages, which the doctor does not compute.
+  Its row names a stand-in loss, and that is the one used here, on completions that the model has sampled.
+- The policy stands in for its reference model, as is exact at the first step.
+"""
 
 import gc
 import weakref
@@ -13,7 +20,7 @@ import transformers
 
 from workbench.data.dataset import Example
 from workbench.doctor.case import Case
-from workbench.doctor.trial import Scaling, TrialBatch, first_line
+from workbench.doctor.trial import LossScaleRange, TrialBatch, first_line
 from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError
@@ -28,47 +35,49 @@ from workbench.nn.losses import Outputs, loss_for
 
 T = TypeVar("T")
 
+DEFAULT_BLOCK_SIZE = 1024
+"""The most tokens that an example is assumed to have, where no dataset says."""
 
-class Training:
+
+class TrainingSetup:
+    """How a case would be trained: its plan, its loss, and its model in any dtype."""
+
     def __init__(self, case: Case, plan: Plan | None = None) -> None:
-        self.case, self.settings, self.hardware = case, case.project.settings, detect()
+        """`plan` is a run's recorded plan. Without it, one is made for this machine."""
+        self.case = case
+        self.settings = case.project.settings
+        self.hardware = detect()
         self.loss = loss_for(self.settings)
         self.plan = plan or make_plan(case.project, self.hardware)[0]
         self.device = torch.device("cuda" if self.hardware.gpus else "cpu")
-        block_size = case.dataset.block_size if case.dataset else self.settings.data.block_size or 1024
-        self.is_packed = not why_padded(
-            model_config(case.project, case.model), self.settings.train, block_size
-        )
+        if case.dataset:
+            block_size = case.dataset.block_size
+        else:
+            block_size = self.settings.data.block_size or DEFAULT_BLOCK_SIZE
+        config = model_config(case.project, case.model)
+        self.is_packed = not why_padded(config, self.settings.train, block_size)
 
-    def _require_memory(self) -> None:
-        """A CPU's process would be killed with no word, and after the download."""
-        config = loading.read_config(self.case.model)
-        if self.hardware.gpus or not loading.is_causal(config):
-            return
-        with torch.device("meta"):
-            hollow = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        if (needed := 4 * hollow.num_parameters()) > (total := psutil.virtual_memory().total):
-            message = (
-                f"takes {needed / 1e9:,.1f} GB in fp32, and this machine has {total / 1e9:,.1f} GB of memory"
-            )
-            raise WorkbenchError(message, where=self.case.name, fix="Run the doctor on a larger machine.")
-
-    def scaling(self, dtype: str) -> Scaling:
+    def loss_scale_range(self, dtype: str) -> LossScaleRange:
+        """Return the loss scales that the run could reach if it were trained in `dtype`."""
         project = self.case.project
         plan = replace(self.plan, dtype=dtype, zero_stage=max(self.plan.zero_stage, 1))
         try:
             config, _ = render(project, plan)
         except WorkbenchError:  # the project's own DeepSpeed settings are for another dtype
             config, _ = render(project.changed({"deepspeed.template": None, "deepspeed.overrides": {}}), plan)
-        return Scaling.of(config[dtype], self.case.length)
+        return LossScaleRange.of(config[dtype], self.case.step_count)
 
     def with_model(self, dtype: str, use: Callable[[Any], T], name: str | None = None) -> T:
-        """The model is gone when this returns, so `use` must keep none of it."""
+        """Load the case's model, or the model `name`, and return `use(model)`.
+
+        The model is freed before this returns, so `use` must keep no reference to it.
+        """
         is_emulated = dtype not in self.hardware.native_dtypes
         try:
             with sums_in_fp32(replace(self.plan, device=self.device.type, dtype=dtype, emulated=is_emulated)):
                 model = self._load(name or self.case.model, dtype)
-                result, weights = use(model), [*map(weakref.ref, model.parameters())]
+                result = use(model)
+                weights = [weakref.ref(weight) for weight in model.parameters()]
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -78,27 +87,45 @@ class Training:
             message = f"memory ran out in {dtype} ({first_line(error)})"
             raise WorkbenchError(message, where=self.case.name, fix=fix) from None
         del model
-        if any(weight() is not None for weight in weights):  # held by a cycle
+        # A collection is slow, so run one only if a reference cycle is keeping weights alive.
+        if any(weight() is not None for weight in weights):
             gc.collect()
         return result
 
+    def _refuse_if_too_large(self) -> None:
+        """On a CPU, the kernel would kill the process without a message, and only after the download."""
+        config = loading.read_config(self.case.model)
+        if self.hardware.gpus or not loading.is_causal(config):
+            return
+        with torch.device("meta"):
+            skeleton = loading.auto_class("lm").from_config(config, trust_remote_code=False)
+        needed = 4 * skeleton.num_parameters()
+        total = psutil.virtual_memory().total
+        if needed > total:
+            message = (
+                f"takes {needed / 1e9:,.1f} GB in fp32, and this machine has {total / 1e9:,.1f} GB of memory"
+            )
+            raise WorkbenchError(message, where=self.case.name, fix="Run the doctor on a larger machine.")
+
     def _load(self, name: str, dtype: str) -> Any:
-        """With the adapter's layers in it, if it trains one. Dropout is off until `train()`."""
-        settings, has_adapter = self.settings, self.settings.lora.rank > 0
+        """Load a transformers model in evaluation mode, with LoRA's layers inside it if the run has them."""
+        has_adapter = self.settings.lora.rank > 0
         transformers.logging.disable_progress_bar()
         try:
             if dtype == "fp32":
-                self._require_memory()
+                self._refuse_if_too_large()
             model = loading.load_for_run(
                 name,
                 dtype,
-                settings.spec.head,
-                settings,
+                self.settings.spec.head,
+                self.settings,
                 self.is_packed,
                 has_adapter,
                 device_map={"": self.device},
             )
-            return (model.get_base_model() if has_adapter else model).eval()
+            if has_adapter:
+                model = model.get_base_model()
+            return model.eval()
         except Exception as error:  # Hugging Face's libraries raise many kinds
             if isinstance(error, WorkbenchError) or is_out_of_memory(error):
                 raise
@@ -115,9 +142,11 @@ class Training:
         return replace(outputs, reference_log_probs=outputs.log_probs.detach())
 
     def loss_sum(self, examples: Sequence[Example], model: Any) -> torch.Tensor:
-        """Compute the objective's loss for one micro-batch, with the code that training uses."""
+        """Compute the objective's loss, or its stand-in, for one micro-batch."""
         return self.loss(self.outputs(examples, model)).total
 
-    def as_pass(self, examples: Sequence[Example], step: Sequence[Example]) -> TrialBatch:
-        factor = self.plan.world_size / max(self.loss.count_terms(step), 1)
-        return TrialBatch(partial(self.loss_sum, examples), self.loss.count_terms(examples), factor)
+    def trial_batch(self, examples: Sequence[Example], step: Sequence[Example]) -> TrialBatch:
+        """Prepare a micro-batch for a trial. `step` holds the examples of its whole step, on all ranks."""
+        # DeepSpeed averages the ranks' gradients, so each rank's loss is multiplied by their number.
+        loss_weight = self.plan.world_size / max(self.loss.count_terms(step), 1)
+        return TrialBatch(partial(self.loss_sum, examples), self.loss.count_terms(examples), loss_weight)
