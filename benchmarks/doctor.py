@@ -1,6 +1,7 @@
-"""The time and memory of `wb doctor` on SmolLM2-135M, from the start of the process. Linux only.
+"""Measures the time and memory of `wb doctor` on SmolLM2-135M, from the start of the process. Linux only.
 
-It examines blocks of 1,024 tokens, which is the most that it runs by default, in a scratch folder.
+The doctor runs on two cores, in a scratch project whose data is this manual in blocks of 1,024 tokens. One
+such block is the most that it runs by default on a model of this size.
 
 Usage: python benchmarks/doctor.py [MODEL]
 """
@@ -19,6 +20,8 @@ TARGET_SECONDS = 120
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M") -> None:
+    """Run the doctor on `model`, and print its cost and its verdicts."""
+    # Download first, so that the download is not timed.
     snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     docs = Path(__file__).parents[1] / "docs"
@@ -27,7 +30,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M") -> None:
         Path(scratch, "wb.yaml").write_text(
             f"model: {model}\nobjective: pretrain\ndata: {{train: text.txt}}\n"
         )
-        started, peak = time.perf_counter(), 0
+        started = time.perf_counter()
+        peak = 0
         with Path(scratch, "report.json").open("w+") as output:
             command = [sys.executable, "-m", "workbench", "doctor", "--json"]
             environment = os.environ | {"OMP_NUM_THREADS": "2"}
@@ -35,7 +39,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M") -> None:
             while doctor.poll() is None:
                 peak = max(peak, doctor.memory_info().rss)
                 time.sleep(0.05)
-            seconds, used = time.perf_counter() - started, os.times()
+            seconds = time.perf_counter() - started
+            used = os.times()
             output.seek(0)
             report = json.load(output)
     print(f"{report['tokens']:,} tokens; native dtypes: {', '.join(report['machine']['native_dtypes'])}")

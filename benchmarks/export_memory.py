@@ -1,9 +1,10 @@
-"""How the peak memory of `wb export` and `wb inspect` grows with a ZeRO checkpoint. Linux only.
+"""Measures how the peak memory of `wb export` and `wb inspect` grows with a ZeRO checkpoint. Linux only.
 
     python benchmarks/export_memory.py
 
 DeepSpeed saves Llamas of 10M and 50M parameters under ZeRO-3 in bf16, 12 bytes a parameter. Each figure is a
-whole process's peak resident memory, mapped files included. Growth is their difference per parameter.
+whole process's peak resident memory, mapped files included. The growth is the difference between the two
+models, divided by their difference in parameters.
 """
 
 import os
@@ -32,6 +33,7 @@ COMMANDS = {
 
 
 def save_checkpoints(root: Path) -> None:
+    """Train each model for one step, and save its checkpoint. This runs in a process of its own."""
     import deepspeed
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -57,18 +59,20 @@ def save_checkpoints(root: Path) -> None:
 
 
 def peak_bytes(arguments: list[str], root: Path) -> int:
+    """Run `wb` with these arguments, and return its peak resident memory."""
     process = subprocess.Popen(
         [sys.executable, "-m", "workbench", *arguments], cwd=root, stdout=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"wb {' '.join(arguments)} failed")
-    return usage.ru_maxrss * 1024
+    return usage.ru_maxrss * 1024  # Linux gives KiB
 
 
 def main(root: Path) -> None:
-    rank = local_environment(0, 1, "cpu", root / "store")
-    subprocess.run([sys.executable, __file__, root], env=rank, check=True, stdout=subprocess.DEVNULL)
+    """Have the checkpoints saved in `root`, and print a row for each command."""
+    environment = local_environment(0, 1, "cpu", root / "store")
+    subprocess.run([sys.executable, __file__, root], env=environment, check=True, stdout=subprocess.DEVNULL)
     few, many = (int((root / size / "parameters").read_text()) for size in LAYERS)
     print(f"{'':26}{few / 1e6:7.1f}M {many / 1e6:8.1f}M")
     for number, (name, command) in enumerate(COMMANDS.items()):
@@ -82,7 +86,7 @@ def main(root: Path) -> None:
         )
 
 
-if "WB_STORE" in os.environ:
+if "WB_STORE" in os.environ:  # this is the process that `main` started as a DeepSpeed rank
     save_checkpoints(Path(sys.argv[1]))
 else:
     with tempfile.TemporaryDirectory() as scratch:

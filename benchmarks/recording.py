@@ -1,7 +1,9 @@
-"""What recording at default settings costs, as a share of the training time of the same run.
+"""Measures what a run's records cost at default settings, as a share of its training time.
 
 The model has SmolLM2-135M's layers, but fewer, so that 50 steps end soon. Two runs would differ by more than
 the cost, so its parts are timed within one.
+
+Usage: python benchmarks/recording.py
 """
 
 import json
@@ -23,10 +25,13 @@ from workbench.runs.layout import Run
 from workbench.runs.liveness import Heartbeat
 from workbench.runs.reader import RunReader
 
-STEPS, LAYERS, ANSWER_TOKENS = 50, 4, 128
+STEPS = 50
+LAYERS = 4
+COMPLETION_TOKENS = 128
 
 
 def write_project(root: Path) -> None:
+    """Write a model, data for `STEPS` steps and wb.yaml into `root`."""
     tokenizer = AutoTokenizer.from_pretrained(locate_model(Project(root, Settings(model="tiny"))))
     sizes = {
         "hidden_size": 576,
@@ -38,18 +43,19 @@ def write_project(root: Path) -> None:
     for part in (tokenizer, LlamaForCausalLM(config)):
         part.save_pretrained(root / "model")
     rng = random.Random(0)
-    answers = ("".join(rng.choices("abcdefgh", k=ANSWER_TOKENS)) for _ in range(8 * STEPS))
-    rows = (json.dumps({"prompt": f"Question {n}", "completion": text}) for n, text in enumerate(answers))
+    completions = ("".join(rng.choices("abcdefgh", k=COMPLETION_TOKENS)) for _ in range(8 * STEPS))
+    rows = (json.dumps({"prompt": f"Question {n}", "completion": text}) for n, text in enumerate(completions))
     (root / "train.jsonl").write_text("\n".join(rows))
     # With no evaluation, all that happens between steps is recording.
     (root / "wb.yaml").write_text("model: model\ndata: {train: train.jsonl, eval_fraction: 0}\n")
 
 
 def train(root: Path) -> tuple[RunReader, float]:
-    """The finished run, and the processor time that its supervisor took during the steps."""
+    """Train, and return the finished run and the CPU time that its supervisor took during the steps."""
     command = [sys.executable, "-m", "workbench", "train", "--name", "a", "--nproc", "1", "--detach"]
     subprocess.run(command, cwd=root, check=True, capture_output=True)
-    reader, spent = RunReader(Run(root / "runs/a")), []
+    reader = RunReader(Run(root / "runs/a"))
+    spent = []
     supervisor = psutil.Process(int(Heartbeat.read(reader.attempt, 0).supervisor[0]))
     while reader.is_live:
         if 0 < reader.step < STEPS:
@@ -63,13 +69,14 @@ def train(root: Path) -> tuple[RunReader, float]:
 with tempfile.TemporaryDirectory() as folder:
     write_project(Path(folder))
     reader, supervising = train(Path(folder))
-    steps, attempt = reader.metrics, reader.attempt
-    within = sum(step["phases"]["statistics"] for step in steps)
-    training = sum(step["seconds"] for step in steps) - within
+    steps = reader.metrics
+    attempt = reader.attempt
+    statistics = sum(step["phases"]["statistics"] for step in steps)
+    training = sum(step["seconds"] for step in steps) - statistics
     costs = {
-        "parameter statistics and rows": within,
+        "parameter statistics and rows": statistics,
         "records, requests and samples": sum(
-            b["time"] - a["time"] - b["seconds"] for a, b in pairwise(steps)
+            step["time"] - previous["time"] - step["seconds"] for previous, step in pairwise(steps)
         ),
         "samples after the last step": attempt.samples.stat().st_mtime - attempt.records.stat().st_mtime,
     }

@@ -1,7 +1,7 @@
-"""`wb chat`."""
+"""`wb chat`: talks to a model, from the keyboard, a pipe or --prompt."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from typing import Annotated
 
@@ -24,7 +24,8 @@ _CUT_SHORT = {
 }
 
 
-def _checked(text: str, where: str) -> str:
+def _require_utf8(text: str, where: str) -> str:
+    """Return `text`, unless it has the surrogates that Python makes of bytes that are not UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -32,26 +33,41 @@ def _checked(text: str, where: str) -> str:
     return text
 
 
-def _piped() -> Iterator[str]:
+def _piped_lines() -> Iterator[str]:
     for number, line in enumerate(sys.stdin.buffer, 1):
-        yield _checked(line.decode("utf-8-sig", "surrogateescape"), f"line {number} of stdin").rstrip("\r\n")
+        text = line.decode("utf-8-sig", "surrogateescape")
+        yield _require_utf8(text, f"line {number} of stdin").rstrip("\r\n")
 
 
-def _typed() -> Iterator[str]:
+def _typed_lines() -> Iterator[str]:
     if sys.stdout.isatty():
         import readline  # noqa: F401 (it gives `input` editing and history)
 
-    err.print("Ctrl-C ends an answer, /new forgets the conversation, and Ctrl-D leaves.", style="dim")
+    err.print("Ctrl-C ends a reply, /new forgets the conversation, and Ctrl-D leaves.", style="dim")
     try:
         while True:
-            if not sys.stdout.isatty():
+            if sys.stdout.isatty():
+                yield input("> ")
+            else:  # keep the marker out of the redirected output
                 err.print("> ", end="")
-            yield input("> " * sys.stdout.isatty())
+                yield input()
     except EOFError:
         err.print()
     except KeyboardInterrupt:
         err.print()
         raise
+
+
+def _obeying_commands(lines: Iterable[str], forget: Callable[[], None]) -> Iterator[str]:
+    """Yield the lines that are the user's turns. /new calls `forget`, and /exit or /quit ends them."""
+    for line in lines:
+        stripped = line.strip()
+        if stripped in ("/exit", "/quit"):
+            return
+        if stripped == "/new":
+            forget()
+        elif stripped:
+            yield line
 
 
 def _show(text: str) -> None:
@@ -73,7 +89,7 @@ def chat(
         int | None, Option("--seed", min=0, max=2**32 - 1, metavar="N", help="Makes samples repeatable.")
     ] = None,
     max_new_tokens: Annotated[
-        int, Option("--max-new-tokens", min=1, metavar="N", help="The longest answer.")
+        int, Option("--max-new-tokens", min=1, metavar="N", help="The most tokens in a reply.")
     ] = 512,
     plain: Annotated[bool, Option("--plain", help="Continue the text, with no chat template.")] = False,
     step: Step = None,
@@ -88,43 +104,44 @@ def chat(
     if temperature and not 0.001 <= temperature <= 1000:
         raise WorkbenchError("out of range", where="--temperature", fix="Give 0, or 0.001 to 1000.")
     if prompt == "-":
-        prompt = "\n".join(_piped())
-    if prompt is not None and not _checked(prompt, "--prompt").strip():
+        prompt = "\n".join(_piped_lines())
+    if prompt is not None and not _require_utf8(prompt, "--prompt").strip():
         raise WorkbenchError("is empty", where="--prompt", fix="Give the text to answer.")
-    system = None if system is None else _checked(system, "--system")
+    if system is not None:
+        _require_utf8(system, "--system")
     source = find_stored_model(model, overrides(assignments, dtype=dtype), step=step)
     with working(f"Loading {source.name}"):
         from workbench.inference.conversation import ChatSession
 
-        conversation = ChatSession(source, system, plain, seed, lambda finding: print_findings([finding]))
+        session = ChatSession(source, system, plain, seed, lambda finding: print_findings([finding]))
     print_findings(source.findings)
     if source.checkpoint:
         print_findings([Finding("note", "", f"talking to {source.name}")])
-    if conversation.prompting.is_text and not plain:
+    if session.prompt_format.is_text and not plain:
         print_findings([Finding("note", source.name, "not trained on conversations: it continues the text")])
 
-    is_typed, answers = prompt is None and sys.stdin.isatty(), []
-    for text in [prompt] if prompt is not None else _typed() if is_typed else _piped():
-        if prompt is None and text.strip() in ("/exit", "/quit"):
-            break
-        if prompt is None and text.strip() == "/new":
-            conversation.turns = []
-        elif text.strip():
-            try:
-                answer = conversation.reply(
-                    _checked(text, "stdin"), max_new_tokens, temperature, None if as_json else _show
-                )
-            except WorkbenchError as error:
-                if not is_typed:
-                    raise
-                print_error(error)
-                continue
-            answers.append(asdict(answer))
-            if not as_json:
-                print(flush=True)
-            if answer.ended_by in _CUT_SHORT:
-                print_findings([Finding("note", "", _CUT_SHORT[answer.ended_by])])
-            if answer.ended_by == "interrupt" and not is_typed:
-                raise Exit(130)
+    is_interactive = prompt is None and sys.stdin.isatty()
+    turns: Iterable[str]
+    if prompt is not None:
+        turns = [prompt]
+    else:
+        turns = _obeying_commands(_typed_lines() if is_interactive else _piped_lines(), session.forget)
+    show = None if as_json else _show
+    replies = []
+    for text in turns:
+        try:
+            reply = session.reply(_require_utf8(text, "stdin"), max_new_tokens, temperature, show)
+        except WorkbenchError as error:
+            if not is_interactive:
+                raise
+            print_error(error)  # the user can try another turn, without loading the model again
+            continue
+        replies.append(asdict(reply))
+        if not as_json:
+            print(flush=True)
+        if reply.ended_by in _CUT_SHORT:
+            print_findings([Finding("note", "", _CUT_SHORT[reply.ended_by])])
+        if reply.ended_by == "interrupt" and not is_interactive:
+            raise Exit(130)
     if as_json:
-        print_json({"answers": answers})
+        print_json({"answers": replies})

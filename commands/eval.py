@@ -1,4 +1,4 @@
-"""`wb eval`."""
+"""`wb eval`: measures a model's loss, or its accuracy on preference pairs."""
 
 import os
 from typing import Annotated, Any
@@ -20,26 +20,31 @@ app = command_app()
 _JUDGED_BY = {
     "score": "its score",
     "implicit_reward": "its implicit reward, against the model that the run began from",
-    "log_probability": "the log-probability of the whole answer",
+    "log_probability": "the log-probability of the whole completion",
 }
+"""Explains the values of `judged_by`. One that is not here is printed by its own name."""
+_KEYS_THAT_CHOOSE_ROWS = ("data", "seed", "objective")
 
 
-def _lines(result: dict[str, Any]) -> list[str]:
+def _result_lines(result: dict[str, Any]) -> list[str]:
+    heading = f"{result['model']} in {result['dtype']}, on {result['data']}"
     if "loss" in result:
-        return [
+        loss = (
             f"loss {result['loss']:.4f}, perplexity {number(result['perplexity'], 5)}, "
             f"over {result['tokens']:,} tokens of {result['examples']:,} examples"
-        ]
-    ties = f"; {result['ties']:,} tied, which count as wrong" * bool(result["ties"])
-    judged_by = result["judged_by"]
-    lines = [
+        )
+        return [heading, loss]
+    accuracy = (
         f"accuracy {result['accuracy']:.1%} over {result['pairs']:,} pairs, "
-        f"mean margin {number(result['margin'])}{ties}",
-        f"judged by {_JUDGED_BY.get(judged_by, judged_by.replace('_', ' '))}",
-    ]
+        f"mean margin {number(result['margin'])}"
+    )
+    if result["ties"]:
+        accuracy += f"; {result['ties']:,} tied, which count as wrong"
+    judged_by = result["judged_by"]
+    method = f"judged by {_JUDGED_BY.get(judged_by, judged_by.replace('_', ' '))}"
     if "accuracy_per_token" in result:
-        lines[-1] += f"; by its mean per token, {result['accuracy_per_token']:.1%}"
-    return lines
+        method += f"; by its mean per token, {result['accuracy_per_token']:.1%}"
+    return [heading, accuracy, method]
 
 
 @app.command("eval")
@@ -63,29 +68,29 @@ def evaluate(
     Example: wb eval latest --data test.jsonl
     """
     changes = overrides(assignments, dtype=dtype)
-    is_changed = any(change.key[0] in ("data", "seed", "objective") for change in changes)
+    data_is_overridden = any(change.key[0] in _KEYS_THAT_CHOOSE_ROWS for change in changes)
     if data is not None:
-        changes.append(
-            Override(("data", "eval"), os.path.abspath(data) if os.path.exists(data) else data, "--data")
-        )
+        # A run's own project may be elsewhere, so a path from the current folder is made absolute.
+        file = os.path.abspath(data) if os.path.exists(data) else data
+        changes.append(Override(("data", "eval"), file, "--data"))
     source = find_stored_model(model, changes, step=step, reads_project=True)
     if label is not None and not source.is_classifier:
         raise WorkbenchError(f"{source.name} is not a classifier", where="--label", fix="Leave it out.")
     with working(f"Loading {source.name}") as say:
         if data is None:
-            chosen = examples.held_out(source, is_changed, tokenizing(say))
+            evaluation_set = examples.held_out(source, data_is_overridden, tokenizing(say))
         else:
-            chosen = examples.every_row(source, tokenizing(say))
-        print_findings(source.findings)
+            evaluation_set = examples.every_row(source, tokenizing(say))
+        print_findings(source.findings)  # before the slow part, in case the user wants to interrupt it
         source.findings.clear()
         from workbench.inference.evaluation import measure
 
-        result = measure(source, chosen, label, say)
+        result = measure(source, evaluation_set, label, say)
     print_findings(source.findings)
     if as_json:
         print_json(result)
     else:
-        heading = f"{result['model']} in {result['dtype']}, on {result['data']}"
-        out.print(*map(literal, [heading, *_lines(result)]), sep="\n", soft_wrap=True)
+        for line in _result_lines(result):
+            out.print(literal(line), soft_wrap=True)
     if any(finding.level == "error" for finding in source.findings):
         raise Exit(1)

@@ -1,10 +1,10 @@
-"""`wb export`."""
+"""`wb export`: writes a run or a checkpoint as a Hugging Face folder."""
 
 import os
 import signal
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rich.filesize import decimal
 from typer import Argument, Option
@@ -13,11 +13,36 @@ from workbench.commands.common.group import command_app
 from workbench.commands.common.options import Json, Set, Step, overrides
 from workbench.commands.common.output import out, print_findings, print_json
 from workbench.commands.common.progress import working
-from workbench.inference.destination import claim
-from workbench.inference.stored_model import find_stored_model
+from workbench.inference.destination import export_folder
+from workbench.inference.stored_model import EMA_KEYS, find_stored_model
 from workbench.views.text import compact, literal, number
 
+if TYPE_CHECKING:
+    from workbench.inference.exporting import LogitsCheck
+
 app = command_app()
+
+_EMA_HELP = f"The moving average of the weights, from a run with {EMA_KEYS}."
+
+
+def _unwind_on_signals() -> None:
+    """Turn SIGHUP and SIGTERM into an exception, so that a half-written folder is removed."""
+    for signal_number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(signal_number) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
+            signal.signal(signal_number, lambda received, _: sys.exit(128 + received))
+
+
+def _print_check(check: "LogitsCheck") -> None:
+    if check.max_difference == 0:
+        out.print("Reloaded, its logits equal the source's in fp32.")
+        return
+    out.print(f"Reloaded, its logits are within {number(check.max_difference, 2)} of the source's in fp32.")
+    if check.tokens:
+        out.print(
+            f"Relative difference {number(check.relative_difference, 2)}; "
+            f"the likeliest token is the same at {check.same_top_token:.0%} of {check.tokens} positions.",
+            soft_wrap=True,
+        )
 
 
 @app.command()
@@ -28,7 +53,7 @@ def export(
         str | None, Option("--dtype", metavar="D", help="fp32, bf16 or fp16. Default: that of training.")
     ] = None,
     step: Step = None,
-    ema: Annotated[bool, Option("--ema", help="A PPO run's moving average, not its actor.")] = False,
+    ema: Annotated[bool, Option("--ema", help=_EMA_HELP)] = False,
     base: Annotated[
         str | None,
         Option("--model", metavar="MODEL", help="For a checkpoint outside a run: what it was trained from."),
@@ -44,10 +69,8 @@ def export(
     Example: wb export latest my-model --dtype bf16
     """
     source = find_stored_model(run, overrides(assignments, dtype=dtype), step=step, ema=ema, base=base)
-    target = claim(folder)
-    for ending in (signal.SIGHUP, signal.SIGTERM):  # so that a half-written folder is removed
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    target = export_folder(folder)
+    _unwind_on_signals()
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving imports DeepSpeed, which would look for a GPU
     with working(f"Reading {source.name}") as say:
         from workbench.inference import exporting
@@ -59,16 +82,5 @@ def export(
         return
     size = f"{compact(result.parameters)} parameters in {result.dtype}, {decimal(result.bytes)}"
     out.print(literal(f"{folder}: {size}, from {result.source}"), soft_wrap=True)
-    if check := result.check:
-        if check.max_difference == 0:
-            out.print("Reloaded, its logits equal the source's in fp32.")
-            return
-        out.print(
-            f"Reloaded, its logits are within {number(check.max_difference, 2)} of the source's in fp32."
-        )
-        if check.tokens:
-            out.print(
-                f"Relative difference {number(check.relative_difference, 2)}; "
-                f"the likeliest token is the same at {check.same_top_token:.0%} of {check.tokens} positions.",
-                soft_wrap=True,
-            )
+    if result.check:
+        _print_check(result.check)

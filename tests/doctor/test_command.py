@@ -13,10 +13,18 @@ from tests.projects import create, project_at, write_project
 from workbench.doctor import machine
 from workbench.doctor.report import Machine, Verdict
 from workbench.doctor.verdict import recommend
+from workbench.nn.losses import NextTokenLoss
+from workbench.objectives import OBJECTIVES
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 
 ONE = ("--batches", 1)
+
+
+class HalvedLoss(NextTokenLoss):
+    def __call__(self, outputs):
+        loss = super().__call__(outputs)
+        return replace(loss, total=loss.total / 2)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +54,19 @@ def test_pairs_send_a_gradient_through_the_whole_model(doctor, pairs, objective)
     modules = report["dtypes"]["bf16"]["modules"]
     assert ("score" in modules, "lm_head" in modules) == (objective == "reward", objective == "dpo")
     assert 0 < modules["model.layers.0.mlp.up_proj"]["gradient_error"] < 0.05
+
+
+def test_an_objective_that_samples_is_examined_with_the_stand_in_loss_of_its_row(doctor, monkeypatch):
+    def examined():
+        report = doctor(*ONE, objective="grpo", grpo__rewards="exact", grpo__max_new_tokens=2)
+        (note,) = (finding["message"] for finding in report["findings"] if finding["where"] == "objective")
+        return report["dtypes"]["fp32"]["loss"], note
+
+    loss, note = examined()
+    assert "NextTokenLoss stood in for the loss of grpo" in note
+    monkeypatch.setitem(OBJECTIVES, "grpo", replace(OBJECTIVES["grpo"], loss=f"{__name__}:HalvedLoss"))
+    halved, note = examined()
+    assert (halved, "HalvedLoss stood in" in note) == (loss / 2, True)
 
 
 def test_under_lora_only_the_adapter_has_gradients(doctor):

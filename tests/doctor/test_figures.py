@@ -12,7 +12,14 @@ from transformers import AutoModelForCausalLM
 from tests.projects import project_at
 from workbench.data.prepare import prepare
 from workbench.doctor import trial
-from workbench.doctor.trial import LossScaleRange, Trial, TrialBatch, TrialFailure, run_trial, settle_loss_scale
+from workbench.doctor.trial import (
+    LossScaleRange,
+    Trial,
+    TrialBatch,
+    TrialFailure,
+    run_trial,
+    settle_loss_scale,
+)
 from workbench.models.locate import locate_model
 from workbench.nn import loading
 

@@ -74,6 +74,7 @@ def test_a_model_that_overflows_fp16_blames_the_dtype(doctor, runs, name, module
     }
     assert (verdicts(report), alarms(report)) == (SAFE | {"fp16": (False, module)}, [("error", module)])
     assert report["recommended"] == "bf16"
+    assert "torch.nn.MultiheadAttention" not in [finding["where"] for finding in report["findings"]]
 
 
 @pytest.mark.parametrize("name", ["rows", "one-row"])

@@ -39,7 +39,7 @@ RUNS = {
 }
 
 
-def write_ingredients(root):
+def write_inputs(root):
     write_project(root, CHATS)
     write_llama(root / "base")
     write_rows(root / "pairs.jsonl", PAIRS)
@@ -50,7 +50,7 @@ def write_ingredients(root):
 def _train(root):
     import peft
 
-    write_ingredients(root)
+    write_inputs(root)
     adapter = peft.LoraConfig(
         r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
     )

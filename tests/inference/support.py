@@ -41,10 +41,10 @@ def load(folder, auto=AutoModelForCausalLM, **options):
     return model.requires_grad_(False)
 
 
-def turns(prompt, answer=None):
+def turns(prompt, completion=None):
     return [
         {"role": "user", "content": prompt},
-        *([{"role": "assistant", "content": answer}] if answer else []),
+        *([{"role": "assistant", "content": completion}] if completion else []),
     ]
 
 
@@ -52,13 +52,15 @@ def tokens(tokenizer, messages, prompting=False):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=prompting)["input_ids"]
 
 
-def answer_log_probs(model, tokenizer, prompt, answer):
-    ids, given = tokens(tokenizer, turns(prompt, answer)), len(tokens(tokenizer, turns(prompt), True))
+def completion_log_probs(model, tokenizer, prompt, completion):
+    ids, given = tokens(tokenizer, turns(prompt, completion)), len(tokens(tokenizer, turns(prompt), True))
     everything = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
     return everything[range(given - 1, len(ids) - 1), ids[given:]]
 
 
-def greedy(model, ids, most):
+def greedy(model, ids, max_tokens):
     ids = torch.tensor([ids])
-    written = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, do_sample=False)
+    written = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=False
+    )
     return written[0, ids.shape[1] :].tolist()

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 from tests.data.model_folders import unmarked_template, write_model
 from tests.inference.support import greedy, load, tokens, turns, write_llama, write_rows
-from workbench.inference.streaming import Reply, Streamer
+from workbench.inference.conversation import Reply, ReplyStreamer
 
 
 @pytest.fixture
@@ -106,14 +106,14 @@ def tokenizer(request, tmp_path_factory):
 @given(st.text("ab .é水🙂\n\ufffd"))
 def test_the_streamed_pieces_are_whole_characters_and_add_up_to_the_text(tokenizer, text):
     ids, lead, pieces = tokenizer.encode("the " + text), tokenizer.encode("the"), []
-    streamer = Streamer(Reply(lead), Mock(tokenizer=tokenizer, is_text=True), [], pieces.append)
+    streamer = ReplyStreamer(Reply(lead), Mock(tokenizer=tokenizer, is_text=True), [], pieces.append)
     for token in ids[len(lead) :]:
         streamer.put(torch.tensor([token]))
     streamer.end()
     assert "".join(pieces) == " " + text
 
 
-def test_ctrl_c_ends_an_answer_and_the_conversation_goes_on(run, tmp_path, script, monkeypatch):
+def test_ctrl_c_ends_a_reply_and_the_conversation_goes_on(run, tmp_path, script, monkeypatch):
     script([*b"on", KeyboardInterrupt, *b"two", 256, 256, KeyboardInterrupt])
     monkeypatch.setattr("sys.stdin", Mock(isatty=lambda: True))
     monkeypatch.setattr("builtins.input", Mock(side_effect=["a", "b" * 2000, "c", "/new", "d", EOFError]))

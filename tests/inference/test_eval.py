@@ -11,7 +11,7 @@ from tests.data.model_folders import unmarked_template
 from tests.inference.support import (
     CHATS,
     PAIRS,
-    answer_log_probs,
+    completion_log_probs,
     load,
     tokens,
     turns,
@@ -32,11 +32,11 @@ def assert_prefers(result, reward):
 
 
 @pytest.mark.parametrize("setting", ["train.packing=true", "train.packing=false", "train.micro_batch_size=1"])
-def test_the_loss_is_the_mean_over_every_answer_token(run, trained, tmp_path, monkeypatch, setting):
+def test_the_loss_is_the_mean_over_every_completion_token(run, trained, tmp_path, monkeypatch, setting):
     monkeypatch.setattr(evaluation, "WINDOW", 5)
     folder = trained / "runs/sft/model"
     model, tokenizer = load(folder, dtype=torch.float64), AutoTokenizer.from_pretrained(folder)
-    terms = -torch.cat([answer_log_probs(model, tokenizer, *row.values()) for row in CHATS])
+    terms = -torch.cat([completion_log_probs(model, tokenizer, *row.values()) for row in CHATS])
     write_rows(tmp_path / "rows.jsonl", CHATS)
     result = run(
         tmp_path, "eval", folder.parent, "--data", "rows.jsonl", "--dtype", "fp32", "--set", setting, "--json"
@@ -77,7 +77,7 @@ def test_pairs_are_judged_by_score_by_implicit_reward_or_by_probability(run, tra
     plain = load(trained / "runs/ppo/model")
 
     def log_prob(model, *exchange):
-        return answer_log_probs(model, tokenizer, *exchange).sum()
+        return completion_log_probs(model, tokenizer, *exchange).sum()
 
     for name, judged_by, reward in [
         ("reward", "score", lambda *x: scorer(torch.tensor([tokens(tokenizer, turns(*x))])).logits.item()),
@@ -118,7 +118,7 @@ def test_rows_that_are_cut_or_left_out_are_counted(run, tmp_path):
     assert [result[key] for key in ("rows", "examples", "truncated", "dropped")] == [3, 2, 1, 1]
 
 
-def test_an_overflow_is_a_fault_and_no_number(run, tmp_path):
+def test_an_overflow_is_an_error_and_no_number(run, tmp_path):
     file = write_llama(tmp_path / "big") / "model.safetensors"
     save_file({name: x * 1e6 for name, x in load_file(file).items()}, file)
     for rows, key in ((CHATS, "loss"), (PAIRS, "accuracy")):
@@ -128,7 +128,7 @@ def test_an_overflow_is_a_fault_and_no_number(run, tmp_path):
         )
 
 
-def test_a_folder_that_is_not_whole_is_named(run, tmp_path):
+def test_a_folder_that_is_damaged_is_named(run, tmp_path):
     config = write_llama(tmp_path / "odd", intermediate_size=25) / "config.json"
     arguments = ["eval", "odd", "--data", write_rows(tmp_path / "a.jsonl", CHATS)]
     config.write_text(config.read_text().replace(": 25,", ": 26,"))

@@ -49,11 +49,16 @@ def test_a_16_bit_run_gives_its_own_weights_or_its_fp32_masters(run, trained, tm
     assert not torch.equal(masters[DOWN], masters[DOWN].bfloat16().float())
     assert (exact["source"], exact["check"]["max_difference"]) == ("runs/sft/checkpoints/step-2", 0)
 
-    probe = AutoTokenizer.from_pretrained(tmp_path / "own")(exporting.PROBE, return_tensors="pt").input_ids[
-        :, :64
-    ]
+    probe = AutoTokenizer.from_pretrained(tmp_path / "own")(
+        exporting.CHECK_TEXT, return_tensors="pt"
+    ).input_ids[:, :64]
     distance = (model(probe).logits - load(tmp_path / "own", dtype=torch.float32)(probe).logits).abs().max()
     assert own["check"]["max_difference"] == pytest.approx(distance.item(), rel=1e-3)
+
+
+def test_the_masters_are_named_by_their_path_from_any_folder(run, trained, tmp_path):
+    arguments = ["export", trained / "runs/sft", tmp_path / "out", "--dtype=fp32", "--no-check", "--json"]
+    assert run(trained / "runs/sft/model", *arguments)["source"] == "../checkpoints/step-2"
 
 
 def test_an_unfinished_run_gets_the_template_and_stop_token_of_training(run, copy):
@@ -134,7 +139,7 @@ def test_zero_3_placeholders_are_not_exported(run, tmp_path):
     assert f"{DOWN}: empty: a ZeRO-3 placeholder" in run(tmp_path, "export", "hollow", "out", expect=2)[1]
 
 
-def test_masters_are_used_only_while_they_are_whole_and_match_the_model(run, copy):
+def test_masters_are_used_only_while_they_are_intact_and_match_the_model(run, copy):
     shard = next((copy / "runs/sft/checkpoints/step-2").glob("*optim_states.pt"))
     whole = shard.read_bytes()
     shard.write_bytes(whole[: len(whole) // 2] + bytes(2000) + whole[len(whole) // 2 + 2000 :])

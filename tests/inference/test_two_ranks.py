@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.inference.conftest import COMMON, RUNS, write_ingredients
+from tests.inference.conftest import COMMON, RUNS, write_inputs
 from tests.inference.save_tied import save_all
 from tests.inference.support import IDS, load
 from tests.projects import create, project_at
@@ -18,14 +18,14 @@ OWN = {"sft": RUNS["sft"], "ppo": RUNS["ppo"] | {"lora.rank": 2, "data.eval_frac
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("two").resolve()
-    write_ingredients(root)
+    write_inputs(root)
     attempts = [create(project_at(root, COMMON | own | SHARDED), name) for name, own in OWN.items()]
     many.train_all(attempts, root, afterwards=save_all)
     return root
 
 
 @pytest.mark.parametrize("name", ["zero-2", "zero-3", "zero-3-gathering"])
-def test_tied_and_frozen_weights_come_out_whole(run, root, tmp_path, name):
+def test_tied_and_frozen_weights_come_out_unsharded(run, root, tmp_path, name):
     report = run(root, "export", name, tmp_path / "out", "--model", "base", "--json")
     found, base = load(tmp_path / "out"), load(root / "base")
     torch.testing.assert_close(found(IDS).logits, torch.load(root / f"{name}-logits-0.pt"))

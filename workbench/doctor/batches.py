@@ -59,7 +59,13 @@ def with_completions(setup: TrainingSetup, model: Any, examples: Sequence[Exampl
         max_tokens = min(rollouts.max_new_tokens, MAX_COMPLETION_TOKENS, block_size - len(prompt.input_ids))
         completions.append(Completion(prompt.input_ids, max_tokens, np.random.RandomState(seed)))
     for start in range(0, len(completions), MAX_PROMPTS):
-        sample(model, completions[start : start + MAX_PROMPTS], stop_token_ids, setup.device, rollouts.temperature)
+        sample(
+            model,
+            completions[start : start + MAX_PROMPTS],
+            stop_token_ids,
+            setup.device,
+            rollouts.temperature,
+        )
     return [
         with_completion(prompt, completion.tokens)
         for prompt, completion in zip(examples, completions, strict=True)

@@ -109,7 +109,7 @@ def of_project(project: Project, has_data: bool, progress: Progress, model: str 
 
 
 def project_of(run: Run, overrides: Sequence[Override]) -> tuple[Project, Job]:
-    """Return the project as the run's last attempt had it, with `overrides` applied, and that attempt's job."""
+    """Return the project of the run's last attempt, with `overrides` applied, and that attempt's job."""
     run.created()  # it refuses a folder of a newer format
     attempts = run.attempts()
     if not attempts:

@@ -45,10 +45,8 @@ class ErrorSums:
             return
         is_zeroed = (y == 0) & (x != 0)
         elements_per_sample = exact.count / len(x)
-        if 0 < exact.norm < math.inf:
-            squared_norm = exact.norm**2
-        else:
-            squared_norm = sample_squares * elements_per_sample
+        has_exact_norm = 0 < exact.norm < math.inf
+        squared_norm = exact.norm**2 if has_exact_norm else sample_squares * elements_per_sample
         # The sample gives each sum as a share of the squared norm, which then weights this tensor.
         self.squared_norm += squared_norm
         self.squared_error += squared_norm * float(np.square(y - x).sum()) / sample_squares

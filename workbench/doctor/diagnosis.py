@@ -96,7 +96,9 @@ def _rows_text(rows: list[tuple[str, int]]) -> str:
 
 
 def _not_reproduced(evidence: Evidence) -> Finding:
-    message = f"is finite here in {evidence.dtype}, so these weights, rows and dtype do not explain the failure"
+    message = (
+        f"is finite here in {evidence.dtype}, so these weights, rows and dtype do not explain the failure"
+    )
     if evidence.is_policy_only:
         fix = (
             "The rewards and the models other than the policy are not replayed. See which metric is not "

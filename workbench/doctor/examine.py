@@ -121,10 +121,7 @@ class Examination:
         """A problem in fp32 is one in every dtype, so it is reported once, whichever the project uses."""
         in_fp32 = {(problem.module, problem.summary) for problem in self._problems["fp32"]}
         for dtype, problems in self._problems.items():
-            if dtype == "fp32":
-                is_used = project_dtype is not None
-            else:
-                is_used = project_dtype in (dtype, "auto")
+            is_used = project_dtype in (dtype, "auto") or (dtype == "fp32" and project_dtype is not None)
             for problem in problems:
                 is_repeat = self._fp32_trial.failure or (problem.module, problem.summary) in in_fp32
                 if dtype == "fp32" or not is_repeat:
@@ -161,7 +158,9 @@ class Examination:
             *case.notes,
             *self._stand_in_notes(),
             *attention.torch_attention_notes(self._probes),
-            *machine.findings(this_machine, self._trained_parameters, self.setup.plan.dtype, keep_checkpoints),
+            *machine.findings(
+                this_machine, self._trained_parameters, self.setup.plan.dtype, keep_checkpoints
+            ),
             *self._dtype_findings(project_dtype, suggested),
         ]
         return DoctorReport(

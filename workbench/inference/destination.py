@@ -1,4 +1,4 @@
-"""Where an export may go."""
+"""Checks the folder that an export is to be written to, before the slow import of torch."""
 
 import os
 from pathlib import Path
@@ -6,10 +6,14 @@ from pathlib import Path
 from workbench.errors import WorkbenchError
 
 
-def claim(name: str) -> Path:
-    """The folder, if nothing is in it. Should something arrive later, the final rename fails."""
+def export_folder(name: str) -> Path:
+    """Return the real path of a folder that is new or empty, and create its parents.
+
+    The export is written beside it and renamed into place. If files arrive meanwhile, that rename fails.
+    """
     target = Path(os.path.realpath(os.path.expanduser(name)))
-    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+    is_empty_folder = target.is_dir() and not any(target.iterdir())
+    if os.path.lexists(target) and not is_empty_folder:
         raise WorkbenchError("exists, and is never overwritten", where=name or "''", fix="Name a new folder.")
     if target == Path.cwd() or target.is_mount():
         raise WorkbenchError("cannot be replaced in one step", where=name, fix="Name a new folder inside it.")

@@ -1,4 +1,4 @@
-"""The examples that `wb eval` measures a model on."""
+"""Chooses the examples that `wb eval` measures a model on: a whole file, or the held-out rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.config.project import FILE_NAME
+from workbench.config.project import FILE_NAME, Project
 from workbench.data.cache import load_stores
-from workbench.data.dataset import Example, Examples
+from workbench.data.dataset import Dataset, Example, Examples
 from workbench.data.encoding import Progress
 from workbench.data.prepare import examine
 from workbench.data.sources import find_source
@@ -20,33 +20,36 @@ from workbench.inference.stored_model import StoredModel
 from workbench.models.locate import locate_model
 from workbench.objectives import learning_from
 
-GIVE_DATA = "Give --data a file of conversations, text or preference pairs."
+_GIVE_DATA = "Give --data a file of conversations, text or preference pairs."
 
 
 @dataclass(frozen=True)
 class EvaluationSet:
+    """Tokenized examples, all of which can be measured in the same way."""
+
     name: str
+    """What the result and messages call the data."""
     kind: str
+    """The kind of data, such as `pairs`."""
     examples: Sequence[Example]
     counts: dict[str, int]
-    """Of a whole file: its rows, and those that were cut or left out."""
+    """For a whole file: how many `rows` it has, and how many were `truncated` and `dropped`. Else empty."""
 
 
-def _checked(source: StoredModel, chosen: EvaluationSet) -> EvaluationSet:
-    if source.is_classifier and chosen.kind != "pairs":
-        message = f"no preference pairs, and {source.name} can only score answers"
-        raise WorkbenchError(message, where=chosen.name, fix="Give --data a file with chosen and rejected.")
-    if chosen.kind == "prompts":
-        raise WorkbenchError("only prompts, with no answers to measure", where=chosen.name, fix=GIVE_DATA)
-    if not len(chosen.examples):
+def _refuse_unusable(source: StoredModel, data: EvaluationSet) -> None:
+    if source.is_classifier and data.kind != "pairs":
+        message = f"no preference pairs, and {source.name} can only score completions"
+        raise WorkbenchError(message, where=data.name, fix="Give --data a file with chosen and rejected.")
+    if data.kind == "prompts":
+        raise WorkbenchError("only prompts, with no completions to measure", where=data.name, fix=_GIVE_DATA)
+    if not len(data.examples):
         reasons = "; ".join(finding.message for finding in source.findings if finding.level == "warning")
         fix = "If the rows are too long, --set data.block_size higher."
-        raise WorkbenchError(f"no example is left: {reasons}", where=chosen.name, fix=fix)
-    return chosen
+        raise WorkbenchError(f"no example is left: {reasons}", where=data.name, fix=fix)
 
 
-def _bare_tokenizer(source: StoredModel) -> Any:
-    """That of a classifier that was not trained here, and has no chat template."""
+def _tokenizer_without_template(source: StoredModel) -> Any:
+    """Return the tokenizer of a classifier that wb did not train and that has no chat template, else None."""
     if source.job or not source.is_classifier:
         return None
     tokenizer = own_tokenizer(source.project, source.model)
@@ -54,51 +57,74 @@ def _bare_tokenizer(source: StoredModel) -> Any:
 
 
 def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
-    """Of the file that data.eval names."""
+    """Tokenize all rows of the file that data.eval names."""
     project = source.project
-    if project.settings.rollouts:  # which would read answers as references
+    if project.settings.spec.data_kind == "prompts":
+        # Its own objective would take each row's completion for a reference, and leave it untokenized.
         project = project.changed({"objective": learning_from("conversations")[0].name})
     name = str(project.settings.data.eval)
     file = find_source(project, "data.eval", name, project.settings.data.columns)
-    if tokenizer := _bare_tokenizer(source):
-        return _checked(source, EvaluationSet(name, *read_pairs(source, tokenizer, file)))
-    (store,), _ = load_stores(project, source.model, [file], progress, None)
-    source.findings += [Finding(**finding) for finding in store.facts["findings"]]
-    counts = {key: store.facts[key] for key in ("rows", "truncated", "dropped")}
-    return _checked(
-        source, EvaluationSet(name, store.facts["kind"], Examples([(store, np.arange(len(store)))]), counts)
-    )
+    if tokenizer := _tokenizer_without_template(source):
+        pairs = read_pairs(source, tokenizer, file)
+        data = EvaluationSet(name, pairs.kind, pairs.examples, pairs.counts)
+    else:
+        (store,), _ = load_stores(project, source.model, [file], progress, None)
+        source.findings += [Finding(**finding) for finding in store.facts["findings"]]
+        counts = {key: store.facts[key] for key in ("rows", "truncated", "dropped")}
+        data = EvaluationSet(name, store.facts["kind"], Examples([(store, np.arange(len(store)))]), counts)
+    _refuse_unusable(source, data)
+    return data
 
 
-def held_out(source: StoredModel, is_changed: bool, progress: Progress) -> EvaluationSet:
-    """A run's own, as training saw them, unless the settings are changed; else the project's."""
-    project, data = source.project, source.project.settings.data
+def _held_out_pairs(source: StoredModel, project: Project, dataset: Dataset, tokenizer: Any) -> list[Example]:
+    """Read the dataset's held-out rows from their files again, with a classifier's own tokenizer."""
+    data = project.settings.data
+    columns_by_file = {}
+    if not isinstance(data.train, str):
+        columns_by_file = {entry.path: entry.columns for entry in data.train}
+    pairs = []
+    for held in dataset.eval.values():
+        for store, indices in held.parts:
+            key = "data.eval" if store in dataset.eval_stores else "data.train"
+            file = find_source(project, key, store.name, columns_by_file.get(store.name) or data.columns)
+            row_numbers = set(store.index["row"][indices].tolist())
+            pairs += read_pairs(source, tokenizer, file, row_numbers).examples
+    return pairs
+
+
+def held_out(source: StoredModel, data_is_overridden: bool, progress: Progress) -> EvaluationSet:
+    """Return a run's own held-out rows or, for any other model, those of the project.
+
+    A run's come from its cached tokens, unless those are gone or the command line changes the data.
+    """
+    project = source.project
     if not source.job and not (project.root / FILE_NAME).is_file():
-        raise WorkbenchError("there is no project here whose held-out rows to use", fix=GIVE_DATA)
-    if source.job:  # as a stage, an sft run may have learnt the chosen side of pairs
+        raise WorkbenchError("there is no project here whose held-out rows to use", fix=_GIVE_DATA)
+    if source.job:
+        # Only a stage may read pairs as conversations, by their chosen side, and the run may have been one.
         project = replace(project, stage=source.name)
-    bare = _bare_tokenizer(source)
-    if is_changed or not (dataset := source.dataset):
-        dataset = examine(project, locate_model(project) if bare else source.model, progress)
+    classifier_tokenizer = _tokenizer_without_template(source)
+    dataset = None if data_is_overridden else source.dataset
+    if not dataset:
+        # Such a classifier cannot tokenize as training does, so the project's model decides the split.
+        model = locate_model(project) if classifier_tokenizer else source.model
+        dataset = examine(project, model, progress)
         source.findings += dataset.findings
     if source.job and dataset.manifest["fingerprint"] != source.job.data["fingerprint"]:
         message = "the data or its tokens are not those of training, so these rows may have been trained on"
         source.findings.append(Finding("warning", source.name, message))
     if not dataset.eval:
-        raise WorkbenchError("no rows are held out", where=project.where("data.eval"), fix=GIVE_DATA)
+        raise WorkbenchError("no rows are held out", where=project.where("data.eval"), fix=_GIVE_DATA)
+
     name = f"the held-out rows of {', '.join(dataset.eval)}"
     parts = [part for held in dataset.eval.values() for part in held.parts]
     kinds = {store.facts["kind"] for store, _ in parts}
     if "pairs" in kinds and len(kinds) > 1:
-        raise WorkbenchError("pairs, mixed with other data", where=name, fix=GIVE_DATA)
+        raise WorkbenchError("pairs, mixed with other data", where=name, fix=_GIVE_DATA)
+    kind = "prompts" if "prompts" in kinds else min(kinds)  # text and conversations are measured alike
     examples: Sequence[Example] = Examples(parts)
-    if bare:  # the project's model has chosen the rows
-        columns = {} if isinstance(data.train, str) else {entry.path: entry.columns for entry in data.train}
-        examples = []
-        for store, held in parts:
-            key = "data.eval" if store in dataset.eval_stores else "data.train"
-            file = find_source(project, key, store.name, columns.get(store.name) or data.columns)
-            examples += read_pairs(source, bare, file, set(store.index["row"][held].tolist()))[1]
-    return _checked(
-        source, EvaluationSet(name, "prompts" if "prompts" in kinds else min(kinds), examples, {})
-    )
+    if classifier_tokenizer:
+        examples = _held_out_pairs(source, project, dataset, classifier_tokenizer)
+    data = EvaluationSet(name, kind, examples, {})
+    _refuse_unusable(source, data)
+    return data

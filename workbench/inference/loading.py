@@ -1,4 +1,7 @@
-"""A source as a transformers model."""
+"""Loads a `StoredModel` as a transformers model on the CPU.
+
+A Hugging Face folder or an adapter goes through `nn.loading`. This module adds DeepSpeed's checkpoints.
+"""
 
 import json
 import tempfile
@@ -15,7 +18,7 @@ from safetensors.torch import save_file
 from workbench.ds.plan import Plan, make_plan
 from workbench.errors import WorkbenchError
 from workbench.hardware import detect
-from workbench.inference.checkpoints import open_masters, refuse_damaged
+from workbench.inference.checkpoints import open_masters, refuse_damaged_model
 from workbench.inference.stored_model import StoredModel
 from workbench.library_errors import is_out_of_memory
 from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of
@@ -23,16 +26,30 @@ from workbench.nn.loading import LoadAs, auto_class, load_base, load_model, read
 from workbench.nn.lora import with_saved_adapter
 from workbench.tensors.checkpoint import Tensor
 
-CHUNK = 1 << 18
+CHUNK_ELEMENTS = 1 << 18
+"""How many elements of a checkpoint's tensor are read at a time."""
 
 
 def plan_for(source: StoredModel) -> Plan:
-    return make_plan(source.project.changed({"launch.nproc": 1}), detect())[0]
+    """Decide the device, dtype and micro-batch size for running the model in one process."""
+    plan, _ = make_plan(source.project.changed({"launch.nproc": 1}), detect())
+    return plan
+
+
+def is_shape_mismatch(error: Exception) -> bool:
+    """Whether from_pretrained refused weights whose shapes are not those that the config gives.
+
+    It raises a plain RuntimeError, so only the text tells. A test provokes the real error.
+    """
+    return "ignore_mismatched_sizes" in str(error)
 
 
 @contextmanager
-def explaining(what: str, where: object) -> Iterator[None]:
-    """Hugging Face's libraries and torch raise many kinds of error, and say much that is not one."""
+def explaining(action: str, where: object) -> Iterator[None]:
+    """Turn any error of torch or Hugging Face's libraries into `where: cannot ACTION: cause`.
+
+    It also silences their warnings and progress bars.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -41,72 +58,112 @@ def explaining(what: str, where: object) -> Iterator[None]:
     except (WorkbenchError, BrokenPipeError):
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
-        if "ignore_mismatched_sizes" in cause:
+        if is_shape_mismatch(error):
             cause = "its weights do not have the shapes that its config.json gives"
+        else:
+            cause = " ".join(str(error).split())[:400] or type(error).__name__
         fix = "Use a 16-bit --dtype, or a machine with more memory." if is_out_of_memory(error) else ""
-        raise WorkbenchError(f"cannot {what}: {cause}", where=where, fix=fix) from None
+        raise WorkbenchError(f"cannot {action}: {cause}", where=where, fix=fix) from None
 
 
-def _read(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A piece at a time, so that only the result is ever whole."""
-    whole = torch.empty(
-        tensor.count, dtype=dtype if tensor.element.is_float else getattr(torch, tensor.element.name)
-    )
-    for start in range(0, tensor.count, CHUNK):
-        stop = min(start + CHUNK, tensor.count)
-        whole[start:stop] = torch.from_numpy(tensor.values(start, stop))
-    return whole.view(tensor.shape)
+def _read_tensor(tensor: Tensor, float_dtype: torch.dtype) -> torch.Tensor:
+    """Read and cast a tensor in chunks, so that no full copy exists in the checkpoint's own dtype."""
+    dtype = float_dtype if tensor.element.is_float else getattr(torch, tensor.element.name)
+    flat = torch.empty(tensor.count, dtype=dtype)
+    for start in range(0, tensor.count, CHUNK_ELEMENTS):
+        stop = min(start + CHUNK_ELEMENTS, tensor.count)
+        flat[start:stop] = torch.from_numpy(tensor.values(start, stop))
+    return flat.view(tensor.shape)
 
 
-def _from_shards(source: StoredModel, folder: Path, dtype: str, options: dict[str, Any]) -> Any:
-    config = read_config(source.model)
-    if source.job and source.is_classifier:
-        config.num_labels = 1
-    auto = auto_class("classifier" if source.is_classifier else "lm")
-    with torch.device("meta"):
-        empty = auto.from_config(config, trust_remote_code=False)
-    # Some routers and norms stay in fp32 when transformers loads a model in 16 bits.
-    kept = {*(empty._keep_in_fp32_modules or ()), *(empty._keep_in_fp32_modules_strict or ())}
-    tensors = open_masters(folder).tensors
-    once = {tensor: name for name, tensor in tensors.items()}  # a tied tensor has two names
-    read = {
-        tensor: _read(tensor, torch.float32 if any(part in name for part in kept) else torch_dtype(dtype))
-        for tensor, name in once.items()
+def modules_kept_in_fp32(model: Any) -> set[str]:
+    """Return the routers, norms and the like that transformers may keep in fp32 in a 16-bit model.
+
+    It has no public way to ask.
+    """
+    return {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+
+
+def use_published_weight_names(model: Any) -> None:
+    """Make save_pretrained write the names of the family's published files, which other programs expect.
+
+    transformers undoes the renamings that it made while loading, and a checkpoint needed none. With no
+    record of them it undoes the family's usual ones. It has no public way to ask for that.
+    """
+    model._weight_conversions = None
+
+
+def _read_state_dict(checkpoint: Path, dtype: str, fp32_modules: set[str]) -> dict[str, torch.Tensor]:
+    tensors = open_masters(checkpoint).tensors
+    name_of = {tensor: name for name, tensor in tensors.items()}  # so that a tied tensor is read only once
+    loaded = {}
+    for tensor, name in name_of.items():
+        stays_fp32 = any(module in name for module in fp32_modules)
+        loaded[tensor] = _read_tensor(tensor, torch.float32 if stays_fp32 else torch_dtype(dtype))
+    return {name: loaded[tensor] for name, tensor in tensors.items()}
+
+
+def _refuse_other_architecture(source: StoredModel, report: dict[str, Any]) -> None:
+    """Raise unless the checkpoint has exactly the model's tensors. `report` is `output_loading_info`."""
+    mismatches = {
+        "it lacks": report["missing_keys"],
+        "the model has no": report["unexpected_keys"],
+        "the model has another shape for": [name for name, *_ in report["mismatched_keys"]],
     }
-    model, loading = type(empty).from_pretrained(
+    for phrase, names in mismatches.items():
+        if names:
+            message = f"does not fit {source.model}: {phrase} {min(names)}"
+            raise WorkbenchError(message, where=source.name, fix="Use the model that it was trained from.")
+
+
+def _from_checkpoint(
+    source: StoredModel, checkpoint: Path, dtype: str, head: LoadAs, options: dict[str, Any]
+) -> Any:
+    config = read_config(source.model)
+    if source.job and source.is_classifier:  # the config may be that of the language model it began as
+        config.num_labels = 1
+    # An Auto class cannot load from a state dict, so find the model's own class by building it empty.
+    with torch.device("meta"):
+        skeleton = auto_class(head).from_config(config, trust_remote_code=False)
+    model_class = type(skeleton)
+    if not isinstance(config, model_class.config_class):  # a multimodal config holds the text model's
+        config = skeleton.config
+    model, report = model_class.from_pretrained(
         None,
-        config=config if isinstance(config, type(empty).config_class) else empty.config,
-        state_dict={name: read[tensor] for name, tensor in tensors.items()},
+        config=config,
+        state_dict=_read_state_dict(checkpoint, dtype, modules_kept_in_fp32(skeleton)),
         dtype=torch_dtype(dtype),
-        ignore_mismatched_sizes=True,  # or its error would not name the tensor
+        ignore_mismatched_sizes=True,  # its own error would not name the tensor
         output_loading_info=True,
         **options,
     )
-    # With none noted, saving gives the names of the family's published files, which other programs expect.
-    model._weight_conversions = None
-    misfits = {
-        "it lacks": loading["missing_keys"],
-        "the model has no": loading["unexpected_keys"],
-        "the model has another shape for": [name for name, *_ in loading["mismatched_keys"]],
-    }
-    for fault, names in misfits.items():
-        if names:
-            message = f"does not fit {source.model}: {fault} {min(names)}"
-            raise WorkbenchError(message, where=source.name, fix="Use the model that it was trained from.")
+    _refuse_other_architecture(source, report)
+    use_published_weight_names(model)
     return model
 
 
 def _from_folder(name: str, dtype: str, head: LoadAs, merged: bool, options: dict[str, Any]) -> Any:
-    for folder in {name, base_of(name)}:
-        refuse_damaged(Path(folder))
+    for part in {name, base_of(name)}:
+        refuse_damaged_model(part)
     if merged or not adapter_config(name):
         return load_model(name, dtype, head, **options)
     return with_saved_adapter(load_base(name, dtype, head, **options), name).get_base_model()
 
 
+def _write_adapter(checkpoint: Path, base: str, folder: Path) -> None:
+    """Write a LoRA run's checkpoint into `folder` as a PEFT adapter in fp32, for the model `base`."""
+    config = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": base}
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
+    tensors = open_masters(checkpoint).tensors
+    weights = {name: _read_tensor(tensor, torch.float32) for name, tensor in tensors.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+
+
 def load(source: StoredModel, dtype: str, merged: bool = True, **options: Any) -> Any:
-    """On the CPU. An adapter that is not merged stays beside its base, as in training."""
+    """Load the model on the CPU, frozen and in evaluation mode. `options` go to from_pretrained.
+
+    With `merged=False`, an adapter's layers stay beside the base's, as they were in training.
+    """
     head: LoadAs = "classifier" if source.is_classifier else "lm"
     with explaining("load it", source.name):
         if source.checkpoint is None:
@@ -116,17 +173,9 @@ def load(source: StoredModel, dtype: str, merged: bool = True, **options: Any) -
                 _write_adapter(source.checkpoint, base_of(source.model), Path(scratch))
                 model = _from_folder(scratch, dtype, head, merged, options)
         else:
-            model = _from_shards(source, source.checkpoint, dtype, options)
+            model = _from_checkpoint(source, source.checkpoint, dtype, head, options)
+        # In these two cases from_pretrained has not read the stop tokens that are in `source.model`.
         if head == "lm" and (source.checkpoint or adapter_config(source.model)):
-            with suppress(OSError):  # it has none
+            with suppress(OSError):  # it has no generation_config.json
                 model.generation_config = transformers.GenerationConfig.from_pretrained(source.model)
     return model.eval().requires_grad_(False)
-
-
-def _write_adapter(checkpoint: Path, base: str, folder: Path) -> None:
-    config = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": base}
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
-    weights = {
-        name: _read(tensor, torch.float32) for name, tensor in open_masters(checkpoint).tensors.items()
-    }
-    save_file(weights, folder / "adapter_model.safetensors")

@@ -1,4 +1,4 @@
-"""How a model was prompted in training, and what it learnt to stop with."""
+"""Recovers how a model was prompted in training, and which tokens it learnt to stop with."""
 
 from contextlib import suppress
 from typing import Any
@@ -11,32 +11,41 @@ from workbench.inference.stored_model import StoredModel
 from workbench.nn.prompts import chat_prompt, text_prompt
 
 
-class Prompting:
-    def __init__(self, source: StoredModel, plain: bool = False) -> None:
-        is_given = source.job or source.project.settings.data.chat_template
-        self.tokenizer: Any = (load_tokenizer if is_given else own_tokenizer)(source.project, source.model)
-        dataset = source.dataset
-        if dataset:
-            is_text = all(store.facts["kind"] == "text" for store in dataset.stores)
-        elif source.spec:
-            is_text = source.spec.data_kind == "text"
-        else:
-            is_text = not self.tokenizer.chat_template
-        self.is_text = plain or is_text
-        """Whether it continues plain text, and holds no conversation."""
-        self._learnt_stops = dataset.stop_token_ids if dataset else []
+def _was_trained_on_text(source: StoredModel, tokenizer: Any) -> bool:
+    """Go by the run's data if it is still cached, else by its objective, and else by the tokenizer."""
+    if source.dataset:
+        return all(store.facts["kind"] == "text" for store in source.dataset.stores)
+    if source.spec:
+        return source.spec.data_kind == "text"
+    return not tokenizer.chat_template
 
-    def stops(self) -> list[int]:
+
+class PromptFormat:
+    """A model's tokenizer, chat template and stop tokens."""
+
+    def __init__(self, source: StoredModel, plain: bool = False) -> None:
+        """With `plain`, prompts are plain text whatever the model was trained on."""
+        self.tokenizer: Any
+        if source.job or source.project.settings.data.chat_template:
+            self.tokenizer = load_tokenizer(source.project, source.model)  # with the template of training
+        else:
+            self.tokenizer = own_tokenizer(source.project, source.model)
+        self.is_text = plain or _was_trained_on_text(source, self.tokenizer)
+        """Whether the model continues plain text, instead of holding a conversation."""
+        self._learnt_stops = source.dataset.stop_token_ids if source.dataset else []
+
+    def stop_token_ids(self) -> list[int]:
+        """Return the tokens that ended the run's examples, or else those of the template, or else EOS."""
         if self._learnt_stops:
             return self._learnt_stops
         if not self.is_text:
-            with suppress(WorkbenchError):  # a template that cannot be trained with may still prompt
+            with suppress(WorkbenchError):  # a template that training would refuse may still make prompts
                 template = Template(self.tokenizer, "the chat template")
                 return [template.token_ids[token] for token in template.stops]
         return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
-    def ids(self, messages: list[Message]) -> list[int]:
-        """What an example with these turns would begin with."""
+    def encode(self, messages: list[Message]) -> list[int]:
+        """Return the tokens that a training example with these turns would begin with."""
         if self.is_text:
             return text_prompt(self.tokenizer, messages[-1]["content"])
         try:

@@ -1,8 +1,11 @@
-"""What `wb eval`, `chat` and `export` are pointed at: its weights, and the settings it was trained with."""
+"""Resolves the model that `wb eval`, `chat` or `export` is given, to its weights and its settings.
+
+It can be a run, a checkpoint, an adapter, a model's folder or a Hugging Face name. Nothing here imports
+torch, so a wrong name is reported at once.
+"""
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,25 +23,35 @@ from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.recorded import as_trained, starting_model
 from workbench.models.weights import find_weights, weights_of_run
-from workbench.objectives import ObjectiveSpec
+from workbench.objectives import OBJECTIVES, ObjectiveSpec
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 from workbench.tensors.shards import WEIGHT_FILES
 
+EMA_KEYS = " or ".join(spec.key(spec.ema_setting) for spec in OBJECTIVES.values() if spec.ema_setting)
+"""The settings that turn on a moving average of the policy's weights, as a phrase for messages."""
+_EMA_FOLDER = "model-ema"
+"""Where a finished run has that average."""
+
 
 @dataclass
 class StoredModel:
+    """A model on disk or on Hugging Face, with the settings to run it with."""
+
     name: str
-    """For messages."""
+    """What results and messages call it."""
     project: Project
+    """The settings: a run's own, or else the project's or the defaults."""
     model: str
-    """A folder or Hugging Face name with its config and tokenizer."""
+    """The folder or Hugging Face name that has its config and tokenizer and, by default, its weights."""
     checkpoint: Path | None = None
-    """A DeepSpeed checkpoint, whose weights replace the model's."""
+    """A DeepSpeed checkpoint, whose weights replace those of `model`."""
     run: Run | None = None
+    """The run that it belongs to, if wb trained it."""
     job: Job | None = None
-    """Only for a run that wb trained."""
+    """The job of that run's last attempt."""
     findings: list[Finding] = field(default_factory=list)
+    """What has come up while using it, for the command to print."""
 
     @property
     def spec(self) -> ObjectiveSpec | None:
@@ -55,75 +68,108 @@ class StoredModel:
     @cached_property
     def dataset(self) -> Dataset | None:
         """What the run was trained on, if its tokens are still in the cache."""
-        with suppress(WorkbenchError):
-            return open_dataset(self.job.data, self.project.cache) if self.job else None
-        return None
+        if self.job is None:
+            return None
+        try:
+            return open_dataset(self.job.data, self.project.cache)
+        except WorkbenchError:
+            return None
 
     def warn_if_replaced(self, model: str, part: str) -> None:
-        """`model` is the base (`weights`) or the `adapter` that the run began from."""
-        then = self.job.extras.get("frozen", {}).get("model", {}).get(part) if self.job else None
-        if then and weights_digest(model) not in (None, then):
+        """Add a warning if `model` no longer has the weights that the run began from.
+
+        `part` says which recorded digest to compare with: the base's (`weights`) or the `adapter`'s.
+        """
+        if self.job is None:
+            return
+        recorded = self.job.extras.get("frozen", {}).get("model", {}).get(part)
+        if recorded and weights_digest(model) not in (None, recorded):
             message = f"its weights are not those that {self.name} was trained from"
             self.findings.append(Finding("warning", model, message, "Put back the ones that it began with."))
 
 
-def _job_of(run: Run | None) -> Job | None:
-    if run is None or not (attempts := run.attempts()):
+def _last_job(run: Run) -> Job | None:
+    """Return the job of the run's last attempt, or None if wb did not train it."""
+    attempts = run.attempts()
+    if not attempts:
         return None
-    run.created()
+    run.created()  # it refuses a folder of a newer format
     job = Job.read(attempts[-1])
-    return None if job.settings["objective"] == "external" else job
+    return job if job.settings["objective"] in OBJECTIVES else None
 
 
-def _owner(folder: Path) -> Run | None:
-    """The run whose model or checkpoint this is."""
-    is_deep = folder.parent.name in ("checkpoints", "replay")
-    run = Run(folder.parent.parent if is_deep else folder.parent)
-    is_own = is_deep or folder.name in ("model", "model-ema", "checkpoints")
-    return run if is_own and run.marker.is_file() else None
+def _run_containing(folder: Path) -> Run | None:
+    """Return the run whose model or checkpoint this folder is, if any."""
+    if folder.parent.name in ("checkpoints", "replay"):
+        run = Run(folder.parent.parent)
+    elif folder.name in ("model", _EMA_FOLDER, "checkpoints"):
+        run = Run(folder.parent)
+    else:
+        return None
+    return run if run.marker.is_file() else None
 
 
 def _has_config(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
 
 
-def _holds_model(folder: Path) -> bool:
-    """False for a DeepSpeed checkpoint."""
+def _is_checkpoint(folder: Path) -> bool:
+    """Tell a DeepSpeed checkpoint from a model or an adapter. Raise if the folder is none of them."""
     where = os.path.relpath(folder)
     if any((folder / name).is_file() for name in WEIGHT_FILES):
         if not _has_config(folder):
-            raise WorkbenchError(
-                "has weights, but no config.json", where=where, fix="Copy the model's into it."
-            )
-        return True
+            message = "has weights, but no config.json"
+            raise WorkbenchError(message, where=where, fix="Copy the model's into it.")
+        return False
     if not any(folder.glob("*_states.pt")) and not any(folder.glob("*/*_states.pt")):
         raise WorkbenchError("holds no model", where=where, fix="Give a model, a run or a checkpoint.")
-    return False
+    return True
 
 
-def _of_run(run: Run, job: Job, folder: Path, is_model: bool, overrides: Sequence[Override]) -> StoredModel:
-    own = folder if is_model else run.model if run.model.is_dir() else None
-    project = as_trained(run, job, own is not None, overrides)
-    model = str(own) if own else starting_model(project, job)
-    source = StoredModel(os.path.relpath(folder), project, model, None if is_model else folder, run, job)
-    if own is None and (name := job.settings["data"]["chat_template"]) not in (None, *BUILT_IN):
-        template, launched = project.path(name), run.attempts()[-1].job
-        if template.is_file() and template.stat().st_mtime > launched.stat().st_mtime:
-            message = "written to since the run was launched, so it may not be the template of training"
-            source.findings.append(Finding("warning", name, message))
+def _warn_if_template_changed(source: StoredModel, run: Run, job: Job) -> None:
+    name = job.settings["data"]["chat_template"]
+    if name is None or name in BUILT_IN:
+        return
+    template = source.project.path(name)
+    if template.is_file() and template.stat().st_mtime > run.attempts()[-1].job.stat().st_mtime:
+        message = "written to since the run was launched, so it may not be the template of training"
+        source.findings.append(Finding("warning", name, message))
+
+
+def _of_run(
+    run: Run, job: Job, folder: Path, is_checkpoint: bool, overrides: Sequence[Override]
+) -> StoredModel:
+    """Describe a model or a checkpoint of a run that wb trained."""
+    # A checkpoint has no config or tokenizer. They come from the run's model/, or else from its first model.
+    saved_model = run.model if is_checkpoint else folder
+    has_saved_model = saved_model.is_dir()
+    project = as_trained(run, job, has_saved_model, overrides)
+    model = str(saved_model) if has_saved_model else starting_model(project, job)
+    source = StoredModel(os.path.relpath(folder), project, model, folder if is_checkpoint else None, run, job)
+    if not has_saved_model:
+        _warn_if_template_changed(source, run, job)
     if project.settings.lora.rank:
         source.warn_if_replaced(base_of(model), "weights")
     if project.settings.lora.base_4bit:
-        message = "trained on a 4-bit base; here the adapter is put on the base as it is stored"
+        message = "trained with QLoRA on a 4-bit base; here the adapter is put on the base as it is stored"
         source.findings.append(Finding("note", run.name, message))
     return source
 
 
-def _ema_of(found: Run | Path, step: int | None) -> Path:
-    if isinstance(found, Run) and step is None and (found.path / "model-ema").is_dir():
-        return found.path / "model-ema"
-    fix = "A PPO run with ppo.ema_decay writes one when it finishes. Give such a run, and no --step."
-    raise WorkbenchError("there is no model-ema/", where=getattr(found, "path", found), fix=fix)
+def _ema_folder(found: Run | Path, step: int | None) -> Path:
+    if isinstance(found, Run) and step is None and (found.path / _EMA_FOLDER).is_dir():
+        return found.path / _EMA_FOLDER
+    fix = f"A run with {EMA_KEYS} writes one when it finishes. Give such a run, and no --step."
+    where = found.path if isinstance(found, Run) else found
+    raise WorkbenchError(f"there is no {_EMA_FOLDER}/", where=where, fix=fix)
+
+
+def _project_outside_run(overrides: Sequence[Override], reads_project: bool) -> Project:
+    if not reads_project:
+        return projects.build(Path.cwd(), Document("", FILE_NAME), overrides)
+    project = projects.load(overrides, required=False)
+    project.origins.pop(("model",), None)  # or an error about this model would point at wb.yaml's
+    return project
 
 
 def find_stored_model(
@@ -135,33 +181,35 @@ def find_stored_model(
     base: str | None = None,
     reads_project: bool = False,
 ) -> StoredModel:
-    """A run has its own settings. Any other model has the project's with `reads_project`, or the defaults."""
+    """Find the model that the user's `reference` means.
+
+    `step` picks one of a run's checkpoints, and `ema` its moving average. `base` is the model that a
+    checkpoint outside any run was trained from. A run brings its own settings. Any other model gets the
+    project's with `reads_project`, and else the defaults. `overrides` apply on top.
+    """
     found = find_weights(reference, step)
     if isinstance(found, Path) and not found.is_dir() and os.path.lexists(os.path.expanduser(reference)):
         raise WorkbenchError("not a folder", where=reference, fix="Give the model's or checkpoint's folder.")
     if ema:
-        found = _ema_of(found, step)
+        found = _ema_folder(found, step)
     folder = weights_of_run(found, step) if isinstance(found, Run) else found
-    if is_local := folder.is_dir():  # a download is named by its weights' file
+    is_local = folder.is_dir()  # for a model on Hugging Face, it is the downloaded file of weights
+    if is_local:
         folder = folder.resolve()
-    run = found if isinstance(found, Run) else _owner(folder)
-    job = _job_of(run)
+    run = found if isinstance(found, Run) else _run_containing(folder)
+    job = _last_job(run) if run else None
     if run and folder == run.checkpoint_folder:
-        folder = weights_of_run(run, None, needs_optimizer=True)
-    is_model = not is_local or _holds_model(folder)
-    if base is not None and (is_model or job):
+        folder = weights_of_run(run, None, needs_optimizer=True)  # its newest checkpoint
+    is_checkpoint = is_local and _is_checkpoint(folder)
+    if base is not None and (job or not is_checkpoint):
         raise WorkbenchError("is only for a checkpoint outside a run", where="--model", fix="Leave it out.")
     if run and job:
-        return _of_run(run, job, folder, is_model, overrides)
+        return _of_run(run, job, folder, is_checkpoint, overrides)
 
     model = str(folder) if is_local else reference
-    if reads_project:
-        project = projects.load(overrides, required=False)
-        project.origins.pop(("model",), None)  # or a fault of this model would be blamed on that line
-    else:
-        project = projects.build(Path.cwd(), Document("", FILE_NAME), overrides)
-    if is_model:
-        if is_classifier(project, model):  # it reads its own template, whatever the project trains with
+    project = _project_outside_run(overrides, reads_project)
+    if not is_checkpoint:
+        if is_classifier(project, model):  # it needs its own template, whatever the project trains with
             project = project.changed({"data.chat_template": None})
         return StoredModel(reference, project, model)
     if base is None and not _has_config(folder):

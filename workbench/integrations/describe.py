@@ -1,4 +1,4 @@
-"""What is known of another trainer's run when it starts."""
+"""Builds the `Job` that records what is known of another trainer's run when it starts."""
 
 import json
 import re
@@ -12,38 +12,47 @@ from workbench.nn.shards import rank_and_world
 from workbench.runs.job import Job
 
 _DTYPE_NAMES = {getattr(torch, dtype.torch_name): dtype.name for dtype in DTYPES.values()}
-_SECRET = re.compile(
+# It matches `hub_token`, `api-key` and `db_password`, but not `eos_token`.
+_SECRET_KEY = re.compile(
     r"(^|[\W_])((hub|hf|access|auth|api|secret)[-_]?(token|key)|secret|password)$|^token$", re.IGNORECASE
 )
 
 
-def _plain(value: Any) -> Any:
-    """As JSON can hold it. Run folders get shared, so credentials are left out."""
+def _storable(value: Any) -> Any:
+    """Convert settings to what JSON can hold. Run folders get shared, so credentials are left out."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items() if not _SECRET.search(str(key))}
+        return {str(key): _storable(item) for key, item in value.items() if not _SECRET_KEY.search(str(key))}
     if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
+        return [_storable(item) for item in value]
     return json.loads(json.dumps(value, default=str))
 
 
-def describe(
+def external_job(
     model: torch.nn.Module | None,
     settings: dict[str, Any],
     steps: int,
     start_step: int,
     refusals: dict[str, str],
-    **plan: Any,
+    dtype: str | None = None,
+    zero_stage: int | None = None,
 ) -> Job:
-    first = next(model.parameters(), None) if model is not None else None
-    name = getattr(model, "name_or_path", None) or ("unnamed" if model is None else type(model).__name__)
-    found = {
-        "device": first.device.type if first is not None else "cpu",
-        "dtype": _DTYPE_NAMES.get(first.dtype) if first is not None else None,
-        "world_size": rank_and_world()[1],
-    }
+    """Describe a run of another trainer, whose own `settings` are stored in place of wb's.
+
+    `dtype` is that of mixed precision, if the trainer uses it. Otherwise the model's is recorded.
+    """
+    name = "unnamed"
+    plan: dict[str, Any] = {"device": "cpu", "dtype": dtype, "world_size": rank_and_world()[1]}
+    if model is not None:
+        name = getattr(model, "name_or_path", None) or type(model).__name__
+        weight = next(model.parameters(), None)
+        if weight is not None:
+            plan["device"] = weight.device.type
+            plan["dtype"] = dtype or _DTYPE_NAMES.get(weight.dtype)
+    if zero_stage is not None:
+        plan["zero_stage"] = zero_stage
     return Job(
-        settings={"model": name} | _plain(settings) | {"objective": "external"},
-        plan=found | {key: value for key, value in plan.items() if value is not None},
+        settings={"model": name} | _storable(settings) | {"objective": "external"},
+        plan=plan,
         model=name,
         data={},
         steps=steps,

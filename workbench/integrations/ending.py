@@ -1,6 +1,11 @@
-"""Noticing that `Trainer.train` has raised, of which it tells no callback."""
+"""Notices when `Trainer.train` has raised an exception, of which it tells no callback.
+
+In a notebook, or in a script that catches the error, the process lives on, and the run would look alive for
+ever. So the call's stack frame is remembered, and the heartbeat thread checks that it is still on the stack.
+"""
 
 import atexit
+import inspect
 import sys
 import threading
 import time
@@ -10,50 +15,61 @@ from typing import Any
 
 from workbench.integrations.writer import ExternalRunWriter
 
+TRAINING_LOOPS = ("_inner_training_loop", "train")
+"""The methods of a Trainer whose end is the end of a run. The first is private, but it is needed: under
+auto_find_batch_size, one `train` starts it several times."""
 UNWINDING_SECONDS = 0.5
+"""How long an exception is given to reach the top level, where Python keeps it as `sys.last_value`."""
 
-_calls: list["TrainCall"] = []
-_ending = threading.Lock()  # the interpreter's exit must wait for a thread that is writing an outcome
+_open_calls: list["TrainCall"] = []
+_lock = threading.Lock()  # the interpreter's exit must wait for a thread that is writing an outcome
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(frame)] if frame else []
+    """List a frame and its callers, innermost first."""
+    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
 
 
 class TrainCall:
-    """The call of `train` that the present code runs in."""
+    """The call of a Trainer's training loop inside which this object is made."""
 
     def __init__(self) -> None:
-        self._thread, self._earlier_error = threading.get_ident(), getattr(sys, "last_value", None)
-        # The innermost: under auto_find_batch_size one `train` starts the loop several times.
-        loops = (f for f in _stack(sys._getframe()) if f.f_code.co_name in ("_inner_training_loop", "train"))
-        self._frame = next(loops, None)
-        self.trainer: Any = self._frame and self._frame.f_locals.get("self")
+        self._thread = threading.get_ident()
+        self._earlier_error = getattr(sys, "last_value", None)
+        callers = _stack(inspect.currentframe())
+        self._frame = next((frame for frame in callers if frame.f_code.co_name in TRAINING_LOOPS), None)
+        self.trainer: Any = self._frame.f_locals.get("self") if self._frame else None
+        """The Trainer, which transformers does not pass to callbacks."""
 
-    def watch(self, writer: ExternalRunWriter) -> None:
+    def register(self, writer: ExternalRunWriter) -> None:
+        """Have `close_abandoned_runs` close `writer` if this call ends without doing so."""
         self.writer = writer
-        _calls.append(self)
+        _open_calls.append(self)
 
-    def is_over(self) -> bool:
-        return bool(self._frame) and self._frame not in _stack(sys._current_frames().get(self._thread))
+    def has_ended(self) -> bool:
+        """Whether the loop has returned or raised. Any thread may ask."""
+        if self._frame is None:
+            return False
+        return self._frame not in _stack(sys._current_frames().get(self._thread))
 
     def error(self) -> BaseException:
-        """Python and IPython keep the one that nothing caught."""
+        """Return the exception that ended the call. Python and IPython keep only one that nothing caught."""
         error = getattr(sys, "last_value", None)
         if error is None or error is self._earlier_error:
             return RuntimeError("train() ended early, by an exit or by an error that the script caught")
         return error
 
 
-def end_the_broken(is_exiting: bool = False) -> None:
-    """Gives an outcome to each run whose `train` is over without one. A notebook outlives the error."""
-    with _ending:
-        for call in list(_calls):
-            if not call.writer.is_closed and (is_exiting or call.is_over()):
-                time.sleep(0 if is_exiting else UNWINDING_SECONDS)
+def close_abandoned_runs(is_exiting: bool = False) -> None:
+    """Write the outcome of each run whose training loop has ended without one, and forget closed runs."""
+    with _lock:
+        for call in list(_open_calls):
+            if not call.writer.is_closed and (is_exiting or call.has_ended()):
+                if not is_exiting:
+                    time.sleep(UNWINDING_SECONDS)
                 call.writer.abort(call.error())
             if call.writer.is_closed:
-                _calls.remove(call)
+                _open_calls.remove(call)
 
 
-atexit.register(end_the_broken, is_exiting=True)
+atexit.register(close_abandoned_runs, is_exiting=True)

@@ -1,4 +1,4 @@
-"""A run's folder for a trainer that wb did not launch. The trainer's process is its own supervisor."""
+"""Opens the folder of another trainer's run and writes its heartbeat, as wb's launcher and supervisor do."""
 
 import threading
 import time
@@ -16,37 +16,43 @@ from workbench.runs.reader import RunReader
 from workbench.runs.system import SystemLog
 
 STALL_SECONDS = 600.0
+"""A run that shows no progress for this long is reported as stalled."""
 POLL_SECONDS = 0.5
 
 
-def _set_aside(run: Run) -> None:
-    """A script that is run again must neither fail nor cost the curve of the time before."""
+def _move_aside(run: Run) -> None:
+    """Move the run to NAME-earlier-N, so that a script that is run again neither fails nor loses a curve."""
     with new_run(run.path.parent, None, f"{run.name}-earlier") as earlier:
-        pass
+        pass  # only the numbered folder is wanted
     (run.path / "attempts").rename(earlier.path / "attempts")
     run.marker.replace(earlier.marker)
     warnings.warn(f"{run.path} held an earlier run, which is now {earlier.path}", stacklevel=1)
 
 
-def claim(folder: Path, job: Job) -> Attempt:
-    """A new run, or with a `start_step` the next attempt of the one that is there."""
+def _wait_for_other_host(reader: RunReader) -> None:
+    """A job that was pre-empted on another host looks alive until its heartbeat has gone stale."""
+    deadline = time.monotonic() + LOST_SECONDS
+    while reader.is_live and not Heartbeat.read(reader.attempt, 0).is_local and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+        reader.poll()
+
+
+def start_attempt(folder: Path, job: Job) -> Attempt:
+    """Start a new run in `folder` or, if the job has a `start_step`, continue the run that is there."""
     run = Run(folder)
     if run.marker.exists():
-        reader, deadline = RunReader(run), time.monotonic() + LOST_SECONDS
-        # A job that was pre-empted on another host looks alive until its heartbeat is stale.
-        while (
-            reader.is_live and not Heartbeat.read(reader.attempt, 0).is_local and time.monotonic() < deadline
-        ):
-            time.sleep(POLL_SECONDS)
-            reader.poll()
-        if reader.is_live or not reader.is_external:
-            what = "is still going" if reader.is_live else "`wb train` made"
-            raise WorkbenchError(f"holds a run that {what}", where=folder, fix="Give another folder.")
+        reader = RunReader(run)
+        _wait_for_other_host(reader)
+        if reader.is_live:
+            raise WorkbenchError("holds a run that is still going", where=folder, fix="Give another folder.")
+        if not reader.is_external:
+            raise WorkbenchError("holds a run that `wb train` made", where=folder, fix="Give another folder.")
         if reader.metrics and not job.start_step:
-            _set_aside(run)
+            _move_aside(run)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        attempt = add_attempt(run, max((known.number for known in run.attempts()), default=0) + 1, job)
+        last_number = max((attempt.number for attempt in run.attempts()), default=0)
+        attempt = add_attempt(run, last_number + 1, job)
         if not run.marker.exists():
             mark(run)
     except OSError as error:
@@ -54,32 +60,38 @@ def claim(folder: Path, job: Job) -> Attempt:
     return attempt
 
 
-class Pulse(threading.Thread):
-    """Writes the heartbeat and the load, and calls `check` twice a second."""
+class HeartbeatThread(threading.Thread):
+    """Writes the run's heartbeat and the system's load, from inside the trainer's first process."""
 
-    def __init__(self, attempt: Attempt, pids: dict[int, int], check: Callable[[], None]) -> None:
+    def __init__(self, attempt: Attempt, pids: dict[int, int], on_poll: Callable[[], None]) -> None:
+        """`pids` has the process of each rank on this host. `on_poll` is called every `POLL_SECONDS`."""
         super().__init__(daemon=True)
-        self.attempt, self.pids, self.check = attempt, pids, check
         self.last_progress = time.monotonic()
-        self._system = SystemLog(attempt, 0, lambda: pids)
-        self.ended = self._system.ended
+        """When the trainer last did something. Its owner keeps this up to date."""
+        self._attempt = attempt
+        self._pids = pids
+        self._on_poll = on_poll
+        self._system_log = SystemLog(attempt, 0, lambda: pids)
+        self.ended = self._system_log.ended
+        """Set this event to end the thread and the log of the load."""
 
     def start(self) -> None:
-        self._beat()  # here, so that the run has its pids by the time that it has a step
+        self._beat()  # in the caller's thread, so that the run has its pids before it has a step
         super().start()
 
     def _beat(self) -> None:
         is_stalled = time.monotonic() - self.last_progress > STALL_SECONDS
         stall = f"no progress for over {STALL_SECONDS:.0f} s" if is_stalled else None
         with suppress(OSError):
-            Heartbeat.now(self.attempt, self.pids.values(), stall).write(self.attempt, 0)
+            Heartbeat.now(self._attempt, self._pids.values(), stall).write(self._attempt, 0)
 
     def run(self) -> None:
-        self._system.start()
+        self._system_log.start()
         next_beat = time.monotonic() + BEAT_SECONDS
         while not self.ended.is_set():
-            if (now := time.monotonic()) >= next_beat:
+            now = time.monotonic()
+            if now >= next_beat:
                 self._beat()
                 next_beat = now + BEAT_SECONDS
-            self.check()
+            self._on_poll()
             self.ended.wait(POLL_SECONDS)

@@ -110,7 +110,14 @@ def _modules(report: DoctorReport, every_module: bool, width: int) -> Table:
     modules_by_row: dict[str, list[str]] = {}
     for name in report.dtypes["fp32"].modules:
         modules_by_row.setdefault(name if every_module else group_name(name), []).append(name)
-    headings = ["bf16\noutput", "bf16\ngrad", "fp16\noutput", "fp16\ngrad", "fp16\nheadroom", "fp16\nunderflow"]
+    headings = [
+        "bf16\noutput",
+        "bf16\ngrad",
+        "fp16\noutput",
+        "fp16\ngrad",
+        "fp16\nheadroom",
+        "fp16\nunderflow",
+    ]
     table = _table("\nmodule", figure_columns=headings)
     bf16, fp16 = report.dtypes["bf16"], report.dtypes["fp16"]
     bad_modules = {verdict.first_bad_module for verdict in report.dtypes.values()}
