@@ -14,6 +14,8 @@ from tests.cli import call
 from tests.folders import add_steps, live_run
 from tests.projects import create, project_at, write_project
 from workbench.errors import WorkbenchError
+from workbench.launch.cluster import Cluster
+from workbench.launch.pipeline.state import Pipeline
 from workbench.runs import lines, requests
 from workbench.runs.create import check_name
 from workbench.runs.layout import Run, find_run
@@ -163,3 +165,15 @@ def test_statistics_whose_tensor_names_are_damaged_are_left_out(tmp_path):
     attempt.parameters.write_bytes(bytes(40) + b"\n")
     lines.append(attempt.parameters, {"step": 1, "mean": [0.0]})
     assert RunReader(attempt.run).parameters() == (0, [])
+
+
+@pytest.mark.parametrize("damaged", ["heartbeat", "outcome"])
+def test_after_a_power_cut_a_pipeline_is_lost_and_can_be_launched_again(tmp_path, cut_power, damaged):
+    pipeline = Pipeline(tmp_path, "p")
+    pipeline.claim(Cluster())
+    if damaged == "outcome":
+        Outcome("stopped").write(pipeline.folder.outcome)
+    cut_power(pipeline.folder.outcome if damaged == "outcome" else pipeline.folder.heartbeat(0))
+    assert pipeline.outcome().status == "lost"
+    pipeline.claim(Cluster())
+    assert pipeline.outcome() is None
