@@ -1,7 +1,7 @@
-"""The private names of Python, torch and transformers that wb uses, and the error texts that it reads.
+"""The private names of Python, torch, transformers and Jinja that wb uses, and error texts that it reads.
 
 None has a public equivalent. Each test names the code that depends on it, and fails if a release drops the
-name or changes its meaning.
+name or changes its meaning. DeepSpeed's private names are held instead by its narrow range in pyproject.toml.
 """
 
 import sys
@@ -10,6 +10,7 @@ import threading
 import pytest
 import torch
 import transformers
+from jinja2.utils import Namespace
 from safetensors.torch import load_file
 
 from workbench.doctor.attention import implementation_of
@@ -133,6 +134,11 @@ def test_compile_jinja_template_renders_as_a_tokenizer_does():
 
     template = _compile_jinja_template("{% generation %}{{ text | tojson }}{% endgeneration %}")
     assert template.render(text="é<") == '"é<"'
+
+
+def test_a_jinja_namespace_keeps_its_values_in_attrs():
+    """ds/sandbox.py"""
+    assert Namespace(count=1)._Namespace__attrs == {"count": 1}
 
 
 def test_torch_says_when_a_constant_overflows():
