@@ -27,7 +27,7 @@ from workbench.hardware import Hardware
 from workbench.launch.cluster import Cluster
 from workbench.launch.process.ranks import local_environment
 from workbench.memory.fit import option_for
-from workbench.memory.sizes import workload_of
+from workbench.memory.networks import workload_of
 from workbench.runs.layout import Run
 from workbench.worker import loop
 from workbench.worker.process import setup

@@ -12,7 +12,7 @@ from workbench.commands.common.group import CommandGroup, command_app
 from workbench.errors import WorkbenchError
 
 COMMANDS = {
-    "init": "Scaffold a project that trains as it stands.",
+    "init": "Create a project that is ready to train.",
     "config": "Edit and check settings, plan memory, render DeepSpeed's JSON.",
     "data": "Show what the model will see.",
     "doctor": "Tell which dtypes are safe for this model, data and machine.",

@@ -14,8 +14,8 @@ from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.hardware import Hardware, detect
 from workbench.memory.fit import GIB
+from workbench.memory.networks import workload_of
 from workbench.memory.recommend import Advice, advise
-from workbench.memory.sizes import workload_of
 from workbench.models.shape import Shape
 from workbench.views.memory import report
 

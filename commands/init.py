@@ -91,7 +91,7 @@ def _choose_recipe(flags: dict[str, str]) -> tuple[Recipe, str | None]:
 
 def _import_deepspeed_json(path: Path, flags: dict[str, str]) -> list[Override]:
     """Return the settings that stand for a DeepSpeed JSON. `--dtype` wins over the JSON's dtype."""
-    from workbench.ds.lint.importing import settings_from
+    from workbench.ds.importing import settings_from
 
     overrides, findings = settings_from(path.expanduser())
     print_findings(findings)

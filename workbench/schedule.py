@@ -65,7 +65,9 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
     return train.lr * _decay_factor(train, step, steps)
 
 
-def rate_after_change(train: Train, step: int, steps: int, changed_after: int, value: float) -> float:
+def learning_rate_after_change(
+    train: Train, step: int, steps: int, changed_after: int, value: float
+) -> float:
     """Return the learning rate of a step, given that a user set it to `value` after step `changed_after`.
 
     The next step uses `value`, and the decay goes on in proportion from there. Any warm-up that is left is

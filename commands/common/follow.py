@@ -125,7 +125,7 @@ class Display:
     def follow(self, attempt: Attempt, interrupts: Interrupts, quiet: bool) -> RunReader:
         """Show the attempt until it has ended or the user has left the dashboard."""
         reader = RunReader(attempt.run)
-        err.print(literal(f"Started {reader.run.name}: {runs.setup(reader.job.plan)}"))
+        err.print(literal(f"Started {reader.run.name}: {runs.plan_summary(reader.job.plan)}"))
         if self.detach:
             return reader
         if self.no_tui or self.as_json or not has_terminal():

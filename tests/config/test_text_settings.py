@@ -1,14 +1,9 @@
 """A setting that takes text gets it as written, although YAML would read a number or a date."""
 
-from dataclasses import replace
-
 import pytest
 
-from tests.projects import create, project_at, write_project
 from workbench.config.edit import set_value
 from workbench.config.project import Override, build, read_document
-from workbench.models.recorded import reading_as
-from workbench.runs.job import Job
 
 SPELLINGS = [
     "0123", "007", "1:30:00", "1e3", "1E3", "0x1F", "0o17", "1_000", "1.10", "1.0", "+5", "-0", ".5", ".inf",
@@ -19,13 +14,10 @@ FILES = {
     "launch.slurm.account": "launch:\n  slurm: {account: VALUE}\n",
     "model": "model: VALUE\n",
     "monitor.wandb": "monitor:\n  wandb: VALUE\n",
-    "data.columns.prompt": "data:\n  columns:\n    prompt: VALUE\n",
     "data.train.0.path": "data:\n  train: [VALUE]\n",
-    "data.train.0.columns.text": "data:\n  train: [{path: a, columns: {text: VALUE}}]\n",
     "samples.prompts.0": "samples:\n  prompts:\n    - VALUE\n",
     "lora.targets.0": "lora:\n  targets: VALUE\n",
     "grpo.rewards.0.pattern": "grpo:\n  rewards: {pattern: VALUE}\n",
-    "ppo.reward_label": "ppo:\n  reward_label: VALUE\n",
 }
 
 
@@ -79,13 +71,8 @@ def test_numbers_and_flags_stay_what_they_are(tmp_path):
     assert settings.deepspeed.overrides == {"steps_per_print": 10}
 
 
-def test_a_run_that_recorded_the_number_keeps_it(tmp_path):
-    job = Job.read(create(project_at(write_project(tmp_path)), "old"))
-    text = "data: {columns: {prompt: 01, response: 02, system: '3'}}\nlaunch: {slurm: {account: 0123}}\n"
-    project = read(tmp_path, text)
-    then = {"data.columns": {"prompt": 1, "response": 5, "system": 3}, "launch.slurm": {"account": 123}}
-    settings = reading_as(
-        project, replace(job, settings=project.changed(then).settings.model_dump())
-    ).settings
-    assert settings.data.columns == {"prompt": 1, "response": "02", "system": "3"}
-    assert settings.launch.slurm == {"account": "0123"}
+def test_a_column_or_a_class_is_an_index_if_it_is_written_as_an_integer_and_else_a_name(tmp_path):
+    columns = "{prompt: 01, response: '02', system: 1.10, input: 2026-01-31}"
+    settings = read(tmp_path, f"data: {{columns: {columns}}}\nppo: {{reward_label: 01}}").settings
+    assert settings.data.columns == {"prompt": 1, "response": "02", "system": "1.10", "input": "2026-01-31"}
+    assert settings.ppo.reward_label == 1

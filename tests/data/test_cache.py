@@ -17,7 +17,7 @@ from workbench.data import cache, tokenizer
 from workbench.data.encoding import Encoder
 from workbench.data.prepare import examine, prepare
 from workbench.models.adapters import base_of
-from workbench.models.config import model_config, model_limits, tokenizer_home
+from workbench.models.config import model_config, model_limits, tokenizer_source
 from workbench.models.locate import locate_model
 
 
@@ -113,7 +113,7 @@ def test_the_day_matters_only_where_a_template_writes_it(tmp_path, objective, ro
 
 
 def test_the_key_covers_the_code_that_decides_tokens():
-    deciding = [Encoder, tokenizer.load_tokenizer, model_limits, tokenizer_home, base_of]
+    deciding = [Encoder, tokenizer.load_tokenizer, model_limits, tokenizer_source, base_of]
     templates = Path(tokenizer.__file__).parent.glob("*.jinja")
     assert {*(Path(inspect.getfile(code)) for code in deciding), *templates} <= set(cache.code_files())
 

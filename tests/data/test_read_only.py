@@ -103,8 +103,9 @@ def test_a_runs_tokens_reopen_from_a_read_only_cache_without_their_source(root, 
 
 
 @pytest.mark.slow
-def test_eval_doctor_and_chat(root, run_read_only):
-    wb("train", "--name", "a", "--set", "train.steps=1", "--set", "samples.every=0", cwd=root)
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_eval_doctor_and_chat(root, run_read_only, lora_rank):
+    wb("train", "--name", "a", "--steps=1", "--set=samples.every=0", f"--set=lora.rank={lora_rank}", cwd=root)
     expected = json.loads(wb("eval", "a", "--json", cwd=root).stdout)
     assert json.loads(run_read_only(*COMMAND, "eval", "a", "--json")) == expected
     shutil.rmtree(root / ".wb")

@@ -8,8 +8,8 @@ from tests.worker.many import train_all
 from workbench.config.document import Document, dotted
 from workbench.config.project import Override, build, read_document
 from workbench.ds.additions import leaves
+from workbench.ds.importing import settings_from
 from workbench.ds.lint import check
-from workbench.ds.lint.importing import settings_from
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError

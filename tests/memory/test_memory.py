@@ -12,7 +12,7 @@ from tests.cli import call
 from tests.projects import create, project_at, write_project
 from workbench.hardware import Hardware
 from workbench.memory.fit import GIB, option_for
-from workbench.memory.sizes import workload_of
+from workbench.memory.networks import workload_of
 from workbench.models.shape import shape_from
 from workbench.nn.parameter_count import counted
 from workbench.objectives import OBJECTIVES, REWARD_MODEL

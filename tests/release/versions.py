@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 RELEASE = "6e95763"
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -114,10 +116,11 @@ def working_tree(scratch):
 def release(scratch):
     """Take the released commit out of git, into `scratch`."""
     archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
-    assert archive.returncode == 0, (
-        f"These tests need commit {RELEASE} from git. In a shallow clone, run `git fetch --unshallow`.\n"
-        + archive.stderr.decode()
-    )
+    shallow = subprocess.run(["git", "-C", ROOT, "rev-parse", "--is-shallow-repository"], capture_output=True)
+    has_history = shallow.stdout.strip() == b"false"
+    if archive.returncode and not has_history:
+        pytest.skip(f"commit {RELEASE} is not here: use a full clone, or run `git fetch --unshallow`")
+    assert archive.returncode == 0, archive.stderr.decode()
     tree = scratch / "tree"
     tree.mkdir(parents=True)
     # workbench/commands and workbench/templates are symbolic links, which tar keeps.

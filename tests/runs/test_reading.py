@@ -177,3 +177,13 @@ def test_after_a_power_cut_a_pipeline_is_lost_and_can_be_launched_again(tmp_path
     assert pipeline.outcome().status == "lost"
     pipeline.claim(Cluster())
     assert pipeline.outcome() is None
+
+
+def test_a_pipeline_whose_record_a_power_cut_has_damaged_is_launched_anew(tmp_path, cut_power):
+    pipeline = Pipeline(tmp_path, "p")
+    pipeline.claim(Cluster())
+    Outcome("stopped").write(pipeline.folder.outcome)
+    cut_power(pipeline.folder.job)
+    assert Pipeline.read(tmp_path, "p") is None
+    pipeline.claim(Cluster())
+    assert Pipeline.read(tmp_path, "p").outcome() is None

@@ -17,7 +17,7 @@ from workbench.errors import WorkbenchError
 from workbench.runs import lines, requests, system
 from workbench.runs.create import add_attempt
 from workbench.runs.job import Job
-from workbench.schedule import learning_rate, rate_after_change, warmup_steps
+from workbench.schedule import learning_rate, learning_rate_after_change, warmup_steps
 
 
 @given(
@@ -30,7 +30,7 @@ def test_a_requested_learning_rate_holds_at_the_next_step_and_then_follows_the_d
     schedule, warmup, after, value
 ):
     train, steps = Train(schedule=schedule, warmup=warmup), range(after + 1, 51)
-    rates = [rate_after_change(train, step, 50, after, value) for step in steps]
+    rates = [learning_rate_after_change(train, step, 50, after, value) for step in steps]
     assert rates[0] == value and rates == sorted(rates, reverse=True)
     if after >= warmup_steps(train, 50):
         factor = value / learning_rate(train, after + 1, 50)

@@ -234,16 +234,18 @@ class Document:
 def _as_setting_takes_it(spelt: _Spelt, key: Key) -> Any:
     """Choose between a scalar's text and the number or date that YAML made of it.
 
-    A setting that takes either text or an integer, such as a column, gets the integer only if printing it
-    gives the text back: `12`, but not `012`, `1_2` or `1e3`.
+    A setting that takes a name or an index, such as a column, gets the index: `01` is column 1. An option of
+    `launch.slurm` is only passed on, so it becomes an integer only if that prints as it was written.
     """
     types = types_at(key)
     if str not in types:
         return spelt.value
     text = spelt.node.value
-    if int in types and isinstance(spelt.value, int) and str(spelt.value) == text:
-        return spelt.value
-    return text
+    if int not in types or not isinstance(spelt.value, int):
+        return text
+    if key[-3:-1] == ("launch", "slurm") and str(spelt.value) != text:
+        return text
+    return spelt.value
 
 
 def _last_key(section: CommentedMap) -> tuple[CommentedMap, Any]:

@@ -166,7 +166,7 @@ def require_root() -> Path:
 
 
 @lru_cache(1)  # a launch asks for the same text several times
-def parsed(text: str) -> Document:
+def parse_cached(text: str) -> Document:
     """Parse the text of a wb.yaml. The result is shared between callers, so it must not be changed."""
     return Document(text, FILE_NAME)
 
@@ -176,7 +176,7 @@ def read_document(root: Path) -> Document:
     text = read_settings_text(root / FILE_NAME)
     if not text.strip():  # more likely lost than meant, and the defaults would train something else
         raise WorkbenchError("is empty", where=FILE_NAME, fix="Restore it, or delete it and run `wb init`.")
-    return parsed(text)
+    return parse_cached(text)
 
 
 def build(

@@ -1,7 +1,7 @@
 """Prepared data as training sees it: the training examples, the held-out ones, and each step's batch."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
@@ -22,6 +22,7 @@ __all__ = [
     "Example",
     "Examples",
     "cache_folders",
+    "cached_dataset",
     "indices_in_slice",
     "open_dataset",
     "reopen_dataset",
@@ -71,7 +72,7 @@ def indices_in_slice(store: Store, bounds: Sequence[float] | None) -> np.ndarray
 class Dataset:
     """The data of one run, opened from its manifest and the token cache."""
 
-    manifest: dict[str, Any]
+    manifest: Mapping[str, Any]
     """What `prepare` recorded, and `job.json` keeps under `data`: where the stores are, their fingerprint,
     and the settings that decide the split and the order."""
     findings: list[Finding]
@@ -91,7 +92,7 @@ class Dataset:
     """How many examples the whole run trains on, repeats included."""
     steps: int
 
-    def __init__(self, manifest: dict[str, Any], cache: Path) -> None:
+    def __init__(self, manifest: Mapping[str, Any], cache: Path) -> None:
         self.manifest = manifest
         self.findings = []
         self.block_size: int = manifest["block_size"]
@@ -147,15 +148,25 @@ def cache_folders(project: Project) -> list[Path]:
     return list(dict.fromkeys([project.cache, project.root / ".wb"]))
 
 
-def open_dataset(manifest: dict[str, Any], cache: Path) -> Dataset:
+def open_dataset(manifest: Mapping[str, Any], cache: Path) -> Dataset:
     """Open what `prepare` made in this cache, without the source files or transformers."""
     return Dataset(manifest, cache)
 
 
-def reopen_dataset(project: Project, manifest: dict[str, Any]) -> Dataset:
+def reopen_dataset(project: Project, manifest: Mapping[str, Any]) -> Dataset:
     """Open a run's data from whichever of the project's caches holds it."""
     writable, *read_only = cache_folders(project)
     for cache in read_only:
         with suppress(WorkbenchError):
             return open_dataset(manifest, cache)
     return open_dataset(manifest, writable)
+
+
+def cached_dataset(project: Project, manifest: Mapping[str, Any]) -> Dataset | None:
+    """Like `reopen_dataset`, but return None if the run recorded no data or its tokens are gone."""
+    if not manifest:
+        return None
+    try:
+        return reopen_dataset(project, manifest)
+    except WorkbenchError:
+        return None

@@ -22,7 +22,7 @@ from workbench.data.text_encoder import TextEncoder
 from workbench.data.tokenizer import built_in_template, load_tokenizer, opening_ids
 from workbench.errors import WorkbenchError
 from workbench.models.config import model_limits
-from workbench.models.lazy_transformers import collecting_rarely
+from workbench.models.lazy_transformers import rare_garbage_collection
 from workbench.objectives import DataKind
 
 Progress = Callable[[str, int], None]
@@ -70,7 +70,7 @@ class Encoder:
     ) -> None:
         """Write the source's store into an empty folder. With `max_examples`, stop soon after that many."""
         reader, report = open_reader(self._project, source)
-        with StoreWriter(folder) as writer, ThreadPoolExecutor(1) as pool, collecting_rarely():
+        with StoreWriter(folder) as writer, ThreadPoolExecutor(1) as pool, rare_garbage_collection():
             encoder = self._row_encoder(reader.kind, report, writer)
             # The tokenizer releases the GIL, so it works on one batch while this thread renders the next.
             pending: list[tuple[list[_RenderedRow], Future[list[Any]]]] = []

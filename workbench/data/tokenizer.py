@@ -8,7 +8,7 @@ from typing import Any
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
-from workbench.models.config import explaining_load_errors, tokenizer_home
+from workbench.models.config import explaining_load_errors, tokenizer_source
 from workbench.models.lazy_transformers import import_transformers
 
 BUILT_IN = ("plain", "raw")
@@ -48,7 +48,7 @@ def chosen_template(project: Project) -> str | None:
 
 def own_tokenizer(project: Project, model: str) -> Any:
     """Load the tokenizer as the model ships it, with the model's own chat template or none."""
-    model = tokenizer_home(model)
+    model = tokenizer_source(model)
     with explaining_load_errors(project, model, "tokenizer"):
         transformers = import_transformers()
         transformers.logging.disable_progress_bar()

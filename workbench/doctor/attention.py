@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from workbench.doctor.report import TORCH_ATTENTION, AttentionProbe, ProbeResult
 from workbench.doctor.trial import first_line, is_constant_overflow
@@ -22,7 +21,7 @@ from workbench.doctor.watch import ACTIVATIONS, TensorWatch
 from workbench.findings import Finding, Level
 from workbench.library_errors import is_out_of_memory
 from workbench.nn.attention import PACKED
-from workbench.nn.loading import torch_dtype
+from workbench.nn.loading import torch_dtype, without_warnings
 
 TORCH_ATTENTION_CODE = "torch-attention"
 """The code of the note about torch.nn.MultiheadAttention."""
@@ -127,11 +126,8 @@ def implementation_of(model: Any) -> str:
 
 def _try_to_switch(model: Any, implementation: str) -> None:
     """transformers warns or raises if the implementation is not installed, or does not suit the model."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    with suppress(ImportError, ValueError):
+    with without_warnings(), suppress(ImportError, ValueError):
         model.set_attn_implementation(implementation)
-    transformers.logging.set_verbosity(verbosity)
 
 
 def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[AttentionProbe]:

@@ -9,7 +9,7 @@ from importlib import resources
 import numpy as np
 
 from workbench.config.project import Override, Project
-from workbench.data.dataset import Dataset, Example, open_dataset
+from workbench.data.dataset import Dataset, Example, cached_dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
 from workbench.data.tokenizer import load_tokenizer
@@ -18,10 +18,10 @@ from workbench.findings import Finding
 from workbench.models.config import model_config, model_limits
 from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
-from workbench.models.recorded import as_trained, starting_model
+from workbench.models.recorded import project_as_trained, starting_model
 from workbench.nn import failed_step
 from workbench.nn.prompts import text_prompt
-from workbench.objectives import OBJECTIVES, learning_from
+from workbench.objectives import learning_from
 from workbench.runs.job import Job
 from workbench.runs.layout import Run, read_json
 
@@ -115,7 +115,7 @@ def project_of(run: Run, overrides: Sequence[Override]) -> tuple[Project, Job]:
     if not attempts:
         raise WorkbenchError("has no attempts", where=run.path, fix="Restore it from a copy.")
     job = Job.read(attempts[-1])
-    return as_trained(run, job, run.model.is_dir(), overrides), job
+    return project_as_trained(run, job, run.model.is_dir(), overrides), job
 
 
 def has_replay(run: Run) -> bool:
@@ -127,23 +127,13 @@ def has_replay(run: Run) -> bool:
     return read_json(record, lambda step: step["attempt"] == attempts[-1].number)
 
 
-def cached_dataset(project: Project, job: Job) -> Dataset | None:
-    """Open the data that the job trained on, if it recorded any and the tokens are still in the cache."""
-    if not job.data:
-        return None
-    try:
-        return open_dataset(job.data, project.cache)
-    except WorkbenchError:
-        return None
-
-
 def _model_of(run: Run, project: Project, job: Job) -> tuple[str, list[Finding]]:
     """Return the run's finished model or, with a note that says so, the one that it started from."""
     if run.model.is_dir():
         return str(run.model), []
     where = f"run {run.name}"
     consequence = "so these are the weights that it started from"
-    if job.settings["objective"] in OBJECTIVES:  # wb trained it
+    if not job.is_external:
         return starting_model(project, job), [Finding("note", where, f"has not finished, {consequence}")]
     model = os.path.abspath(job.model) if os.path.isdir(job.model) else job.model
     fix = "Give the folder of one of its checkpoints as MODEL."
@@ -160,7 +150,7 @@ def of_run(run: Run, overrides: Sequence[Override], progress: Progress) -> Case:
     project, job = project_of(run, overrides)
     model, notes = _model_of(run, project, job)
     overridden = {override.key[0] for override in overrides}
-    dataset = None if overridden & _KEYS_THAT_SHAPE_BATCHES else cached_dataset(project, job)
+    dataset = None if overridden & _KEYS_THAT_SHAPE_BATCHES else cached_dataset(project, job.data)
     if dataset:
         case = Case.of_dataset(project, model, dataset)
     else:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from workbench.config.project import Override
-from workbench.data.dataset import Dataset, Example
+from workbench.data.dataset import Dataset, Example, cached_dataset
 from workbench.doctor.attention import TORCH_ATTENTION_CODE
 from workbench.doctor.batches import ChosenBatches, micro_batches_of, with_completions
-from workbench.doctor.case import Case, cached_dataset, project_of
+from workbench.doctor.case import Case, project_of
 from workbench.doctor.comparison import DtypeComparison
 from workbench.doctor.diagnosis import Evidence, RowTrial, diagnose
 from workbench.doctor.examine import Examination, Say
@@ -177,7 +177,7 @@ def replay(run: Run, overrides: Sequence[Override], say: Say) -> DoctorReport:
         project=project,
         name=f"run:{run.name}, as it was at step {step.step}",
         model=model,
-        dataset=cached_dataset(project, job),
+        dataset=cached_dataset(project, job.data),
         data_name="the rows of that step",
         step_count=job.steps,
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.config.project import FILE_NAME, Project
+from workbench.config.project import Project
+from workbench.config.root import FILE_NAME
 from workbench.data.cache import load_stores
 from workbench.data.dataset import Dataset, Example, Examples
 from workbench.data.encoding import Progress
@@ -69,9 +70,9 @@ def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
         data = EvaluationSet(name, pairs.kind, pairs.examples, pairs.counts)
     else:
         (store,), _ = load_stores(project, source.model, [file], progress, None)
-        source.findings += [Finding(**finding) for finding in store.facts["findings"]]
+        source.findings += store.findings
         counts = {key: store.facts[key] for key in ("rows", "truncated", "dropped")}
-        data = EvaluationSet(name, store.facts["kind"], Examples([(store, np.arange(len(store)))]), counts)
+        data = EvaluationSet(name, store.kind, Examples([(store, np.arange(len(store)))]), counts)
     _refuse_unusable(source, data)
     return data
 
@@ -118,7 +119,7 @@ def held_out(source: StoredModel, data_is_overridden: bool, progress: Progress) 
 
     name = f"the held-out rows of {', '.join(dataset.eval)}"
     parts = [part for held in dataset.eval.values() for part in held.parts]
-    kinds = {store.facts["kind"] for store, _ in parts}
+    kinds = {store.kind for store, _ in parts}
     if "pairs" in kinds and len(kinds) > 1:
         raise WorkbenchError("pairs, mixed with other data", where=name, fix=_GIVE_DATA)
     kind = "prompts" if "prompts" in kinds else min(kinds)  # text and conversations are measured alike

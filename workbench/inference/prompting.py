@@ -14,7 +14,7 @@ from workbench.nn.prompts import chat_prompt, text_prompt
 def _was_trained_on_text(source: StoredModel, tokenizer: Any) -> bool:
     """Go by the run's data if it is still cached, else by its objective, and else by the tokenizer."""
     if source.dataset:
-        return all(store.facts["kind"] == "text" for store in source.dataset.stores)
+        return all(store.kind == "text" for store in source.dataset.stores)
     if source.spec:
         return source.spec.data_kind == "text"
     return not tokenizer.chat_template

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from workbench.config import project as projects
 from workbench.config.document import Document
-from workbench.config.project import FILE_NAME, Override, Project
-from workbench.data.dataset import Dataset, open_dataset
+from workbench.config.project import Override, Project
+from workbench.config.root import FILE_NAME
+from workbench.data.dataset import Dataset, cached_dataset
 from workbench.data.tokenizer import BUILT_IN
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -21,7 +22,7 @@ from workbench.models.adapters import ADAPTER_CONFIG, base_of
 from workbench.models.identity import weights_digest
 from workbench.models.kinds import is_classifier
 from workbench.models.locate import locate_model
-from workbench.models.recorded import as_trained, starting_model
+from workbench.models.recorded import project_as_trained, starting_model
 from workbench.models.weights import find_weights, weights_of_run
 from workbench.objectives import OBJECTIVES, ObjectiveSpec
 from workbench.runs.job import Job
@@ -30,7 +31,6 @@ from workbench.tensors.shards import WEIGHT_FILES
 
 EMA_KEYS = " or ".join(spec.key(spec.ema_setting) for spec in OBJECTIVES.values() if spec.ema_setting)
 """The settings that turn on a moving average of the policy's weights, as a phrase for messages."""
-_EMA_FOLDER = "model-ema"
 """Where a finished run has that average."""
 
 
@@ -68,12 +68,7 @@ class StoredModel:
     @cached_property
     def dataset(self) -> Dataset | None:
         """What the run was trained on, if its tokens are still in the cache."""
-        if self.job is None:
-            return None
-        try:
-            return open_dataset(self.job.data, self.project.cache)
-        except WorkbenchError:
-            return None
+        return cached_dataset(self.project, self.job.data) if self.job else None
 
     def warn_if_replaced(self, model: str, part: str) -> None:
         """Add a warning if `model` no longer has the weights that the run began from.
@@ -95,14 +90,14 @@ def _last_job(run: Run) -> Job | None:
         return None
     run.created()  # it refuses a folder of a newer format
     job = Job.read(attempts[-1])
-    return job if job.settings["objective"] in OBJECTIVES else None
+    return None if job.is_external else job
 
 
 def _run_containing(folder: Path) -> Run | None:
     """Return the run whose model or checkpoint this folder is, if any."""
     if folder.parent.name in ("checkpoints", "replay"):
         run = Run(folder.parent.parent)
-    elif folder.name in ("model", _EMA_FOLDER, "checkpoints"):
+    elif folder.name in ("model", "model-ema", "checkpoints"):
         run = Run(folder.parent)
     else:
         return None
@@ -143,7 +138,7 @@ def _of_run(
     # A checkpoint has no config or tokenizer. They come from the run's model/, or else from its first model.
     saved_model = run.model if is_checkpoint else folder
     has_saved_model = saved_model.is_dir()
-    project = as_trained(run, job, has_saved_model, overrides)
+    project = project_as_trained(run, job, has_saved_model, overrides)
     model = str(saved_model) if has_saved_model else starting_model(project, job)
     source = StoredModel(os.path.relpath(folder), project, model, folder if is_checkpoint else None, run, job)
     if not has_saved_model:
@@ -157,11 +152,11 @@ def _of_run(
 
 
 def _ema_folder(found: Run | Path, step: int | None) -> Path:
-    if isinstance(found, Run) and step is None and (found.path / _EMA_FOLDER).is_dir():
-        return found.path / _EMA_FOLDER
+    if isinstance(found, Run) and step is None and found.ema_model.is_dir():
+        return found.ema_model
     fix = f"A run with {EMA_KEYS} writes one when it finishes. Give such a run, and no --step."
     where = found.path if isinstance(found, Run) else found
-    raise WorkbenchError(f"there is no {_EMA_FOLDER}/", where=where, fix=fix)
+    raise WorkbenchError("there is no model-ema/", where=where, fix=fix)
 
 
 def _project_outside_run(overrides: Sequence[Override], reads_project: bool) -> Project:

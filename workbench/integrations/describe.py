@@ -2,14 +2,14 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from workbench.dtypes import DTYPES
 from workbench.hardware import detect, environment
 from workbench.nn.shards import rank_and_world
-from workbench.runs.job import Job
+from workbench.runs.job import EXTERNAL_OBJECTIVE, EnvironmentRecord, Job, PlanRecord
 
 _DTYPE_NAMES = {getattr(torch, dtype.torch_name): dtype.name for dtype in DTYPES.values()}
 # It matches `hub_token`, `api-key` and `db_password`, but not `eos_token`.
@@ -51,13 +51,13 @@ def external_job(
     if zero_stage is not None:
         plan["zero_stage"] = zero_stage
     return Job(
-        settings={"model": name} | _storable(settings) | {"objective": "external"},
-        plan=plan,
+        settings={"model": name} | _storable(settings) | {"objective": EXTERNAL_OBJECTIVE},
+        plan=cast(PlanRecord, plan),
         model=name,
         data={},
         steps=steps,
         notes=[],
         refusals=refusals,
-        environment=environment(detect()),
+        environment=cast(EnvironmentRecord, environment(detect())),
         start_step=start_step,
     )

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.runs.create import add_attempt, mark, new_run
+from workbench.runs.create import add_attempt, new_run, write_marker
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.liveness import BEAT_SECONDS, LOST_SECONDS, Heartbeat
@@ -54,7 +54,7 @@ def start_attempt(folder: Path, job: Job) -> Attempt:
         last_number = max((attempt.number for attempt in run.attempts()), default=0)
         attempt = add_attempt(run, last_number + 1, job)
         if not run.marker.exists():
-            mark(run)
+            write_marker(run)
     except OSError as error:
         raise WorkbenchError(f"cannot hold a run: {error.strerror}", where=folder) from None
     return attempt

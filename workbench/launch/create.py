@@ -8,11 +8,11 @@ import signal
 from contextlib import suppress
 
 from workbench.files import write_text
-from workbench.launch.decide import STAGE_FILE, LaunchKind
+from workbench.launch.decide import LaunchKind
 from workbench.launch.prepare import PreparedLaunch
 from workbench.runs import lines
 from workbench.runs.checkpoints import point_latest_at, prune
-from workbench.runs.create import add_attempt, new_run, sweep
+from workbench.runs.create import add_attempt, new_run, remove_temporary_files
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.reader import RunReader
 
@@ -36,7 +36,7 @@ def _write_attempt(prepared: PreparedLaunch, run: Run, number: int) -> Attempt:
     attempt = add_attempt(run, number, prepared.job)
     write_text(run.deepspeed_json, json.dumps(prepared.inputs.deepspeed, indent=2) + "\n")
     if stage := prepared.spec.project.stage:
-        write_text(run.path / STAGE_FILE, json.dumps(stage))
+        write_text(run.stage_file, json.dumps(stage))
     return attempt
 
 
@@ -46,7 +46,7 @@ def _tidy_resumed_run(prepared: PreparedLaunch, earlier: RunReader, attempt: Att
     for pid in earlier.pids:  # workers that were suspended when their supervisor died
         with suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
-    sweep(run)
+    remove_temporary_files(run)
     for step in starting_point.damaged:
         run.checkpoint(step).rename(run.checkpoint_folder / f"damaged-step-{step}-attempt-{attempt.number}")
     if starting_point.step:

@@ -15,9 +15,6 @@ from workbench.runs.job import SettingsDump
 from workbench.runs.layout import Run, read_json
 from workbench.runs.reader import RunReader
 
-STAGE_FILE = "stage.json"
-"""The file in a run's folder that names the stage of wb.yaml from which the run was made."""
-
 
 class LaunchKind(Enum):
     """Where a launch's attempt goes, and what it starts from."""
@@ -97,8 +94,7 @@ class LaunchSpec:
 
 def stage_of(run: Run) -> str | None:
     """Return the stage of wb.yaml that the run was made from, or None if it was made from no stage."""
-    path = run.path / STAGE_FILE
-    return read_json(path, str) if path.is_file() else None
+    return read_json(run.stage_file, str) if run.stage_file.is_file() else None
 
 
 def project_root_of(run: Run) -> Path:

@@ -19,7 +19,7 @@ from workbench.models.config import model_folder
 from workbench.models.identity import weights_digest
 from workbench.models.kinds import reward_class
 from workbench.objectives import REWARD_MODEL, learning_from
-from workbench.runs.job import Extras, WeightsIdentity
+from workbench.runs.job import EnvironmentRecord, Extras, WeightsIdentity
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class RunInputs:
     deepspeed: dict[str, Any]
     """The JSON that DeepSpeed is given."""
     extras: Extras
-    environment: dict[str, Any]
-    """The machine, and the versions of the libraries."""
+    environment: EnvironmentRecord
     findings: list[Finding]
 
 
@@ -71,7 +70,7 @@ def gather_extras(
     setting = settings.spec.mixed_text_setting
     if setting and settings.of_objective(setting):
         text_project = _mixed_text_project(project, settings.spec.key(setting), dataset)
-        extras["pretrain"] = prepare(text_project, models["model"], progress).manifest
+        extras["pretrain"] = dict(prepare(text_project, models["model"], progress).manifest)
     return extras
 
 

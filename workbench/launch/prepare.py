@@ -7,7 +7,7 @@ starts and before a Slurm job is submitted. It fills the caches, and writes noth
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from workbench.config.project import Project, file_settings
 from workbench.data.dataset import Dataset
@@ -25,13 +25,13 @@ from workbench.launch.decide import LaunchKind, LaunchSpec
 from workbench.launch.inputs import RunInputs, config_digest, gather_extras
 from workbench.launch.resume.checkpoint import StartingPoint, choose_checkpoint, require_checkpoints_kept
 from workbench.launch.resume.compare import compare_inputs
-from workbench.memory.fit import FEWEST_TOKENS, GIB, fit
-from workbench.memory.sizes import workload_of
+from workbench.memory.fit import GIB, MIN_MICRO_BATCH_TOKENS, fit
+from workbench.memory.networks import workload_of
 from workbench.models.locate import locate_model
 from workbench.models.recorded import recorded_model
 from workbench.models.shape import hidden_size_of
 from workbench.runs.create import check_name
-from workbench.runs.job import Job
+from workbench.runs.job import DataRecord, EnvironmentRecord, Job, PlanRecord
 from workbench.runs.layout import read_json
 
 
@@ -78,9 +78,9 @@ def prepare_launch(
 
     job = Job(
         settings=project.settings.model_dump(),
-        plan=asdict(inputs.plan),
+        plan=cast(PlanRecord, asdict(inputs.plan)),
         model=inputs.model,
-        data=inputs.dataset.manifest,
+        data=cast(DataRecord, inputs.dataset.manifest),
         steps=inputs.dataset.steps,
         notes=[_as_note(finding) for finding in findings],
         model_digest=inputs.model_digest,
@@ -91,6 +91,7 @@ def prepare_launch(
         cluster=cluster_record,
         start_step=starting_point.step,
         extras=inputs.extras,
+        has_warnings=any(finding.level == "warning" for finding in findings),
     )
     return PreparedLaunch(spec, inputs, job, starting_point, findings)
 
@@ -141,7 +142,7 @@ def resolve_inputs(
         dataset=dataset,
         deepspeed=deepspeed,
         extras=gather_extras(project, models, dataset, progress),
-        environment=environment(hardware),
+        environment=cast(EnvironmentRecord, environment(hardware)),
         findings=[
             *plan_findings,
             *dataset.findings,
@@ -185,7 +186,7 @@ def _fit_to_memory(
     except WorkbenchError:
         # Memory can be estimated only for a transformer, so any other model gets small micro-batches.
         if plan.pass_tokens:
-            plan = replace(plan, pass_tokens=4 * FEWEST_TOKENS)
+            plan = replace(plan, pass_tokens=4 * MIN_MICRO_BATCH_TOKENS)
         return plan, []
     option = fit(project, plan, workload, hardware, deepspeed["zero_optimization"])
     if option.fits:

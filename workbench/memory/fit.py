@@ -13,7 +13,7 @@ from workbench.memory.estimate import Estimate, estimate
 from workbench.memory.workload import Workload
 
 GIB = 1 << 30
-FEWEST_TOKENS = 256
+MIN_MICRO_BATCH_TOKENS = 256
 """The smallest token limit that `train.micro_batch_size: auto` gives a micro-batch."""
 _RUNTIME_BYTES = GIB // 2
 """Set aside for each rank: for its libraries in host memory, and again for its CUDA context on a GPU."""
@@ -80,7 +80,7 @@ def _halved(option: MemoryOption) -> Plan | None:
         return replace(
             plan, micro_batch_size=prompts, accumulation_steps=math.ceil(examples_per_rank / prompts)
         )
-    if plan.pass_tokens and plan.pass_tokens > FEWEST_TOKENS:
+    if plan.pass_tokens and plan.pass_tokens > MIN_MICRO_BATCH_TOKENS:
         return replace(plan, pass_tokens=plan.pass_tokens // 2)
     return None
 

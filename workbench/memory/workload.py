@@ -92,7 +92,7 @@ class Network:
             per_feature = FP32_BYTES + dtype_bytes  # the input in fp32, and the output
         else:
             per_feature = FP32_BYTES + 2 * dtype_bytes  # also the unscaled output, for the weight's gradient
-        extra_norms = (FP32_BYTES + dtype_bytes) * self.shape.more_normed
+        extra_norms = (FP32_BYTES + dtype_bytes) * self.shape.extra_norm_width
         return 2 * per_feature * self.shape.hidden + extra_norms
 
     def _attention_bytes(self, dtype_bytes: int, scores_per_head: int) -> int:
@@ -115,7 +115,7 @@ class Network:
             tensors = 4  # the gate before and after its activation, the up projection, and their product
         else:
             tensors = 2  # the activation's input and output
-        return dtype_bytes * self.shape.inner * tensors
+        return dtype_bytes * self.shape.mlp_width * tensors
 
     def logit_bytes(self, tokens: int, device: str) -> float:
         """Return the peak memory of the next-token loss over a micro-batch of `tokens` tokens."""

@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from platformdirs import user_cache_path
 
 from workbench.errors import WorkbenchError
 
@@ -49,6 +52,11 @@ def base_of(model: str) -> str:
     for folder in (Path(base), _base_after_project_moved(Path(base), Path(model))):
         if os.path.isfile(folder / "config.json"):
             return str(folder.resolve())
+    # The built-in model lives in a cache, which may be deleted at any time.
+    if built_in := re.search(r"/\.?wb/tiny-(\d+)$", base):
+        from workbench.models import tiny
+
+        return str(tiny.materialise(user_cache_path("wb"), seed=int(built_in[1])))
     if Path(base).is_absolute():
         raise WorkbenchError(
             f"its base model {base} is gone",

@@ -13,7 +13,7 @@ from typing import Any
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import base_of
-from workbench.models.lazy_transformers import collecting_rarely, import_transformers
+from workbench.models.lazy_transformers import import_transformers, rare_garbage_collection
 
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 """The names under which different families state their context length."""
@@ -28,7 +28,7 @@ def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[
     previous_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), collecting_rarely():
+        with warnings.catch_warnings(action="ignore"), rare_garbage_collection():
             yield
     except Exception as error:  # Hugging Face's libraries raise many kinds, a bare Exception among them
         cause = str(error).strip().partition("\n")[0][:300]
@@ -42,7 +42,7 @@ def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[
         logging.disable(previous_level)
 
 
-def tokenizer_home(model: str) -> str:
+def tokenizer_source(model: str) -> str:
     """Return the model to load the tokenizer from: this one, or the base of an adapter that has none."""
     return model if os.path.isfile(Path(model) / "tokenizer_config.json") else base_of(model)
 
@@ -58,7 +58,7 @@ def _snapshot_folder(name: str) -> Path:
 
 def model_folder(project: Project, model: str) -> Path:
     """Return the folder that holds the model's tokenizer, or will once transformers has downloaded it."""
-    model = tokenizer_home(model)
+    model = tokenizer_source(model)
     if Path(model).is_absolute():
         return Path(model)
     with explaining_load_errors(project, model, "configuration"):

@@ -37,7 +37,7 @@ def import_transformers() -> Any:
 
 
 @contextmanager
-def collecting_rarely() -> Iterator[None]:
+def rare_garbage_collection() -> Iterator[None]:
     """Make Python's garbage collector run rarely during the block.
 
     Imported modules and batches of rows survive the young collections, which then set off slow full ones.

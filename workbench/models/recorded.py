@@ -4,38 +4,36 @@ They come from the run's `Job`, the record that is written at each launch.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from workbench.config.document import Document, Key, dotted
+from workbench.config.document import Document
 from workbench.config.project import Override, Project, build
 from workbench.config.root import FILE_NAME
-from workbench.config.schema import types_at
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
-from workbench.objectives import OBJECTIVES
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 
 
-def as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Override]) -> Project:
+def project_as_trained(run: Run, job: Job, has_tokenizer: bool, overrides: Sequence[Override]) -> Project:
     """Rebuild the project as the run was trained, with `overrides` applied on top.
 
     `has_tokenizer` says that the tokenizer which the run saved will be used. A run that another trainer
     recorded gets the default settings, since its own are not wb's.
     """
     settings: dict[str, Any] = {}
-    if job.settings["objective"] in OBJECTIVES:
+    if not job.is_external:
         settings = job.settings | {"dtype": job.plan["dtype"], "stages": {}}
         if has_tokenizer:  # it holds the chat template, whose own file may be gone
             settings["data"] = settings["data"] | {"chat_template": None}
     recorded = [Override((key,), value, f"run {run.name}", typed=False) for key, value in settings.items()]
     project = build(_project_folder(run, job), Document("", FILE_NAME), [*recorded, *overrides])
-    return reading_as(project, job)
+    return with_recorded_reading(project, job)
 
 
 def _project_folder(run: Run, job: Job) -> Path:
@@ -73,7 +71,7 @@ def recorded_model(job: Job, project: Project) -> str | None:
     return str(project.runs / run_name / "model")  # the project has moved
 
 
-def reading_as(project: Project, job: Job) -> Project:
+def with_recorded_reading(project: Project, job: Job) -> Project:
     """Make the project read its files as the job did, so that the same files give the same tokens."""
     day = project.day
     if "day" in job.data:
@@ -84,25 +82,4 @@ def reading_as(project: Project, job: Job) -> Project:
             day = date.fromtimestamp(facts.stat().st_mtime)
     # A job that recorded its data without this key read the long digits.
     short_floats = job.data.get("short_floats", not job.data)
-    project = replace(project, day=day, short_floats=short_floats)
-
-    current = project.settings.model_dump(exclude={"launch"})  # which has no bearing on the result
-    return project.changed(dict(_recorded_as_integers(current, job.settings, ())))
-
-
-def _recorded_as_integers(current: Any, recorded: Any, key: Key) -> Iterator[tuple[str, int]]:
-    """Yield each dotted key whose text was recorded as the integer that it spells, with that integer.
-
-    The first release read `columns: {prompt: 01}` as column 1, where this one reads the name `01`. A run that
-    it started keeps its reading, so that it still resumes from the same wb.yaml.
-    """
-    if isinstance(current, dict) and isinstance(recorded, dict):
-        for name in current.keys() & recorded.keys():
-            yield from _recorded_as_integers(current[name], recorded[name], (*key, name))
-    elif isinstance(current, list) and isinstance(recorded, list):
-        for index, (item, recorded_item) in enumerate(zip(current, recorded, strict=False)):
-            yield from _recorded_as_integers(item, recorded_item, (*key, index))
-    elif isinstance(current, str) and type(recorded) is int and current != str(recorded):
-        with suppress(WorkbenchError):  # the text need not be valid YAML
-            if str in types_at(key) and Document(current, FILE_NAME).values == recorded:
-                yield dotted(key), recorded
+    return replace(project, day=day, short_floats=short_floats)

@@ -62,9 +62,9 @@ class Shape:
     """The width of the queries, over all heads."""
     key_width: int
     """The width of the keys, which is also that of the values. Grouped-query attention makes it smaller."""
-    inner: int
+    mlp_width: int
     """The width of the MLP, summed over the experts that one token visits."""
-    more_normed: int
+    extra_norm_width: int
     """The total width of a layer's norms beyond the usual two."""
     gated: bool
     """Whether the MLP has a gate projection, as SwiGLU does."""
@@ -177,11 +177,11 @@ def shape_from(config: dict[str, Any]) -> Shape:
         per_layer += 2 * head_width  # the norms of the queries and keys
     outside_layers += vocabulary * hidden * (1 if tied else 2)  # the embedding and the output head
 
-    more_normed = 0
+    extra_norm_width = 0
     if family in _FAMILIES_WITH_QK_NORM:
-        more_normed += query_width + key_width
+        extra_norm_width += query_width + key_width
     if family in _FAMILIES_WITH_OUTPUT_NORMS:
-        more_normed += 2 * hidden
+        extra_norm_width += 2 * hidden
     activation = config.get("activation_function", "gelu_new" if family == "gpt2" else "")
     layer_linears = attention if experts else attention + mlp
     return Shape(
@@ -190,8 +190,8 @@ def shape_from(config: dict[str, Any]) -> Shape:
         heads=heads,
         query_width=query_width,
         key_width=key_width,
-        inner=mlp_width * experts_per_token + shared_width,
-        more_normed=more_normed,
+        mlp_width=mlp_width * experts_per_token + shared_width,
+        extra_norm_width=extra_norm_width,
         gated=gated,
         slow_gelu=activation == "gelu_new",
         vocabulary=vocabulary,

@@ -107,7 +107,8 @@ def _refuse_mismatched_weights(
 
 
 @contextmanager
-def _without_warnings() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
+    """Within this context, transformers logs only errors."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -138,7 +139,7 @@ def load_base(
     if dropout is not None:
         for holder, key, _ in list(dropout_rates(config)):
             vars(holder)[key] = dropout  # setattr would refuse a float where the default is the integer 0
-    with _without_warnings():  # it would warn of the new head
+    with without_warnings():  # it would warn of the new head
         model, report = auto_class(head).from_pretrained(
             base_of(name),
             config=config,

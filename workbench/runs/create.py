@@ -46,7 +46,7 @@ def free_name(folder: Path, prefix: str) -> str:
     return f"{prefix}-{number}"
 
 
-def mark(run: Run) -> None:
+def write_marker(run: Run) -> None:
     """Write run.json, which makes other commands see the folder as a run."""
     write_text(run.marker, json.dumps({"format": FORMAT_VERSION, "created": time.time()}))
 
@@ -73,7 +73,7 @@ def new_run(folder: Path, name: str | None, prefix: str) -> Iterator[Run]:
     run = _claim_folder(folder, name, prefix)
     try:
         yield run
-        mark(run)
+        write_marker(run)
     except BaseException:
         remove(run.path)
         raise
@@ -98,7 +98,7 @@ def add_attempt(run: Run, number: int, job: Job) -> Attempt:
     return attempt
 
 
-def sweep(run: Run, attempts: bool = True) -> None:
+def remove_temporary_files(run: Run, attempts: bool = True) -> None:
     """Remove the temporary files that killed processes left. Call it only once the workers have ended.
 
     With `attempts` false, leave the attempts' folders alone, where another supervisor may still be writing.

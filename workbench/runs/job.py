@@ -12,11 +12,73 @@ from workbench.files import write_text
 from workbench.objectives import Role
 from workbench.runs.layout import Attempt, read_json
 
+EXTERNAL_OBJECTIVE = "external"
+"""The `objective` of a run that another trainer recorded, through `workbench.integrations`."""
+
 SettingsDump: TypeAlias = dict[str, Any]
 """`Settings.model_dump()`, which `Settings.model_validate` turns back into typed settings.
 
-In a run of another trainer it holds that trainer's own arguments, and `objective` is "external".
+In a run of another trainer it holds that trainer's own arguments, and `objective` is `EXTERNAL_OBJECTIVE`.
 """
+
+
+class PlanRecord(TypedDict, total=False):
+    """The fields of `ds.plan.Plan`, which describes each: what every `auto` was decided to be."""
+
+    device: str
+    dtype: str
+    emulated: bool
+    world_size: int
+    zero_stage: int
+    micro_batch_size: int
+    accumulation_steps: int
+    pass_tokens: int | None
+
+
+class SourceRecord(TypedDict, total=False):
+    """One tokenized source of data."""
+
+    name: str
+    folder: str
+    """Its tokens' folder, relative to the project's cache."""
+    weight: float | None
+    """For a training source, its `weight` setting."""
+
+
+class DataRecord(TypedDict, total=False):
+    """The manifest from which `data.dataset.open_dataset` reopens tokenized data."""
+
+    fingerprint: str
+    """A digest of all the tokens, by which a resume recognises the data."""
+    block_size: int
+    train: list[SourceRecord]
+    eval: list[SourceRecord]
+    tokenizer: str
+    """The saved tokenizer's file, relative to the project's cache."""
+    day: str
+    """The date that a chat template writes, in ISO format."""
+    short_floats: bool
+    """As `Project.short_floats`."""
+    # The rest are the settings of these names, which decide the examples of each step.
+    seed: int
+    slice: list[float]
+    eval_fraction: float
+    global_sample_mapping: bool
+    epochs: int
+    steps: int | None
+    batch_size: int
+
+
+class EnvironmentRecord(TypedDict, total=False):
+    """The machine that launched an attempt, as `hardware.environment` describes it."""
+
+    versions: dict[str, str | None]
+    """Of Python and the main libraries. None: not installed."""
+    host: str
+    platform: str
+    cpus: int | None
+    memory_bytes: int
+    gpus: list[str]
 
 
 class SlurmRecord(TypedDict):
@@ -76,12 +138,10 @@ class Job:
 
     settings: SettingsDump
     """wb.yaml with the command line applied and every default filled in."""
-    plan: dict[str, Any]
-    """The fields of `ds.plan.Plan`: the device, dtype, ranks and micro-batches that were decided on."""
+    plan: PlanRecord
     model: str
     """The policy's starting weights: an absolute folder or a Hugging Face name."""
-    data: dict[str, Any]
-    """The manifest from which `data.dataset.open_dataset` reopens the tokenized data."""
+    data: DataRecord
     steps: int
     """The number of optimizer steps in the whole run."""
     notes: list[str]
@@ -94,12 +154,18 @@ class Job:
     """The project's folder at the launch."""
     file_settings: SettingsDump = field(default_factory=dict)
     """wb.yaml without the command line, so that a resume can tell what was edited since."""
-    environment: dict[str, Any] = field(default_factory=dict)
-    """The machine, and the versions of the libraries."""
+    environment: EnvironmentRecord = field(default_factory=EnvironmentRecord)
     cluster: ClusterRecord = field(default_factory=ClusterRecord)
     start_step: int = 0
     """The step of the checkpoint that the attempt starts from, or 0."""
     extras: Extras = field(default_factory=Extras)
+    has_warnings: bool = False
+    """Whether any of the `notes` is a warning."""
+
+    @property
+    def is_external(self) -> bool:
+        """Whether another trainer recorded the run."""
+        return self.settings["objective"] == EXTERNAL_OBJECTIVE
 
     @property
     def nodes(self) -> int:

@@ -170,6 +170,11 @@ class Run:
         return self.path / "model"
 
     @property
+    def ema_model(self) -> Path:
+        """The folder of the weights' moving average, if the run has finished and kept one."""
+        return self.path / "model-ema"
+
+    @property
     def replay(self) -> Path:
         """The folder with what `wb doctor` needs to repeat the step on which the run failed."""
         return self.path / "replay"

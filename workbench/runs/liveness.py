@@ -131,7 +131,7 @@ class Heartbeat:
         return [int(worker[0]) for worker in self.workers if _is_alive(worker)]
 
     @property
-    def obituary(self) -> str:
+    def why_lost(self) -> str:
         """What to tell the user when the supervisor is gone and has written no outcome."""
         if self is NO_HEARTBEAT:
             return "its heartbeat file is damaged or missing, as after a power cut"

@@ -105,7 +105,7 @@ class RunReader:
         if outcome is None and is_alive:
             stalls = [beat.stall for beat in beats if beat.stall]
             return Outcome("stalled", "\n".join(stalls)) if stalls else None
-        outcome = outcome or Outcome("lost", beats[0].obituary)
+        outcome = outcome or Outcome("lost", beats[0].why_lost)
         if outcome.status == "lost" and not outcome.fix and not self.is_external:
             return replace(outcome, fix=resume_advice(self.run))
         return outcome
@@ -149,9 +149,15 @@ class RunReader:
         return self.job.settings["objective"]
 
     @property
+    def checkpoints_were_deleted(self) -> bool:
+        """Whether the run has saved a checkpoint, and has none left."""
+        has_saved = self.saves or self.job.start_step or self.status == "finished"
+        return bool(has_saved) and not self.run.checkpoints()
+
+    @property
     def is_external(self) -> bool:
         """Whether another trainer recorded the run, through `workbench.integrations`."""
-        return self.objective == "external"
+        return self.job.is_external
 
     @property
     def spec(self) -> ObjectiveSpec | None:

@@ -33,7 +33,7 @@ def _check_request(attempt: Attempt, action: str, value: float | None) -> None:
         raise WorkbenchError(f"{value} is not a learning rate", fix="Give 0 or more, such as 1e-5.")
     job = Job.read(attempt)
     reason = job.refusals.get(action)
-    if job.settings["objective"] != "external":
+    if not job.is_external:
         # One step at 1e5, typed for 1e-5, ruins the weights, and a resume would take that step again.
         if value and value > max(1, job.settings["train"]["lr"]):
             raise WorkbenchError(

@@ -62,7 +62,9 @@ class Banner(Canvas):
         title = Text.assemble(name, "  ", status_text(reader, self.palette))
 
         model = runs.model_of(reader).rstrip("/").rpartition("/")[2]  # without its owner or folders
-        about = inline(f"{model} · {reader.objective} · {runs.setup(reader.job.plan)}", self.palette.muted)
+        about = inline(
+            f"{model} · {reader.objective} · {runs.plan_summary(reader.job.plan)}", self.palette.muted
+        )
         about.truncate(max(width - title.cell_len - 2, 1), overflow="ellipsis")
         return left_and_right(title, about, width)
 

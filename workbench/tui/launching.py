@@ -59,13 +59,8 @@ async def _run_train(arguments: list[str], cwd: Path) -> _TrainResult:
 
 def _needs_reading(run: Run) -> bool:
     """Return whether a start that succeeded has said anything that the user should not miss."""
-    if (
-        run.stage_file.exists()
-    ):  # a pipeline's messages cover its other stages, of which this run knows nothing
-        return True
-    # A job stores each finding of its launch as "LEVEL: PLACE: MESSAGE".
-    levels = {note.partition(":")[0] for note in Job.read(run.attempts()[-1]).notes}
-    return "warning" in levels
+    # A pipeline's messages cover its other stages too, of which this run knows nothing.
+    return run.stage_file.exists() or Job.read(run.attempts()[-1]).has_warnings
 
 
 def _split_flags(text: str) -> list[str]:
@@ -82,6 +77,8 @@ def _flags_field() -> Input:
 def _starting_point(reader: RunReader, is_fork: bool) -> str:
     """Say from where a resume or a fork of this run would go on."""
     step = max(reader.run.checkpoints(), default=0)
+    if reader.checkpoints_were_deleted:
+        return "Its checkpoints have been deleted, so it cannot be continued."
     if not step:
         return "It has no checkpoint, so it starts again."
     text = f"It goes on from the checkpoint of step {step:,}."

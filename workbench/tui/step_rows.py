@@ -99,7 +99,7 @@ class RowTable(CursorTable):
                 source = "…" + source[1 - width :]
             return inline(source, self.palette.blue)
         if key == "text":
-            return inline(self.texts.gist(row["index"]) if self.texts else "", self.palette.muted)
+            return inline(self.texts.one_line(row["index"]) if self.texts else "", self.palette.muted)
         value = row.get(key)
         if value is not None and not math.isfinite(value):
             return Text(number(value), f"bold {self.palette.bad}")
@@ -126,7 +126,7 @@ class ExampleText(ScrollingCanvas, can_focus=False):
         row = self.table.row
         self.set_titles(inline(_file_and_line(row) if row else "", "bold"))
         if row and self.table.texts:
-            return self.lines_of(self.table.texts.whole(row["index"], self.palette), width)
+            return self.lines_of(self.table.texts.full_text(row["index"], self.palette), width)
         if row and self.table.why_no_texts:
             return self.notice(f"No text: {self.table.why_no_texts}", width, height)
         return []

@@ -28,7 +28,7 @@ class RowTexts:
         self.tokenizer = Tokenizer.from_file(str(self.dataset.tokenizer_file))
         self._gists: dict[int, str] = {}
 
-    def whole(self, index: int, palette: Palette) -> Text:
+    def full_text(self, index: int, palette: Palette) -> Text:
         """Return an example in full: both sides of a pair, or a prompt with its reference."""
         example = self.dataset.train[index]
         text = self._side(example, palette)
@@ -39,7 +39,7 @@ class RowTexts:
             text = Text.assemble(text, ("\n\nreference\n", "bold"), literal(example.reference))
         return text
 
-    def gist(self, index: int) -> str:
+    def one_line(self, index: int) -> str:
         """Return one line for a table: the text in the loss mask, or the prompt if there is none."""
         if index not in self._gists:
             text = marked_text(self.dataset.train[index], self.tokenizer)

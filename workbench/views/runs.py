@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from workbench.runs.checkpoints import best
+from workbench.runs.job import PlanRecord
 from workbench.runs.reader import RunReader
 from workbench.views.palette import TERMINAL
 from workbench.views.text import compact, counted, duration, literal, number
@@ -28,7 +29,7 @@ def _status(reader: RunReader) -> Text:
     return literal(reader.status, f"bold {TERMINAL.of_status(reader.status)}")
 
 
-def setup(plan: dict[str, Any]) -> str:
+def plan_summary(plan: PlanRecord) -> str:
     """Describe a job's plan, as in `bf16 · ZeRO-2 · 4 GPUs`. Another trainer's plan may lack any part."""
     parts = []
     if dtype := plan.get("dtype"):
@@ -145,7 +146,7 @@ def _facts(reader: RunReader) -> dict[str, str]:
     """Return the labelled lines of a run's report. One that does not apply is empty."""
     facts = {
         "model": f"{model_of(reader)} ({reader.objective})",
-        "setup": setup(reader.job.plan),
+        "setup": plan_summary(reader.job.plan),
         "steps": f"{reader.step} of {_total_steps(reader)}",
     }
     if reader.skipped:

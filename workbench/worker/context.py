@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench.config.project import Project
 from workbench.config.schema import Settings
-from workbench.data.dataset import open_dataset
+from workbench.data.dataset import reopen_dataset
 from workbench.data.tokenizer import load_tokenizer
 from workbench.ds.plan import Plan
 from workbench.ds.render import render
@@ -25,7 +25,7 @@ class Context:
         self.settings = Settings.model_validate(self.job.settings)
         self.project = Project(Path(self.job.project), self.settings)
         self.plan = Plan(**self.job.plan)
-        self.dataset = open_dataset(self.job.data, self.project.cache)
+        self.dataset = reopen_dataset(self.project, self.job.data)
         self.tokenizer = load_tokenizer(self.project, self.job.model)
         self.deepspeed = json.loads(self.run.deepspeed_json.read_bytes())
         """The DeepSpeed config of the engine that trains."""

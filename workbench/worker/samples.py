@@ -56,7 +56,7 @@ class FixedSamples:
     def _prompts(self) -> Iterator[tuple[str | None, np.ndarray]]:
         """Yield each prompt's text, where it is known, and its tokens."""
         tokenizer, dataset = self.context.tokenizer, self.context.dataset
-        is_plain_text = all(store.facts["kind"] == "text" for store in dataset.stores)
+        is_plain_text = all(store.kind == "text" for store in dataset.stores)
         for text in self.settings.prompts:
             if is_plain_text:
                 yield text, np.array(text_prompt(tokenizer, text))

@@ -9,7 +9,7 @@ from workbench.config.schema import Train
 from workbench.nn.inbox import Inbox, PendingRequests
 from workbench.runs.layout import Attempt
 from workbench.runs.requests import rate_changes
-from workbench.schedule import rate_after_change
+from workbench.schedule import learning_rate_after_change
 from workbench.worker.run_writer import RunWriter
 
 
@@ -38,7 +38,9 @@ class Steering:
         """Return the learning rate of `step`: `scheduled`, unless one was set by hand before that step."""
         for change in reversed(self._changes):
             if change["step"] < step:
-                return rate_after_change(self.train, step, self.steps, change["step"], change["value"])
+                return learning_rate_after_change(
+                    self.train, step, self.steps, change["step"], change["value"]
+                )
         return scheduled
 
     def poll(self, step: int) -> PendingRequests:

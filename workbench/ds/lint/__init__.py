@@ -1,6 +1,5 @@
-"""Check and import DeepSpeed JSON files, without importing DeepSpeed.
+"""Check DeepSpeed JSON files, without importing DeepSpeed.
 
 `check` is the entry point. It reads the text with `json_file`, checks each key in `parsed_config` against the
-table in `keys`, and then applies the `rules` and `engine_rules` on combinations of keys. `importing` turns a
-checked file into the settings of a project.
+table in `keys`, and then applies the `rules` and `engine_rules` on combinations of keys.
 """

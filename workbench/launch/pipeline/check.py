@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from workbench.config.project import FILE_NAME, Project, build
+from workbench.config.project import Project, build
+from workbench.config.root import FILE_NAME
 from workbench.data.encoding import Progress
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding, Level

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.config.links import check_links
-from workbench.config.project import FILE_NAME, Override, Project, build, file_settings
-from workbench.config.root import runs_folder
+from workbench.config.project import Override, Project, build, file_settings
+from workbench.config.root import FILE_NAME, runs_folder
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 from workbench.findings import Finding

@@ -10,12 +10,12 @@ from typing import Any
 from filelock import FileLock
 
 from workbench.config.document import Document
-from workbench.config.project import Override, Project, build, parsed
+from workbench.config.project import Override, Project, build, parse_cached
 from workbench.errors import WorkbenchError
 from workbench.files import write_text
 from workbench.launch.cluster import Cluster
 from workbench.runs.job import ClusterRecord
-from workbench.runs.layout import Attempt, Run, read_json
+from workbench.runs.layout import Attempt, Run, read_json_if_intact
 from workbench.runs.liveness import Heartbeat
 from workbench.runs.outcome import Outcome
 from workbench.runs.reader import RunReader
@@ -51,7 +51,7 @@ class Pipeline:
     @property
     def document(self) -> Document:
         """wb.yaml as it was at the launch, parsed."""
-        return parsed(self.text)
+        return parse_cached(self.text)
 
     @property
     def folder(self) -> Attempt:
@@ -115,11 +115,11 @@ class Pipeline:
 
     @classmethod
     def read(cls, root: Path, name: str) -> "Pipeline | None":
-        """Read the last launch of the pipeline called `name`, or return None if it has had none."""
+        """Read the last launch of the pipeline called `name`, or return None if none is on record."""
         record = cls(root, name).folder.job
         if not record.is_file():
             return None
-        return read_json(record, lambda values: cls.from_values(root, values))
+        return read_json_if_intact(record, lambda values: cls.from_values(root, values))
 
     def outcome(self) -> Outcome | None:
         """Return how the launch ended, or None while it goes on."""

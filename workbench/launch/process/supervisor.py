@@ -13,7 +13,7 @@ from pathlib import Path
 
 from workbench.launch.process.ranks import Ranks
 from workbench.launch.process.stall import StallWatch
-from workbench.runs.create import sweep
+from workbench.runs.create import remove_temporary_files
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.runs.liveness import BEAT_SECONDS, Heartbeat, heartbeats
@@ -58,7 +58,7 @@ class Supervisor:
                 self.ranks.kill()
         reserve.unlink(missing_ok=True)
         if self.node == 0:
-            sweep(
+            remove_temporary_files(
                 self.attempt.run, attempts=False
             )  # other nodes may still be writing in the attempt's folder
         if not self.attempt.outcome.exists():
@@ -116,7 +116,7 @@ class Supervisor:
             for heartbeat in heartbeats(self.attempt, self.job.nodes):
                 if not heartbeat.is_alive:
                     advice = resume_advice(self.attempt.run)
-                    return Outcome("failed", f"a node was lost: {heartbeat.obituary}", advice)
+                    return Outcome("failed", f"a node was lost: {heartbeat.why_lost}", advice)
         return None
 
     def _first_cause(self) -> Outcome:

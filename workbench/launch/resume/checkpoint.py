@@ -21,8 +21,7 @@ class StartingPoint:
 
 def require_checkpoints_kept(earlier: RunReader) -> None:
     """Refuse to continue a run whose checkpoints were deleted, since it would start over unasked."""
-    has_saved = earlier.saves or earlier.job.start_step or earlier.status == "finished"
-    if has_saved and not earlier.run.checkpoints():
+    if earlier.checkpoints_were_deleted:
         raise WorkbenchError(
             "its checkpoints have been deleted, so it cannot be continued",
             where=earlier.run.name,

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from workbench.config.document import Document
 from workbench.config.explain import leaf_keys
-from workbench.config.project import FILE_NAME, Override, Project, build
+from workbench.config.project import Override, Project, build
+from workbench.config.root import FILE_NAME
 from workbench.config.schema import Settings, keys_with
 from workbench.config.traits import MAY_CHANGE_IN_FORK, MAY_CHANGE_ON_RESUME
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding, Place
-from workbench.models.recorded import reading_as
+from workbench.models.recorded import with_recorded_reading
 from workbench.runs.job import Job
 
 
@@ -65,7 +66,7 @@ def pinned(project: Project, job: Job) -> Project:
         if project.value(key) == "run:latest" and located:
             run_name = Path(located).parent.name  # of runs/NAME/model
             pins[key] = f"run:{run_name}"
-    return reading_as(project.changed(pins), job)
+    return with_recorded_reading(project.changed(pins), job)
 
 
 def differences(project: Project, job: Job, is_fork: bool = False) -> tuple[list[Finding], dict[str, str]]:

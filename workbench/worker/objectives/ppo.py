@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from workbench.data.dataset import Example, open_dataset
+from workbench.data.dataset import Example, reopen_dataset
 from workbench.nn.batches import MicroBatch, count_labels, count_tokens
 from workbench.worker.context import Context
 from workbench.worker.ema import MovingAverage
@@ -64,7 +64,7 @@ class Ppo(Online):
             self.ema = MovingAverage(self.policy.module, self.ppo.ema_decay)
             self.state_bytes = self.ema.bytes
         manifest = context.job.extras.get("pretrain")
-        self.pretraining_data = open_dataset(manifest, context.project.cache) if manifest else None
+        self.pretraining_data = reopen_dataset(context.project, manifest) if manifest else None
 
     def _critic_lr_share(self) -> float:
         """The critic's learning rate as a multiple of the policy's, so that both follow one schedule."""
@@ -184,7 +184,7 @@ class Ppo(Online):
     def save_result(self) -> None:
         # The average goes first, since model/ is the sign that the run has finished.
         if self.ema:
-            folder = self.context.run.model.with_name("model-ema")
+            folder = self.context.run.ema_model
             weights = self.ema.unsharded(self.weights())
             if weights and not folder.exists():
                 self.policy.save(folder, weights)

@@ -22,8 +22,8 @@ def _die_with_supervisor(attempt: Attempt, node: int) -> None:
             shutil.rmtree(Path(store).parent, ignore_errors=True)
         with suppress(OSError):
             if not attempt.outcome.exists():  # other hosts then need not wait for the heartbeat to go stale
-                obituary = Heartbeat.read(attempt, node).obituary
-                Outcome("lost", obituary, resume_advice(attempt.run)).write(attempt.outcome)
+                why_lost = Heartbeat.read(attempt, node).why_lost
+                Outcome("lost", why_lost, resume_advice(attempt.run)).write(attempt.outcome)
     finally:
         os.killpg(0, signal.SIGKILL)
 

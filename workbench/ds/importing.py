@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.config.document import Document, Key, dotted
-from workbench.config.project import FILE_NAME, Override, build
+from workbench.config.project import Override, build
+from workbench.config.root import FILE_NAME
 from workbench.config.schema import Settings
 from workbench.ds.additions import OVERRIDES, key_in_json, leaves
 from workbench.ds.lint import check
