@@ -22,7 +22,7 @@ def anonymous_bytes() -> int:
 def measure(folder: Path) -> None:
     from transformers import LlamaForCausalLM  # noqa: F401  (imported before the baseline is taken)
 
-    from workbench.nn.loading import load_model
+    from workbench.nn.adapted import load_model
     from workbench.worker.model import sharding
     from workbench.worker.process.setup import join_ranks
 

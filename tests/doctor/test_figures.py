@@ -21,7 +21,7 @@ from workbench.doctor.trial import (
     settle_loss_scale,
 )
 from workbench.models.locate import locate_model
-from workbench.nn import loading
+from workbench.nn import adapted
 
 
 def plain_gradients(folder, example, dtype, scale=1.0):
@@ -54,7 +54,7 @@ def test_figures_agree_with_plain_pytorch(doctor, root):
 
 
 def test_one_copy_of_the_model_lives_at_a_time(doctor, monkeypatch):
-    real, weights, alive = loading.load_model, [], []
+    real, weights, alive = adapted.load_model, [], []
 
     def load_model(*arguments, **options):
         alive.append(sum(weight() is not None for weight in weights))
@@ -62,7 +62,7 @@ def test_one_copy_of_the_model_lives_at_a_time(doctor, monkeypatch):
         weights.extend(map(weakref.ref, model.parameters()))
         return model
 
-    monkeypatch.setattr(loading, "load_model", load_model)
+    monkeypatch.setattr(adapted, "load_model", load_model)
     gc.disable()
     try:
         doctor("--batches", 1)

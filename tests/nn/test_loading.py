@@ -11,7 +11,8 @@ from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
 from workbench.nn import lora
-from workbench.nn.loading import _refuse_unfit, load_model
+from workbench.nn.adapted import load_model
+from workbench.nn.loading import _refuse_unfit
 
 
 def test_models_that_see_ahead_are_refused():

@@ -28,7 +28,7 @@ from workbench.hardware import detect
 from workbench.library_errors import is_out_of_memory
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import forward, loading
+from workbench.nn import adapted, forward, loading
 from workbench.nn.batches import collate
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.losses import Outputs, loss_for
@@ -114,7 +114,7 @@ class TrainingSetup:
         try:
             if dtype == "fp32":
                 self._refuse_if_too_large()
-            model = loading.load_for_run(
+            model = adapted.load_for_run(
                 name,
                 dtype,
                 self.settings.spec.head,

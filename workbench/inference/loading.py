@@ -22,7 +22,8 @@ from workbench.inference.checkpoints import open_masters, refuse_damaged_model
 from workbench.inference.stored_model import StoredModel
 from workbench.library_errors import is_out_of_memory
 from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of
-from workbench.nn.loading import LoadAs, auto_class, load_base, load_model, read_config, torch_dtype
+from workbench.nn.adapted import load_model
+from workbench.nn.loading import LoadAs, auto_class, load_base, read_config, torch_dtype
 from workbench.nn.lora import with_saved_adapter
 from workbench.tensors.checkpoint import Tensor
 

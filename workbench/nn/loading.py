@@ -1,21 +1,21 @@
-"""Loads a Hugging Face model or a PEFT adapter, and refuses one whose weights would partly be random.
+"""Loads a Hugging Face model, and refuses one whose weights would partly be random.
 
-`name` is always a Hub name or a folder. If it is an adapter, its base model is found from its config.
+`name` is always a Hub name or a folder. If it is an adapter, only its base is loaded here, and
+`adapted.py` puts the two together.
 """
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 import transformers
 
-from workbench.config.schema import Settings, Train
+from workbench.config.schema import Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapter_config, base_of
-from workbench.nn import lora
 from workbench.nn.attention import PACKED
 
 LoadAs = Literal["lm", "score", "classifier"]
@@ -154,51 +154,3 @@ def load_base(
         for weight in model.score.parameters():
             getattr(weight, "ds_tensor", weight).data.zero_()  # `ds_tensor` is the shard under ZeRO-3
     return model
-
-
-def load_model(
-    name: str, dtype: str, head: LoadAs = "lm", dropout: float | None = None, **options: Any
-) -> Any:
-    """Load a plain transformers model. An adapter is merged into its base in fp32, and then rounded once."""
-    if not adapter_config(name):
-        return load_base(name, dtype, head, dropout, **options)
-    base = load_base(name, "fp32", head, dropout, **options)
-    model = lora.with_saved_adapter(base, name).merge_and_unload()
-    for weight in model.parameters():  # `model.to` would also round the rotary frequencies, a buffer
-        weight.data = weight.data.to(torch_dtype(dtype))
-    model.config.dtype = torch_dtype(dtype)
-    return model.requires_grad_().eval()
-
-
-def load_for_run(
-    name: str,
-    dtype: str,
-    head: LoadAs,
-    settings: Settings,
-    is_packed: bool,
-    has_adapter: bool,
-    sharding: AbstractContextManager[None] | None = None,
-    **options: Any,
-) -> Any:
-    """Load a model as a run with these settings holds it: with its dropout, attention and seed.
-
-    With `has_adapter`, the result is a PEFT model whose adapter is trainable. `sharding` is a context in
-    which from_pretrained shards the weights as it builds them.
-    """
-    sharding = sharding or nullcontext()
-    # With dropout, the policy would differ from its reference before it has learnt anything.
-    options["dropout"] = 0.0 if settings.spec.has_reference else settings.train.dropout
-    if is_packed or head != "classifier":  # train.attention is chosen for the policy, not for a classifier
-        options["attn_implementation"] = attention_for(settings.train, is_packed)
-    torch.manual_seed(settings.seed)
-    is_saved_adapter = bool(adapter_config(name))
-    if is_saved_adapter and not has_adapter:
-        return load_model(name, dtype, head, **options)  # merging needs the weights unsharded
-    with sharding:
-        if not has_adapter:
-            return load_model(name, dtype, head, **options)
-        base = load_base(name, dtype, head, **options)
-    torch.manual_seed(settings.seed)  # so that a new adapter does not depend on how the base was built
-    if not is_saved_adapter:
-        return lora.with_new_adapter(base, settings.lora)
-    return lora.with_saved_adapter(base, name, keep_reference=settings.spec.has_reference and head == "lm")

@@ -15,7 +15,7 @@ from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import forward, fusing, loading, lora
+from workbench.nn import adapted, forward, fusing, loading, lora
 from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.generation import Completion, sample
@@ -66,7 +66,7 @@ class Model:
         self.has_adapter = trained and settings.lora.rank > 0
         config = context.deepspeed if trained else context.frozen_deepspeed
         options = _qlora_options(context.plan) if self.has_adapter and settings.lora.base_4bit else {}
-        self.module = loading.load_for_run(
+        self.module = adapted.load_for_run(
             name,
             context.plan.dtype,
             head,
