@@ -10,7 +10,7 @@ from workbench.config.schema import Train
 from workbench.data.dataset import Example
 from workbench.models.packing import FAMILIES, why_padded
 from workbench.nn import forward, fusing
-from workbench.nn.attention import PACKED
+from workbench.nn.attention import PACKED, plain_transformers, stop_packing
 from workbench.nn.batches import collate
 from workbench.nn.generation import Completion, sample
 
@@ -114,6 +114,19 @@ def test_fused_norms_give_the_gradients_of_transformers_own(name):
             weight.data += 0.2 * torch.randn_like(weight)
         forward.predict(own, collate(list(examples()), CPU)).log_probs.sum().backward()
     assert (gradient(model) - gradient(plain)).norm() < 1e-5 * gradient(plain).norm()
+
+
+def test_plain_transformers_gives_transformers_own_bits_and_then_puts_everything_back():
+    model, plain, _ = build("llama")
+    plain.set_attn_implementation("sdpa")
+    fusing.fuse_norms(model)
+    fused, inputs = model.model.norm.forward, collate(list(examples()), CPU).inputs
+    with plain_transformers(model):
+        assert (model.config._attn_implementation, model.model.norm.forward == fused) == ("sdpa", False)
+        assert torch.equal(model(**inputs).logits, plain(**inputs).logits)
+    assert (model.config._attn_implementation, model.model.norm.forward) == (PACKED, fused)
+    stop_packing(model)
+    assert model.config._attn_implementation == "sdpa"
 
 
 def test_the_head_sees_only_labels_and_never_more_than_a_chunk(monkeypatch):

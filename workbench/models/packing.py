@@ -28,7 +28,12 @@ def _sliding_window(config: dict[str, Any]) -> int | None:
 
 
 def why_padded(config: dict[str, Any], train: Train, block_size: int) -> str | None:
-    """Return why a model with this config.json has to be padded, or None if it can be packed."""
+    """Return why a model with this config.json has to be padded, or None if packing is to be tried."""
+    return why_first_release_padded(config, train, block_size)
+
+
+def why_first_release_padded(config: dict[str, Any], train: Train, block_size: int) -> str | None:
+    """Return what `why_padded` did in the first release, whose runs do not record the path that they took."""
     if not train.packing:
         return "train.packing is false"
     if train.attention == "eager":

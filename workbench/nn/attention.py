@@ -4,12 +4,16 @@ Each sequence attends causally to itself alone, and no attention mask is built. 
 registers the implementation with transformers.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from workbench.nn.fusing import unfused
 
 PACKED = "packed"
 """The value for `attn_implementation`. Inputs that are not packed still get transformers' own SDPA."""
@@ -71,6 +75,43 @@ def _mask(*arguments: Any, attention_mask: torch.Tensor | None = None, **options
     if attention_mask is None:
         return None
     return sdpa_mask(*arguments, attention_mask=attention_mask, **options)
+
+
+def _own_attention(module: torch.nn.Module, default: str = "eager") -> Iterator[tuple[Any, str]]:
+    """Yield each config in the module that is set to `PACKED`, with transformers' choice for it."""
+    if isinstance(module, PreTrainedModel):
+        default = module.get_correct_attn_implementation(None)
+    config = vars(module).get("config")
+    if isinstance(config, PreTrainedConfig) and config._attn_implementation == PACKED:
+        yield config, default
+    for child in module.children():
+        yield from _own_attention(child, default)
+
+
+def _switch(config: Any, implementation: str) -> None:
+    config._attn_implementation = {"": implementation}  # in this form, nested configs keep theirs
+
+
+def stop_packing(model: torch.nn.Module) -> None:
+    """Give a model the attention that transformers would choose. It then takes only padded micro-batches."""
+    for config, implementation in list(_own_attention(model)):
+        _switch(config, implementation)
+
+
+@contextmanager
+def plain_transformers(model: torch.nn.Module) -> Iterator[None]:
+    """Within this context the model has transformers' own attention, and nothing fused or compiled.
+
+    Under gradient checkpointing the backward pass belongs inside too, since it runs the layers again.
+    """
+    packed = [config for config, _ in _own_attention(model)]
+    stop_packing(model)
+    try:
+        with unfused(model):
+            yield
+    finally:
+        for config in packed:
+            _switch(config, PACKED)
 
 
 AttentionInterface.register(PACKED, _attend)

@@ -1,5 +1,7 @@
 """Fuses the element-wise parts of a transformer layer into fewer kernels."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -15,11 +17,15 @@ def _rms_norm(norm: Any, hidden: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
+def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    module.unfused_forward, module.forward = module.forward, forward
+
+
 def fuse_norms(network: torch.nn.Module) -> None:
     """Replace transformers' RMSNorm, eight kernels on CUDA, by torch's single one. Both sum in fp32."""
     for module in network.modules():
         if type(module).__name__ in _PLAIN_NORMS:
-            module.forward = MethodType(_rms_norm, module)
+            _replace_forward(module, MethodType(_rms_norm, module))
 
 
 def compile_parts(network: torch.nn.Module) -> None:
@@ -29,4 +35,17 @@ def compile_parts(network: torch.nn.Module) -> None:
     """
     for module in network.modules():
         if type(module).__name__.endswith(("MLP", "RMSNorm")):
-            module.forward = torch.compile(module.forward, dynamic=True)
+            _replace_forward(module, torch.compile(module.forward, dynamic=True))
+
+
+@contextmanager
+def unfused(network: torch.nn.Module) -> Iterator[None]:
+    """Within this context, every fused or compiled module runs its own `forward`."""
+    fused = {module: module.forward for module in network.modules() if "unfused_forward" in vars(module)}
+    for module in fused:
+        module.forward = vars(module)["unfused_forward"]
+    try:
+        yield
+    finally:
+        for module, forward in fused.items():
+            module.forward = forward
