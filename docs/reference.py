@@ -15,7 +15,8 @@ def row(key: str) -> str:
     section, _, name = key.rpartition(".")
     section_type = type(getattr(Settings(), section)) if section else Settings
     default = json.dumps(Project(Path()).value(key)).strip('"')
-    return f"| `{key}` | `{default}` | {section_type.model_fields[name].description} |\n"
+    meaning = " ".join(str(section_type.model_fields[name].description).split())
+    return f"| `{key}` | `{default}` | {meaning} |\n"
 
 
 def regenerated(text: str) -> str:

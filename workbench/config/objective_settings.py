@@ -98,7 +98,9 @@ class RolloutSettings(Section):
     reward_label: str | Count | None = None
     """The classifier's class whose log-odds are the reward. null: its only class, or the last of two."""
     rewards: Annotated[list[Reward], ONE_IS_LIST] = []
-    """More rewards, summed: exact, number, file.py:function, or {check, pattern or function; weight}."""
+    """Rule-based rewards, added to the reward model's score, as in
+    `[exact, {pattern: "####", weight: 0.2}, file.py:name]`.
+    See [the rewards](post-training.md#ppo-and-grpo)."""
     max_new_tokens: PositiveCount = 128
     """The most tokens in a completion."""
     temperature: Annotated[NonNegative, AfterValidator(_check_temperature)] = 1.0

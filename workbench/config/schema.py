@@ -96,13 +96,15 @@ class Data(Section):
     eval_fraction: Annotated[NonNegative, Field(lt=1), KEEPS_TOKENS] = 0.05
     """The fraction of data.train to hold out for evaluation. 0: no evaluation."""
     columns: Annotated[Columns, SHAPES_TOKENS] = {}
-    """Maps a role, such as prompt, to a column's name, or to its number from 1. Other roles are detected."""
+    """Maps a field of an example, such as prompt, response, messages or chosen, to the name of a column or to
+    its number from 1. Fields that are left out are detected from the column names."""
     encoding: Annotated[Name, AfterValidator(_check_encoding), SHAPES_TOKENS] = "utf-8"
     """The text encoding of the data files."""
     skip_bad_rows: Annotated[bool, SHAPES_TOKENS] = False
     """false: a bad row stops the command. true: it is left out, and counted."""
     chat_template: Annotated[Name | None, PATH, SHAPES_TOKENS] = None
-    """A Jinja file, plain (labelled turns) or raw (no labels). null: the model's own, else plain."""
+    """A Jinja file, or a built-in template: `plain` writes each turn after its speaker's name, and `raw`
+    writes only the text. null: the model's own template, or `plain` if it has none."""
     train_on_prompt: Annotated[bool, SHAPES_TOKENS] = False
     """false: the loss mask covers only the assistant's turns. true: it covers whole conversations."""
     too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE, SHAPES_TOKENS] = "truncate"
@@ -125,9 +127,10 @@ class Train(Section):
     epochs: Annotated[PositiveCount, MAY_CHANGE_IN_FORK] = 1
     """The number of epochs over the training data."""
     steps: Annotated[PositiveCount | None, MAY_CHANGE_IN_FORK] = None
-    """The number of optimizer steps. When set, it overrides epochs."""
+    """The number of steps. When set, it overrides epochs. A step trains on one batch, with one optimizer
+    update, or with several if the objective's own section has `epochs`."""
     batch_size: PositiveCount = 8
-    """The global batch size: examples per optimizer step, over all ranks."""
+    """The global batch size: examples per step, over all ranks. An objective that samples counts prompts."""
     micro_batch_size: Annotated[PositiveCount | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """Examples per micro-batch on each rank. It affects memory and speed, and the result only by rounding."""
     lr: Annotated[NonNegative, MAY_CHANGE_IN_FORK] = 2e-5
@@ -143,7 +146,8 @@ class Train(Section):
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm. 0: off."""
     dropout: Annotated[Annotated[NonNegative, Field(lt=1)] | None, MAY_CHANGE_IN_FORK] = 0.0
-    """Replaces every dropout probability of the model. null: keep the model's own."""
+    """Replaces every dropout probability of the model. null: keep the model's own. An objective with a
+    reference model always trains without dropout."""
     attention: Annotated[Literal["auto", "sdpa", "eager"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """transformers' attention implementation, sdpa or eager. auto: sdpa where the model has it."""
     packing: Annotated[bool, MAY_CHANGE_ON_RESUME] = True
@@ -153,7 +157,8 @@ class Train(Section):
     gradient_checkpointing: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """true: activations are recomputed, which saves memory and costs a second forward pass."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
-    """Steps between evaluations. auto: five to ten a run. 0: only the last step, which always has one."""
+    """Steps between evaluations. The last step is always evaluated. auto: five to ten a run.
+    0: only the last."""
     save_every: Annotated[Count, MAY_CHANGE_ON_RESUME] = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
     keep_checkpoints: Annotated[Count, MAY_CHANGE_ON_RESUME] = 3
@@ -183,7 +188,8 @@ class SampleSettings(Section):
     prompts: list[Name] = []
     """Prompts for which completions are sampled during training. []: the first three held-out examples."""
     every: Annotated[Count | Literal["auto"], LOWER_CASE] = "auto"
-    """Steps between samples. auto: at the end, and at evaluations if quick or prompts are given. 0: off."""
+    """Steps between samples. 0: off. auto: after the last step, and also at each evaluation if
+    samples.prompts is set or sampling adds little to the run's time."""
     max_new_tokens: PositiveCount = 48
     """The most tokens in a sampled completion."""
 
@@ -203,7 +209,8 @@ class DeepSpeed(Section):
     zero_stage: Annotated[Count, Field(le=3)] = 2
     """What ZeRO shards over the ranks: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights."""
     offload: Annotated[Literal["none", "optimizer", "all"], LOWER_CASE] = "none"
-    """What is offloaded to host memory: none, optimizer (from stage 1), or all (also weights; stage 3)."""
+    """What is offloaded to host memory: none; optimizer, which needs zero_stage 1 or above; or all, which
+    adds the weights and needs zero_stage 3."""
     template: Annotated[Name | None, PATH, MAY_CHANGE_ON_RESUME] = None
     """The project's own Jinja template or plain DeepSpeed JSON."""
     overrides: Annotated[dict[str, JsonValue], EMPTY_IS_MAPPING, MAY_CHANGE_ON_RESUME] = {}

@@ -61,7 +61,8 @@ def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
     """Tokenize all rows of the file that data.eval names."""
     project = source.project
     if project.settings.spec.data_kind == "prompts":
-        # Its own objective would take each row's completion for a reference, and leave it untokenized.
+        # An objective that learns from prompts reads a row's completion as the expected answer, and does not
+        # tokenize it. Any objective that learns from conversations does, so the completion can be scored.
         project = project.changed({"objective": learning_from("conversations")[0].name})
     name = str(project.settings.data.eval)
     file = find_source(project, "data.eval", name, project.settings.data.columns)
@@ -102,12 +103,14 @@ def held_out(source: StoredModel, data_is_overridden: bool, progress: Progress) 
     if not source.job and not (project.root / FILE_NAME).is_file():
         raise WorkbenchError("there is no project here whose held-out rows to use", fix=_GIVE_DATA)
     if source.job:
-        # Only a stage may read pairs as conversations, by their chosen side, and the run may have been one.
+        # A pipeline stage may fine-tune on the chosen side of preference pairs, which is refused elsewhere.
+        # The run may have been such a stage, and any value of `stage` allows the same reading again.
         project = replace(project, stage=source.name)
     classifier_tokenizer = _tokenizer_without_template(source)
     dataset = None if data_is_overridden else source.dataset
     if not dataset:
-        # Such a classifier cannot tokenize as training does, so the project's model decides the split.
+        # A classifier with no chat template cannot reproduce training's tokens, so the project's own model
+        # is used to find out which rows are held out.
         model = locate_model(project) if classifier_tokenizer else source.model
         dataset = examine(project, model, progress)
         source.findings += dataset.findings
