@@ -22,6 +22,8 @@ class Faults:
     """At these steps the critic's gradient is infinite, and the policy's is not."""
     error_in_forward: bool = False
     disk_full: bool = False
+    avx512_bf16: bool = False
+    """bitsandbytes takes this CPU for one on which it repacks 4-bit weights in evaluation mode."""
 
 
 @contextmanager
@@ -73,4 +75,6 @@ def planted(faults, attempt):
         patches.enter_context(patch.object(Model, "values", values))
         if faults.disk_full:
             patches.enter_context(patch("shutil.disk_usage", return_value=Mock(free=1000)))
+        if faults.avx512_bf16:
+            patches.enter_context(patch("bitsandbytes.nn.modules.has_avx512bf16", return_value=True))
         yield

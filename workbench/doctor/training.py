@@ -28,7 +28,7 @@ from workbench.hardware import detect
 from workbench.library_errors import is_out_of_memory
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import adapted, forward, loading
+from workbench.nn import adapted, forward, four_bit, loading
 from workbench.nn.batches import collate
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.losses import Outputs, loss_for
@@ -125,6 +125,7 @@ class TrainingSetup:
             )
             if has_adapter:
                 model = model.get_base_model()
+            four_bit.keep_layout(model)
             return model.eval()
         except Exception as error:  # Hugging Face's libraries raise many kinds
             if isinstance(error, WorkbenchError) or is_out_of_memory(error):

@@ -18,7 +18,7 @@ from workbench.models.config import model_config
 from workbench.models.kinds import class_index
 from workbench.models.packing import why_padded
 from workbench.models.recorded import starting_model
-from workbench.nn import forward
+from workbench.nn import forward, four_bit
 from workbench.nn.batches import MicroBatch, collate, sequences_of, split_micro_batches
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.loading import attention_for
@@ -50,6 +50,7 @@ def _run_model(source: StoredModel, examples: Sequence[Example], read_out: ReadO
     longest = max(len(sequence.input_ids) for example in examples for sequence in sequences_of(example))
     packed = not why_padded(model_config(source.project, source.model), train, longest)
     model = loading.load(source, plan.dtype, merged=False, attn_implementation=attention_for(train, packed))
+    four_bit.keep_layout(model)
     rows = []
     with loading.explaining("run it", source.name), torch.no_grad(), sums_in_fp32(plan):
         model.to(plan.device)

@@ -15,7 +15,7 @@ from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import adapted, forward, fusing, loading, lora
+from workbench.nn import adapted, forward, four_bit, fusing, loading, lora
 from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.generation import Completion, sample
@@ -79,6 +79,7 @@ class Model:
         """What the engine is given: a PEFT model under LoRA, and otherwise `network` itself."""
         self.network = self.module.get_base_model() if self.has_adapter else self.module
         """The transformers model, with the adapter's layers inside it."""
+        four_bit.keep_layout(self.network)
         if train.compile:
             fusing.compile_parts(self.network)
         elif context.plan.device == "cuda":
