@@ -23,7 +23,15 @@ from workbench.inference.stored_model import StoredModel
 from workbench.library_errors import is_out_of_memory
 from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of
 from workbench.nn.adapted import load_model
-from workbench.nn.loading import LoadAs, auto_class, load_base, read_config, torch_dtype
+from workbench.nn.loading import (
+    LoadAs,
+    are_text_only,
+    auto_class,
+    load_base,
+    read_config,
+    torch_dtype,
+    towers,
+)
 from workbench.nn.lora import with_saved_adapter
 from workbench.tensors.checkpoint import Tensor
 
@@ -104,6 +112,18 @@ def _read_state_dict(checkpoint: Path, dtype: str, fp32_modules: set[str]) -> di
     return {name: loaded[tensor] for name, tensor in tensors.items()}
 
 
+def _frozen_towers(
+    source: StoredModel, checkpoint: Path, skeleton: Any, dtype: str, head: LoadAs
+) -> dict[str, torch.Tensor]:
+    """Read from `source.model` the towers' tensors that the checkpoint leaves out."""
+    left_out = (towers(skeleton) & set(skeleton.state_dict())) - set(open_masters(checkpoint).tensors)
+    if not left_out:
+        return {}
+    # Only from_pretrained knows what becomes of each tensor in the files. The text model is freed on return.
+    whole = load_base(source.model, dtype, "lm" if head == "lm" else "score").state_dict()
+    return {name: whole[name] for name in left_out}
+
+
 def _refuse_other_architecture(source: StoredModel, report: dict[str, Any]) -> None:
     """Raise unless the checkpoint has exactly the model's tensors. `report` is `output_loading_info`."""
     mismatches = {
@@ -123,16 +143,19 @@ def _from_checkpoint(
     config = read_config(source.model)
     if source.job and source.is_classifier:  # the config may be that of the language model it began as
         config.num_labels = 1
+    text_only = are_text_only(config, open_masters(checkpoint).tensors)
     # An Auto class cannot load from a state dict, so find the model's own class by building it empty.
     with torch.device("meta"):
-        skeleton = auto_class(head).from_config(config, trust_remote_code=False)
+        skeleton = auto_class(head, config, text_only).from_config(config, trust_remote_code=False)
     model_class = type(skeleton)
     if not isinstance(config, model_class.config_class):  # a multimodal config holds the text model's
         config = skeleton.config
+    weights = _frozen_towers(source, checkpoint, skeleton, dtype, head)
+    weights |= _read_state_dict(checkpoint, dtype, modules_kept_in_fp32(skeleton))
     model, report = model_class.from_pretrained(
         None,
         config=config,
-        state_dict=_read_state_dict(checkpoint, dtype, modules_kept_in_fp32(skeleton)),
+        state_dict=weights,
         dtype=torch_dtype(dtype),
         ignore_mismatched_sizes=True,  # its own error would not name the tensor
         output_loading_info=True,

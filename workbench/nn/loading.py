@@ -1,12 +1,14 @@
 """Loads a Hugging Face model, and refuses one whose weights would partly be random.
 
 `name` is always a Hub name or a folder. If it is an adapter, only its base is loaded here, and
-`adapted.py` puts the two together.
+`adapted.py` puts the two together. A multimodal model is loaded whole, as the class it was published as.
 """
 
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -17,6 +19,7 @@ from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapter_config, base_of
 from workbench.nn.attention import PACKED
+from workbench.tensors.opening import open_checkpoint
 
 LoadAs = Literal["lm", "score", "classifier"]
 """The head to load a model with.
@@ -45,12 +48,61 @@ def dropout_rates(config: Any) -> Iterator[tuple[Any, str, float]]:
             yield config, key, value
 
 
+def is_multimodal(config: Any) -> bool:
+    """Whether the config is of a language model with towers, which encode images or sound for it."""
+    has_text_model = config.get_text_config() is not config and not config.is_encoder_decoder
+    return has_text_model and type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+
+
+def towers(model: Any) -> set[str]:
+    """Name every module, parameter and buffer of a transformers model that text never reaches.
+
+    Those are the encoders of images and sound, and their projectors. A text model has none.
+    """
+    if not is_multimodal(model.config):
+        return set()
+    decoder = model.get_decoder()
+    parts = [decoder, model.get_input_embeddings(), model.get_output_embeddings()]
+    text = [name for name, module in model.named_modules() if module in parts or name == "score"]
+    names = {name for name, _ in model.named_modules()} | set(model.state_dict())
+    # Mllama's decoder has layers that attend to the image, and skips them if there is none.
+    numbers = getattr(decoder.config, "cross_attention_layers", None) or []
+    skipped = [decoder.layers[number] for number in numbers if number < len(decoder.layers)]
+    cross_attention = [name for name, module in model.named_modules() if module in skipped]
+
+    def is_within(name: str, part: str) -> bool:
+        return not part or f"{name}.".startswith(f"{part}.")
+
+    return {
+        name
+        for name in names
+        if not any(is_within(name, part) or is_within(part, name) for part in text)
+        or any(is_within(name, part) for part in cross_attention)
+    }
+
+
+def _takes_text_alone(config: Any) -> bool:
+    """Whether transformers has a class that predicts this family's next token from tokens alone."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return True
+    if type(config) not in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return False
+    kind = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
+    arguments = inspect.signature(kind.forward).parameters
+    required = {name for name, argument in arguments.items() if argument.default is argument.empty}
+    needs_more = not required <= {"self", "input_ids", "kwargs", "lm_kwargs"}
+    is_language_model = is_multimodal(config) or kind.__name__.endswith("ForCausalLM")
+    return is_language_model and "input_ids" in arguments and not needs_more
+
+
 def is_causal(config: Any) -> bool:
     """Whether the config is of a decoder-only model, in which no token sees those after it."""
     # transformers also loads BERT and its kin as causal models, though their attention goes both ways.
     is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     sees_ahead = config.is_encoder_decoder or (is_masked_lm and not getattr(config, "is_decoder", False))
-    return not sees_ahead and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    # EmbeddingGemma and PaliGemma. The value "vision" concerns only the tokens of an image.
+    both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+    return not sees_ahead and not both_ways and _takes_text_alone(config)
 
 
 def attention_for(train: Train, is_packed: bool) -> str | None:
@@ -62,8 +114,9 @@ def attention_for(train: Train, is_packed: bool) -> str | None:
 
 def _refuse_unfit(config: Any, name: str, head: LoadAs) -> None:
     if head != "classifier" and not is_causal(config):
+        on_text = " on text alone" if is_multimodal(config) else ""
         raise WorkbenchError(
-            f"{config.model_type} is not a causal language model",
+            f"{config.model_type} is not a causal language model{on_text}",
             where=name,
             fix="Set `model` to a decoder-only one, such as a Llama, Qwen or GPT-2.",
         )
@@ -117,22 +170,53 @@ def without_warnings() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def auto_class(head: LoadAs) -> Any:
-    """Return the transformers class that builds a model with this head."""
-    if head == "lm":
+def _text_only_class(config: Any) -> Any:
+    """Return the class that loads a multimodal model without its towers, if its family has one."""
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return kind if kind and is_multimodal(config) and kind.config_class is not type(config) else None
+
+
+def are_text_only(config: Any, tensor_names: Collection[str]) -> bool:
+    """Whether a checkpoint's or an adapter's tensors were trained in a multimodal model's text-only class.
+
+    AutoModelForCausalLM loads Qwen3.5 and a few others so, and their tensors then have other names.
+    """
+    is_text_name = re.compile(r"(base_model\.model\.)?model\.(layers|embed_tokens)\.").match
+    return bool(_text_only_class(config)) and any(map(is_text_name, tensor_names))
+
+
+def auto_class(head: LoadAs, config: Any = None, text_only: bool = False) -> Any:
+    """Return the transformers class that builds a model with this head and config.
+
+    With `text_only`, a multimodal model is built without its towers.
+    """
+    if head != "lm":
+        return transformers.AutoModelForSequenceClassification
+    if config is None or text_only or type(config) not in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
-    return transformers.AutoModelForSequenceClassification
+    kind = _text_only_class(config)
+    if kind and kind.__name__ in (config.architectures or []):  # it was saved without its towers
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMultimodalLM
 
 
 def load_base(
-    name: str, dtype: str, head: LoadAs = "lm", dropout: float | None = None, **options: Any
+    name: str,
+    dtype: str,
+    head: LoadAs = "lm",
+    dropout: float | None = None,
+    text_only: bool = False,
+    **options: Any,
 ) -> Any:
-    """Load a model or, if `name` is an adapter, only its base.
+    """Load a model or, if `name` is an adapter, only its base, in the class that the adapter fits.
 
-    `dropout` replaces all of the model's dropout rates. `options` go to from_pretrained.
+    `dropout` replaces all of the model's dropout rates. `text_only` is as in `auto_class`. `options` go to
+    from_pretrained.
     """
     config = read_config(name)
     _refuse_unfit(config, name, head)
+    if _text_only_class(config) and adapter_config(name):
+        text_only = are_text_only(config, open_checkpoint(Path(name)).tensors)
     has_new_head = _needs_new_head(config, name, head)
     if has_new_head:
         config.num_labels = 1
@@ -140,7 +224,7 @@ def load_base(
         for holder, key, _ in list(dropout_rates(config)):
             vars(holder)[key] = dropout  # setattr would refuse a float where the default is the integer 0
     with without_warnings():  # it would warn of the new head
-        model, report = auto_class(head).from_pretrained(
+        model, report = auto_class(head, config, text_only).from_pretrained(
             base_of(name),
             config=config,
             dtype=torch_dtype(dtype),
