@@ -21,6 +21,12 @@ def is_classifier(project: Project, model: str) -> bool:
     return _has_classification_head(project, model)
 
 
+def has_towers(project: Project, model: str) -> bool:
+    """Return whether the model also encodes images or sound, so that its config nests the text model's."""
+    config = model_config(project, model)
+    return any(config.get(key) for key in ("text_config", "vision_config", "audio_config"))
+
+
 def class_names(project: Project, model: str) -> list[str]:
     """List a classifier's classes in the order of its logits."""
     if not _has_classification_head(project, model):
