@@ -98,7 +98,7 @@ class TrainingSetup:
         if self.hardware.gpus or not loading.is_causal(config):
             return
         with torch.device("meta"):
-            skeleton = loading.auto_class("lm").from_config(config, trust_remote_code=False)
+            skeleton = loading.auto_class("lm", config).from_config(config, trust_remote_code=False)
         needed = 4 * skeleton.num_parameters()
         total = psutil.virtual_memory().total
         if needed > total:

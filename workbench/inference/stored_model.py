@@ -20,7 +20,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.models.adapters import ADAPTER_CONFIG, base_of
 from workbench.models.identity import weights_digest
-from workbench.models.kinds import is_classifier
+from workbench.models.kinds import has_towers, is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.recorded import project_as_trained, starting_model
 from workbench.models.weights import find_weights, weights_of_run
@@ -143,7 +143,7 @@ def _of_run(
     source = StoredModel(os.path.relpath(folder), project, model, folder if is_checkpoint else None, run, job)
     if not has_saved_model:
         _warn_if_template_changed(source, run, job)
-    if project.settings.lora.rank:
+    if project.settings.lora.rank or (not has_saved_model and has_towers(project, model)):
         source.warn_if_replaced(base_of(model), "weights")
     if project.settings.lora.base_4bit:
         message = "trained with QLoRA on a 4-bit base; here the adapter is put on the base as it is stored"

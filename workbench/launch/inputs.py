@@ -17,7 +17,7 @@ from workbench.findings import Finding, Place
 from workbench.models.adapters import adapter_config, base_of
 from workbench.models.config import model_folder
 from workbench.models.identity import weights_digest
-from workbench.models.kinds import reward_class
+from workbench.models.kinds import has_towers, reward_class
 from workbench.objectives import REWARD_MODEL, learning_from
 from workbench.runs.job import EnvironmentRecord, Extras, WeightsIdentity
 
@@ -52,9 +52,10 @@ def gather_extras(
     settings = project.settings
     extras: Extras = {"files": _file_digests(project)}
 
-    # A checkpoint holds trained weights only. The reference and an adapter's base are read from `model`.
+    # A checkpoint holds trained weights only. The reference, an adapter's base and a multimodal
+    # model's towers are read from `model`.
     frozen_keys = [key for key, role in settings.named_models.items() if not role.is_trained]
-    if settings.spec.has_reference or settings.lora.rank:
+    if settings.spec.has_reference or settings.lora.rank or has_towers(project, models["model"]):
         frozen_keys.insert(0, "model")
     if frozen_keys:
         extras["frozen"] = {key: _weights_identity(project, models[key]) for key in frozen_keys}

@@ -100,7 +100,7 @@ class Engine(InferenceEngine):
         self, module: torch.nn.Module, config: dict[str, Any], lr_shares: Mapping[Any, float] | None = None
     ) -> None:
         """`lr_shares` gives each part of the module its learning rate, as a multiple of the run's."""
-        # Frozen weights are those of LoRA's base, which every start loads anyway.
+        # Frozen weights are those of LoRA's base or a model's towers, which every start loads anyway.
         self._omits_frozen = not all(parameter.requires_grad for parameter in module.parameters())
         super().__init__(module, config, _parameter_groups(lr_shares or {module: 1.0}))
         self.optimizer = self._engine.optimizer
@@ -223,5 +223,7 @@ class Engine(InferenceEngine):
     def unsharded_weights(self) -> dict[str, torch.Tensor] | None:
         """Return the module's state dict. Call it on every rank; under ZeRO-3 only rank 0 gets the result."""
         if self._engine.zero_optimization_partition_weights():  # `state_dict` would hold empty tensors
-            return self._engine._zero3_consolidated_16bit_state_dict(self._omits_frozen)
+            # An adapter is saved without its base, and a whole model with its frozen towers.
+            is_adapter = any(hasattr(part, "peft_config") for part in self.module.modules())
+            return self._engine._zero3_consolidated_16bit_state_dict(is_adapter)
         return self.module.state_dict()

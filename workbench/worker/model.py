@@ -20,6 +20,7 @@ from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.generation import Completion, sample
 from workbench.nn.saving import save_model
+from workbench.worker import towers
 from workbench.worker.context import Context
 from workbench.worker.engine import InferenceEngine
 
@@ -66,6 +67,8 @@ class Model:
         self.has_adapter = trained and settings.lora.rank > 0
         config = context.deepspeed if trained else context.frozen_deepspeed
         options = _qlora_options(context.plan) if self.has_adapter and settings.lora.base_4bit else {}
+        if trained and towers.resumes_text_only(context, name):
+            options["text_only"] = True
         self.module = adapted.load_for_run(
             name,
             context.plan.dtype,
@@ -80,6 +83,8 @@ class Model:
         self.network = self.module.get_base_model() if self.has_adapter else self.module
         """The transformers model, with the adapter's layers inside it."""
         four_bit.keep_layout(self.network)
+        if trained and not self.has_adapter:
+            towers.freeze_towers(context, self.network)
         if train.compile:
             fusing.compile_parts(self.network)
         elif context.plan.device == "cuda":
