@@ -206,12 +206,13 @@ def load_base(
     head: LoadAs = "lm",
     dropout: float | None = None,
     text_only: bool = False,
+    without_weights: bool = False,
     **options: Any,
 ) -> Any:
     """Load a model or, if `name` is an adapter, only its base, in the class that the adapter fits.
 
     `dropout` replaces all of the model's dropout rates. `text_only` is as in `auto_class`. `options` go to
-    from_pretrained.
+    from_pretrained. With `without_weights`, the model is only built, on the meta device, to be counted.
     """
     config = read_config(name)
     _refuse_unfit(config, name, head)
@@ -223,6 +224,9 @@ def load_base(
     if dropout is not None:
         for holder, key, _ in list(dropout_rates(config)):
             vars(holder)[key] = dropout  # setattr would refuse a float where the default is the integer 0
+    if without_weights:
+        with torch.device("meta"):
+            return auto_class(head, config, text_only).from_config(config, trust_remote_code=False, **options)
     with without_warnings():  # it would warn of the new head
         model, report = auto_class(head, config, text_only).from_pretrained(
             base_of(name),
