@@ -32,9 +32,8 @@ def broken_links(page):
         if url.scheme or url.netloc:
             continue
         target = page.parent / unquote(url.path) if url.path else page
-        if not target.exists():
-            yield link
-        elif url.fragment and target.suffix == ".md" and unquote(url.fragment) not in anchors(target):
+        names_a_heading = url.fragment and target.suffix == ".md"
+        if not target.exists() or (names_a_heading and unquote(url.fragment) not in anchors(target)):
             yield link
 
 
