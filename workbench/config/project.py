@@ -99,6 +99,9 @@ class Project:
     short_floats: bool = True
     """Whether a float32 in a data file is read by its shortest digits: 0.1, not 0.10000000149011612.
     It is False only to resume a run that began with the long digits."""
+    as_prompted: bool = True
+    """Whether a chat is tokenized as the model is prompted, with its row's `chat_template_kwargs`.
+    It is False only for a run that began on the text that the template writes for finished turns."""
 
     def where(self, key: str) -> Place:
         """Return where a setting got its value: `wb.yaml:12: train.lr` or `--set: train.lr`."""

@@ -80,6 +80,7 @@ def with_recorded_reading(project: Project, job: Job) -> Project:
         with suppress(OSError):
             facts = project.cache / job.data["train"][0]["folder"] / "facts.json"
             day = date.fromtimestamp(facts.stat().st_mtime)
-    # A job that recorded its data without this key read the long digits.
+    # A job that recorded its data without these keys read the long digits, and took finished turns.
     short_floats = job.data.get("short_floats", not job.data)
-    return replace(project, day=day, short_floats=short_floats)
+    as_prompted = job.data.get("as_prompted", not job.data)
+    return replace(project, day=day, short_floats=short_floats, as_prompted=as_prompted)

@@ -59,6 +59,8 @@ class DataRecord(TypedDict, total=False):
     """The date that a chat template writes, in ISO format."""
     short_floats: bool
     """As `Project.short_floats`."""
+    as_prompted: bool
+    """As `Project.as_prompted`."""
     # The rest are the settings of these names, which decide the examples of each step.
     seed: int
     slice: list[float]
