@@ -11,7 +11,7 @@ import torch
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
-from tests.projects import create, project_at
+from tests.projects import create, project_at, write_project
 from tests.worker.post import case, save_classifier, write_post_training_project
 from workbench.ds.plan import make_plan
 from workbench.errors import WorkbenchError
@@ -228,3 +228,9 @@ def test_an_adapter_finds_its_base_after_the_project_has_moved(root):
     assert base_of(moved) == str(root / "terse")
     with pytest.raises(WorkbenchError, match="/before/terse is gone"):
         base_of(write_adapter(root / "runs/lost/model", "/before/terse"))
+
+
+@pytest.mark.parametrize(("block_size", "has_warnings"), [(128, False), (32, True)])
+def test_the_job_records_whether_its_launch_warned(tmp_path, block_size, has_warnings):
+    project = project_at(write_project(tmp_path), {"data.block_size": block_size})  # 32 truncates some rows
+    assert Job.read(create(project, "a")).has_warnings == has_warnings

@@ -141,18 +141,18 @@ def test_the_list_overlays_runs_and_starts_them(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("note", "printed", "is_stage", "is_shown"),
+    ("has_warnings", "printed", "is_stage", "is_shown"),
     [
-        ("warning: data.train: 3 rows were cut", "Careful, 3 rows were cut", False, True),
-        ("note: dtype: a warning: is no level here", "warning: only in the text", False, False),
-        ("note: dtype: bf16", "Stage b will follow", True, True),
+        (True, "Careful, 3 rows were cut", False, True),
+        (False, "warning: only in the text", False, False),
+        (False, "Stage b will follow", True, True),
     ],
 )
 def test_the_runs_folder_decides_whether_a_start_shows_its_messages(
-    tmp_path, monkeypatch, note, printed, is_stage, is_shown
+    tmp_path, monkeypatch, has_warnings, printed, is_stage, is_shown
 ):
     attempt = live_run(tmp_path)
-    replace(Job.read(attempt), notes=[note]).write(attempt)
+    replace(Job.read(attempt), has_warnings=has_warnings).write(attempt)
     if is_stage:
         attempt.run.stage_file.write_text('"a"')
     report = json.dumps({"path": str(attempt.run.path)})
