@@ -1,6 +1,9 @@
+import argparse
 import math
 import os
 import shutil
+from collections import namedtuple
+from dataclasses import dataclass, field
 from functools import partial
 
 import pytest
@@ -112,6 +115,57 @@ def test_the_report_counts_the_steps_between_records(tmp_path, monkeypatch, caps
         for step in (110, 120, 125):
             lines.append(records, {"kind": "step", "step": step, "loss": 1, "tokens": 40, "seconds": 2})
     assert "20 tokens/s; 1k tokens in 50s" in call(monkeypatch, capsys, tmp_path, "runs", "show", tmp_path)[1]
+
+
+def stored_settings(folder, settings):
+    with Recorder(folder, settings=settings):
+        pass
+    reader = RunReader(Run(folder))
+    assert "hunter2" not in reader.attempt.job.read_text()
+    return {name: value for name, value in reader.job.settings.items() if name not in ("model", "objective")}
+
+
+def test_credentials_are_left_out_and_special_tokens_are_kept(tmp_path):
+    secret = (
+        "wandb_token github_token openai_key private_key HF_TOKEN hftoken token key slackBotToken api_keys "
+        "aws_access_key_id client_secret db_password passwd credentials Authorization apikey secret_eos_key"
+    )
+    harmless = (
+        "eos_token pad_token add_bos_token eos_token_id max_tokens tokenizer loss_per_token text_key "
+        "token_budget monkey average_tokens_across_devices"
+    )
+    kept = dict.fromkeys(harmless.split(), "x")
+    assert stored_settings(tmp_path, dict.fromkeys(secret.split(), "hunter2") | kept) == kept
+
+
+def test_credentials_inside_objects_are_left_out(tmp_path):
+    @dataclass
+    class Logging:
+        project: str = "p"
+        wandb_token: str = "hunter2"
+        hidden: str = field(default="hunter2", repr=False)
+        parent: object = None
+
+    class Client:
+        def __repr__(self):
+            return "Client(api_key='hunter2')"
+
+    logging = Logging()
+    logging.parent = logging
+    settings = {
+        "loggers": [logging],
+        "args": argparse.Namespace(lr=0.1, hub_token="hunter2"),
+        "login": namedtuple("Login", "user password")("me", "hunter2"),
+        "client": Client(),
+        "dtype": torch.bfloat16,
+    }
+    assert stored_settings(tmp_path, settings) == {
+        "loggers": [{"project": "p", "parent": "<Logging>"}],
+        "args": {"lr": 0.1},
+        "login": {"user": "me"},
+        "client": "<Client>",
+        "dtype": "torch.bfloat16",
+    }
 
 
 def test_the_commands_open_it_live_and_finished(tmp_path, monkeypatch, capsys):
