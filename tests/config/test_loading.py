@@ -211,6 +211,26 @@ def test_any_name_survives_being_set(name):
     assert Document(text, "wb.yaml").values["data"]["train"] == name
 
 
+def test_setting_a_key_does_not_replace_a_file_that_is_not_a_mapping(file):
+    file.write_text("- model: tiny\n")
+    with pytest.raises(WorkbenchError, match="not a mapping"):
+        set_value(file.parent, Override.parse("seed", "1", "config set"), lambda project: None)
+    assert file.read_text() == "- model: tiny\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_of_only_comments_keeps_them(newline):
+    document = Document("# model: tiny\n  # later".replace("\n", newline), "wb.yaml")
+    assert document.with_value(("seed",), 1) == "# model: tiny\n  # later\nseed: 1\n".replace("\n", newline)
+
+
+@pytest.mark.parametrize(("items", "fix"), [("[]", "set the whole list"), ("[a, b]", "from 0 to 1.")])
+def test_a_missing_item_of_a_list_says_what_there_is(items, fix):
+    with pytest.raises(WorkbenchError, match="no item") as raised:
+        Document(f"data:\n  train: {items}\n", "wb.yaml").with_value(("data", "train", "2"), "c")
+    assert fix in raised.value.fix
+
+
 @given(st.sampled_from([*known_keys()]), st.text("ab1.-[]{}:, &*!", max_size=6))
 def test_no_value_ends_in_a_traceback(key, text):
     try:

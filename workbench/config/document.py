@@ -5,6 +5,7 @@ that a setting which takes text gets the text as it was written.
 """
 
 import io
+import re
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -32,7 +33,7 @@ Key = tuple[str | int, ...]
 """The path to a value: `("train", "lr")`. An integer indexes a list."""
 
 _TAG_PREFIX = "tag:yaml.org,2002:"
-# ruamel keeps four slots of comments for each key of a mapping. This one holds what follows the value.
+# ruamel keeps four slots of comments for each key of a mapping. Slot 2 holds what follows the value.
 _COMMENT_SLOTS, _AFTER_VALUE = 4, 2
 
 
@@ -53,7 +54,7 @@ class _Constructor(RoundTripConstructor):
     def construct_spelt(self, node: ScalarNode) -> _Spelt:
         try:
             value = RoundTripConstructor.yaml_constructors[node.tag](self, node)
-        except (ValueError, IndexError):  # it only looks like one, as `2024-13-45` does
+        except (ValueError, IndexError):  # it only looks like a number or a date, as `2024-13-45` does
             value = node.value
         return _Spelt(value, node)
 
@@ -105,7 +106,8 @@ def put(tree: Any, key: Key, value: Any) -> None:
     head, *rest = key
     if isinstance(tree, list):
         if not str(head).isdecimal() or int(head) >= len(tree):
-            raise WorkbenchError(f"the list has no item {head!r}", fix=f"Count from 0 to {len(tree) - 1}.")
+            fix = f"Count from 0 to {len(tree) - 1}." if tree else "It is empty, so set the whole list."
+            raise WorkbenchError(f"the list has no item {head!r}", fix=fix)
         head = int(head)
     elif rest and not isinstance(tree.get(head), dict | list):
         tree[head] = CommentedMap()
@@ -150,12 +152,17 @@ class Document:
             section = section[part]
         # ruamel attaches the blank lines and comments below a section to its last key. A key that is added
         # would land below them, so they are taken off and attached to whichever key is last afterwards.
+        # For a list or a mapping they stay put, since ruamel would write them between its key and its items.
         lines_below = "" if isinstance(value, dict | list) else _detach_lines_below(section)
         put(tree, key, value)
         if lines_below:
             _attach_lines_below(section, lines_below)
+        text = dump(tree)
+        if self.values is None:  # ruamel attaches comments to values, and so drops them if there are none
+            comments = re.findall(r"^[ \t]*#[^\r\n]*", self._text, re.MULTILINE)
+            text = "\n".join([*comments, text])
         newline = "\r\n" if "\r\n" in self._text else "\n"
-        return dump(tree).replace("\n", newline)
+        return text.replace("\n", newline)
 
     def _load(self) -> Any:
         with warnings.catch_warnings(action="ignore", category=YAMLWarning):
@@ -176,7 +183,8 @@ class Document:
 
     def _check_limits(self, events: Iterable[object]) -> None:
         """Raise at the first parser event past a limit. ruamel and PyYAML name their events alike."""
-        # What a node counts for in each open collection. Every other node of a mapping is a key.
+        # For each open collection, how much one of its nodes adds to the count of values. The parser gives
+        # a mapping's entry as two nodes, the key and then the value, so each of them adds a half.
         weights = [1.0]
         value_count = 0.0
         for event in events:
@@ -234,8 +242,9 @@ class Document:
 def _as_setting_takes_it(spelt: _Spelt, key: Key) -> Any:
     """Choose between a scalar's text and the number or date that YAML made of it.
 
-    A setting that takes a name or an index, such as a column, gets the index: `01` is column 1. An option of
-    `launch.slurm` is only passed on, so it becomes an integer only if that prints as it was written.
+    A setting that takes either text or an integer, such as a column's name or index, gets the integer: `01`
+    is column 1. The exception is an option of `launch.slurm`, which sbatch must get as it was written: the
+    account `0123` stays text.
     """
     types = types_at(key)
     if str not in types:

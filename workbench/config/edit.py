@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.config.document import Document, dotted
+from workbench.config.layers import LayeredValues
 from workbench.config.project import Override, Project, build, build_stages, read_document
 from workbench.config.root import FILE_NAME
 from workbench.config.schema import within_stage
@@ -16,11 +17,12 @@ from workbench.findings import Finding
 def set_value(root: Path, change: Override, check: Callable[[Project], object]) -> WorkbenchError | None:
     """Write `change` to wb.yaml, or raise the error that it would cause.
 
-    `check` is called with each stage, or with the project if it has none, and raises to refuse it. An error
-    that the change did not cause is returned instead of raised. Otherwise a file with two errors could not
-    be mended one key at a time.
+    `check` is called with each stage under `stages:`, or with the project if it has no stages, and raises to
+    refuse the settings. If the file has an error that the change did not cause, the change is written and
+    the error is returned. Otherwise a file with two errors could not be mended one key at a time.
     """
     document = read_document(root)
+    LayeredValues(document)  # raises if the file is not a mapping, since setting a key would replace it all
 
     def error_with(*changes: Override) -> WorkbenchError | None:
         try:
@@ -52,6 +54,7 @@ def _is_caused_by(change: Override, after: WorkbenchError, before: WorkbenchErro
 
 
 def _is_about(change: Override, finding: Finding) -> bool:
-    """Return whether the finding is at the changed key or inside it. A stage's findings omit the stage."""
+    """Return whether the finding is at the changed key or inside it."""
+    # A finding about `stages.NAME.train.lr` has the key `train.lr`, so both forms are tried.
     keys = (dotted(change.key), dotted(within_stage(change.key)))
     return any(finding.where == key or finding.where.startswith(f"{key}.") for key in keys)
