@@ -67,6 +67,16 @@ def test_options_that_would_break_the_script_are_refused(tmp_path, options):
         render_script(project_at(tmp_path, {"launch.slurm": options}), "a", 1, None)
 
 
+@pytest.mark.parametrize(
+    ("option", "fix"),
+    [("nodes", "--nnodes"), ("chdir", "project's folder"), ("array", "--name"), ("--time", "leading --")],
+)
+def test_a_refused_option_gets_its_own_fix(tmp_path, option, fix):
+    with pytest.raises(WorkbenchError) as raised:
+        render_script(project_at(tmp_path, {"launch.slurm": {option: 2}}), "a", 1, None)
+    assert fix in raised.value.fix
+
+
 def test_printing_makes_no_run(root, monkeypatch, capsys):
     code, out, _ = call(monkeypatch, capsys, root, "train", "--slurm", "--print", "--nnodes", 4)
     assert (code, out.startswith("#!/bin/bash\n"), '--nodes="4"' in out) == (0, True, True)

@@ -13,7 +13,10 @@ from tests.launch.test_slurm import AWKWARD, srun_arguments
 from tests.projects import SETTINGS, project_at
 from workbench.commands import staging
 from workbench.config.document import dump
+from workbench.errors import WorkbenchError
+from workbench.findings import Place
 from workbench.launch.pipeline import runner
+from workbench.launch.pipeline.stage import errors_of_stage
 from workbench.launch.pipeline.state import Pipeline
 from workbench.models.locate import locate_model
 from workbench.runs import lines
@@ -348,3 +351,11 @@ def test_each_stage_is_rendered_and_built_once_when_it_is_checked_and_when_it_st
     end(root, "a-two", "stopped")
     started(wb, "--name=a")  # the finished stage is only compared, which needs no Job
     assert counts.take() == {"render": ["one", "two"], "Job": 1}
+
+
+def test_an_error_of_a_stage_keeps_its_code_and_place():
+    place = Place("train.lr", "wb.yaml", 3)
+    with pytest.raises(WorkbenchError) as raised, errors_of_stage("first"):
+        raise WorkbenchError("is wrong", where=place, code="some-code")
+    assert str(raised.value) == "stage first: wb.yaml:3: train.lr: is wrong"
+    assert [(finding.place, finding.code) for finding in raised.value.findings] == [(place, "some-code")]

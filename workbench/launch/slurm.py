@@ -16,8 +16,17 @@ from workbench.launch.pipeline.state import Pipeline
 
 WARNING_SECONDS = 300
 """How long before the time limit Slurm signals the script, which then saves and requeues the job."""
-_RESERVED_OPTIONS = {"nodes", "ntasks", "ntasks-per-node", "chdir", "requeue", "no-requeue", "wrap", "array"}
-"""The options of sbatch that the script depends on, and that `launch.slurm` therefore may not set."""
+_RESERVED_OPTIONS = {
+    "nodes": "The number of nodes is --nnodes.",
+    "ntasks": "Each node has one task, which starts launch.nproc ranks.",
+    "ntasks-per-node": "Each node has one task, which starts launch.nproc ranks.",
+    "chdir": "The job runs in the project's folder.",
+    "requeue": "The job is requeued at its time limit, and then resumes.",
+    "no-requeue": "The job is requeued at its time limit, and then resumes.",
+    "wrap": "wb writes the job's script; --print shows it.",
+    "array": "A job trains one run or pipeline, so submit each with its own --name.",
+}
+"""The options of sbatch that would break the script, each with what to tell a user who sets it."""
 
 
 def default_name(project: Project, job_id: str) -> str:
@@ -93,10 +102,10 @@ def _render(template: str, project: Project, name: str | None, nodes: int, **val
 def _sbatch_options(project: Project, name: str | None, nodes: int) -> dict[str, object]:
     """Lay `launch.slurm` over wb's own options, refusing any that would break saving and requeueing."""
     asked = project.settings.launch.slurm
-    if reserved := sorted(_RESERVED_OPTIONS & set(asked)):
-        where = project.where(f"launch.slurm.{reserved[0]}")
-        fix = "Remove it. The number of nodes is --nnodes."
-        raise WorkbenchError("wb sets this itself", where=where, fix=fix)
+    for option, advice in _RESERVED_OPTIONS.items():
+        if option in asked:
+            where = project.where(f"launch.slurm.{option}")
+            raise WorkbenchError("wb decides this itself", where=where, fix=f"Remove it. {advice}")
     options: dict[str, object] = {
         "job-name": name or "wb",
         "nodes": nodes,
@@ -105,11 +114,11 @@ def _sbatch_options(project: Project, name: str | None, nodes: int) -> dict[str,
         "output": "runs/slurm-%j.log",
         "open-mode": "append",  # a requeued job adds to its log
         "requeue": True,
-        "signal": f"B:USR1@{WARNING_SECONDS}",  # B: to the batch script only
+        "signal": f"B:USR1@{WARNING_SECONDS}",  # `B:` signals only the batch script, and not the ranks
         **asked,
     }
     if not str(options["signal"]).startswith("B:USR1"):
-        fix = "Write B:USR1@SECONDS, with enough of them for a step and a save."
+        fix = "Write B:USR1@SECONDS, with enough seconds for a step and a save."
         raise WorkbenchError("must warn the script", where=project.where("launch.slurm.signal"), fix=fix)
     return options
 
@@ -120,7 +129,7 @@ def _directive(option: str, value: object, where: Place) -> str:
         raise WorkbenchError(
             "is not an option for sbatch",
             where=where,
-            fix="Use its long name without dashes, and a one-line value.",
+            fix="Use its long name without the leading --, as in cpus-per-task, and a one-line value.",
         )
     if value is True:
         return f"--{option}"

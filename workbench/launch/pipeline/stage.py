@@ -14,33 +14,40 @@ from workbench.runs.layout import Attempt
 
 @contextmanager
 def errors_of_stage(stage: str) -> Iterator[None]:
-    """Put the stage's name before the place of any error that is raised inside."""
+    """Print the stage's name before the place of any `WorkbenchError` that the block raises.
+
+    The error's `findings` keep their own codes and places, for code that has to tell errors apart.
+    """
     try:
         yield
     except WorkbenchError as error:
         where = f"stage {stage}: {error.where}" if error.where else f"stage {stage}"
-        raise WorkbenchError(error.message, where=where, fix=error.fix, exit_code=error.exit_code) from None
+        raise WorkbenchError(
+            error.message, where=where, fix=error.fix, exit_code=error.exit_code, findings=error.findings
+        ) from None
 
 
 def stage_spec(pipeline: Pipeline, project: Project) -> LaunchSpec:
     """Describe the launch of the stage that `project` is for: a resume if its run exists, else a new run."""
     stage = str(project.stage)
+    # A run records what wb.yaml says without the command line, so that a resume can tell what was edited
+    # since. The pipeline's copy of the file is read, because the file itself may have been edited by now.
     try:
-        # From the pipeline's copy of wb.yaml, since the file may have been edited since the launch.
-        in_file = build(pipeline.root, pipeline.document, stage=stage)
-    except WorkbenchError:  # the file is right only together with the command line
-        in_file = project
+        file_settings = build(pipeline.root, pipeline.document, stage=stage).settings
+    except WorkbenchError:
+        # The file has an error that a --set corrects, so the settings with that --set are recorded instead.
+        file_settings = project.settings
     return LaunchSpec.decide(
-        project, pipeline.runs[stage], pipeline.reader(stage), file_settings=in_file.settings.model_dump()
+        project, pipeline.runs[stage], pipeline.reader(stage), file_settings=file_settings.model_dump()
     )
 
 
 def sliced_rows(prepared: PreparedLaunch) -> list[int]:
-    """Return the number of rows in each source that `data.slice` divides, for `Pipeline.rows`."""
+    """Count the rows of each data source that `data.slice` divides. Without a slice, return no counts."""
     dataset = prepared.inputs.dataset
     if "slice" not in dataset.manifest:
         return []
-    return [store.facts["rows"] for store in dataset.stores]
+    return [store.facts["rows"] for store in dataset.stores]  # a store is one source's cached tokens
 
 
 def create_stage_attempt(pipeline: Pipeline, prepared: PreparedLaunch) -> Attempt:
