@@ -46,14 +46,15 @@ def _runs_and_models(metavar: str, typed: str) -> list[str]:
     from workbench.runs.create import RUN_NAME
     from workbench.runs.layout import list_runs
 
-    # The shell inserts a name unquoted, so one that wb would not have made is left out.
+    # The shell inserts a name unquoted, so a folder whose name wb would refuse for a run is left out.
     runs = [run.name for run in list_runs(runs_folder()) if RUN_NAME.fullmatch(run.name)]
     values = []
     if "RUN" in metavar:
         values += [*runs, "latest"]
     if "MODEL" in metavar:
         values.append("tiny")
-        # Where a run's bare name will do, offering `run:NAME` would only hide the folder runs/.
+        # The shell completes file names only if wb offers nothing. So where a run's bare name will do,
+        # `run:NAME` is not offered until `run:` is typed, or `run` could not be completed to `runs/`.
         if "RUN" not in metavar or typed.startswith("run:"):
             values += [f"run:{name}" for name in runs]
     return values
@@ -69,9 +70,9 @@ def _values(parameter: Any, typed: str) -> list[str]:
         return [key + suffix for key in leaf_keys()]
     if metavar.islower():  # the choices themselves, as in `bash|zsh`
         return metavar.split("|")
-    if metavar == "D":
+    if metavar == "D":  # --dtype
         return [*DTYPES, "auto"]
-    if metavar == "S":
+    if metavar == "S":  # --stage
         return _stage_names()
     return _runs_and_models(metavar, typed)
 

@@ -110,7 +110,8 @@ def inspect(
         checkpoint = _open(target, state, step=step, check=check)
         other = None
         if diff is not None:
-            # Masters can be compared with a plain model's weights, but moments only with moments.
+            # The optimizer's fp32 master weights can be compared with a plain model's weights. Adam's
+            # moments can be compared only with another DeepSpeed checkpoint's.
             other = _open(diff, state, check=check, or_weights=state == "master")
         with reading(err, "Reading") as progress:
             result = survey(
@@ -170,7 +171,7 @@ def _sort_field(column: str, *, has_cast: bool, has_diff: bool) -> str:
 
 
 def _open(
-    reference: str, state: str, *, check: bool, step: int | None = None, or_weights: bool = False
+    target: str, state: str, *, check: bool, step: int | None = None, or_weights: bool = False
 ) -> "Checkpoint":
     """Open the checkpoint that a path, run or model name refers to. With `check`, verify its checksums."""
     from workbench.models.weights import locate_weights
@@ -178,12 +179,13 @@ def _open(
     from workbench.tensors.verdict import missing_shards
     from workbench.views.tensors.progress import reading
 
-    path = locate_weights(reference, step=step, needs_optimizer=state != "weights")
+    path = locate_weights(target, step=step, needs_optimizer=state != "weights")
     checkpoint = open_checkpoint(path, state, or_weights=or_weights)
-    if not os.path.exists(reference):
-        # The title shows which of a run's folders was read, but a model's name and not its place in a cache.
+    if not os.path.exists(target):
+        # For a run, the title shows which of its folders was read. For a model's name, it shows that name
+        # and not the path in the cache.
         is_run = path.name == "model" or path.parent.name == "checkpoints"
-        checkpoint.where = os.path.relpath(path) if is_run else reference
+        checkpoint.where = os.path.relpath(path) if is_run else target
     print_findings(missing_shards(checkpoint)[:3])  # at once, since reading the other shards can take long
     if check and checkpoint.checksums:
         from workbench.tensors.torch_file import verify

@@ -69,7 +69,7 @@ def _run_or_pipeline(
 
 
 def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, display: Display) -> None:
-    """Submit a Slurm job or print its script. The launch is checked here first, and not after the queue."""
+    """Submit a Slurm job or print its script. Check the launch first, so that no error waits in the queue."""
     if isinstance(asked, Pipeline):
         checked = staging.check_stages(asked, Cluster())
         if not checked.launches:

@@ -15,7 +15,10 @@ MAX_SETTINGS_BYTES = 1 << 20
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a temporary path, for a file or a folder, that becomes `target` if the block succeeds."""
+    """Yield a temporary path, for a file or a folder, that becomes `target` if the block succeeds.
+
+    That guards against a killed process. To survive a power cut too, the block has to `sync` what it wrote.
+    """
     temporary = temporary_beside(target)
     try:
         yield temporary

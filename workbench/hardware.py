@@ -32,7 +32,7 @@ class Hardware:
     gpus: tuple[str, ...] = ()
     """The name of each GPU that training can use."""
     native_dtypes: frozenset[str] = frozenset({"fp32"})
-    """The dtypes that the GPUs, or else the CPU, have instructions for. Any other is emulated."""
+    """The dtypes that the GPUs, or without GPUs the CPU, have instructions for. Other dtypes are emulated."""
     unusable_gpus: int = 0
     """The number of GPUs that cannot be used because the installed torch has no CUDA."""
     gpu_memory: int = 0

@@ -1,6 +1,6 @@
 """The learning rate at each step, and which steps are evaluated.
 
-wb sets the learning rate itself, because DeepSpeed's schedulers spend steps at a learning rate of zero.
+wb sets the learning rate itself, because DeepSpeed's schedulers waste steps at a learning rate of zero.
 Throughout, `step` counts from 1, and `steps` is the length of the run.
 """
 
@@ -15,10 +15,12 @@ AUTO_EVALUATIONS = 5
 
 
 def _evaluation_intervals(train: Train, steps: int) -> list[int]:
-    """List the numbers whose multiples are evaluated. A 0 stands for none."""
+    """List the intervals, in steps, at whose multiples the run is evaluated. An interval of 0 is unused."""
     if train.eval_every != "auto":
         return [train.eval_every]
-    # Evaluations have to fall on steps that are saved, or there is no best checkpoint to keep.
+    # Pruning keeps the checkpoint with the lowest evaluation loss, and only a step that is both saved and
+    # evaluated can be that one. So if saves are the more frequent, the interval is rounded down to a multiple
+    # of theirs. Otherwise each saved step is evaluated as well as each multiple of the interval.
     interval = math.ceil(steps / AUTO_EVALUATIONS)
     if 0 < train.save_every < interval:
         return [interval - interval % train.save_every]
@@ -26,7 +28,7 @@ def _evaluation_intervals(train: Train, steps: int) -> list[int]:
 
 
 def is_evaluated(train: Train, step: int, steps: int) -> bool:
-    """Return whether an evaluation follows this step. One always follows the last."""
+    """Return whether an evaluation is due after this step. The run's last step is always evaluated."""
     intervals = _evaluation_intervals(train, steps)
     return step == steps or any(interval > 0 and step % interval == 0 for interval in intervals)
 
@@ -42,7 +44,8 @@ def warmup_steps(train: Train, steps: int) -> int:
 def _decay_factor(train: Train, step: int, steps: int) -> float:
     """Return the fraction of the peak learning rate that the decay leaves at this step.
 
-    It is 1 up to the first step after the warm-up, and would reach 0 one step after the last.
+    It is 1 up to the first step after the warm-up. Unless the schedule is `constant`, it would reach 0 one
+    step after the run's last.
     """
     warmup = warmup_steps(train, steps)
     if step <= warmup:

@@ -80,9 +80,10 @@ def print_report(reader: RunReader, console: Console) -> None:
 
 
 class Interrupts:
-    """Turns this process's signals into requests to a run, which does not get them in its own session.
+    """Turns this process's signals into request files in a run's folder.
 
-    The first signal stops the run after its step, and a second Ctrl-C ends it at once. Making an instance
+    The run's processes are in a session of their own, so the terminal's signals do not reach them. The first
+    signal stops the run after its current step, and a second Ctrl-C ends it at once. Making an instance
     installs the handlers.
     """
 
@@ -123,7 +124,10 @@ class Display:
         return err if self.as_json else out
 
     def follow(self, attempt: Attempt, interrupts: Interrupts, quiet: bool) -> RunReader:
-        """Show the attempt until it has ended or the user has left the dashboard."""
+        """Show the attempt until it has ended or the user has left the dashboard. With --detach, do not wait.
+
+        `quiet` leaves out the plain lines of its steps.
+        """
         reader = RunReader(attempt.run)
         err.print(literal(f"Started {reader.run.name}: {runs.plan_summary(reader.job.plan)}"))
         if self.detach:
@@ -138,7 +142,11 @@ class Display:
         return reader
 
     def conclude(self, reader: RunReader, interrupts: Interrupts | None = None) -> None:
-        """Report how the run stands. Exit with 1 if it failed or was lost, and 130 if a signal stopped it."""
+        """Report how the run stands.
+
+        Exit with 1 if it failed or is `lost`, which means that its supervisor died without recording an
+        outcome. Exit with 130 if a signal to this command stopped it.
+        """
         if reader.is_live:
             name = shlex.quote(reader.run.name)
             advice = f"It goes on: `wb watch {name}` shows it, `wb runs stop {name}` stops it."

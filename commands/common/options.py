@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 def model_named(name: str | None) -> str | None:
     """Resolve the value of `--model`: the path of a run's folder stands for the model that the run saved.
 
-    A run's bare name does not, because a run may be named after a Hugging Face model. The user is told how
-    to name the run's model instead.
+    A run's bare name is left as it is, because a run may be named after a Hugging Face model. The user is
+    then told to write `run:NAME` for the run's model. `tiny` is always wb's small built-in model.
     """
     if not name or name == "tiny":
         return name
@@ -114,7 +114,7 @@ def load_stages(
 ) -> "list[Project]":
     """Load one project for each stage of wb.yaml, or for `stage` alone. Without stages, load the project.
 
-    A model given as `run:STAGE` is replaced by the model that that stage starts from.
+    A model given as `run:STAGE` may not have been trained yet, so it is replaced by STAGE's starting model.
     """
     from workbench.config import project
 

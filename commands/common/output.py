@@ -1,4 +1,4 @@
-"""Where commands print: results on stdout, everything else on stderr."""
+"""Where commands print: results on stdout, and progress, warnings and errors on stderr."""
 
 import json
 import math

@@ -71,7 +71,8 @@ def explain(error: ValidationError, values: Any, where: Callable[[Key], Place]) 
     problems_at: dict[Key, list[ErrorDetails]] = {}
     for problem in error.errors():
         problems_at.setdefault(_key_of(problem, values), []).append(problem)
-    # A bad item in a list also fails the other members of its union. The item's own error says more.
+    # If a setting takes text or a list, a bad item in the list also gives "should be text" at the setting
+    # itself. So an error is dropped wherever a key inside it has an error too.
     parents = {key[:length] for key in problems_at for length in range(len(key))}
     keys = [key for key in problems_at if key not in parents]
 
@@ -142,7 +143,7 @@ def suggest_key(key: Key, objective: str = "") -> str:
         return "Nest it: the section on one line, and the key indented below."
     section_type = section_at(key[:-1])
     siblings = list(section_type.model_fields) if section_type else []
-    if not siblings or name in siblings:  # `wb config get` asked for a key inside a value that has none such
+    if not siblings or name in siblings:  # `wb config get` was given a key that a plain value lacks
         return f"`wb config get {section}` shows what {section} holds."
 
     if fix := _fix_for_name(name, section, objective):

@@ -24,7 +24,7 @@ def place_of(origins: dict[Key, Place], key: Key) -> Place:
         origin = origins.get(key[:length])
         # A key that the file leaves out has no line, even if its section has one.
         if origin and (length == len(key) or origin.line is None):
-            # An origin has a key of its own when the value was copied from that key.
+            # If the value was copied from another key, the origin names that key, and so does the result.
             return replace(origin, key=origin.key or dotted(key))
     return Place(dotted(key))
 
@@ -54,7 +54,7 @@ class LayeredValues:
             self.origins.setdefault(key[:1], Place(file=flag))
 
     def check_stages(self) -> None:
-        """Refuse a `stages:` section of the wrong form, and make each stage with no settings a mapping."""
+        """Refuse a `stages:` section of the wrong form. Turn a stage that has only its name into `{}`."""
         stages = self.values.get("stages") or {}
         if not isinstance(stages, dict):
             fix = "Write each stage's name as a key, with its settings indented below."
@@ -93,8 +93,9 @@ class LayeredValues:
     def _merge(self, target: dict[str, Any], changes: dict[str, Any], stage: str, section: Key) -> None:
         for name, value in changes.items():
             key = (*section, name)
-            # Columns describe one file, so a stage's replace the others instead of adding to them.
+            # `data.columns` describes one data file, so a stage's replaces the top-level one as a whole.
             is_mergeable = isinstance(target.get(name), dict) and key != ("data", "columns")
+            # A stage's `train:` with nothing below it reads as None, and must not erase that section.
             is_heading_alone = is_mergeable and value is None and not section
             if is_mergeable and isinstance(value, dict):
                 self._merge(target[name], value, stage, key)

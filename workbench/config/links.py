@@ -41,38 +41,38 @@ def check_links(stages: Mapping[str, StageSettings]) -> None:
     """
     order = list(stages)
     for name, stage in stages.items():
-        for key, source_name in find_links(stage.settings, order).items():
-            if order.index(source_name) >= order.index(name):
+        for key, linked_name in find_links(stage.settings, order).items():
+            if order.index(linked_name) >= order.index(name):
                 raise WorkbenchError(
-                    f"stage {source_name} does not come before stage {name}",
+                    f"stage {linked_name} does not come before stage {name}",
                     where=stage.where(key),
-                    fix=f"Reorder the stages, or name another run by its path, as in run:runs/{source_name}.",
+                    fix=f"Reorder the stages, or name another run by its path, as in run:runs/{linked_name}.",
                 )
-            source = stages[source_name].settings
-            _check_head(stage, key, source_name, source)
+            linked = stages[linked_name].settings
+            _check_head(stage, key, linked_name, linked)
             if key == "model":
-                _check_lora_rank(stage, source_name, source)
+                _check_lora_rank(stage, linked_name, linked)
 
 
-def _check_head(stage: StageSettings, key: str, source_name: str, source: Settings) -> None:
+def _check_head(stage: StageSettings, key: str, linked_name: str, linked: Settings) -> None:
     spec = stage.settings.spec
     if key == "model" and spec.head == "score":
-        return  # it can start from either kind, since a language model is given a new head
+        return  # a reward model can start from a language model too, which is given a new score head
     needed = spec.head if key == "model" else spec.model_keys[key].head
-    if source.spec.head != needed:
+    if linked.spec.head != needed:
         raise WorkbenchError(
-            f"stage {source_name} has objective {source.objective}, "
+            f"stage {linked_name} has objective {linked.objective}, "
             f"so it does not make {_MODEL_WITH_HEAD[needed]}",
             where=stage.where(key),
             fix="Name another stage.",
         )
 
 
-def _check_lora_rank(stage: StageSettings, source_name: str, source: Settings) -> None:
-    rank, source_rank = stage.settings.lora.rank, source.lora.rank
-    if rank and source_rank and rank != source_rank:
+def _check_lora_rank(stage: StageSettings, linked_name: str, linked: Settings) -> None:
+    rank, linked_rank = stage.settings.lora.rank, linked.lora.rank
+    if rank and linked_rank and rank != linked_rank:
         raise WorkbenchError(
-            f"the adapter of stage {source_name} is trained further, and its rank is {source_rank}",
+            f"the adapter of stage {linked_name} is trained further, and its rank is {linked_rank}",
             where=stage.where("lora.rank"),
             fix="Use that rank, or 0 to train all weights.",
         )

@@ -37,9 +37,9 @@ class Override:
     flag: str
     """What errors name as the value's origin, such as `--set`."""
     typed: bool = True
-    """Whether it was typed on a command line, where a path starts from the current folder."""
+    """Whether a path in `value` starts from the current folder, as when typed, and not from the project's."""
     in_file: bool = False
-    """Whether it counts as written in wb.yaml, so that a stage's own value wins over it."""
+    """Whether it counts as written in wb.yaml, as for `wb config set`. A stage's value then wins over it."""
 
     @classmethod
     def parse(cls, key: str, text: str, flag: str) -> "Override":
@@ -71,9 +71,10 @@ def _relative_to_project(value: Any, root: Path) -> Any:
     """Rewrite the paths in `value`, which start from the current folder, to start from `root`."""
     if isinstance(value, list):
         return [_relative_to_project(item, root) for item in value]
-    if isinstance(value, dict) and "path" in value:  # one source of a mix
+    if isinstance(value, dict) and "path" in value:  # a data source, written with its options
         return value | {"path": _relative_to_project(value["path"], root)}
-    # What is not found may be a Hugging Face name or run:NAME. `tiny` is always the built-in model.
+    # A value that names no file is left alone, since it may be a Hugging Face name or run:NAME. So is `tiny`,
+    # which means wb's small built-in model even if a folder has that name.
     if not isinstance(value, str) or value == "tiny" or not exists_from_here(value):
         return value
     path = os.path.expanduser(value)
@@ -93,7 +94,7 @@ class Project:
     origins: dict[Key, Place] = field(default_factory=dict)
     """The line or flag that set each key. A key that has its default is absent."""
     stage: str | None = None
-    """The stage of wb.yaml that these settings are for."""
+    """The name of the entry under `stages:` that these settings are for, if any."""
     day: date = field(default_factory=date.today)
     """The date for a chat template that writes one. A resumed run keeps the date on which it began."""
     short_floats: bool = True
@@ -177,7 +178,7 @@ def parse_cached(text: str) -> Document:
 def read_document(root: Path) -> Document:
     """Read and parse the wb.yaml in `root`, without validating it."""
     text = read_settings_text(root / FILE_NAME)
-    if not text.strip():  # more likely lost than meant, and the defaults would train something else
+    if not text.strip():  # an empty file is probably an accident, so do not train with the defaults
         raise WorkbenchError("is empty", where=FILE_NAME, fix="Restore it, or delete it and run `wb init`.")
     return parse_cached(text)
 
@@ -220,13 +221,13 @@ def build_stages(root: Path, document: Document, overrides: Sequence[Override] =
     check_links(as_written)
     stages: dict[str, Project] = {}
     for name, project in as_written.items():
-        stand_ins = {key: stages[source].settings.model for key, source in project.links(stages).items()}
+        stand_ins = {key: stages[linked].settings.model for key, linked in project.links(stages).items()}
         stages[name] = project.changed(stand_ins)
     return stages
 
 
 def file_settings(root: Path, stage: str | None = None) -> Settings | None:
-    """Return what wb.yaml says without any command line, or None if it is missing or wrong."""
+    """Return what wb.yaml says without any command line, or None if the file is missing or invalid."""
     try:
         return build(root, read_document(root), stage=stage).settings
     except (WorkbenchError, FileNotFoundError):

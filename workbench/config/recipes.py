@@ -108,7 +108,7 @@ def recipe_by_file_name(data: str) -> Recipe:
 
 def describe_recipes() -> str:
     """List the recipes on one line: `sft (conversations), ..., dpo or rlhf (preferences), ...`."""
-    names_by_source: dict[str, list[str]] = {}
+    names_by_data: dict[str, list[str]] = {}
     for recipe in RECIPES.values():
-        names_by_source.setdefault(recipe.learns_from, []).append(recipe.name)
-    return ", ".join(f"{' or '.join(names)} ({source})" for source, names in names_by_source.items())
+        names_by_data.setdefault(recipe.learns_from, []).append(recipe.name)
+    return ", ".join(f"{' or '.join(names)} ({data})" for data, names in names_by_data.items())

@@ -10,15 +10,15 @@ class Trait(Enum):
     """A fact about a setting that code outside the schema acts on."""
 
     PATH = auto()
-    """It can be a path: relative to the project in wb.yaml, and to the current folder on a command line."""
+    """The value can be a path: from the project's folder in wb.yaml, and from the current one in a flag."""
     SHAPES_TOKENS = auto()
-    """It changes how a data file is tokenized, so it is part of the token cache's key."""
+    """The setting changes how a data file is tokenized, so it is part of the token cache's key."""
     KEEPS_TOKENS = auto()
-    """It only picks or orders examples. Every key of `data` declares either this or SHAPES_TOKENS."""
+    """The setting only picks or orders examples. Every key of `data` has this trait or SHAPES_TOKENS."""
     MAY_CHANGE_ON_RESUME = auto()
-    """A run may resume with another value. A change to any other key is refused."""
+    """A run may resume from a checkpoint with another value. `launch/resume/settings.py` has the rules."""
     MAY_CHANGE_IN_FORK = auto()
-    """It may also change when a run is continued under a new name."""
+    """The value may not change on a resume, but may in a fork, which continues a run under a new name."""
 
 
 PATH = Trait.PATH

@@ -53,7 +53,7 @@ def _wrap_in_list(value: Any) -> Any:
 
 
 ONE_IS_LIST = BeforeValidator(_wrap_in_list)
-"""Accepts a single item, or null, where a list is expected."""
+"""Where a list is expected, reads a single item as a list of one, and null as an empty list."""
 NOT_BOOLEAN = BeforeValidator(_refuse_boolean)
 """Refuses true and false, which pydantic would take for 1 and 0."""
 LOWER_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

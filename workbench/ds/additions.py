@@ -94,7 +94,7 @@ def additions_of(project: Project, variables: dict[str, Any]) -> Additions:
 
 
 def _origin_of(project: Project, key: Key) -> Place:
-    """Find the line or flag that set an override: its own, else one inside it, else one around it."""
+    """Find the line or flag that set an override's key, or else a key inside it, or else its section."""
     if origin := project.origins.get(key):
         return origin
     # `--set a.b.c=1` is also the origin of the sections a and a.b, which it makes.

@@ -76,8 +76,8 @@ _COMPILED_OPTIMIZERS = ("lamb", "lion", "muon", "muadam", "muadamw", "musgd")
 def settings_from(path: Path) -> tuple[list[Override], list[Finding]]:
     """Translate a DeepSpeed JSON file into overrides of wb.yaml.
 
-    What wb.yaml owns moves to its keys, and the rest goes to `deepspeed.overrides`. The findings name each
-    key that is left out, or whose meaning changes.
+    A value that has a key in wb.yaml, such as the learning rate, moves to that key. The others go to
+    `deepspeed.overrides` if wb can use them. The findings say what is left out, and whose meaning changes.
     """
     file = check.read(path)
     config = check.check(file.values)
@@ -117,8 +117,9 @@ def _rejected_keys(config: ParsedConfig) -> dict[str, Finding]:
         for finding in config.findings
         if finding.level == "error" or finding.code in (UNKNOWN_KEY, NO_EFFECT)
     }
-    # wb trains correctly with fp16 at stage 0, and with a batch size that does not divide. Such a value is
-    # kept, unless it is invalid in itself, in which case it reads as AUTO.
+    # Two errors apply to DeepSpeed alone and not to wb: fp16 at ZeRO stage 0, and a total batch size that is
+    # no multiple of the micro-batch size. So these keys are kept, unless the value itself is invalid, which
+    # `config` shows by giving AUTO for it.
     for key in ("fp16.enabled", TOTAL_BATCH):
         if config[key] != AUTO:
             rejected.pop(key, None)
@@ -149,7 +150,7 @@ def _drop_unusable_steps(config: ParsedConfig, settings: dict[str, Any]) -> None
     if not isinstance(steps, int | float):
         config.report("warning", "scheduler.params.total_num_steps", "left out: should be a whole number")
         del settings["train.steps"]
-    elif steps < 1:  # a stand-in that a training script overwrites
+    elif steps < 1:  # configs hold 0 or -1 here for a training script to overwrite
         del settings["train.steps"]
 
 
@@ -176,8 +177,8 @@ def _import_dtype(config: ParsedConfig, settings: dict[str, Any]) -> None:
 
 
 def _import_sharding(config: ParsedConfig, settings: dict[str, Any]) -> None:
-    if config.stage != AUTO:
-        settings["deepspeed.zero_stage"] = config.stage
+    if config.zero_stage != AUTO:
+        settings["deepspeed.zero_stage"] = config.zero_stage
     stage = settings.get("deepspeed.zero_stage", Settings().deepspeed.zero_stage)
     for what, offload in (("optimizer", "optimizer"), ("param", "all")):
         key = f"{ZERO}offload_{what}"

@@ -34,7 +34,8 @@ class OwnedKey:
     owner: str
     """The dotted key of wb.yaml that decides it."""
     allowed: tuple[Any, ...]
-    """The values that agree with wb.yaml. The first is the one that the run uses."""
+    """The values that agree with wb.yaml, starting with the plan's. Only the ZeRO stage can have two, since
+    the plan may replace stage 0 by stage 1."""
 
 
 def owned_keys(project: Project, plan: Plan, steps: int | None) -> dict[str, OwnedKey]:

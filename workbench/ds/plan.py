@@ -9,8 +9,8 @@ from workbench.findings import Finding
 from workbench.hardware import Hardware
 
 MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
-"""By device, where `train.micro_batch_size: auto` starts; larger micro-batches are no faster.
-`memory.fit` lowers the limit until the run fits."""
+"""By device, the most tokens in a micro-batch under `train.micro_batch_size: auto`. Larger micro-batches are
+no faster. `memory.fit` lowers the limit until the run fits in memory."""
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 """For each value of `deepspeed.offload`, the lowest ZeRO stage at which DeepSpeed acts on it."""
 
@@ -27,11 +27,11 @@ class Plan:
     world_size: int
     """The number of ranks over all nodes."""
     zero_stage: int
-    """The stage that is run, which is 1 where stage 0 was asked for in 16 bits."""
+    """The ZeRO stage that is run. In fp16 and bf16, it is 1 if the settings ask for 0."""
     micro_batch_size: int
-    """The most examples in a micro-batch, and the prompts that a rank samples for at a time."""
+    """The most examples in a micro-batch. It also limits how many prompts a rank samples for at a time."""
     accumulation_steps: int
-    """The micro-batches of that size that cover a rank's part of a step."""
+    """How many micro-batches of that size cover a rank's part of a step."""
     pass_tokens: int | None
     """The most tokens in a micro-batch of several examples. None if `train.micro_batch_size` is a number."""
 
@@ -51,7 +51,7 @@ def make_plan(project: Project, hardware: Hardware, nodes: int = 1) -> tuple[Pla
     train = project.settings.train
     device = "cuda" if hardware.gpus else "cpu"
     dtype, dtype_findings = _choose_dtype(project, hardware)
-    zero_stage, stage_findings = _choose_stage(project, dtype)
+    zero_stage, stage_findings = _choose_zero_stage(project, dtype)
     world_size = ranks_per_node(project, hardware) * nodes
 
     examples_per_rank = math.ceil(train.batch_size / world_size)
@@ -90,7 +90,7 @@ def _choose_dtype(project: Project, hardware: Hardware) -> tuple[str, list[Findi
     return dtype, []
 
 
-def _choose_stage(project: Project, dtype: str) -> tuple[int, list[Finding]]:
+def _choose_zero_stage(project: Project, dtype: str) -> tuple[int, list[Finding]]:
     stage = project.settings.deepspeed.zero_stage
     offload = project.settings.deepspeed.offload
     if stage < LOWEST_STAGE[offload]:
@@ -100,8 +100,8 @@ def _choose_stage(project: Project, dtype: str) -> tuple[int, list[Finding]]:
             fix=f"Set deepspeed.zero_stage to {LOWEST_STAGE[offload]}, or offload less.",
         )
     if stage == 0 and dtype != "fp32":
-        # At stage 0 DeepSpeed divides fp16 gradients by a loss scale that it never applied, and refuses to
-        # accumulate bf16 gradients in fp32.
+        # At ZeRO stage 0 DeepSpeed divides fp16 gradients by a loss scale that it never applied, and refuses
+        # to accumulate bf16 gradients in fp32.
         defect = "gets fp16's loss scale wrong" if dtype == "fp16" else f"sums gradients in {dtype}"
         message = f"using stage 1, which computes the same update: DeepSpeed's ZeRO-0 {defect}"
         return 1, [Finding("warning", "deepspeed.zero_stage", message)]

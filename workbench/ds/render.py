@@ -41,9 +41,11 @@ def render(
 ) -> tuple[dict[str, Any], list[Finding]]:
     """Return DeepSpeed's JSON with its warnings and notes. Raise a `WorkbenchError` if it has any error.
 
-    `role` is `train`, or `eval` for a frozen model, whose JSON comes from the built-in template alone.
+    `role` is the value of `wb config render --role`: `train` for a model that is trained, or `eval` for a
+    frozen model, whose JSON comes from the built-in template alone.
+
     `steps` and `hidden_size` are as for `assemble`. `trained_with` is the JSON of the run that is being
-    resumed: an error that the run already had is only a warning, so that the run is not lost to it.
+    resumed. An error that this JSON had too becomes a warning, or the run could never be resumed.
     """
     if role != "train":
         return templating.built_in(role, _variables(project, plan, role)), []
@@ -181,8 +183,8 @@ def _merge(config: dict[str, Any], accepted: dict[Key, Any]) -> None:
 def _lint(config: dict[str, Any], additions: Additions, world_size: int) -> list[Finding]:
     """Check the merged JSON. Keep every error, and the warnings and notes on keys that the project set.
 
-    The others are about built-in values, whose drawbacks wb's training loop makes up for. That loop also
-    gathers ZeRO-3's weights itself, so the warning that none would be saved never applies.
+    The other warnings and notes are about built-in values, whose drawbacks wb's training loop makes up for.
+    That loop also gathers ZeRO-3's weights itself, so the warning that no weights would be saved is dropped.
     """
     findings = []
     for finding in check(config, world_size).findings:
@@ -211,7 +213,7 @@ def _typos_in(left_out: dict[Key, Any], config: dict[str, Any], additions: Addit
 
 def _excuse_if_unchanged(finding: Finding, config: dict[str, Any], trained_with: dict[str, Any]) -> Finding:
     """Turn an error into a warning if the resumed run was trained with the same value at its key."""
-    # A conflicting value never reaches the JSON, so comparing the two would always excuse it.
+    # A value that conflicts with wb.yaml is kept out of `config`, which would therefore look unchanged.
     if finding.level != "error" or finding.code == CONFLICT:
         return finding
     key = key_in_json(finding)

@@ -1,8 +1,8 @@
 """Render a user's Jinja template within a fixed budget of work.
 
 Jinja's sandbox keeps a template away from Python's internals, but lets it compute for ever or fill the
-memory. This module counts the work instead of timing it, so a template is accepted on every machine or on
-none. It charges for three things:
+memory. This module counts the work instead of timing it, so whether a template is accepted does not depend on
+the machine's speed. It charges for three things:
 
 - each statement and expression that is evaluated, which bounds loops, macros and recursion;
 - the size of each value, which bounds what any operation can be given;

@@ -14,7 +14,7 @@ from workbench.runs.outcome import Outcome
 
 TRAINER_DEFAULT_LOGGING_STEPS = 500
 FALLBACK_LOGGING_STEPS = 10
-"""How often a trainer is asked to log, if left to itself it would log too rarely to draw a curve."""
+"""The steps between logs for a trainer that logs by epoch, never, or no more often than by default."""
 METRIC_NAMES = {
     "learning_rate": "lr",
     "rewards/accuracies": "accuracy",
@@ -47,7 +47,8 @@ class WorkbenchCallback(TrainerCallback):
 
         Trainer(..., callbacks=[WorkbenchCallback("runs/mine")])
 
-    Parameter statistics are taken at logged steps that are at least `stats_every` apart. 0: never.
+    Parameter statistics are taken at the first and last logged steps, and at the first logged step from each
+    multiple of `stats_every` on. A `stats_every` of 0 turns them off.
     """
 
     def __init__(self, folder: str | os.PathLike[str], stats_every: int = 10) -> None:
@@ -119,7 +120,8 @@ class WorkbenchCallback(TrainerCallback):
             writer.record_step(step, metrics | {"tokens": tokens, "skipped": self._was_skipped})
 
     def _tokens_per_step(self, args: Any, metrics: dict[str, Any], step_count: int) -> int | None:
-        """Average the tokens since the last log. TRL logs a running total, and a Trainer does if asked."""
+        """Return the mean tokens per step since the last log, or None if the trainer does not count them."""
+        # TRL logs a running total as `num_tokens`. A plain Trainer logs one only if its arguments ask for it.
         trainer_counts = args.include_num_input_tokens_seen == "non_padding"
         before = self._tokens_seen
         self._tokens_seen = metrics.get("num_input_tokens_seen" if trainer_counts else "num_tokens")

@@ -1,4 +1,4 @@
-"""Notices when `Trainer.train` has raised an exception, of which it tells no callback.
+"""Notices when `Trainer.train` has raised an exception, since transformers calls no callback then.
 
 In a notebook, or in a script that catches the error, the process lives on, and the run would look alive for
 ever. So the call's stack frame is remembered, and the heartbeat thread checks that it is still on the stack.
@@ -53,7 +53,7 @@ class TrainCall:
         return self._frame not in _stack(sys._current_frames().get(self._thread))
 
     def error(self) -> BaseException:
-        """Return the exception that ended the call. Python and IPython keep only one that nothing caught."""
+        """Return the exception that ended the call, or a general one if the script caught that exception."""
         error = getattr(sys, "last_value", None)
         if error is None or error is self._earlier_error:
             return RuntimeError("train() ended early, by an exit or by an error that the script caught")

@@ -30,7 +30,10 @@ def _move_aside(run: Run) -> None:
 
 
 def _wait_for_other_host(reader: RunReader) -> None:
-    """A job that was pre-empted on another host looks alive until its heartbeat has gone stale."""
+    """If the run seems to be alive on another host, wait as long as its heartbeat needs to go stale.
+
+    A job that was pre-empted there is dead, but from this host only the age of its heartbeat can show that.
+    """
     deadline = time.monotonic() + LOST_SECONDS
     while reader.is_live and not Heartbeat.read(reader.attempt, 0).is_local and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
@@ -67,7 +70,7 @@ class HeartbeatThread(threading.Thread):
         """`pids` has the process of each rank on this host. `on_poll` is called every `POLL_SECONDS`."""
         super().__init__(daemon=True)
         self.last_progress = time.monotonic()
-        """When the trainer last did something. Its owner keeps this up to date."""
+        """When the trainer last did something. `ExternalRunWriter.mark_progress` keeps it up to date."""
         self._attempt = attempt
         self._pids = pids
         self._on_poll = on_poll

@@ -40,7 +40,7 @@ class Recorder:
     `save`, `evaluate` and `set_lr` serve `wb runs save`, `eval` and `set-lr`, which are refused without them;
     `evaluate` returns the loss. `wb runs stop` calls `save` and leaves the `with` block.
     `steps` is the length of the run, and `settings` is shown in the dashboard. `start_step` continues the
-    folder's run after that step. Statistics are taken every `stats_every` steps. 0: never.
+    folder's run after that step. Statistics are taken every `stats_every` steps, or never if that is 0.
     """
 
     def __init__(
@@ -107,7 +107,8 @@ class Recorder:
     def step(self, loss: SupportsFloat, **metrics: SupportsFloat | None) -> None:
         """Record a step, and serve any requests from `wb runs`. Call it after each `optimizer.step()`.
 
-        Every metric is recorded by its name. wb understands `lr`, `grad_norm`, `tokens` and `skipped`.
+        A metric is recorded under its name, unless it is None or is named `kind`, `step` or `time`, which wb
+        writes itself. wb understands `lr`, `grad_norm`, `tokens` and `skipped`.
         """
         writer = self._writer
         values = _numbers({"loss": loss, **metrics})

@@ -62,7 +62,10 @@ def is_flattened_by_fsdp(parameter: torch.Tensor) -> bool:
 
 
 def _can_take_statistics(model: torch.nn.Module) -> bool:
-    """Statistics need each tensor's real shape and sums in float64, which MPS lacks."""
+    """Tell whether statistics can be taken. They need each tensor's real shape, and real sums in float64.
+
+    FSDP1 hides the shapes, and Apple's MPS has no float64.
+    """
     return not any(
         is_flattened_by_fsdp(weight) or weight.is_mps or weight.is_complex() for weight in model.parameters()
     )
@@ -161,7 +164,8 @@ class ExternalRunWriter:
         with suppress(OSError):
             if (self._rank == 0 or outcome.error) and not self._attempt.outcome.exists():
                 outcome.write(self._attempt.outcome)
-            if self._rank == 0:  # a heartbeat with no pids: the processes may live on, but not as its workers
+            if self._rank == 0:
+                # The last heartbeat lists no workers: the processes may live on, but they have left this run.
                 Heartbeat.now(self._attempt).write(self._attempt, 0)
         self.is_closed = True
 

@@ -73,7 +73,8 @@ class Cluster:
     def is_requeue_of(self, earlier: ClusterRecord) -> bool:
         """Return whether this is a later start of the Slurm job that recorded `earlier`.
 
-        Slurm starts a job again only once its processes are gone, however fresh their heartbeat still looks.
+        Slurm starts a job again only once its processes are gone. So a requeued job may resume the run even
+        if the run's heartbeat still looks fresh.
         """
         before, now = earlier.get("slurm"), self.identity["slurm"]
         if not before or not now["job_id"]:
@@ -116,7 +117,7 @@ class Cluster:
         return None
 
     def await_attempt(self, runs: Path, names: Collection[str]) -> Attempt:
-        """Wait until `find_attempt` finds one."""
+        """Wait until `find_attempt` finds an attempt. Raise an error after `JOIN_SECONDS`."""
         deadline = time.monotonic() + JOIN_SECONDS
         while time.monotonic() < deadline:
             if attempt := self.find_attempt(runs, names):

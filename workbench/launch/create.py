@@ -32,7 +32,8 @@ def create_attempt(prepared: PreparedLaunch) -> Attempt:
 
 
 def _write_attempt(prepared: PreparedLaunch, run: Run, number: int) -> Attempt:
-    # The attempt comes first: of two commands that resume one run, the loser stops here and changes nothing.
+    # Only one command can create an attempt with this number. That is done first, so that if two commands
+    # resume a run at once, the slower fails before it has changed anything.
     attempt = add_attempt(run, number, prepared.job)
     write_text(run.deepspeed_json, json.dumps(prepared.inputs.deepspeed, indent=2) + "\n")
     if stage := prepared.spec.project.stage:
@@ -63,7 +64,8 @@ def _copy_into_fork(prepared: PreparedLaunch, earlier: RunReader, attempt: Attem
         shutil.copytree(earlier.run.checkpoint(step), checkpoint, copy_function=_link_or_copy)
         point_latest_at(checkpoint)
 
-    # A learning rate from `wb runs set-lr` lasts through its record, unless the fork sets one of its own.
+    # A worker applies the last `wb runs set-lr` that the run's records hold. So those records are left out
+    # if the fork has a train.lr of its own.
     project = prepared.spec.project
     lr_has_changed = project.settings.train.lr != earlier.job.settings["train"]["lr"]
     requests = earlier.requests
@@ -88,7 +90,7 @@ def _copy_rows(earlier: RunReader, attempt: Attempt, step: int) -> None:
     start_steps = [job.start_step for job in earlier.jobs.values()]
     with attempt.rows.open("wb") as joined:
         for index, source in enumerate(earlier.jobs):
-            # The steps after the checkpoint that any later attempt started from were trained again.
+            # If a later attempt started from step N, this attempt's steps after N were trained again.
             last_step = min([*start_steps[index + 1 :], step])
             with suppress(FileNotFoundError), source.rows.open("rb") as rows:
                 for line in rows:

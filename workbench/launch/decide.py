@@ -43,8 +43,8 @@ class LaunchSpec:
     file_settings: SettingsDump | None = None
     """What wb.yaml says without the command line, for `Job.file_settings`. None: read it from the file."""
     stand_ins: frozenset[str] = frozenset()
-    """The keys whose model is still to be trained by an earlier stage, and which name that stage's starting
-    model instead. Such a launch can be checked, but not started."""
+    """The keys whose model an earlier stage of the pipeline has yet to train. In `project` they name that
+    stage's starting model instead, so a launch with any stand-ins can be checked, but not started."""
 
     @classmethod
     def decide(
@@ -59,7 +59,8 @@ class LaunchSpec:
         """Decide the kind of a launch, and refuse the changes of settings that this kind does not allow.
 
         Without an `earlier` run it is a new run. With one it is a resume, unless `name` is another name than
-        that run's. `edits` are findings about how `project` was put together, and are reported first.
+        that run's, which makes it a fork. `edits` are findings about the edits to wb.yaml since the earlier
+        launch, and are reported first.
         """
         if earlier is None:
             return cls(project, name, file_settings=file_settings)

@@ -45,8 +45,9 @@ class Cast:
         largest = float(limits.max)
 
         # The largest values are `spacing` apart, so whatever is more than half of that above `largest`
-        # overflows. The tie itself rounds to the neighbour whose mantissa is even. That of `largest` is all
-        # ones, and so odd, except in e4m3, which keeps that pattern for NaN: there 464 still rounds to 448.
+        # overflows. The tie itself rounds to the neighbour whose mantissa is even. The mantissa of `largest`
+        # is usually all ones, and so odd, and the tie overflows. But e4m3 reserves that pattern for NaN, so
+        # its `largest`, 448, is even, and the tie, 464, rounds down to it.
         spacing = float(limits.eps) * 2.0 ** (limits.maxexp - 1)
         tie = largest + spacing / 2
         is_largest_odd = largest / spacing % 2 != 0

@@ -99,7 +99,7 @@ class Checkpoint:
     missing: list[Path] = field(default_factory=list)
     """Shards that should be there and are not."""
     checksums: list[Checksum] = field(default_factory=list)
-    """What `torch_file.verify` can check. Opening a checkpoint does not check them."""
+    """The checksums of the tensors' bytes. Only `torch_file.verify` checks them, since that reads it all."""
     state: str = "weights"
     """What the tensors are: `weights`, `master`, `exp_avg` or `exp_avg_sq`."""
 
@@ -129,7 +129,7 @@ def past_limit(where: object, limit: str) -> WorkbenchError:
 
 
 def checked_sizes(value: Any) -> tuple[int, ...]:
-    """Return a shape, strides or offsets from a file as a tuple, or raise MalformedError if they are not."""
+    """Return a file's shape, strides or offsets as a tuple. Raise MalformedError unless they are valid."""
     if not isinstance(value, list | tuple) or len(value) > MAX_DIMENSIONS:
         raise MalformedError(f"a shape is not a list of at most {MAX_DIMENSIONS} sizes")
     if not all(type(size) is int and 0 <= size < 2**63 for size in value):
@@ -142,7 +142,7 @@ _ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default\b((?<=magnitude_vecto
 
 
 def as_peft_saves(name: str) -> str:
-    """Turn the name of a live adapter's tensor into its name in PEFT's files.
+    """Turn the name that an adapter's tensor has in a loaded PEFT model into its name in PEFT's files.
 
     The files leave out the adapter's own name, which is `default`:
 

@@ -12,7 +12,7 @@ from workbench.tensors.elements import Element
 from workbench.tensors.stats import Stats, summarise
 
 MAX_WRAPPERS = 6
-"""The most words that are stripped from the start of a name."""
+"""The most words of `_WRAPPERS`, as in `module.model.`, that are stripped from the start of a name."""
 MAX_PREFIXES = 16
 """The most prefixes that are tried for each checkpoint."""
 
@@ -47,7 +47,7 @@ class Change(NamedTuple):
     changed: int = 0
     """The number of elements that differ."""
     moved: bool = False
-    """Whether they differ by more than rounding from one's dtype to the other's explains."""
+    """Whether a and b differ, other than by one of them being the other rounded to a narrower dtype."""
     difference: Stats = Stats()
     """The statistics of a − b."""
     baseline: Stats = Stats()
@@ -78,7 +78,8 @@ class Change(NamedTuple):
 def compare(values: np.ndarray, element: Element, others: np.ndarray, other_element: Element) -> Change:
     """Compare a chunk of decoded values with the same chunk of the partner. Each comes with its dtype."""
     if not np.isfinite(others).all():
-        # A NaN or infinity that both hold, such as an attention mask's -inf, is no change. Leave it out.
+        # A NaN or infinity that both hold, such as an attention mask's -inf, is no change. It is left out,
+        # since subtracting it from itself would give NaN.
         both_nan = np.isnan(values) & np.isnan(others)
         kept = np.isfinite(others) | ((values != others) & ~both_nan)
         values, others = values[kept], others[kept]
@@ -100,7 +101,7 @@ def _rounds_to(wide: np.ndarray, element: Element, narrow: np.ndarray) -> bool:
 
 
 def _names_by_prefix(names: Collection[str]) -> dict[str, set[str]]:
-    """Map the commonest prefixes made of wrappers, and "", to the rest of each name that has them."""
+    """Map "" and the commonest prefixes made of `_WRAPPERS` to the names that have them, less the prefix."""
     tails: dict[str, set[str]] = {"": set(names)}
     for name in names:
         length = 0

@@ -49,7 +49,9 @@ class Magnitudes(NamedTuple):
     by_exponent: Counter[int]
     """For each e, how many floats have 2**e <= |value| < 2**(e + 1)."""
     overflow: int
+    """How many of the floats would be too large for the dtype that is cast to."""
     underflow: int
+    """How many would become zero in that dtype. Those that would become subnormal are not counted."""
 
 
 def magnitudes(tensors: Iterable[Tensor], cast: Cast, is_cancelled: Callable[[], bool]) -> Magnitudes:

@@ -29,13 +29,13 @@ class Measures(NamedTuple):
 
     stats: Stats = Stats()
     overflow: int = 0
-    """How many values would overflow in the cast, if one is asked about."""
+    """Under --cast, how many finite values would be too large for that dtype. Otherwise 0."""
     underflow: int = 0
-    """How many non-zero values would become zero in that cast."""
+    """Under --cast, how many non-zero values would become zero in that dtype. Otherwise 0."""
     change: Change | None = None
-    """None unless there is a partner of the same shape to compare with."""
+    """Under --diff, the difference from the other checkpoint's tensor, if that has the same shape."""
     histogram: bytes = b""
-    """The heights of the sketch's bars, if it is asked for."""
+    """The heights of the bars from `histogram.sketch`. Empty unless histograms were asked for."""
 
     def merge(self, other: "Measures") -> "Measures":
         """Return the measures of both together. Sketches have different bins, so the result has none."""
@@ -58,7 +58,8 @@ _Job = Callable[[], _PieceResult]
 
 def _run_in_order(jobs: Iterable[tuple[int, _Job]]) -> Iterator[_PieceResult]:
     """Run jobs, each given with its number of elements, and yield their results in the same order."""
-    # Freeing one large block makes glibc keep the chunks' memory, instead of mapping it anew each time.
+    # glibc maps and unmaps each block above a threshold, which is slow, and raises the threshold to the size
+    # of any such block that is freed. After this one, it reuses the memory of the smaller chunks.
     np.empty(16 << 20, np.uint8)
     with ThreadPoolExecutor(THREADS) as pool:
         waiting: deque[_Job] = deque()
@@ -88,7 +89,8 @@ def _measure_piece(
         measures = Measures(summarise(values), overflow, underflow, change)
         total = total.merge(measures) if start > first else measures
         if sample_every:
-            # Those whose index in the tensor is a multiple of `sample_every`. A view would keep the chunk.
+            # Sample the values whose index in the tensor is a multiple of `sample_every`. They are copied,
+            # since a view would keep the whole chunk in memory.
             samples.append(values[-start % sample_every :: sample_every].copy())
         start += values.size
     return total, samples

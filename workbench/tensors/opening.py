@@ -1,4 +1,4 @@
-"""Opens a file or folder with the reader that its content calls for, and refuses other formats by name."""
+"""Opens a file or folder with the reader for its format. If wb knows but cannot read a format, it says so."""
 
 import re
 from pathlib import Path
@@ -19,7 +19,7 @@ _REFUSED_FILES = {
     rb"GGUF": ("a GGUF file", "Give the model that it was converted from."),
     rb"version https://git-lfs": ("a Git LFS pointer, not the weights", "Run `git lfs pull`."),
 }
-# By a glob for files that only such a folder holds.
+# By a glob for files that only a folder of that format holds: what the folder is.
 _REFUSED_FOLDERS = {
     "*.distcp": "a torch distributed checkpoint (DCP)",
     "mp_rank_*/*.pt": "a Megatron checkpoint (tensor or pipeline parallel)",
@@ -56,7 +56,11 @@ def _is_tag(folder: Path) -> bool:
 
 
 def _find_tag(folder: Path) -> Path | None:
-    """Return `folder` if it is a tag, else the tag in it that the file `latest` names, else its last tag."""
+    """Find the folder of one DeepSpeed save: `folder` itself, or else one of its subfolders.
+
+    That is the subfolder which DeepSpeed's file `latest` names. Without that file it is the last by name,
+    with numbers compared as numbers: `step-10` follows `step-9`.
+    """
     if _is_tag(folder):
         return folder
     latest = folder / "latest"

@@ -1,10 +1,10 @@
-"""Reads a pickle as data. Nothing that it names is imported or called.
+"""Reads a pickle as data. Nothing that the pickle names is imported or called.
 
 A pickle is a program for a stack machine, whose operations `pickletools` documents and decodes. Most push a
 value, or combine the top few. MARK starts a group of any length, such as a list's items, which a later
 operation takes off the stack. PUT and GET keep values in a table called the memo, which is how one object can
 appear twice. GLOBAL pushes a class or function by name, and REDUCE calls it. This module runs that machine
-with inert stand-ins for the last two.
+with a GLOBAL that only records the name, and a REDUCE that calls only the functions that it is given.
 
 `pickle.Unpickler` with a `find_class` is not enough: a few damaged bytes can make it allocate gigabytes for
 its memo, overflow the C stack on a nested key, or set attributes on what it resolved.

@@ -54,7 +54,7 @@ class _Series(NamedTuple):
 
 
 def weight_map(index: Path) -> dict[str, str]:
-    """Read an index of shards, and return the name of each tensor's file. None lies outside the folder."""
+    """Read an index of shards, and return each tensor's file name. Refuse a name outside the folder."""
     file = File(index)
     if file.size > MAX_INDEX_BYTES:
         raise past_limit(index, "100 MB in an index")

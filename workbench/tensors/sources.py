@@ -1,4 +1,4 @@
-"""Where a tensor's elements are. A source can read any range of them, and holds none in memory.
+"""Where a tensor's elements are. A source is an object that reads any range of them on demand.
 
 Sources nest: a weight of a ZeRO-3 checkpoint is `Rounded(Partitioned([Concatenated([Contiguous, ...])]))`.
 """

@@ -17,7 +17,7 @@ from workbench.tensors.sources import ElementSource
 MAX_READ = 1 << 19
 """The most elements that are read from the storage at once."""
 MAX_GAP = 4096
-"""Skipping more elements than this with a separate read costs less than reading through them."""
+"""The longest run of unwanted elements to read through. A longer gap is cheaper to skip with a new read."""
 
 Axes = tuple[tuple[int, int], ...]
 """The size and the stride of each axis, outermost first."""
@@ -31,8 +31,8 @@ def extent(axes: Sequence[tuple[int, int]]) -> int:
 def view(base: ElementSource, axes: Sequence[tuple[int, int]]) -> ElementSource:
     """Return the simplest source for a view of `base`, so that equal views compare equal.
 
-    Axes of size 1 are dropped. An axis merges into the one before it if that one steps over exactly all of
-    it. A view that is left with one axis of stride 1, or with none, is `base` itself.
+    Axes of size 1 are dropped. Two adjacent axes merge if the outer's stride is the inner's size times its
+    stride. A view that is left with one axis of stride 1, or with no axis, is `base` itself.
     """
     merged: list[tuple[int, int]] = []
     for size, stride in axes:

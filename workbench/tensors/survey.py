@@ -1,4 +1,4 @@
-"""Measures a checkpoint's tensors and checks them: everything that `wb inspect` shows."""
+"""Measures a checkpoint's tensors and checks them. The result, a `Survey`, is what `wb inspect` shows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,10 +29,10 @@ class Survey:
     rows: list[TensorRow]
     """One row for each selected tensor, in the order of their names."""
     findings: list[Finding]
-    cast: Cast | None = None
-    """The cast whose overflow and underflow were counted."""
-    other: str | None = None
-    """The path or name of the checkpoint that this one was compared with."""
+    cast_to: Cast | None = None
+    """The dtype of --cast, for which the values that would overflow or become zero were counted."""
+    diff_against: str | None = None
+    """The path or name of the checkpoint of --diff, with which the tensors were compared."""
 
     @property
     def has_errors(self) -> bool:
@@ -51,9 +51,9 @@ class Survey:
     def fields(self, rows: Sequence[TensorRow]) -> list[str]:
         """List the fields that JSON and CSV give for `rows`, which are this survey's, or groups of them."""
         fields = list(_BASIC_FIELDS)
-        if self.cast:
+        if self.cast_to:
             fields += ["overflow", "underflow"]
-        if self.other:
+        if self.diff_against:
             fields += ["relative_change", "changed"]
         if any(row.tensor is None for row in rows):
             fields.append("tensors")
@@ -89,8 +89,9 @@ def _plan_reads(
 ) -> tuple[list[tuple[Tensor, Tensor | None]], dict[str, int], dict[str, str]]:
     """Decide what to read, so that a tied tensor is read only once.
 
-    Return the pairs of a tensor and its partner to measure, each name's index in those pairs, and for each
-    later name of a tied tensor its first name.
+    `partners` has, by name, the tensors of the other checkpoint to compare with. Return three things: the
+    pairs of a tensor and its partner to measure; each name's index in those pairs; and, for each later name
+    of a tied tensor, its first name.
     """
     pairs: list[tuple[Tensor, Tensor | None]] = []
     index_of_name = {}
@@ -106,7 +107,8 @@ def _plan_reads(
         partner = partners.get(name)
         if partner and partner.shape != tensor.shape:
             partner = None
-        # Tied tensors have the same statistics, but the same change only if their order and partner agree.
+        # Tied tensors have the same statistics. Their differences from a partner are the same only if they
+        # have the same partner and list their elements in the same order, which a transpose does not.
         key = (identity, tensor.source, partner.source) if partner else identity
         index = index_of_key.setdefault(key, len(pairs))
         if index == len(pairs):
@@ -126,8 +128,9 @@ def survey(
 ) -> Survey:
     """Read, measure and check the tensors whose names match any of `patterns`, or all if there are none.
 
-    With `cast`, count what it would lose. With `other`, compare with that checkpoint. With `histograms`,
-    sketch each tensor's distribution. `progress` is called with the bytes read so far and the bytes in all.
+    With `cast`, count the values that would overflow or become zero in that dtype. With `other`, compare with
+    that checkpoint. With `histograms`, make a small histogram of each tensor from a sample of its values.
+    `progress` is called with the bytes read so far and the bytes in all.
     """
     tensors = _select(checkpoint, patterns)
     pairing = pair(checkpoint, other) if other else None

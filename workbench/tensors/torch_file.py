@@ -22,7 +22,8 @@ from workbench.tensors.sources import File, MalformedError, damaged
 from workbench.tensors.torch_objects import BUILDERS, Storage
 
 MAX_PICKLE_BYTES = 256 << 20
-# A broadcast view repeats its storage any number of times, so a small file could take for ever to read.
+# A broadcast view repeats its storage any number of times, so a small file could take for ever to read. The
+# tensors may have this many elements for each byte of the file, and MAX_VIEWED_EXTRA elements more.
 MAX_VIEWED_PER_BYTE = 16
 MAX_VIEWED_EXTRA = 1 << 30
 
@@ -72,7 +73,7 @@ def _unpickle(file: File, members: dict[str, zipfile.ZipInfo]) -> Archive:
         if member.file_size > MAX_PICKLE_BYTES:
             raise past_limit(file.path, "256 MiB in a pickle")
         data = file.read(_data_offset(file, member), member.file_size)
-        if member.CRC and zlib.crc32(data) != member.CRC:  # torch can be told to leave them at zero
+        if member.CRC and zlib.crc32(data) != member.CRC:  # torch can be told to write 0 for a CRC
             raise MalformedError(f"{name} fails its checksum")
         return data
 

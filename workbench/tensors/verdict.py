@@ -1,8 +1,8 @@
 """The checks on a checkpoint's measured tensors. Only an error fails `wb inspect --check`.
 
 Every finding about a checkpoint, here and in the readers, has a code. Findings with the same code say the
-same thing of different tensors, and are shown on one line. So a message holds no counts, and any detail in it
-is part of the code too, after a colon: `reshaped:[2] to [3]`.
+same thing of different tensors, and are shown on one line under the first one's message. So a detail that can
+differ between tensors has to be in the code too, after a colon: `reshaped:[2] to [3]`.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,6 +33,7 @@ def _is_zero_matrix(row: TensorRow) -> bool:
 
 
 def _zero_matrix_finding(name: str, state: str) -> Finding:
+    """Report a matrix of zeros: as an error, unless it is an optimizer's moment or LoRA starts it at zero."""
     if state.startswith("exp_avg") or "exp_avg" in name or "momentum_buffer" in name:
         return Finding("warning", name, "all zeros: no gradient has reached it", code="zero-moment")
     if "lora_B" in name or "lora_embedding_A" in name:

@@ -1,7 +1,8 @@
 """The reader for a DeepSpeed checkpoint of any ZeRO stage. It reads the shards in place, and merges nothing.
 
 `zero_files` finds the files, `zero_optimizer` the flat tensors in an optimizer's state, and `zero_partitions`
-the parameters in those. This module decides which of them make up the state that is asked for.
+the parameters in those flat tensors. This module decides which tensors make up what `--state` asks for: the
+weights, the optimizer's fp32 copies of them (the masters), or one of Adam's moments.
 
 `model_states` is the content of rank 0's model file, with these keys:
 
@@ -46,7 +47,7 @@ def _refuse_other_layouts(model_states: Any, folder: Path) -> None:
 
 
 def _checked_stage(saved: Any, ranks: int) -> int:
-    """Return the ZeRO stage of a rank's optimizer state, having checked that it is one of `ranks` ranks."""
+    """Return the ZeRO stage of a rank's optimizer state, having checked that `ranks` ranks saved with it."""
     counts = saved["partition_count"]
     if not isinstance(counts, list):  # ZeRO-1 and 2 save one count for each group
         counts = [counts]
@@ -59,9 +60,10 @@ def _checked_stage(saved: Any, ranks: int) -> int:
 
 
 def _read_trained(files: ZeroFiles, model_states: Any, state: str) -> Tensors:
-    """Return the trained parameters' masters or moments from the optimizer files, or none if one is missing.
+    """Return the trained parameters' masters or moments, or no tensors if an optimizer file is missing.
 
-    The weights of ZeRO-1 and 2 need none of these files. All are opened even so, to find a damaged one.
+    Under ZeRO-1 and 2 the weights are whole in the model file, so for `weights` no tensors are returned. The
+    optimizer files are opened even then, so that a damaged one is reported.
     """
     checkpoint = files.checkpoint
     ranks = model_states["dp_world_size"]
@@ -141,7 +143,7 @@ def _read_sharded(files: ZeroFiles, model_states: Any, module: Tensors, state: s
 
 
 def _first_names(module: Tensors) -> dict[str, str]:
-    """Map each non-empty tensor's name to its first name, which is another if the tensor is tied."""
+    """Map each non-empty tensor's name to the first name under which `module` holds the same elements."""
     by_identity: dict[object, str] = {}
     first_names = {}
     for name, tensor in module.items():

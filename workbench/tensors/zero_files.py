@@ -26,7 +26,7 @@ MAX_RANKS = 65_536
 _SHARD = re.compile(
     r"(?P<prefix>bf16_)?zero_pp_rank_(?P<rank>[0-9]+)_?mp_rank_00_(?P<kind>model|optim)_states\.pt"
 )
-# By a pattern for the start of a file's name that only such a layout has.
+# The layouts that wb does not read, each by a pattern for the start of a file name that gives it away.
 _REFUSED_LAYOUTS = {
     r"(layer_\d+_)?expert_\d+_mp_rank|expp_rank_": "expert parallel (MoE)",
     r"layer_\d+-model": "pipeline parallel",
@@ -64,7 +64,7 @@ def _leftover_shard(path: Path) -> WorkbenchError:
 
 
 class ZeroFiles:
-    """The files in a DeepSpeed checkpoint's folder. Missing ones, and checksums, go to `checkpoint`."""
+    """The files in a DeepSpeed checkpoint's folder. It adds to `checkpoint.missing` and `.checksums`."""
 
     def __init__(self, checkpoint: Checkpoint, folder: Path) -> None:
         self.checkpoint = checkpoint

@@ -43,7 +43,7 @@ def _no_moments(path: Path, state: str) -> WorkbenchError:
 
 
 def steps_taken(saved: Any) -> float | None:
-    """Return the optimizer's count of steps, as its first tensor's state has it, or None if it keeps none."""
+    """Return the `step` in the state of the optimizer's first tensor, or None if it does not count steps."""
     states = [state for group in _states_by_group(saved) for state in group]
     step = states[0].get("step") if states else None
     if isinstance(step, Tensor) and step.count == 1:
@@ -71,8 +71,8 @@ def _names_from_shapes(groups: list[list[Any]], weights: dict[str, Tensor]) -> l
     """Name the optimizer's numbered tensors after the weights of the same shape, or return None if in doubt.
 
     A group lists its parameters in the model's order. So if a group has as many tensors of some shape as the
-    model has weights of it, the first is the first such weight, and so on. A shape that two groups share, or
-    that a frozen weight has too, leaves the names in doubt.
+    model has weights of that shape, they correspond in order. A shape that two groups share, or that a frozen
+    weight has too, leaves the names in doubt.
     """
     unclaimed: dict[tuple[int, ...], list[str]] = {}
     for name, weight in weights.items():

@@ -15,7 +15,7 @@ _FILLED_BY_HUGGING_FACE = (
     TOTAL_BATCH, MICRO_BATCH, ACCUMULATION_STEPS, "gradient_clipping", "optimizer.params.",
     "scheduler.params.",
 )  # fmt: skip
-"""The starts of the keys, outside DeepSpeed's pydantic sections, at which "auto" is expected."""
+"""Prefixes of the keys at which Hugging Face fills in "auto", besides those that keys.json marks `lax`."""
 
 
 def check(config: dict[str, Any], world_size: int | None = None) -> ParsedConfig:
@@ -23,7 +23,7 @@ def check(config: dict[str, Any], world_size: int | None = None) -> ParsedConfig
     parsed = ParsedConfig(config)
     rules.check_batch_sizes(parsed, world_size)
     rules.check_precision(parsed)
-    rules.check_stage(parsed)
+    rules.check_zero_stage(parsed)
     rules.check_deprecated(parsed)
     check_engine(parsed)
     return parsed

@@ -34,7 +34,7 @@ def _uses_zenflow_or_deepcompile(config: ParsedConfig) -> bool:
 
 
 def _reduce_scatter(config: ParsedConfig) -> _Refusals:
-    if config.stage not in (2, 3) or not config.is_on(f"{ZERO}reduce_scatter"):
+    if config.zero_stage not in (2, 3) or not config.is_on(f"{ZERO}reduce_scatter"):
         return
     reason = f"cannot be combined with {ZERO}reduce_scatter, which is on at stages 2 and 3 unless turned off"
     if config["gradient_allreduce_op"] == "mean":
@@ -42,12 +42,12 @@ def _reduce_scatter(config: ParsedConfig) -> _Refusals:
             yield "prescale_gradients", reason
         if config.number("gradient_predivide_factor", 1) != 1:
             yield "gradient_predivide_factor", reason
-    if config.stage == 3 and config["optimizer.type"] == "muon":
+    if config.zero_stage == 3 and config["optimizer.type"] == "muon":
         yield "optimizer.type", f"at stage 3, Muon {reason}"
 
 
 def _zero_stage(config: ParsedConfig) -> _Refusals:
-    stage = config.stage
+    stage = config.zero_stage
     if stage in (1, 2) and config.number(f"{ZERO}allgather_bucket_size", 0) % 2:
         yield f"{ZERO}allgather_bucket_size", "should be even"
     if stage != 0 and config.is_on(f"{ZERO}legacy_stage1"):
@@ -61,7 +61,7 @@ def _zero_stage(config: ParsedConfig) -> _Refusals:
 
 
 def _zero_features(config: ParsedConfig) -> _Refusals:
-    stage = config.stage
+    stage = config.zero_stage
     clips = config.number("gradient_clipping", 0) > 0
     needs_grad_norm = stage not in (1, 2) or clips or _offloads_optimizer(config)
     if config[f"{ZERO}compute_grad_norm"] is False and needs_grad_norm:
@@ -80,7 +80,9 @@ def _reflow(config: ParsedConfig) -> _Refusals:
     key = f"{ZERO}reflow"
     if not isinstance(config[key], dict):
         return
-    is_fully_offloaded = config.stage == 3 and _offloads_optimizer(config) and not _offloads_in_part(config)
+    is_fully_offloaded = (
+        config.zero_stage == 3 and _offloads_optimizer(config) and not _offloads_in_part(config)
+    )
     dtype = config.model_dtype
     gradients_match = dtype == AUTO or config.dtype_at("data_types.grad_accum_dtype") in (None, dtype)
     if not is_fully_offloaded or dtype == "fp32" or not gradients_match:
@@ -98,7 +100,7 @@ def _reflow(config: ParsedConfig) -> _Refusals:
 
 def _optimizer(config: ParsedConfig) -> _Refusals:
     name = config["optimizer.type"]
-    is_untested = name not in (*_OPTIMIZERS_TESTED_WITH_ZERO, None, AUTO) and config.stage in (1, 2, 3)
+    is_untested = name not in (*_OPTIMIZERS_TESTED_WITH_ZERO, None, AUTO) and config.zero_stage in (1, 2, 3)
     is_already_reported = any(finding.where == "optimizer.type" for finding in config.findings)
     if is_untested and not is_already_reported and not config["zero_allow_untested_optimizer"]:
         yield "optimizer.type", f"under ZeRO, {name} needs zero_allow_untested_optimizer: true"

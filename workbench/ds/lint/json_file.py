@@ -57,7 +57,8 @@ def parse(text: str, name: str) -> ConfigFile:
         raise UnreadableError(name, f"nested past the limit of {MAX_DEPTH} levels", "Flatten it.") from None
     # Hjson raises IndexError for a comment that never ends, and OverflowError for 1e999.
     except (ValueError, IndexError, OverflowError) as error:
-        # It also takes much for text without quotes, so JSON's own parser stops nearer to the typo.
+        # Hjson reads many typos as text without quotes, and fails only further on. So the error of the strict
+        # JSON parser, which stops nearer to the typo, is preferred.
         cause = _strict_json_error(text) or error
         message = f"not valid JSON: {getattr(cause, 'msg', cause)}"
         fix = "Look for a missing quote, comma or brace, here or just above."

@@ -10,8 +10,8 @@ from workbench.errors import nearest
 from workbench.findings import Finding, Level
 
 AUTO = "auto"
-"""Hugging Face's word for a value that its Trainer fills in. A `ParsedConfig` also gives it in place of an
-invalid value, since no rule can conclude anything from either."""
+"""Hugging Face's word for a value that its Trainer fills in. A `ParsedConfig` also gives AUTO in place of an
+invalid value, so that the rules treat both as unknown."""
 
 UNKNOWN_KEY = "deepspeed-unknown-key"
 """The code of a finding on a key that DeepSpeed does not read."""
@@ -35,7 +35,7 @@ _MAIN_SECTIONS = {
 """A key of one of these sections is taken to be misplaced if it stands elsewhere. A key of any other section,
 such as `seed` or `project`, is as likely to be a framework's own."""
 _MAX_SECTIONS_SUGGESTED = 3
-"""A name that more sections have, such as `enabled`, says nothing of where it belongs."""
+"""A key that more sections than this have, such as `enabled`, is not reported as misplaced."""
 _PLACEHOLDER = re.compile(r"\$\{?\w+\}?,?|[A-Z]+(_[A-Z\d]+)+,?|\{\{.*")
 """What a script leaves behind when it fails to fill in a template: ${BATCH}, BATCH_SIZE or {{ batch }}."""
 _DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32", "bfloat16": "bf16"}
@@ -72,7 +72,7 @@ class ParsedConfig:
         self.findings.append(Finding(level, self.spelling.get(key, key), message, fix, code=code))
 
     def is_on(self, key: str) -> bool:
-        """Say whether a switch is certain to be on, which one that is "auto" is not."""
+        """Say whether a switch is certain to be on. A switch that is "auto" is not."""
         return self[key] is True
 
     def number(self, key: str, otherwise: float) -> float:
@@ -80,7 +80,7 @@ class ParsedConfig:
         return self[key] if type(self[key]) in (int, float) else otherwise
 
     @property
-    def stage(self) -> int | str:
+    def zero_stage(self) -> int | str:
         """The ZeRO stage, or AUTO."""
         section = self["zero_optimization"]
         if isinstance(section, bool):  # an old form, in which true means stage 1

@@ -1,4 +1,4 @@
-"""Rules on batch sizes, precision, ZeRO stages and deprecated keys: values that are valid only on their own.
+"""Rules on batch sizes, precision, ZeRO stages and deprecated keys: valid values that do not go together.
 
 Each rule adds its findings to the `ParsedConfig` that it is given.
 """
@@ -95,13 +95,14 @@ def check_precision(config: ParsedConfig) -> None:
 
 
 def _check_dtype_and_stage(config: ParsedConfig) -> None:
-    stage = config.stage
+    stage = config.zero_stage
     dtype = config.model_dtype
     may_be_fp16 = config["fp16.enabled"] and dtype != "bf16"  # it is on, or "auto"
     if config.is_on("fp16.enabled") and config.is_on("bf16.enabled"):
         fix = "Turn one off; bf16 cannot overflow as fp16 does."
         config.report("error", "fp16.enabled", "fp16 and bf16 are both on", fix)
     elif may_be_fp16 and stage == 0 and config["fp16.loss_scale"] != 1:
+        # It is only a warning if fp16 is "auto", or if the config may be meant for inference.
         is_certain = dtype == "fp16" and any(key in config.given for key in _TRAINING_KEYS)
         message = (
             "training in fp16 at ZeRO stage 0 is silently wrong: the gradients are divided by a loss scale "
@@ -131,7 +132,7 @@ def _check_data_types(config: ParsedConfig) -> None:
         message = f"is {weights}, and differs from the model's dtype, {dtype}"
         config.report("error", "data_types.param_dtype", message, "Remove it.")
     gradients = config.dtype_at("data_types.grad_accum_dtype")
-    if gradients and gradients != dtype and config.stage == 0:
+    if gradients and gradients != dtype and config.zero_stage == 0:
         message = f"is {gradients}, and at ZeRO stage 0 must be the model's dtype, {dtype}"
         fix = "Remove it, or set zero_optimization.stage to 1."
         config.report("error", "data_types.grad_accum_dtype", message, fix)
@@ -148,22 +149,23 @@ def _check_loss_scale(config: ParsedConfig) -> None:
 
 def _check_master_weights(config: ParsedConfig) -> None:
     for key in HALF_MASTER_WEIGHTS:
-        if config.is_on(key) and config.stage == 0:
+        if config.is_on(key) and config.zero_stage == 0:
             config.report("error", key, "needs ZeRO stage 1, 2 or 3", "Set zero_optimization.stage.")
     key = "bf16.bf16_optimizer_states"
     if config.is_on(key) and not config.is_on("bf16.bf16_master_weights_and_grads"):
         config.report("error", key, "needs bf16_master_weights_and_grads", "Turn that on too.")
 
 
-def check_stage(config: ParsedConfig) -> None:
+def check_zero_stage(config: ParsedConfig) -> None:
     """Find the keys that have no effect at the config's ZeRO stage, and a ZeRO-3 that saves no weights."""
-    stage = config.stage
+    stage = config.zero_stage
     if not isinstance(stage, int):
         return
     for stages, names in _READ_ONLY_AT_STAGES.items():
         if stage in stages:
             continue
-        # A key of a higher stage suggests that the stage is a mistake. One of a lower stage is a leftover.
+        # A key that only higher ZeRO stages read suggests that the config's stage is a mistake, and so is a
+        # warning. A key of a lower stage is probably a harmless leftover.
         level: Level = "warning" if stage < min(stages) else "note"
         fix = f"Remove it, or use stage {' or '.join(map(str, stages))}."
         for name in names:

@@ -33,7 +33,8 @@ class CheckedPipeline:
     pipeline: Pipeline
     """The pipeline that was asked for, with `runs`, `todo` and `rows` settled."""
     launches: dict[str, PreparedLaunch]
-    """The stages to train, in order. Only the first can be started: the others may hold stand-in models."""
+    """The stages to train, in order. Only the first launch can be started. A later one may name an earlier
+    stage's starting model, as a stand-in for the model that this earlier stage has yet to train."""
     findings: list[Finding]
     """What there is to say of the pipeline, apart from each launch's own findings."""
 
@@ -100,7 +101,7 @@ class _Checker:
         if reader and (is_finished or reader.run.checkpoints()):
             if is_finished or is_borrowed:
                 changes = self._changes(stage, reader)
-            else:  # it will be resumed, and preparing that compares the rest
+            else:  # it will be resumed, and `_prepare` then compares its data and models
                 changes = self._changed_settings(stage, reader)
         if is_finished and not changes:
             self._tell("note", stage, f"finished as {name}, so it is skipped")
@@ -131,15 +132,15 @@ class _Checker:
         return self._changed_settings(stage, reader) or self._changed_inputs(stage, reader)
 
     def _changed_settings(self, stage: str, reader: RunReader) -> list[str]:
-        """List the settings that a resume would refuse, and the stages used that were trained again."""
+        """List the settings that a resume would refuse, and each linked stage that is or was retrained."""
         pipeline = self.pipeline
         _, refused = differences(pipeline.project(stage), reader.job)
         changes = list(refused.values())
         began = reader.metrics[0]["time"] if reader.metrics else reader.created
-        for source in dict.fromkeys(pipeline.links(stage).values()):
-            source_reader = pipeline.reader(source)
-            if source in pipeline.todo or (source_reader and source_reader.created > began):
-                changes.append(f"stage {source}, which it uses, is not the run that it was")
+        for linked in dict.fromkeys(pipeline.links(stage).values()):
+            linked_reader = pipeline.reader(linked)
+            if linked in pipeline.todo or (linked_reader and linked_reader.created > began):
+                changes.append(f"stage {linked}, which it uses, is not the run that it was")
         return changes
 
     def _changed_inputs(self, stage: str, reader: RunReader) -> list[str]:
@@ -176,21 +177,21 @@ class _Checker:
         pipeline.todo[stage] = spec.earlier.attempt.number + 1 if spec.earlier else 1
 
     def _stand_ins(self, stage: str, project: Project) -> dict[str, str]:
-        """Map each link to a stage that is still to be trained to the model that that stage starts from.
+        """For each key that links to a stage which is still to be trained, give that stage's starting model.
 
         Training changes neither a model's shape nor its tokenizer, so the checks come out the same.
         """
         pipeline = self.pipeline
         stand_ins = {}
-        for key, source in pipeline.links(stage).items():
-            if source in self.launches:
-                stand_ins[key] = self.launches[source].spec.project.settings.model
-            elif not pipeline.run(source).model.is_dir():
-                reader = pipeline.reader(source)
+        for key, linked in pipeline.links(stage).items():
+            if linked in self.launches:
+                stand_ins[key] = self.launches[linked].spec.project.settings.model
+            elif not pipeline.run(linked).model.is_dir():
+                reader = pipeline.reader(linked)
                 if reader and reader.status == "finished":
                     continue  # its model/ was deleted, which locating the model reports
                 raise WorkbenchError(
-                    f"stage {source} has not finished as {pipeline.runs[source]}",
+                    f"stage {linked} has not finished as {pipeline.runs[linked]}",
                     where=project.where(key),
                     fix=f"Train it first, or name another run with --set {key}=run:NAME.",
                 )
@@ -204,10 +205,10 @@ class _Checker:
             value = str(written.value(key))
             if not value.startswith("run:"):
                 continue
-            reference = value.removeprefix("run:")
-            match = nearest(reference, self.pipeline.runs)
-            if match not in (None, reference) and not lookup_run(reference, project.runs):
-                message = f"no stage or run {reference!r}"
+            run_name = value.removeprefix("run:")
+            match = nearest(run_name, self.pipeline.runs)
+            if match not in (None, run_name) and not lookup_run(run_name, project.runs):
+                message = f"no stage or run {run_name!r}"
                 raise WorkbenchError(message, where=project.where(key), fix=f"Did you mean run:{match}?")
 
     def _warn_if_link_is_overridden(self, stage: str, project: Project) -> None:
@@ -216,7 +217,7 @@ class _Checker:
         if len(pipeline.scope) == 1 or "model" in pipeline.links(stage):
             return
         stage_overrides = [override for override in pipeline.overrides[stage] if override.key[0] == "stages"]
-        with suppress(WorkbenchError):  # the file may be right only together with the whole command line
+        with suppress(WorkbenchError):  # the file may have an error that one of the other overrides corrects
             links = build(pipeline.root, pipeline.document, stage_overrides, stage).links(pipeline.runs)
             if "model" in links:
                 first = next(iter(pipeline.runs))

@@ -30,7 +30,7 @@ _MODULE = "workbench.launch.pipeline.runner"
 
 
 def start_runner(pipeline: Pipeline, node: int) -> None:
-    """Start this node's runner for a pipeline that has been claimed, and whose first stage has started."""
+    """Start this node's runner. Call it after `Pipeline.claim`, once the first stage has started."""
     start_detached(_MODULE, "the pipeline's runner", pipeline.folder, node, if_killed=pipeline.resume_advice)
 
 
@@ -54,7 +54,7 @@ class PipelineRunner:
             outcome.write(self.folder.outcome)
 
     def launch_stage(self, stage: str) -> None:
-        """Prepare and start a stage in this process. If it is refused, that is the pipeline's outcome."""
+        """Prepare and start a stage in this process. If that fails, record the pipeline as failed."""
         try:
             with errors_of_stage(stage):
                 spec = stage_spec(self.pipeline, self.pipeline.project(stage))
@@ -76,7 +76,7 @@ class PipelineRunner:
             self._wait_for(reader)
             if reader.status != "finished":
                 return Outcome(reader.status)
-            # A request to stop that came during the stage's last step is meant for the pipeline.
+            # A stage that is asked to stop during its last step still finishes. The next must not start.
             if reader.attempt.request("stop").exists():
                 self.folder.request("stop").touch()
         return Outcome("finished")
@@ -119,7 +119,7 @@ class PipelineRunner:
         return exit_outcome(who, child.returncode, self.folder.node_log(0), self.pipeline.resume_advice)
 
     def _join(self, stage: str) -> Outcome | None:
-        """Join the attempt that node 0 creates. Return the pipeline's outcome if it ends first."""
+        """Join the attempt that node 0 creates. If the pipeline ends before that, return its outcome."""
         run = self.pipeline.run(stage)
         while not (attempt := self.cluster.find_attempt(run.path.parent, [run.name])):
             if outcome := self.pipeline.outcome():

@@ -32,19 +32,19 @@ def named_pipeline(
 
 
 def resumed_pipeline(
-    reference: str, overrides: Sequence[Override], name: str | None, only_stage: str | None
+    target: str, overrides: Sequence[Override], name: str | None, only_stage: str | None
 ) -> tuple[Pipeline, list[Finding]] | None:
-    """Return the pipeline for `--resume reference`, which keeps the last launch's command line.
+    """Return the pipeline for `--resume TARGET`, which keeps the last launch's command line.
 
-    `reference` is a pipeline's name, or the run of one of its stages, which continues it from that stage.
-    Return None if it means a run on its own: one that is no stage, or one that `name` forks.
+    `target` is a pipeline's name, or the run of one of its stages, which continues it from that stage.
+    Return None if it names a run to continue alone: a run that is not a stage, or one that `name` forks.
     """
-    run = lookup_run(reference, runs_folder())
+    run = lookup_run(target, runs_folder())
     first_stage = None
     if run is None:
-        if "/" in reference:
+        if "/" in target:
             return None
-        last = Pipeline.read(runs_folder().parent, reference)
+        last = Pipeline.read(runs_folder().parent, target)
     else:
         first_stage = stage_of(run)
         if not first_stage or name not in (None, run.name) or not run.name.endswith(f"-{first_stage}"):
@@ -71,7 +71,8 @@ def resumed_pipeline(
 
 
 def _check_spelling(name: str) -> None:
-    """Refuse what could not name a run. The name may be in use, so it is looked up where no run can be."""
+    """Refuse a pipeline's name that could not name a run."""
+    # `check_name` also refuses a name that is taken, which a pipeline's may be. Nothing is taken in devnull.
     check_name(Path(os.devnull), name)
 
 
@@ -90,7 +91,7 @@ def _with_command_line(
     root = pipeline.root
     # Paths become relative to the project, since later stages start from another working directory.
     given = [replace(override, value=override.value_from(root), typed=False) for override in overrides]
-    # A stage that was added to wb.yaml since the last launch gets what the first stage had.
+    # A stage that was added to wb.yaml since the last launch gets the overrides that the first stage had.
     inherited = next(iter(pipeline.overrides.values()), []) if keep_earlier else []
 
     build(root, pipeline.document, [*inherited, *given], only_stage)  # refuses a misspelt --stage

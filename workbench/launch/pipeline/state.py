@@ -22,7 +22,7 @@ from workbench.runs.reader import RunReader
 
 POLL_SECONDS = 0.2
 ENDING_SECONDS = 3.0
-"""How long a new launch waits for the last one's runner, which outlasts its last stage by a moment."""
+"""How long a launch waits for the previous launch's runner, which outlasts its final stage by a moment."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,14 @@ class Pipeline:
     overrides: dict[str, list[Override]] = field(default_factory=dict)
     """The command line that each stage was last given."""
     runs: dict[str, str] = field(default_factory=dict)
-    """Each stage in order, with its run's name. A fork borrows runs of the pipeline that it came from."""
+    """Each stage in order, with its run's name. In a fork of a pipeline, the run may be the original's."""
     scope: list[str] = field(default_factory=list)
     """The stages that the command line asked for."""
     todo: dict[str, int] = field(default_factory=dict)
     """The stages in `scope` that have not finished, each with the number of the attempt that it will get."""
     rows: dict[str, list[int]] = field(default_factory=dict)
-    """By stage, the rows in each source that it slices. With other counts, the slices would overlap."""
+    """By stage, the number of rows at the launch in each data source that its `data.slice` divides. If rows
+    were added or removed before the stage starts, its slice could overlap an earlier stage's."""
     cluster: ClusterRecord = field(default_factory=ClusterRecord)
 
     @property
@@ -78,7 +79,7 @@ class Pipeline:
         """Return a stage's settings, with each `run:STAGE` replaced by the name of that stage's run."""
         written = self.as_written(stage)
         links = written.links(self.runs)
-        return written.changed({key: f"run:{self.runs[source]}" for key, source in links.items()})
+        return written.changed({key: f"run:{self.runs[linked]}" for key, linked in links.items()})
 
     def own_run(self, stage: str) -> str:
         """Return the name of the run that this pipeline trains for a stage, when it borrows none."""
@@ -126,7 +127,8 @@ class Pipeline:
         is_alive = False
         with suppress(FileNotFoundError):
             is_alive = Heartbeat.read(self.folder, 0).is_alive
-        # The outcome is read after the heartbeat, so that a runner which ends in between is not seen as lost.
+        # A runner that is dead and has left no outcome was killed. The outcome is read second, or a runner
+        # that ends normally between the two reads would look the same.
         if outcome := Outcome.read(self.folder.outcome):
             return outcome
         if is_alive:

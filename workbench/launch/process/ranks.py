@@ -27,7 +27,7 @@ def _threads_per_rank(nproc: int) -> int:
 
 
 def _environment(nproc: int, device: str, node: int) -> dict[str, str]:
-    """Return the user's environment, over wb's defaults and under the variables that a worker relies on."""
+    """Return a worker's environment. The user's variables replace wb's `defaults`, but not its `required`."""
     defaults = {
         "OMP_NUM_THREADS": str(_threads_per_rank(nproc)),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -124,7 +124,8 @@ class Ranks:
         self._spawn([*agent, *flags, "--no-python", *worker], env, self.attempt.node_log(self.node))
 
     def _spawn(self, command: list[str], env: dict[str, str], log: Path) -> None:
-        # Nothing is written to the pipe: a child ends when it closes, so none outlives the supervisor.
+        # Nothing is written to stdin. The pipe closes when the supervisor dies, and the child then ends
+        # itself (see worker/process/lifeline.py).
         # A process group for each child lets `kill` reach whatever the child has started.
         with log.open("ab") as output:
             child = subprocess.Popen(

@@ -19,10 +19,15 @@ def start_supervisor(attempt: Attempt, node: int) -> None:
 
 
 def start_detached(module: str, who: str, folder: Attempt, node: int, if_killed: str | None = None) -> None:
-    """Run `module` for an attempt's or a pipeline's folder, and return once it writes the heartbeat there.
+    """Run `module` in a new process, and wait until that process has written its heartbeat or an outcome.
 
-    Until then the heartbeat names the calling process, which must stay alive or the folder would look lost.
-    `who` and `if_killed` are as for `exit_outcome`, in case the process ends first.
+    `folder` is an attempt's folder, or a pipeline's, which has the same layout and so the same class.
+
+    The wait is needed because node 0's heartbeat names the calling process until the new one replaces it. A
+    heartbeat that names a dead process makes `wb runs` report the run as `lost`.
+
+    If the process ends without writing either, raise an error that calls it `who`. After a SIGKILL, that
+    error's fix is `if_killed`, or by default how to resume the attempt's run.
     """
     log = folder.node_log(node)
     with log.open("ab") as output:
@@ -44,4 +49,8 @@ def start_detached(module: str, who: str, folder: Attempt, node: int, if_killed:
 
 
 def _has_taken_over(folder: Attempt, node: int, pid: int) -> bool:
-    return folder.heartbeat(node).exists() and Heartbeat.read(folder, node).supervisor[0] == pid
+    """Tell whether the node's heartbeat was written by the process `pid`."""
+    if not folder.heartbeat(node).exists():
+        return False
+    writer_pid, _start_time = Heartbeat.read(folder, node).supervisor
+    return writer_pid == pid

@@ -46,7 +46,7 @@ class StallWatch:
             if not self._is_loading_or_saving:
                 self._longest_pause = max(self._longest_pause or 0, pause)
             self._modified = status.st_mtime_ns
-            self._is_loading_or_saving = status.st_size > 0  # the file is empty unless they are saving
+            self._is_loading_or_saving = status.st_size > 0  # workers leave it empty unless they are saving
             self._last_progress = now
             self.report = None
         elif not self.report and pause > self._limit():

@@ -25,7 +25,7 @@ POLL_SECONDS = 0.2
 TORCHRUN_SECONDS = 3.0
 """How long torchrun is given, after a failure, to name the rank that died."""
 RESERVE_BYTES = 1 << 16
-"""Disk space that is held while the workers run, so that a full disk can still be reported."""
+"""Disk space that is held while the workers run, and then freed so that a full disk can take the outcome."""
 
 
 class Supervisor:
@@ -58,9 +58,8 @@ class Supervisor:
                 self.ranks.kill()
         reserve.unlink(missing_ok=True)
         if self.node == 0:
-            remove_temporary_files(
-                self.attempt.run, attempts=False
-            )  # other nodes may still be writing in the attempt's folder
+            # The attempts' folders are left alone, since other nodes may still be writing in this one.
+            remove_temporary_files(self.attempt.run, attempts=False)
         if not self.attempt.outcome.exists():
             outcome.write(self.attempt.outcome)
 
@@ -104,7 +103,8 @@ class Supervisor:
     def _reports(self, kind: str) -> list[Path]:
         """List the ranks' failure reports, oldest first.
 
-        A rank writes its own `error`. A `death` is written for it by torchrun's agent. `*` lists both kinds.
+        The `kind` is `error` for a report that a rank wrote itself, `death` for one that torchrun's agent
+        wrote about a rank that died without reporting, or `*` for both.
         """
         return sorted(self.attempt.path.glob(f"rank-*.{kind}.json"), key=lambda path: path.stat().st_mtime_ns)
 

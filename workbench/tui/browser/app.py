@@ -24,7 +24,7 @@ TYPING_PAUSE_SECONDS = 0.15
 
 
 class Browser(App[None]):
-    """The browser of a survey. `rows` are the survey's rows, or groups of them."""
+    """The browser of a checkpoint's measurements, `survey`. `rows` are its rows, or groups of them."""
 
     CSS_PATH = "browser.tcss"
     ENABLE_COMMAND_PALETTE = False
@@ -122,5 +122,5 @@ class Browser(App[None]):
         self._update_list()
 
     def action_verdict(self) -> None:
-        """Switch the lower panel between the histogram and the verdict."""
+        """Switch the lower panel between the histogram and the verdict, which lists what is wrong."""
         self.screen.toggle_class("verdict")

@@ -21,7 +21,7 @@ from workbench.views.tensors.histogram import draw
 from workbench.views.tensors.names import one_line
 from workbench.views.text import counted
 
-# A larger module is not read again just because the cursor passes over it.
+# A histogram has to read every value again, so a module above either limit is not given one.
 MAX_MODULE_VALUES = 1 << 26
 MAX_MODULE_TENSORS = 2000
 
@@ -45,7 +45,7 @@ class Detail(Widget):
     def __init__(self, survey: Survey) -> None:
         super().__init__()
         self.survey = survey
-        self.cast = survey.cast or Cast.to("fp16")
+        self.cast = survey.cast_to or Cast.to("fp16")
         self.node: Node | None = None
         self.result: Magnitudes | str = ""
         """The histogram, or the text that is shown in its place."""

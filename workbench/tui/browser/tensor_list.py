@@ -42,7 +42,7 @@ def _marker(node: Node) -> str:
 
 
 def _indented_names(nodes: Sequence[Node], width: int) -> list[str]:
-    """Indent each node's label by its depth, and shorten it so that it differs from the others that deep."""
+    """Indent each node's label by its depth, and shorten it so that no two labels of one depth look alike."""
     names = [""] * len(nodes)
     for depth in {node.depth for node in nodes}:
         indent = 2 * depth

@@ -72,7 +72,7 @@ class Node:
 
 
 def tree(rows: Sequence[TensorRow], lines: int) -> Node:
-    """Return the root of the tree of modules, opened level by level for as long as it fits on `lines`.
+    """Return the root of the tree of modules, opened level by level while it fits on `lines` lines.
 
     A module that is the only one on its level is opened in any case.
     """

@@ -25,7 +25,8 @@ class TensorColumn:
     heading: str
     text: Callable[[TensorRow], str]
     style: str = ""
-    """The style of its cells. If it has one, even `none`, a cell of `0` or `-` is dimmed instead."""
+    """The Rich style of its cells. In a column with a style, a cell of `0` or `-` is dimmed instead. So a
+    column that wants only that dimming gives Rich's empty style, `none`."""
     is_left_aligned: bool = False
 
     def pad(self, text: str, width: int) -> str:
@@ -70,14 +71,14 @@ def _count_text(count: int | None) -> str:
 
 
 def columns(survey: Survey, *, is_tight: bool) -> list[TensorColumn]:
-    """List the survey's columns, without the name and the histogram.
+    """List the columns for what `survey` has measured, without the name and the histogram.
 
     A tight table has shorter headings and dtypes, and one digit less.
     """
     digits = 3 if is_tight else 4
 
     def heading(field: str, short: str) -> str:
-        return short if is_tight and short else field
+        return short if is_tight and short else field  # --sort takes either; see commands/inspect.py
 
     def statistic(field: str, short: str = "") -> TensorColumn:
         value_of = FIELDS[field]
@@ -101,9 +102,10 @@ def columns(survey: Survey, *, is_tight: bool) -> list[TensorColumn]:
         count("zeros", style="none"),
         count("nonfinite", "nan/inf", style="bold red"),
     ]
-    if survey.cast:
+    if survey.cast_to:
         shown += [count("overflow", "over", style="bold red"), count("underflow", "under", style="yellow")]
-    if survey.other:
+    if survey.diff_against:
+        # `relative_change` is how far a tensor has moved, and `changed` is how many of its elements differ.
         shown += [statistic("relative_change", "change"), count("changed", style="none")]
     return shown
 

@@ -12,12 +12,15 @@ UNLIMITED = 10_000
 WIDE = 110
 """From this width on there is room for histograms."""
 
-# How much room the names are given before each sacrifice: short headings, minor columns, any column.
+# The table gives way, in three steps, until the names have this many characters. For _ROOMY_NAME it shortens
+# its headings and numbers. For _FAIR_NAME it drops the zeros and the histogram, and narrows its gaps. For
+# _TIGHT_NAME it drops other columns.
 _ROOMY_NAME = 40
 _FAIR_NAME = 34
 _TIGHT_NAME = 24
 _LEAST_NEEDED_FIRST = ("count", "dtype", "changed", "mean", "min", "shape", "max", "std")
-# In a steady layout, a tight column is at least as wide as its usual values.
+# The least width of each column of a tight table under `fit(is_steady=True)`. Usual values fit in it, so the
+# columns do not jump as the view scrolls.
 _STEADY_WIDTHS = {"shape": 9, "count": 5, "mean": 8, "std": 7, "min": 7, "max": 6, "histogram": 11}
 
 
@@ -99,6 +102,6 @@ def fit(
     if leaves_less_than(_FAIR_NAME):
         layout.gap = 1
     if all(row.measures.stats.finite == row.measures.stats.count for row in rows):
-        drop_until_room(("nonfinite",), _TIGHT_NAME)  # the verdict says as much as a column of zeros would
+        drop_until_room(("nonfinite",), _TIGHT_NAME)  # the column would hold only zeros
     drop_until_room(_LEAST_NEEDED_FIRST, _TIGHT_NAME)
     return layout

@@ -63,7 +63,8 @@ def _fit(name: str, width: int, widest_sibling: int, needed: set[str]) -> str:
     words = name.split(".")
     prefix_length = len(_prefix(words))
     last = len(words) - 1
-    # The prefix goes first, then a final `weight`, then the words between. The last two say most, and stay.
+    # The prefix is dropped first, then a final `weight`, then the words after the prefix. Apart from that
+    # `weight`, the name's last two words stay, since they say most.
     droppable = list(range(min(prefix_length, last - 1)))
     if last > 0 and words[last] == "weight":
         droppable.append(last)

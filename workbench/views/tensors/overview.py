@@ -17,7 +17,7 @@ class ParameterOverview:
         self._survey = result
 
     def as_dict(self) -> dict[str, Any]:
-        """Return what `wb inspect --json` prints, with NaN where that has null for a statistic."""
+        """Return what `wb inspect --json` prints, except that an undefined statistic is NaN and not null."""
         return self._survey.document(self._survey.rows)
 
     def __rich__(self) -> TensorTable:

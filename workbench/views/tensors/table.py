@@ -71,8 +71,8 @@ class TensorTable:
     def pages(self, console: Console, width: int) -> Iterator[Text | Segments]:
         """Yield the table in parts to print one by one, since Rich keeps in memory all of one `print`."""
         yield title(self.survey)
-        if self.survey.other:
-            yield Text.assemble(("against ", "dim"), (one_line(self.survey.other), "bold"))
+        if self.survey.diff_against:
+            yield Text.assemble(("against ", "dim"), (one_line(self.survey.diff_against), "bold"))
         if self.rows:
             lines = self._lines(width, is_plain=console.color_system is None and not console.record)
             while page := list(chain.from_iterable(islice(lines, _LINES_PER_PAGE))):

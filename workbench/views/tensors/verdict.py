@@ -64,13 +64,13 @@ def _group_line(group: Sequence[Finding]) -> Text:
 
 
 def verdict(survey: Survey) -> Iterator[Text]:
-    """Yield the sums of --cast and --diff, a line for each kind of finding, and the headline."""
+    """Yield the lines that end the table: totals for --cast and --diff, the findings, and the error count."""
     rows = distinct(survey.rows)
-    if survey.cast:
+    if survey.cast_to:
         overflow = counted(sum(row.measures.overflow for row in rows), "value")
         underflow = sum(row.measures.underflow for row in rows)
-        yield Text(f"In {survey.cast.element.short}, {overflow} would overflow and {underflow:,} vanish.")
-    if survey.other:
+        yield Text(f"In {survey.cast_to.element.short}, {overflow} would overflow and {underflow:,} vanish.")
+    if survey.diff_against:
         changes = [row.measures.change for row in rows if row.measures.change]
         moved = sum(change.moved for change in changes)
         yield Text(f"{moved:,} of {counted(len(changes), 'compared tensor')} moved.")
