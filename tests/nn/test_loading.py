@@ -1,22 +1,35 @@
+import json
+import shutil
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import BertConfig, GPTNeoXConfig, T5Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BertConfig,
+    Blip2Config,
+    GPTNeoXConfig,
+    PaliGemmaConfig,
+    T5Config,
+)
 
+from tests.families.build import save_small
 from tests.projects import project_at
 from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError
+from workbench.launch.preflight import check_models
 from workbench.models.locate import locate_model
 from workbench.nn import lora
 from workbench.nn.adapted import load_model
-from workbench.nn.loading import _refuse_unfit
+from workbench.nn.loading import _refuse_unfit, load_base, towers
+from workbench.nn.saving import save_model
 
 
 def test_models_that_see_ahead_are_refused():
-    for config in (BertConfig(), T5Config()):
+    for config in (BertConfig(), T5Config(), PaliGemmaConfig(), Blip2Config()):
         with pytest.raises(WorkbenchError, match="not a causal"):
             _refuse_unfit(config, "model", "lm")
     _refuse_unfit(GPTNeoXConfig(), "model", "lm")
@@ -48,3 +61,66 @@ def test_an_adapter_whose_start_rewrites_the_base_is_its_own_reference(tmp_path)
     torch.testing.assert_close(loaded(ids).logits, saved(ids).logits)
     with lora.as_reference(loaded):
         torch.testing.assert_close(loaded(ids).logits, saved(ids).logits)
+
+
+IDS = torch.arange(5, 17)[None]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llama4"])
+def test_the_towers_are_the_weights_that_text_gives_no_gradient(tmp_path, family):
+    model = load_base(str(save_small(family, tmp_path)), "fp32")
+    model(input_ids=IDS, labels=IDS).loss.backward()
+    unreached = {name for name, weight in model.named_parameters() if weight.grad is None}
+    assert unreached
+    assert unreached == towers(model) & dict(model.named_parameters()).keys()
+
+
+def test_an_adapter_of_the_text_only_class_is_loaded_in_it(tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(str(save_small("qwen3_5", tmp_path / "base")))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged = load_model(str(tmp_path / "adapter"), "fp32")
+    torch.testing.assert_close(merged(IDS).logits, adapted(IDS).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["granite", "llama4", "qwen2_5_vl"])
+def test_a_family_with_no_classifier_scores_its_last_hidden_state_and_reloads(tmp_path, family):
+    base = str(save_small(family, tmp_path / "base"))
+    model = load_base(base, "fp32", "score")
+    torch.nn.init.normal_(model.score.weight)
+    save_model(model, tmp_path / "saved", None, AutoTokenizer.from_pretrained(base), [])
+    hidden = load_base(base, "fp32")(input_ids=IDS, output_hidden_states=True).hidden_states[-1]
+    reloaded = load_base(str(tmp_path / "saved"), "fp32", "classifier")
+    torch.testing.assert_close(reloaded(IDS).logits, model.score(hidden[:, -1]))
+    stored, saved = (load_file(tmp_path / x / "model.safetensors").keys() for x in ("base", "saved"))
+    assert saved == {name for name in stored if "lm_head" not in name} | {"score.weight"}
+
+
+def quantised(root, method):
+    folder = Path(locate_model(project_at(root, {"model": "tiny"})))
+    config = json.loads((folder / "config.json").read_text())
+    copy = shutil.copytree(folder, root / method)
+    (copy / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": method}}))
+    return str(copy)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "reason"),
+    [
+        ("gptq", {}, "stored in gptq, and cannot be unpacked"),
+        (
+            "fp8",
+            {"lora.rank": 2, "lora.base_4bit": True},
+            "stored in fp8, which transformers cannot quantise",
+        ),
+    ],
+)
+def test_what_a_stored_format_does_not_allow_is_refused_before_training(tmp_path, method, settings, reason):
+    model = quantised(tmp_path, method)
+    with pytest.raises(WorkbenchError, match=reason):
+        check_models(project_at(tmp_path, {"model": model} | settings), {"model": model})
+
+
+def test_codes_of_an_unknown_format_are_not_read_as_weights(tmp_path):
+    with pytest.raises(WorkbenchError, match="stored in exl3, which transformers cannot read"):
+        load_base(quantised(tmp_path, "exl3"), "fp32")

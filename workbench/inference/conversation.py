@@ -15,6 +15,7 @@ from workbench.inference.checkpoints import prefer_masters
 from workbench.inference.prompting import PromptFormat
 from workbench.inference.stored_model import StoredModel
 from workbench.models.config import model_limits
+from workbench.nn import four_bit
 from workbench.nn.saving import stop_tokens
 
 ShowText = Callable[[str], None]
@@ -108,6 +109,7 @@ class ChatSession:
         plan = loading.plan_for(source)
         with loading.explaining("load it", source.name):
             self._model = loading.load(prefer_masters(source, plan.dtype), plan.dtype).to(plan.device)
+        four_bit.keep_layout(self._model)
         self._stop_token_ids = stop_tokens(self._model, self.prompt_format.stop_token_ids())
         # `generate` takes its defaults from here: top-k, penalties, forced and banned tokens. None is wanted.
         self._model.generation_config = GenerationConfig()

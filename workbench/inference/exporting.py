@@ -23,8 +23,10 @@ from workbench.inference.checkpoints import open_masters, prefer_masters, verify
 from workbench.inference.prompting import PromptFormat
 from workbench.inference.stored_model import StoredModel
 from workbench.models.config import model_config, model_limits
+from workbench.models.quantization import stored_format
 from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.saving import save_model
+from workbench.nn.score_head import ScoreHead
 
 CHECK_TEXT = (
     "The river rose by 3.5 metres overnight, so the ferry stayed in port. Why did nobody warn the village? "
@@ -71,8 +73,6 @@ class ExportResult:
 def _export_dtype(source: StoredModel) -> str:
     """Return the dtype that --dtype or the run gives, or else the one that the model is stored in."""
     config = model_config(source.project, source.model)
-    if config.get("quantization_config"):
-        raise WorkbenchError("its weights are quantised", where=source.name, fix="Export the original model.")
     if ("dtype",) in source.project.origins:
         return loading.plan_for(source).dtype
     stored = canonical(str(config.get("dtype") or config.get("torch_dtype")))
@@ -100,7 +100,16 @@ def _refuse_not_finite(model: Any, source: StoredModel, dtype: str) -> None:
 
 def _write(source: StoredModel, prompt_format: PromptFormat, dtype: str, folder: Path) -> int:
     """Save the model into `folder`, and return its number of parameters."""
-    model = loading.load(source, dtype)
+    model = loading.load(source, dtype, unpack=True)
+    if method := stored_format(model_config(source.project, source.model)):
+        message = f"its base is stored in {method}; the export holds those weights unpacked, in {dtype}"
+        source.findings.append(Finding("note", source.name, message))
+    if isinstance(model, ScoreHead):
+        message = (
+            f"transformers has no {type(model).__name__}, so AutoModelForSequenceClassification cannot load "
+            "the export. wb can; elsewhere, apply its score.weight to the model's last hidden state"
+        )
+        source.findings.append(Finding("note", source.name, message))
     _refuse_not_finite(model, source, dtype)
     needed = model.get_memory_footprint()
     free = shutil.disk_usage(folder.parent).free
@@ -117,7 +126,8 @@ def _logits(source: StoredModel, tokenizer: Any, dtype: str) -> torch.Tensor:
     context_size, _ = model_limits(source.project, source.model)
     max_tokens = min(context_size or MAX_CHECK_TOKENS, MAX_CHECK_TOKENS)
     ids = tokenizer(CHECK_TEXT, truncation=True, max_length=max_tokens).input_ids
-    model = loading.load(source, dtype, merged=False)  # so that the merging of an adapter is checked too
+    # Unmerged, so that the merging of an adapter is checked too.
+    model = loading.load(source, dtype, merged=False, unpack=True)
     with loading.explaining("run it", source.name):
         return model(input_ids=torch.tensor([ids])).logits[0].float()
 

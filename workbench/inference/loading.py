@@ -33,6 +33,7 @@ from workbench.nn.loading import (
     towers,
 )
 from workbench.nn.lora import with_saved_adapter
+from workbench.nn.quantized import take_quantization
 from workbench.tensors.checkpoint import Tensor
 
 CHUNK_ELEMENTS = 1 << 18
@@ -93,13 +94,14 @@ def modules_kept_in_fp32(model: Any) -> set[str]:
     return {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
 
 
-def use_published_weight_names(model: Any) -> None:
+def use_published_weight_names(model: Any, renamings: Any = None) -> None:
     """Make save_pretrained write the names of the family's published files, which other programs expect.
 
     transformers undoes the renamings that it made while loading, and a checkpoint needed none. With no
-    record of them it undoes the family's usual ones. It has no public way to ask for that.
+    record of them it undoes the family's usual ones. `renamings` is the record of the model that the run
+    began from, if that was loaded. transformers has no public way to ask for either.
     """
-    model._weight_conversions = None
+    model._weight_conversions = renamings
 
 
 def _read_state_dict(checkpoint: Path, dtype: str, fp32_modules: set[str]) -> dict[str, torch.Tensor]:
@@ -113,15 +115,15 @@ def _read_state_dict(checkpoint: Path, dtype: str, fp32_modules: set[str]) -> di
 
 
 def _frozen_towers(
-    source: StoredModel, checkpoint: Path, skeleton: Any, dtype: str, head: LoadAs
-) -> dict[str, torch.Tensor]:
-    """Read from `source.model` the towers' tensors that the checkpoint leaves out."""
-    left_out = (towers(skeleton) & set(skeleton.state_dict())) - set(open_masters(checkpoint).tensors)
+    source: StoredModel, left_out: set[str], dtype: str, head: LoadAs
+) -> tuple[dict[str, torch.Tensor], Any]:
+    """Read the tensors `left_out` from `source.model`. Also return the renamings that loading it took."""
     if not left_out:
-        return {}
+        return {}, None
     # Only from_pretrained knows what becomes of each tensor in the files. The text model is freed on return.
-    whole = load_base(source.model, dtype, "lm" if head == "lm" else "score").state_dict()
-    return {name: whole[name] for name in left_out}
+    whole = load_base(source.model, dtype, "lm" if head == "lm" else "score", unpack=True)
+    weights = whole.state_dict()
+    return {name: weights[name] for name in left_out}, getattr(whole, "_weight_conversions", None)
 
 
 def _refuse_other_architecture(source: StoredModel, report: dict[str, Any]) -> None:
@@ -143,15 +145,20 @@ def _from_checkpoint(
     config = read_config(source.model)
     if source.job and source.is_classifier:  # the config may be that of the language model it began as
         config.num_labels = 1
-    text_only = are_text_only(config, open_masters(checkpoint).tensors)
+    take_quantization(config)  # a quantised model is unpacked before all its weights are trained
+    saved = set(open_masters(checkpoint).tensors)
+    text_only = are_text_only(config, saved)
     # An Auto class cannot load from a state dict, so find the model's own class by building it empty.
     with torch.device("meta"):
         skeleton = auto_class(head, config, text_only).from_config(config, trust_remote_code=False)
     model_class = type(skeleton)
     if not isinstance(config, model_class.config_class):  # a multimodal config holds the text model's
         config = skeleton.config
-    weights = _frozen_towers(source, checkpoint, skeleton, dtype, head)
-    weights |= _read_state_dict(checkpoint, dtype, modules_kept_in_fp32(skeleton))
+    left_out = towers(skeleton).intersection(dict(skeleton.named_parameters())) - saved
+    if left_out:
+        left_out |= towers(skeleton).intersection(skeleton.state_dict())  # buffers too, as they are stored
+    weights, renamings = _frozen_towers(source, left_out, dtype, head)
+    weights = _read_state_dict(checkpoint, dtype, modules_kept_in_fp32(skeleton)) | weights
     model, report = model_class.from_pretrained(
         None,
         config=config,
@@ -162,15 +169,18 @@ def _from_checkpoint(
         **options,
     )
     _refuse_other_architecture(source, report)
-    use_published_weight_names(model)
+    use_published_weight_names(model, renamings)
+    model.name_or_path = base_of(source.model)  # where saving finds its processor's files
     return model
 
 
 def _from_folder(name: str, dtype: str, head: LoadAs, merged: bool, options: dict[str, Any]) -> Any:
     for part in {name, base_of(name)}:
         refuse_damaged_model(part)
-    if merged or not adapter_config(name):
-        return load_model(name, dtype, head, **options)
+    if not adapter_config(name):
+        return load_base(name, dtype, head, **options)
+    if merged:
+        return load_model(name, dtype, head, **options | {"unpack": True})
     return with_saved_adapter(load_base(name, dtype, head, **options), name).get_base_model()
 
 
@@ -183,19 +193,20 @@ def _write_adapter(checkpoint: Path, base: str, folder: Path) -> None:
     save_file(weights, folder / "adapter_model.safetensors")
 
 
-def load(source: StoredModel, dtype: str, merged: bool = True, **options: Any) -> Any:
+def load(source: StoredModel, dtype: str, merged: bool = True, unpack: bool = False, **options: Any) -> Any:
     """Load the model on the CPU, frozen and in evaluation mode. `options` go to from_pretrained.
 
-    With `merged=False`, an adapter's layers stay beside the base's, as they were in training.
+    With `merged=False`, an adapter's layers stay beside the base's, as they were in training. With `unpack`,
+    weights that are stored quantised become ordinary ones, as they always do when an adapter is merged.
     """
     head: LoadAs = "classifier" if source.is_classifier else "lm"
     with explaining("load it", source.name):
         if source.checkpoint is None:
-            model = _from_folder(source.model, dtype, head, merged, options)
+            model = _from_folder(source.model, dtype, head, merged, options | {"unpack": unpack})
         elif (source.checkpoint / ADAPTER_CONFIG).is_file():
             with tempfile.TemporaryDirectory() as scratch:
                 _write_adapter(source.checkpoint, base_of(source.model), Path(scratch))
-                model = _from_folder(scratch, dtype, head, merged, options)
+                model = _from_folder(scratch, dtype, head, merged, options | {"unpack": unpack})
         else:
             model = _from_checkpoint(source, source.checkpoint, dtype, head, options)
         # In these two cases from_pretrained has not read the stop tokens that are in `source.model`.

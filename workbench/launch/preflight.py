@@ -34,6 +34,7 @@ from workbench.models.config import model_config
 from workbench.models.kinds import class_names, is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.packing import why_padded
+from workbench.models.quantization import BITSANDBYTES, UNPACKABLE, stays_quantized, stored_format
 from workbench.models.shape import hidden_size_of
 from workbench.objectives import OBJECTIVES, REWARD_MODEL, ObjectiveSpec, Refusal, Role
 from workbench.runs.layout import Run
@@ -291,6 +292,7 @@ def check_models(project: Project, models: dict[str, str], stand_ins: Collection
     `stand_ins` is not checked, since the model that will fill it does not exist yet.
     """
     _check_policy(project, models["model"])
+    _check_stored_format(project, models["model"])
     for key, role in project.settings.named_models.items():
         if key not in stand_ins:
             _check_role(project, key, role, models[key])
@@ -318,6 +320,38 @@ def _check_policy(project: Project, model: str) -> None:
             where=project.where("lora.rank"),
             fix="Use that rank, or 0 to train all weights; or start from a `wb export` of it.",
         )
+
+
+def _check_stored_format(project: Project, model: str) -> None:
+    """Refuse what the weights of a quantised model do not allow."""
+    method, lora = stored_format(model_config(project, model)), project.settings.lora
+    if method is None:
+        return
+    where = project.where("model")
+    if method == BITSANDBYTES and not find_spec(BITSANDBYTES):
+        message = "its weights are stored by bitsandbytes, which is not installed"
+        raise WorkbenchError(message, where=where, fix="Run `pip install bitsandbytes`.")
+    if method != BITSANDBYTES and lora.base_4bit:
+        message = f"the model is stored in {method}, which transformers cannot quantise again"
+        raise WorkbenchError(message, where=project.where("lora.base_4bit"), fix="Set it to false.")
+    if method not in UNPACKABLE and not stays_quantized(project.settings):
+        raise WorkbenchError(
+            f"its weights are stored in {method}, and cannot be unpacked to be trained, sharded or compiled",
+            where=where,
+            fix="Use the unquantised model that it was made from.",
+        )
+
+
+def _stored_format_remarks(project: Project, model: str) -> Iterator[Finding]:
+    method, where = stored_format(model_config(project, model)), project.where("model")
+    if method is None:
+        return
+    if method not in UNPACKABLE:
+        message = f"an adapter cannot be merged into weights stored in {method}, as `wb chat` and `export` do"
+        yield Finding.at("warning", where, message, "To use those, train on the unquantised model.")
+    elif method != BITSANDBYTES or not stays_quantized(project.settings):
+        message = f"its weights are stored in {method}, and are unpacked to the run's dtype in memory"
+        yield Finding.at("note", where, message)
 
 
 def _reward_model_keys(specs: Collection[ObjectiveSpec]) -> list[str]:
@@ -369,6 +403,7 @@ def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
     if settings.lora.rank and adapter_config(model):
         message = "its adapter is trained further, with the alpha and targets that it has"
         findings.append(Finding.at("note", project.where("model"), message))
+    findings += _stored_format_remarks(project, model)
     if settings.rollouts:
         findings += _prompt_warnings(project, settings.rollouts, dataset)
     return findings

@@ -13,12 +13,16 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from workbench.config.schema import Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapter_config, base_of
+from workbench.nn import quantized
 from workbench.nn.attention import PACKED
+from workbench.nn.score_head import lacks_score_class, score_class
+from workbench.nn.untouched import download_processor
 from workbench.tensors.opening import open_checkpoint
 
 LoadAs = Literal["lm", "score", "classifier"]
@@ -120,8 +124,8 @@ def _refuse_unfit(config: Any, name: str, head: LoadAs) -> None:
             where=name,
             fix="Set `model` to a decoder-only one, such as a Llama, Qwen or GPT-2.",
         )
-    if head != "lm" and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        message = f"transformers has no scoring head for {config.model_type} models"
+    if head != "lm" and lacks_score_class(config) and not is_causal(config):
+        message = f"transformers has no scoring head for {config.model_type} models, and they are not causal"
         raise WorkbenchError(message, where=name, fix="Use another model, such as a Llama, Qwen or GPT-2.")
 
 
@@ -159,6 +163,15 @@ def _refuse_mismatched_weights(
         raise WorkbenchError(report["error_msgs"][0], where=name, fix="Its weights and config.json disagree.")
 
 
+def _forget_unused_renamings(model: Any) -> None:
+    """Make save_pretrained write the names that the tensors were stored under.
+
+    It undoes each renaming on its private record. Under ZeRO-3 that lists all of the family's, used or not.
+    """
+    if recorded := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [renaming for renaming in recorded if renaming.was_used()]
+
+
 @contextmanager
 def without_warnings() -> Iterator[None]:
     """Within this context, transformers logs only errors."""
@@ -191,7 +204,10 @@ def auto_class(head: LoadAs, config: Any = None, text_only: bool = False) -> Any
     With `text_only`, a multimodal model is built without its towers.
     """
     if head != "lm":
-        return transformers.AutoModelForSequenceClassification
+        if config is None or not lacks_score_class(config):
+            return transformers.AutoModelForSequenceClassification
+        kind = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
+        return score_class(kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
     if config is None or text_only or type(config) not in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     kind = _text_only_class(config)
@@ -207,12 +223,14 @@ def load_base(
     dropout: float | None = None,
     text_only: bool = False,
     without_weights: bool = False,
+    unpack: bool = False,
     **options: Any,
 ) -> Any:
     """Load a model or, if `name` is an adapter, only its base, in the class that the adapter fits.
 
     `dropout` replaces all of the model's dropout rates. `text_only` is as in `auto_class`. `options` go to
-    from_pretrained. With `without_weights`, the model is only built, on the meta device, to be counted.
+    from_pretrained. With `without_weights`, the model is only built, on the meta device, to be counted. With
+    `unpack`, weights that are stored quantised become ordinary ones, to be trained, merged with or sharded.
     """
     config = read_config(name)
     _refuse_unfit(config, name, head)
@@ -227,6 +245,11 @@ def load_base(
     if without_weights:
         with torch.device("meta"):
             return auto_class(head, config, text_only).from_config(config, trust_remote_code=False, **options)
+    if is_multimodal(config):
+        download_processor(base_of(name))
+    must_unpack = quantized.prepare(config, name, unpack)
+    if must_unpack and not is_deepspeed_zero3_enabled():
+        options.setdefault("device_map", {"": "cpu"})  # transformers would choose a GPU, and may fill it
     with without_warnings():  # it would warn of the new head
         model, report = auto_class(head, config, text_only).from_pretrained(
             base_of(name),
@@ -237,6 +260,12 @@ def load_base(
             **options,
         )
     _refuse_mismatched_weights(model, report, name, head, has_new_head)
+    _forget_unused_renamings(model)
+    if must_unpack:
+        model = quantized.unpack(model)
+    if head == "score" and not hasattr(model, "score"):
+        message = f"transformers' classifier of {config.model_type} models cannot score every position"
+        raise WorkbenchError(message, where=name, fix="Use another model, such as a Llama, Qwen or GPT-2.")
     if has_new_head:
         # Zeros are the same on any number of ranks, and leave no noise to unlearn.
         for weight in model.score.parameters():

@@ -8,6 +8,9 @@ from typing import Any
 import transformers
 
 from workbench.files import atomic, sync
+from workbench.models.quantization import stored_format
+from workbench.nn import untouched
+from workbench.nn.loading import is_multimodal, towers
 from workbench.nn.lora import TRAINED_ADAPTER
 
 
@@ -44,9 +47,20 @@ def _set_pad_token(config: Any, tokenizer: Any, stop_token_ids: list[int]) -> No
     special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
     unusable = {None, tokenizer.eos_token_id, *stop_token_ids}
     candidates = [index for index in (tokenizer.pad_token_id, *special) if index not in unusable]
-    config.pad_token_id = None
     if candidates:
-        config.pad_token_id = tokenizer.pad_token_id = candidates[0]
+        tokenizer.pad_token_id = candidates[0]
+    # A multimodal classifier reads its text model's.
+    config.pad_token_id = config.get_text_config().pad_token_id = candidates[0] if candidates else None
+
+
+def _with_untouched(model: Any, weights: Any) -> Any:
+    """Put a multimodal model's towers back as they are stored, whatever dtype the rest was trained in."""
+    if not is_multimodal(model.config):
+        return weights
+    weights = model.state_dict() if weights is None else weights
+    # The files of a quantised model also hold scales, and those of a language model a next-token head.
+    with_unloaded = model.can_generate() and not stored_format(untouched.stored_config(model))
+    return weights | untouched.stored_tensors(model, weights, towers(model), with_unloaded)
 
 
 def save_model(module: Any, folder: Path, weights: Any, tokenizer: Any, stop_token_ids: list[int]) -> None:
@@ -73,7 +87,10 @@ def save_model(module: Any, folder: Path, weights: Any, tokenizer: Any, stop_tok
             if model.can_generate():
                 model.generation_config.save_pretrained(temporary)
         else:
-            module.save_pretrained(str(temporary), state_dict=weights)
+            module.save_pretrained(str(temporary), state_dict=_with_untouched(model, weights))
+        if is_multimodal(model.config):
+            for file in untouched.processor_files(model):
+                shutil.copyfile(file, temporary / file.name)
         tokenizer.save_pretrained(temporary)
         # safetensors makes its files readable by their owner alone, whatever the umask.
         for weights_file in temporary.glob("*.safetensors"):

@@ -1,0 +1,86 @@
+"""Gives a scoring head to a causal model for which transformers has no `ForSequenceClassification` class.
+
+The result is laid out as transformers' own are: the model's tensors under their usual names, without the
+next-token head, and one matrix `score.weight`.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    register_checkpoint_conversion_mapping,
+)
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+
+class ScoreHead(torch.nn.Module):
+    """Mixed in before a language model's class, it puts `score` in place of the next-token head."""
+
+    config: Any
+    score: torch.nn.Module
+
+    def post_init(self) -> None:
+        """Swap the heads. Every transformers model calls this once it has built its modules."""
+        language_model: Any = super()
+        head = language_model.get_output_embeddings()
+        path = next(name for name, module in self.named_modules() if module is head)
+        holder_name, _, head_name = path.rpartition(".")
+        holder = self.get_submodule(holder_name)
+        delattr(holder, head_name)
+        for ties in ("_tied_weights_keys", "all_tied_weights_keys"):
+            if pairs := getattr(holder, ties, None):
+                kept = {one: other for one, other in pairs.items() if head_name not in one + other}
+                setattr(holder, ties, kept)
+        self.score = torch.nn.Linear(head.in_features, self.config.num_labels, bias=False)
+        language_model.post_init()
+
+    @classmethod
+    def from_config(cls: Any, config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
+        """Build the model without weights, as an Auto class does."""
+        return cls._from_config(config, **options)
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        """Say that it writes no text."""
+        return False
+
+    def get_output_embeddings(self) -> None:
+        """Say that it has no next-token head."""
+
+    @property
+    def base_model(self) -> Any:
+        """The module that turns tokens into the hidden states which are scored."""
+        if body := self._modules.get(str(self.base_model_prefix)):
+            return body
+        # Llama 4's classes name a module that they do not have.
+        return self.get_submodule("language_model.model" if "language_model" in self._modules else "model")
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
+    ) -> SequenceClassifierOutput:
+        """Score each row at its last token that is not padding."""
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        inputs = options | {"input_ids": input_ids, "attention_mask": mask, "use_cache": False}
+        hidden = self.base_model(**inputs).last_hidden_state
+        last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
+        return SequenceClassifierOutput(logits=self.score(hidden[range(len(hidden)), last]))
+
+
+def lacks_score_class(config: Any) -> bool:
+    """Whether transformers has no classifier for this family."""
+    return type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
+@cache
+def score_class(language_model: Any) -> Any:
+    """Return the classifier that is made from this class of language model."""
+    family = language_model.config_class.__name__.removesuffix("Config")
+    name = f"{family}ForSequenceClassification"
+    # transformers finds by a class's name how its stored tensors are renamed.
+    if renamings := get_checkpoint_conversion_mapping(language_model.__name__):
+        register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
+    # It reads the class's module to learn which attention it supports, and trusts no other with renamings.
+    return type(name, (ScoreHead, language_model), {"__module__": language_model.__module__})

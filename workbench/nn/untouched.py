@@ -1,0 +1,86 @@
+"""Finds the parts of a multimodal model that training on text leaves alone, so that saving can keep them.
+
+They are read from the files that the model was loaded from, which `name_or_path` names.
+"""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from safetensors import safe_open
+from transformers import core_model_loading as names
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from workbench.models.locate import HUB_NAME
+from workbench.tensors.shards import weight_map
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+"""What AutoProcessor reads besides the tokenizer's files."""
+
+
+def download_processor(name: str) -> None:
+    """Put a Hub model's processor files into the cache, so that saving needs no network."""
+    if os.path.isdir(name):
+        return
+    for file in PROCESSOR_FILES:
+        with suppress(huggingface_hub.errors.EntryNotFoundError):  # it has none, or the Hub is out of reach
+            huggingface_hub.hf_hub_download(name, file)
+
+
+def _stored_file(model: Any, file: str) -> Path | None:
+    name = str(model.name_or_path or "")
+    if HUB_NAME.fullmatch(name) and not os.path.isdir(name):
+        cached = huggingface_hub.try_to_load_from_cache(name, file)
+        return Path(cached) if isinstance(cached, str) else None
+    return Path(name, file) if name and os.path.isfile(Path(name, file)) else None
+
+
+def processor_files(model: Any) -> list[Path]:
+    """List the processor files that the model came with."""
+    return [path for file in PROCESSOR_FILES if (path := _stored_file(model, file))]
+
+
+def stored_config(model: Any) -> dict[str, Any]:
+    """Return the config.json that the model came with, or nothing if it is gone."""
+    path = _stored_file(model, "config.json")
+    return json.loads(path.read_bytes()) if path else {}
+
+
+def _weight_files(model: Any) -> list[Path]:
+    if single := _stored_file(model, "model.safetensors"):
+        return [single]
+    index = _stored_file(model, "model.safetensors.index.json")
+    shards = sorted(set(weight_map(index).values())) if index else []
+    return [path for shard in shards if (path := _stored_file(model, shard))]
+
+
+def stored_tensors(
+    model: Any, weights: dict[str, torch.Tensor], towers: set[str], with_unloaded: bool
+) -> dict[str, torch.Tensor]:
+    """Return the tensors to save as they are stored, over the state dict `weights`.
+
+    These are the `towers` that loading only cast to another dtype. `with_unloaded` adds those that the class
+    has no place for, such as Qwen3.5's multi-token prediction, which other programs read.
+    """
+    transforms = get_model_conversion_mapping(model)
+    renamings = [one for one in transforms if isinstance(one, names.WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, names.WeightConverter)]
+    own = model.state_dict()
+    found = {}
+    for path in _weight_files(model):
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                name, converter = names.rename_source_key(
+                    key, renamings, converters, model.base_model_prefix, own
+                )
+                if with_unloaded and name not in own:
+                    found[key if converter else name] = file.get_tensor(key)
+                elif name in towers and name in weights and not converter:
+                    stored, loaded = file.get_tensor(key), weights[name].cpu()
+                    if stored.dtype != loaded.dtype and stored.to(loaded.dtype).equal(loaded):
+                        found[name] = stored
+    return found
