@@ -146,9 +146,9 @@ def collate(examples: Sequence[Example], device: torch.device, packed: bool = Fa
         inputs = {
             "input_ids": on_device(ids[None]),
             "position_ids": on_device(position_ids[None].copy()),
-            # Nothing reads this mask. Without a 4-D one, transformers would inspect the position ids to
-            # decide whether to build one, and that makes the host wait for the GPU.
-            "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device),
+            # Without a mask, transformers would inspect the position ids to find the sequences, and that
+            # makes the host wait for the GPU.
+            "attention_mask": torch.ones(1, len(ids), dtype=torch.bool, device=device),
             "packed_lengths": lengths.tolist(),
             "packed_bounds": on_device(np.append(starts, len(ids)).astype(np.int32)),
         }

@@ -3,14 +3,19 @@
 `model` is always a plain transformers model. Every result is fp32, whatever the model's dtype.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from workbench.memory.workload import CHUNK_LOGITS
+from workbench.nn.attention import packed_masks
 from workbench.nn.batches import MicroBatch
+from workbench.nn.head import Headless, without_head
+from workbench.nn.stateful import separate_sequences
 
 T = TypeVar("T")
 
@@ -55,20 +60,71 @@ def _log_probs_and_entropy(
     return [log_probs.gather(-1, targets[:, None])[:, 0], entropy]
 
 
+def _most_on_any_rank(count: int, module: torch.nn.Module, device: torch.device) -> int:
+    """How often to call a module that this rank needs `count` times. Under ZeRO-3 all ranks must agree."""
+    is_sharded = any(hasattr(weight, "ds_id") for weight in module.parameters())
+    if not is_sharded or dist.get_world_size() == 1:
+        return count
+    most = torch.tensor(count, device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)
+
+
+@contextmanager
+def _inputs(model: Any, batch: MicroBatch) -> Iterator[dict[str, Any]]:
+    """Yield the model's keyword arguments. Within this context it keeps packed sequences apart."""
+    if not batch.is_packed:
+        yield batch.inputs
+        return
+    inputs, lengths = dict(batch.inputs), batch.inputs["packed_lengths"]
+    if layers := separate_sequences(model):
+        inputs["packed_calls"] = _most_on_any_rank(len(lengths), layers[0], batch.targets.device)
+    with packed_masks(lengths):
+        yield inputs
+
+
 def _hidden_states(model: Any, batch: MicroBatch) -> torch.Tensor:
     """The input of the model's head, one row for each position."""
-    return model.base_model(**batch.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+    with _inputs(model, batch) as inputs:
+        return model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
 
-def _predict_padded(model: Any, batch: MicroBatch, temperature: float, entropy: bool) -> Predictions:
-    """Go through the model's own forward, which may do more to the logits than apply the head."""
-    output = model.forward(**batch.inputs, use_cache=False)
-    logits = output.logits.flatten(0, 1)[batch.loss_positions]
-    router_loss = None
-    if torch.is_tensor(getattr(output, "aux_loss", None)):
-        router_loss = getattr(model.config, "router_aux_loss_coef", 0.0) * output.aux_loss.float()
-    log_probs, entropies = _log_probs_and_entropy(logits, batch.targets, temperature, entropy)
-    return Predictions(log_probs, entropies, router_loss)
+def _router_loss(model: Any, output: Any) -> torch.Tensor | None:
+    if not torch.is_tensor(getattr(output, "aux_loss", None)):
+        return None
+    return getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * output.aux_loss.float()
+
+
+def _in_chunks(
+    head: Any, headless: Headless, batch: MicroBatch, temperature: float, entropy: bool
+) -> list[torch.Tensor]:
+    """Apply the head at the loss positions, a chunk at a time."""
+    after_head = headless.after_head
+    has_adapter = next(head.children(), None) is not None  # which may have dropout, and has ZeRO-3's hooks
+    size = max(CHUNK_LOGITS[batch.targets.device.type] // head.out_features, 1)
+    if not batch.is_packed and not has_adapter and len(headless.hidden) <= size:
+        # It all fits in one chunk. A product's last bits depend on its shape, and this is transformers' own.
+        logits = after_head(head(headless.hidden))[batch.loss_positions]
+        return _log_probs_and_entropy(logits, batch.targets, temperature, entropy)
+
+    def one_chunk(states: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
+        return _log_probs_and_entropy(after_head(head.forward(states)), targets, temperature, entropy)
+
+    def all_chunks(states: torch.Tensor) -> list[torch.Tensor]:
+        # The backward pass recomputes every chunk but the last, so the short chunk goes first.
+        first_size = len(states) % size or size
+        cuts = list(range(first_size, len(states), size))
+        if has_adapter:
+            cuts = [0] * (_most_on_any_rank(len(cuts), head, states.device) - len(cuts)) + cuts
+        *early, last = zip(states.tensor_split(cuts), batch.targets.tensor_split(cuts), strict=True)
+        results = [
+            checkpoint(one_chunk, *chunk, use_reentrant=False, preserve_rng_state=has_adapter)
+            for chunk in early
+        ]
+        results.append(one_chunk(*last))
+        return [torch.cat(column) for column in zip(*results, strict=True)]
+
+    return as_forward_of(head, head, all_chunks, headless.hidden[batch.loss_positions])
 
 
 def predict(
@@ -76,35 +132,21 @@ def predict(
 ) -> Predictions:
     """Compute the log-probability of every token in the loss mask.
 
-    For a packed micro-batch the logits are computed only at the loss positions, a chunk at a time, so the
-    full tokens-by-vocabulary matrix never exists. With `chunked=False` the head is called once in the
-    ordinary way, so that forward hooks on it see the logits.
+    The logits are computed only at the loss positions, a chunk at a time, so no more than a chunk of the
+    tokens-by-vocabulary matrix exists. With `chunked=False` the model's own forward computes all of it, so
+    that forward hooks see it.
     """
-    if not batch.is_packed:
-        return _predict_padded(model, batch, temperature, entropy)
-    head = model.get_output_embeddings()
-    hidden = _hidden_states(model, batch)[batch.loss_positions]
-    if not chunked:
-        log_probs, entropies = _log_probs_and_entropy(head(hidden), batch.targets, temperature, entropy)
-        return Predictions(log_probs, entropies)
-
-    def one_chunk(states: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
-        return _log_probs_and_entropy(head.forward(states), targets, temperature, entropy)
-
-    def all_chunks(states: torch.Tensor) -> list[torch.Tensor]:
-        size = max(CHUNK_LOGITS[states.device.type] // model.config.vocab_size, 1)
-        # The backward pass recomputes every chunk but the last, so the short chunk goes first.
-        first_size = len(states) % size or size
-        cuts = list(range(first_size, len(states), size))
-        *early, last = zip(states.tensor_split(cuts), batch.targets.tensor_split(cuts), strict=True)
-        results = [
-            checkpoint(one_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early
-        ]
-        results.append(one_chunk(*last))
-        return [torch.cat(column) for column in zip(*results, strict=True)]
-
-    log_probs, entropies = as_forward_of(head, head, all_chunks, hidden)
-    return Predictions(log_probs, entropies)
+    with _inputs(model, batch) as inputs:
+        headless = without_head(model, inputs) if chunked else None
+        output = headless.output if headless else model.forward(**inputs, use_cache=False)
+    if headless:
+        log_probs, entropies = _in_chunks(
+            model.get_output_embeddings(), headless, batch, temperature, entropy
+        )
+    else:
+        logits = output.logits.flatten(0, 1)[batch.loss_positions]
+        log_probs, entropies = _log_probs_and_entropy(logits, batch.targets, temperature, entropy)
+    return Predictions(log_probs, entropies, _router_loss(model, output))
 
 
 def scores(model: Any, batch: MicroBatch) -> torch.Tensor:
