@@ -1,13 +1,14 @@
 """`wb config plan`: estimate a run's memory and recommend settings. commands/config.py registers it."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from workbench.commands.common import options
 from workbench.commands.common.output import out, print_json
 from workbench.config.project import Project, file_settings
+from workbench.config.schema import Settings
 from workbench.ds.plan import make_plan
 from workbench.ds.render import render
 from workbench.dtypes import DTYPES
@@ -16,7 +17,7 @@ from workbench.hardware import Hardware, detect
 from workbench.memory.fit import GIB
 from workbench.memory.networks import workload_of
 from workbench.memory.recommend import Advice, advise
-from workbench.models.shape import Shape
+from workbench.memory.workload import Network
 from workbench.views.memory import report
 
 _ASSUMED_GPU_GIB = 80
@@ -24,11 +25,11 @@ _ASSUMED_GPU_GIB = 80
 _GPUS_PER_NODE = 8
 
 
-def _count_parameters(config: dict[str, Any], shape: Shape) -> Shape:
-    # This imports torch, which is needed only for a family that wb has no formula for.
+def _count_parameters(network: Network, settings: Settings) -> Network:
+    # This imports torch, which is needed only where wb has no exact formula.
     from workbench.nn.parameter_count import counted
 
-    return counted(config, shape)
+    return counted(network, settings)
 
 
 def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | None) -> Hardware:

@@ -13,7 +13,6 @@ from tests.projects import create, project_at, write_project
 from workbench.hardware import Hardware
 from workbench.memory.fit import GIB, option_for
 from workbench.memory.networks import workload_of
-from workbench.models.shape import shape_from
 from workbench.nn.parameter_count import counted
 from workbench.objectives import OBJECTIVES, REWARD_MODEL
 
@@ -96,9 +95,10 @@ def test_the_formula_gives_the_parameters_of_the_real_model(tmp_path, config):
 @pytest.mark.parametrize(("config", "expected"), WITHOUT_A_FORMULA.values(), ids=list(WITHOUT_A_FORMULA))
 def test_a_model_with_no_formula_is_counted_exactly(tmp_path, config, expected):
     project = project_at(with_model(tmp_path, config))
-    assert not workload_of(project).policy.shape.exact
-    shape = workload_of(project, count=counted).policy.shape
-    assert shape.exact and shape.parameters == expected
+    by_formula = workload_of(project).policy.counts
+    assert by_formula.exact == (by_formula.base == expected)
+    counts = workload_of(project, count=counted).policy.counts
+    assert counts.exact and counts.base == counts.trained == expected
 
 
 @pytest.mark.parametrize(("config", "targets"), [(LLAMA, []), (QWEN3, ["v_proj"]), (GPT2, [])])
@@ -269,6 +269,9 @@ def test_the_plan_needs_no_project_and_says_when_nothing_fits(run, tmp_path):
     assert run("plan", "--model", "big")[0] == 2
 
 
-def test_a_family_that_transformers_lacks_is_counted_as_a_llama():
-    config = LLAMA_7B | {"model_type": "unheard_of"}
-    assert counted(config, shape_from(config)) == replace(shape_from(LLAMA_7B), exact=False)
+def test_a_family_that_transformers_lacks_is_counted_as_a_llama_and_said_to_be(run, tmp_path):
+    with_model(tmp_path, LLAMA_7B | {"model_type": "unheard_of"})
+    plan = json.loads(run("plan", "--json")[1])
+    assert (plan["parameters"], plan["exact"]) == (COUNT_7B, False)
+    text = run("plan", "--set", "lora.rank=8")[1]
+    assert "about 6.7" in text and "with about 20" in text and "Not exact" in text

@@ -107,8 +107,9 @@ class _Terms:
         return min(self.step_tokens, max(self.plan.pass_tokens, indivisible))
 
     def weights(self) -> float:
-        """w bytes for each parameter of each model (fewer under QLoRA), divided by N at stage 3."""
-        frozen = sum(network.frozen_bytes(self.dtype_bytes) for network in self.workload.networks)
+        """w bytes for each parameter of each model (fewer if it is quantised), divided by N at stage 3."""
+        networks = self.workload.networks
+        frozen = sum(network.frozen_bytes(self.dtype_bytes, self.settings) for network in networks)
         unsharded = self.trained * self.dtype_bytes + frozen
         return unsharded / self.ranks if self.stage == 3 else unsharded
 
@@ -135,12 +136,12 @@ class _Terms:
         return self.trained * tensors * FP32_BYTES
 
     def activations(self) -> float:
-        """T (L kept + layer) for each trained model.
+        """T (L kept + layer) for each trained model, and the copies of its adapted experts.
 
         `layer` is what one layer keeps of one token. `kept` is the same, or only the layer's input under
         gradient checkpointing. The one layer more is the layer that is being computed.
         """
-        per_token = 0.0
+        per_token = copies = 0.0
         for network in self.workload.networks:
             if not network.is_trained:
                 continue
@@ -148,15 +149,26 @@ class _Terms:
             layer_input = self.dtype_bytes * network.shape.hidden
             kept = layer_input if self.settings.train.gradient_checkpointing else layer
             per_token += network.shape.layers * kept + layer
-        return self.micro_batch_tokens * per_token
+            copies += self._expert_copies(network)
+        return self.micro_batch_tokens * per_token + copies
+
+    def _expert_copies(self, network: Network) -> float:
+        """w bytes for each weight of the adapted experts, on every rank and at every stage.
+
+        peft adds the adapter to fused experts before it applies them, and autograd keeps that sum: of every
+        layer, or of one under gradient checkpointing. The backward pass adds one layer's gradient of it.
+        """
+        layers = network.shape.layers
+        kept = 1 if self.settings.train.gradient_checkpointing else layers
+        return self.dtype_bytes * network.counts.adapted_experts * (kept + 1) / layers
 
     def _layer_bytes(self, network: Network) -> float:
-        scores_per_head = self.block_size if self.settings.train.attention == "eager" else 0
+        scores_per_head = self.block_size if network.is_eager else 0
         size = network.layer_bytes(self.dtype_bytes, scores_per_head)
         if not network.is_packed:
             size += self.dtype_bytes * self.block_size  # the token's row of the padding mask
         if self.plan.device == "cpu":
-            outputs = sum(layer.outputs for layer in network.adapted_layers)
+            outputs = network.counts.adapted_outputs
             size += _HEAP_HOLES_PER_ADAPTER_OUTPUT * self.dtype_bytes * outputs / network.shape.layers
         return size
 
@@ -207,9 +219,7 @@ class _Terms:
         buckets = 2  # the bucket, and the copy that is sent
         if self.stage < 3 and self.zero.get("overlap_comm") is True:
             buckets += 1  # the next one fills meanwhile
-        # The largest tensor is the embedding, which LoRA does not train.
-        largest_gradient = 0 if self.policy.lora_rank else self.policy.shape.embedding
-        return buckets * self.bucket() + FP32_BYTES * largest_gradient
+        return buckets * self.bucket() + FP32_BYTES * self.policy.counts.largest_gradient
 
     def gathered_weights(self) -> float:
         """The weights that stage 3 leaves unsharded: w (reuse distance / 2 + embedding), at most all.

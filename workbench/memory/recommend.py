@@ -9,6 +9,7 @@ from workbench.ds.plan import LOWEST_STAGE
 from workbench.hardware import Hardware
 from workbench.memory.fit import MemoryOption, option_for
 from workbench.memory.workload import Workload
+from workbench.models.quantization import UNPACKABLE
 
 _RECOMMENDED_KEYS = (
     "deepspeed.zero_stage",
@@ -74,7 +75,7 @@ class Advice:
             "stage": project.stage,
             "parameters": self.workload.policy.base_parameters,
             "trained_parameters": self.workload.trained_parameters,
-            "exact": all(network.shape.exact for network in networks),
+            "exact": all(network.counts.exact for network in networks),
             "models": models,
             "dtype": self.current.plan.dtype,
             "device": self.current.plan.device,
@@ -94,7 +95,9 @@ def advise(project: Project, workload: Workload, machine: Hardware, nodes: int =
     """Estimate every way to shard the project on `nodes` such machines, and pick the fastest that fits."""
 
     def options_of(start: Project) -> list[MemoryOption]:
-        return [option_for(variant, workload, machine, nodes) for variant in _sharding_variants(start)]
+        return [
+            option_for(variant, workload, machine, nodes) for variant in _sharding_variants(start, workload)
+        ]
 
     current = option_for(project, workload, machine, nodes)
     options = options_of(project)
@@ -109,9 +112,11 @@ def advise(project: Project, workload: Workload, machine: Hardware, nodes: int =
     return Advice(workload, machine, current, options, fastest)
 
 
-def _sharding_variants(project: Project) -> Iterator[Project]:
+def _sharding_variants(project: Project, workload: Workload) -> Iterator[Project]:
     """Yield the project under each valid mix of gradient checkpointing, offload and ZeRO stage."""
-    highest_stage = 2 if project.settings.lora.base_4bit else 3  # ZeRO-3 cannot shard QLoRA's weights
+    # ZeRO-3 shards only ordinary weights, so not QLoRA's, nor stored ones that cannot be unpacked.
+    can_unpack = workload.policy.stored_format in (None, *UNPACKABLE)
+    highest_stage = 3 if can_unpack and not project.settings.lora.base_4bit else 2
     for checkpointing in (False, True):
         for offload, lowest_stage in LOWEST_STAGE.items():
             for stage in range(lowest_stage, highest_stage + 1):

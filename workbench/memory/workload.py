@@ -5,13 +5,16 @@ Throughout, `dtype_bytes` is the size of one number in the training dtype.
 
 from dataclasses import dataclass
 
-from workbench.models.shape import Linear, Shape
+from workbench.config.schema import Settings
+from workbench.memory.counts import Counts
+from workbench.models.quantization import stays_quantized
+from workbench.models.shape import Shape
 from workbench.objectives import Head
 
 FP32_BYTES = 4
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 """By device, the most logits that exist at once under packing, where the head is applied in chunks."""
-_NF4_BYTES = 0.5 + FP32_BYTES / 64
+NF4_BYTES = 0.5 + FP32_BYTES / 64
 """One QLoRA weight: four bits, and its part of the fp32 scale that 64 weights share."""
 
 
@@ -21,56 +24,54 @@ class Network:
 
     name: str
     """`model` for the policy, and otherwise the name of its role."""
+    source: str
+    """The folder or Hugging Face name that it is loaded from."""
     shape: Shape
+    counts: Counts
     head: Head
     is_packed: bool
     """Whether a micro-batch's sequences are laid end to end, instead of being padded."""
     is_trained: bool
     lora_rank: int = 0
     """0 if the model has no LoRA adapter."""
-    lora_targets: tuple[str, ...] = ()
-    """The last part of the name of each layer that LoRA adapts. Empty means all linear layers."""
     base_4bit: bool = False
     """Whether the linear layers under the adapter are held in 4 bits (QLoRA)."""
 
-    @property
-    def adapted_layers(self) -> list[Linear]:
-        """The linear layers that have a LoRA adapter."""
-        if not self.lora_rank:
-            return []
-        if not self.lora_targets:
-            return list(self.shape.linears)
-        endings = tuple(f".{target}" for target in self.lora_targets)
-        return [layer for layer in self.shape.linears if f".{layer.name}".endswith(endings)]
+    stored_format: str | None = None
+    """How its files are quantised, such as `fp8`, if they are."""
+    stored_bytes: float | None = None
+    """The size of one stored weight of a linear layer, if a run can compute with it as it is."""
+    is_classifier: bool = False
+    """Whether it keeps the scoring head that it was trained with, which may have several classes."""
+    is_eager: bool = False
+    """Whether attention stores its scores, which a fused kernel does not."""
+    why_inexact: str | None = None
+    """Why the counts are still not exact after an attempt to build the model."""
 
     @property
     def base_parameters(self) -> int:
         """The number of parameters with the model's head, and without any adapter."""
-        if self.head == "lm":
-            return self.shape.parameters
-        return self.shape.without_head + self.shape.hidden  # a score head is one row of weights
+        return self.counts.base
 
     @property
     def trained_parameters(self) -> int:
         """The number of parameters that get gradients and optimizer state."""
-        if not self.is_trained:
-            return 0
-        if not self.lora_rank:
-            return self.base_parameters
-        # LoRA adds to a layer the two matrices A (rank x inputs) and B (outputs x rank).
-        count = sum(self.lora_rank * (layer.inputs + layer.outputs) for layer in self.adapted_layers)
-        if self.head == "score":  # the head is trained in full beside the adapter
-            count += self.shape.hidden
-        return count
+        return self.counts.trained
 
-    def frozen_bytes(self, dtype_bytes: int) -> float:
+    def quantized_bytes(self, settings: Settings) -> float | None:
+        """Return the size in memory of one weight of a linear layer, or None if it is an ordinary number."""
+        if not self.stored_format:
+            return NF4_BYTES if self.base_4bit else None
+        # A reference is held as its policy is.
+        return self.stored_bytes if stays_quantized(settings, is_trained=not self.is_classifier) else None
+
+    def frozen_bytes(self, dtype_bytes: int, settings: Settings) -> float:
         """Return the size of the weights that are not trained."""
-        if self.is_trained and not self.lora_rank:
-            return 0
-        quantized = 0
-        if self.base_4bit:
-            quantized = sum(layer.inputs * layer.outputs for layer in self.shape.linears)
-        return (self.base_parameters - quantized) * dtype_bytes + quantized * _NF4_BYTES
+        frozen = self.counts.held - self.counts.trained
+        size = self.quantized_bytes(settings)
+        if size is None:
+            return frozen * dtype_bytes
+        return (frozen - self.counts.linear) * dtype_bytes + self.counts.linear * size
 
     def layer_bytes(self, dtype_bytes: int, scores_per_head: int) -> float:
         """Return what autograd keeps of one token in one layer for the backward pass.
@@ -115,7 +116,10 @@ class Network:
             tensors = 4  # the gate before and after its activation, the up projection, and their product
         else:
             tensors = 2  # the activation's input and output
-        return dtype_bytes * self.shape.mlp_width * tensors
+        routed = (
+            2 * self.shape.experts_per_token * self.shape.hidden
+        )  # each visited expert's input and output
+        return dtype_bytes * (self.shape.mlp_width * tensors + routed)
 
     def logit_bytes(self, tokens: int, device: str) -> float:
         """Return the peak memory of the next-token loss over a micro-batch of `tokens` tokens."""

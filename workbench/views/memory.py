@@ -54,9 +54,14 @@ def _heading(advice: Advice) -> Iterator[RenderableType]:
     stage = f"Stage {project.stage}: " if project.stage else ""
     yield literal(f"{stage}{project.settings.objective} of {project.settings.model} in {plan.dtype}", "bold")
     for network in advice.workload.networks:
-        yield literal(
-            f"  {network.name}: {_parameter_count(network)} parameters, {_what_is_trained(network)}"
-        )
+        parameters = _count(network.base_parameters, network)
+        yield literal(f"  {network.name}: {parameters} parameters, {_what_is_trained(network)}")
+        if network.stored_format:
+            stays = network.quantized_bytes(project.settings) is not None
+            held = "stays so" if stays else f"is unpacked to {plan.dtype}"
+            yield literal(f"    It is stored in {network.stored_format}, and {held} in memory.")
+        if network.why_inexact:
+            yield literal(f"    Not exact: {network.why_inexact.rstrip('.')}.", "yellow")
     if plan.device == "cuda":
         machine = f"{counted(plan.world_size, 'GPU')} of {advice.machine.gpu_memory / GIB:.3g} GiB"
     else:
@@ -65,19 +70,18 @@ def _heading(advice: Advice) -> Iterator[RenderableType]:
     yield literal(f"  on {machine}, if every example is {advice.workload.block_size:,} tokens long")
 
 
-def _parameter_count(network: Network) -> str:
-    if network.shape.exact:
-        return f"{network.base_parameters:,}"
-    return f"about {compact(network.base_parameters)}"
+def _count(parameters: int, network: Network) -> str:
+    return f"{parameters:,}" if network.counts.exact else f"about {compact(parameters)}"
 
 
 def _what_is_trained(network: Network) -> str:
     if not network.is_trained:
         return "frozen"
     if not network.lora_rank:
-        return "all trained"
+        towers = network.base_parameters - network.trained_parameters
+        return f"all trained but {_count(towers, network)}" if towers else "all trained"
     frozen = "frozen in 4 bits" if network.base_4bit else "frozen"
-    return f"{frozen}, with {network.trained_parameters:,} trained in an adapter"
+    return f"{frozen}, with {_count(network.trained_parameters, network)} trained in an adapter"
 
 
 def _unit_for(size: int) -> tuple[int, str]:
@@ -146,7 +150,8 @@ def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
 def _nothing_fits(advice: Advice) -> str:
     lora = advice.current.project.settings.lora
     remedies = "a lower data.block_size or more --gpus"
-    if not lora.base_4bit:  # suggest the next step down: first LoRA, then QLoRA
+    # Suggest the next step down: first LoRA, then QLoRA, which a model that is stored quantised cannot take.
+    if not lora.base_4bit and not (lora.rank and advice.workload.policy.stored_format):
         setting = "lora.base_4bit=true" if lora.rank else "lora.rank=16"
         remedies = f"--set {setting}, {remedies}"
     verdict = "Nothing fits"

@@ -1,0 +1,77 @@
+"""Count a model's parameters as a run holds and trains them, by formula from its shape.
+
+`nn/parameter_count.py` gives the same counts by building the model, where these are not exact.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workbench.models.shape import Linear, Shape
+
+
+@dataclass(frozen=True)
+class Counts:
+    """One model's numbers of parameters. A tensor that is shared counts once."""
+
+    base: int
+    """The model with its head, towers and added tokens, and without any adapter."""
+    trained: int
+    """Those that get gradients and optimizer state."""
+    held: int
+    """All that are in memory: `base`, and whatever an adapter adds."""
+    exact: bool
+    """Whether `base` and `trained` are what transformers and peft build."""
+    largest_gradient: int = 0
+    """The largest embedding, head or stack of experts that is trained."""
+    linear: int = 0
+    """The weights of the linear layers, which are those that can be held in 4 bits."""
+    adapted_outputs: int = 0
+    """The total width of the outputs of the linear layers that have an adapter."""
+    adapted_experts: int = 0
+    """The weights of the fused experts that have an adapter."""
+
+
+def _matching(layers: Sequence[Linear], targets: Sequence[str]) -> list[Linear]:
+    endings = tuple(f".{target}" for target in targets)
+    return [layer for layer in layers if not targets or f".{layer.name}".endswith(endings)]
+
+
+def _adapter_size(layers: Sequence[Linear], rank: int) -> int:
+    """LoRA adds to a layer the two matrices A (rank x inputs) and B (outputs x rank)."""
+    return sum(rank * (layer.inputs + layer.outputs) for layer in layers)
+
+
+def _weights(layers: Sequence[Linear]) -> int:
+    return sum(layer.inputs * layer.outputs for layer in layers)
+
+
+def by_formula(
+    shape: Shape, classes: int, is_trained: bool, rank: int = 0, targets: Sequence[str] = ()
+) -> Counts:
+    """Count a model that has a head for `classes` scores, or a language model's head if that is 0.
+
+    With a `rank`, it has a plain LoRA adapter on `targets`, or on every linear layer if there are none.
+    """
+    scores = classes * shape.hidden
+    base = shape.without_head + scores if classes else shape.parameters
+    if not is_trained:
+        return Counts(base, 0, base, shape.exact, linear=_weights(shape.linears))
+    if not rank:
+        return Counts(base, base, base, shape.exact, shape.embedding, _weights(shape.linears))
+    layers = _matching(shape.linears, targets)
+    fused = ["gate_up_proj" if target in ("gate_proj", "up_proj") else target for target in targets]
+    experts = _matching(shape.expert_linears, [*targets, *fused])
+    # Each expert has an A and a B of its own. A score head is trained as a copy, beside the original.
+    # Gate and up are one matrix there, whose rank peft doubles.
+    per_expert = _adapter_size([*experts, *_matching(experts, ["gate_up_proj"])], rank)
+    trained = _adapter_size(layers, rank) + shape.experts * per_expert + scores
+    are_all_known = all(_matching(shape.linears, [target]) for target in targets)
+    return Counts(
+        base=base,
+        trained=trained,
+        held=base + trained,
+        exact=shape.exact and are_all_known and not shape.experts,
+        linear=_weights(shape.linears),
+        adapted_outputs=sum(layer.outputs for layer in layers),
+        adapted_experts=shape.experts * _weights(experts),
+    )
