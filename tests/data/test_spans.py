@@ -110,7 +110,8 @@ def test_reasoning_that_a_template_strips_from_earlier_turns(tmp_path, styles):
     ]
     dataset = prepared(tmp_path, [{"messages": chat}], model=model)
     assert trained(dataset.train[0], tokenizer) == ["b<|im_end|>", "<think>\ntwo\n</think>\n\nd<|im_end|>"]
-    assert "reasoning" not in findings_of(dataset)
+    (warning,) = [finding for finding in dataset.findings if finding.level == "warning"]
+    assert warning.code == "earlier_reasoning" and "data.split_turns: true" in warning.fix
 
 
 @pytest.mark.parametrize("answer", [assistant("b") | {"thinking": "why"}, assistant("<think>why</think>b")])
@@ -146,7 +147,7 @@ TWO_TURNS = [{"messages": [user("q1"), assistant("A1"), user("q2"), assistant("A
                 "m.role + ':' + m.content + eos_token",
                 "{% if add_generation_prompt %}assistant:<think>{% endif %}",
             ),
-            ["A1</s>", "A2</s>"],
+            ["A1</s>", "</think>A2</s>"],
         ),
     ],
     ids=[
@@ -231,3 +232,25 @@ def test_a_call_that_ends_as_earlier_completions_do(tmp_path):
     example = prepared(tmp_path, [{"messages": tool_chat(call({}))}], model=model).train[0]
     expected = [json.dumps([call({})]) + "<|im_end|>", "Wet.</s>"]
     assert trained(example, reference_tokenizer(model)) == expected
+
+
+def test_a_prompt_that_depends_on_what_the_user_wrote_is_followed(tmp_path):
+    closed = "{{ '<think></think>' if '/no think' in messages[-1].content }}"
+    template = each(
+        "m.role + ':' + m.content + '</s>'",
+        f"{{% if add_generation_prompt %}}assistant:{closed}{{% endif %}}",
+    )
+    model = write_model(tmp_path / "m", template)
+    prompts = ["a", "b", "c /no think", "d"]
+    dataset = prepared(tmp_path, [{"prompt": prompt, "completion": "hi"} for prompt in prompts], model=model)
+    tokenizer = reference_tokenizer(model)
+    for example, prompt in zip(dataset.train, prompts, strict=True):
+        expected = tokenizer.apply_chat_template(
+            [user(prompt)], add_generation_prompt=True, return_dict=False
+        )
+        assert example.input_ids[: (example.labels != -100).argmax()].tolist() == expected
+
+
+def test_a_template_that_never_prompts_with_its_header_is_reported(tmp_path):
+    model = write_model(tmp_path / "m", each("m.role + ':' + m.content + '</s>'"))
+    assert "training and prompting differ" in findings_of(prepared(tmp_path, TWO_TURNS, model=model))

@@ -18,10 +18,11 @@ from workbench.data.dataset import cache_folders
 from workbench.data.encoding import Encoder, Progress, open_reader
 from workbench.data.sources import DataSource
 from workbench.data.store import Store, is_intact
-from workbench.data.tokenizer import chosen_template, tokenizer_files
+from workbench.data.tokenizer import BUILT_IN, built_in_template, chosen_template, tokenizer_files
 from workbench.errors import WorkbenchError
 from workbench.files import atomic
 from workbench.models.config import model_folder
+from workbench.models.tiny import CHAT_TEMPLATE as TINY_TEMPLATE
 
 # A source up to this size is read to its end even for a preview, so that training finds its store made.
 _LARGE_BYTES = 16 << 20
@@ -146,12 +147,23 @@ def _shared_key(project: Project, model_files: Path) -> dict[str, Any]:
         "code": [digest_file(path) for path in code_files()],
         "libraries": [version("transformers"), version("tokenizers")],
         "settings": {key: project.value(key) for key in keys_with(SHAPES_TOKENS)},
-        # This is all that reading knows of the objective, so objectives of one kind share their stores.
+        # Reading knows little else of the objective, so objectives of one kind share their stores.
         "data_kind": spec.data_kind,
         "template": template,
         "day": str(project.day) if depends_on_day else None,
         "short_floats": project.short_floats,
+        "as_prompted": project.as_prompted,
+        # A reward model is never prompted. Under wb's own templates that makes no difference.
+        "is_scored": spec.head == "score" and not _is_own_template(template, model_files),
     }
+
+
+def _is_own_template(template: str | None, model_files: Path) -> bool:
+    """Tell whether the chat template is one that comes with wb."""
+    path = model_files / "chat_template.jinja"
+    if template is None and path.is_file():
+        template = path.read_text("utf-8", "replace")
+    return template in (TINY_TEMPLATE, *map(built_in_template, BUILT_IN))
 
 
 def _writes_the_date(template: str | None, model_files: Path) -> bool:

@@ -1,22 +1,26 @@
 """Turns conversations, preference pairs and prompts into tokens with a loss mask."""
 
+import json
 from array import array
 from bisect import bisect_left
 from typing import Any
 
-from workbench.config.schema import Data
+from workbench.config.project import Project
+from workbench.data import template_kwargs
+from workbench.data.prompted import EARLIER_FAULTS, PromptedRenderer, Rendering
 from workbench.data.report import ReadingReport
 from workbench.data.rows import BadRow, Row
 from workbench.data.shapes import Chat
-from workbench.data.spans import CompletionSpan, SpanFinder
+from workbench.data.spans import CompletionSpan
 from workbench.data.store import MaskedTokens, StoreWriter, digest_of
 from workbench.data.template import Template
-from workbench.data.turns import REASONING_KEYS, Message
 from workbench.objectives import DataKind
+
+_MAX_RENDERERS = 64
 
 
 class ChatEncoder:
-    """Writes one example for each row that holds a `Chat`.
+    """Writes one example for each row that holds a `Chat`, or several under `data.split_turns`.
 
     `encoding.Encoder` calls `render` on a row, tokenizes the texts, and passes the result to `write`.
     """
@@ -26,32 +30,44 @@ class ChatEncoder:
         tokenizer: Any,
         template: Template,
         kind: DataKind,
-        settings: Data,
+        project: Project,
         block_size: int,
         report: ReadingReport,
         writer: StoreWriter,
     ) -> None:
         self._template = template
-        self._finder = SpanFinder(template)
         self._kind = kind
-        self._settings = settings
+        self._settings = project.settings.data
+        self._splits = False
+        self._as_prompted = project.as_prompted or self._splits
+        self._is_scored = project.settings.spec.head == "score"
         self._block_size = block_size
         self._report = report
         self._writer = writer
+        self._renderer = PromptedRenderer(template, self._as_prompted, self._is_scored)
+        self._renderers: dict[str, PromptedRenderer] = {}
+        """Those for rows that have variables of their own, by the JSON of the variables."""
+        self._stops_of_rows: dict[str, None] = {}
         self._added_token_lengths = {token_id: len(token) for token, token_id in template.token_ids.items()}
         # Such a tokenizer would escape a special token in a turn, where its backend, used here, would not.
         self._escapes_special_tokens = getattr(tokenizer, "sanitize_control_tokens", False)
+        report.fixes |= self._fixes()
+        self._warn_of_unread(template.kwargs, template_kwargs.SETTING)
 
     def render(self, row: Row) -> tuple[list[str], list[list[CompletionSpan]]]:
-        """Return the text of each side of a row, and the spans of the completions in each text."""
+        """Return the text of each sequence of a row, and the spans of the completions in each text."""
         chat: Chat = row.content
-        texts, spans = [], []
-        for side in chat.sides:
-            text, side_spans = self._finder.render(
-                side, chat.tools, add_generation_prompt=self._kind == "prompts"
-            )
-            texts.append(text)
-            spans.append(side_spans)
+        renderer = self._renderer_for(chat)
+        renderings: list[Rendering]
+        if self._kind == "prompts":
+            renderings = [renderer.prompt(chat.sides[0], chat.tools)]
+        elif self._splits:
+            renderings = renderer.split(chat.sides[0], chat.tools)
+        else:
+            renderings = [renderer.whole(side, chat.tools) for side in chat.sides]
+        if renderer is not self._renderer:
+            self._stops_of_rows |= dict.fromkeys(renderer.template.stops)
+        chat.template_kwargs = renderer.template.kwargs
 
         messages = [message for side in chat.sides for message in side.messages]
         if any(self._template.special.search(message["content"]) for message in messages):
@@ -62,30 +78,91 @@ class ChatEncoder:
             self._report.count("special", row)
         if any(message["role"] == "user" and not message["content"].strip() for message in messages):
             self._report.count("blank_turn", row)
-        if any(reasoning not in texts[0] for reasoning in _reasoning_in(chat.sides[0].messages[-1])):
-            self._report.count("reasoning", row)
-        return texts, spans
+        for rendering in renderings:
+            for _, fault in rendering.faults:
+                self._report.count(fault, row)
+            if rendering.is_amended:
+                message = "its generation prompt differs from a finished turn, so answers follow the prompt"
+                self._report.note("data.chat_template", message)
+        return [each.text for each in renderings], [each.spans for each in renderings]
 
     def write(self, row: Row, encodings: list[Any], spans: list[list[CompletionSpan]]) -> None:
         """Mask and store a row, given a `tokenizers.Encoding` for each text from `render`; or drop it."""
-        sides = [
-            self._mask(row, encoding, side_spans)
-            for encoding, side_spans in zip(encodings, spans, strict=True)
+        sequences = [
+            self._mask(row, encoding, its_spans) for encoding, its_spans in zip(encodings, spans, strict=True)
         ]
-        digest = digest_of(*(side.ids for side in sides))  # before truncation, to count true duplicates
+        digest = digest_of(*(each.ids for each in sequences))  # before truncation, to count true duplicates
         self._writer.add_row(digest)
+        if self._splits:
+            for sequence in sequences:
+                self._add_example(row, [sequence], digest_of(sequence.ids))
+        else:
+            self._add_example(row, sequences, digest)
+
+    def finish(self) -> list[int]:
+        """Return the ids of the tokens that generation should stop at."""
+        stops = dict.fromkeys(self._template.stops) | self._stops_of_rows
+        return [self._template.token_ids[token] for token in stops]
+
+    def _add_example(self, row: Row, sides: list[MaskedTokens], digest: int) -> None:
         if reason_to_drop := self._fit_block(row, sides):
             self._report.count(reason_to_drop, row)
         elif self._kind == "prompts":
             chat: Chat = row.content
-            prompt = {"reference": chat.reference, "messages": chat.sides[0].messages, "tools": chat.tools}
+            prompt: dict[str, Any] = {
+                "reference": chat.reference,
+                "messages": chat.sides[0].messages,
+                "tools": chat.tools,
+            }
+            if chat.template_kwargs:
+                prompt["template_kwargs"] = chat.template_kwargs
             self._writer.add_example(row, row.line, sides, digest, prompt)
         else:
             self._writer.add_example(row, row.line, sides, digest)
 
-    def finish(self) -> list[int]:
-        """Return the ids of the tokens that generation should stop at."""
-        return [self._template.token_ids[token] for token in self._template.stops]
+    def _renderer_for(self, chat: Chat) -> PromptedRenderer:
+        """Return the renderer that has the row's own variables, or raise `BadRow`."""
+        if chat.template_kwargs is None or not self._as_prompted:
+            return self._renderer
+        kwargs = template_kwargs.of_row(chat.template_kwargs)
+        key = json.dumps(kwargs, default=str)
+        if key not in self._renderers:
+            if len(self._renderers) == _MAX_RENDERERS:
+                self._renderers.clear()
+            self._warn_of_unread(kwargs, self._report.name)
+            template = self._template.with_kwargs(kwargs)
+            self._renderers[key] = PromptedRenderer(template, self._as_prompted, self._is_scored)
+        return self._renderers[key]
+
+    def _warn_of_unread(self, kwargs: template_kwargs.TemplateKwargs, where: str) -> None:
+        for name in kwargs:
+            if not self._template.reads(name):
+                message = f"{self._template.name} has no variable {name[:40]!r}, so it has no effect"
+                self._report.note(where, message, "warning", "Correct the name, or take it out.")
+
+    def _fixes(self) -> dict[str, str]:
+        """Say what cures each warning about the template, for this kind of data."""
+        if not self._as_prompted:
+            fix = "The run keeps the tokens that it began with. A new run can train on the true prompts."
+            return dict.fromkeys(("prompt", "earlier_prompt", "rewritten"), fix)
+        other_template = "Set data.chat_template to a template that"
+        fixes = {
+            "reasoning": f"{other_template} writes it, or make it part of the answer's text.",
+            "prompt": f"{other_template} prompts as it writes these turns.",
+            "moved_text": "Take that text out of the rows.",
+        }
+        if self._template.reads("enable_thinking"):
+            switch = (
+                f"Set enable_thinking in {template_kwargs.SETTING}, or in a row's own: "
+                "true for answers with reasoning, and false for those without."
+            )
+            fixes |= dict.fromkeys(("prompt", "merged"), switch)
+            fixes["reasoning"] += f" This one may need enable_thinking: true in {template_kwargs.SETTING}."
+        of_several_turns = (*EARLIER_FAULTS, "rewritten")
+        if self._kind == "pairs":
+            return fixes | dict.fromkeys(of_several_turns, "End each pair at the first turn that differs.")
+        split = "Set data.split_turns: true, which trains each such turn in an example of its own."
+        return fixes | dict.fromkeys(of_several_turns, split)
 
     def _mask(self, row: Row, encoding: Any, spans: list[CompletionSpan]) -> MaskedTokens:
         """Turn spans of characters into a loss mask over tokens."""
@@ -101,7 +178,7 @@ class ChatEncoder:
                 first -= 1
                 self._report.count("merged", row)
             end = bisect_left(indices, (span.end,), first, key=offsets_of)
-            if first == end or ids[end - 1] != self._template.token_ids[span.stop]:
+            if span.stop and (first == end or ids[end - 1] != self._template.token_ids[span.stop]):
                 raise self._template.error(f"ends the answer with {span.stop}, which is not one token here")
             mask[first:end] = b"\1" * (end - first)
             previous_end = end
@@ -144,12 +221,3 @@ def _all_have_loss(sides: list[MaskedTokens]) -> bool:
 
 def _is_pair_of_equals(sides: list[MaskedTokens]) -> bool:
     return len(sides) == 2 and sides[0].ids == sides[1].ids
-
-
-def _reasoning_in(message: Message) -> list[str]:
-    """List a turn's reasoning, from a think block in its content and from keys such as `thinking`."""
-    texts = [str(message[key]) for key in REASONING_KEYS if key in message]
-    before_closing_tag, closing_tag, _ = message["content"].partition("</think>")
-    if closing_tag:
-        texts.append(before_closing_tag.rpartition("<think>")[2])
-    return [text.strip() for text in texts]

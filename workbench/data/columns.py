@@ -25,6 +25,7 @@ USUAL_NAMES = {
     "system": ["system", "system_prompt"],
     "history": ["history"],
     "tools": ["tools", "functions"],
+    "chat_template_kwargs": ["chat_template_kwargs"],
     "text": ["text"],
 }
 """For each role, the column names that it is detected by."""
@@ -155,9 +156,9 @@ def _choose_kind(
     ignores_messages = "prompt" in present and "messages" not in named and prompt_comes_first
     uses_messages = "messages" in present and not ignores_messages
     if uses_messages:
-        context = ["system", "messages", "tools"]
+        context = ["system", "messages", "tools", "chat_template_kwargs"]
     else:
-        context = ["system", "history", "prompt", "input", "tools"]
+        context = ["system", "history", "prompt", "input", "tools", "chat_template_kwargs"]
 
     if is_pair:
         if "chosen" not in present:

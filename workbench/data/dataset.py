@@ -69,6 +69,17 @@ def indices_in_slice(store: Store, bounds: Sequence[float] | None) -> np.ndarray
     return np.flatnonzero(row_is_in_slice[store.index["row"] - 1])
 
 
+def _hold_out_rows(
+    store: Store, indices: np.ndarray, fraction: float, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split the positions in `indices` as `hold_out` does, but keep a conversation's examples together."""
+    if store.kind != "conversations":
+        return hold_out(len(indices), fraction, seed)
+    rows, row_of_example = np.unique(store.index["row"][indices], return_inverse=True)
+    is_held_out = np.isin(row_of_example, hold_out(len(rows), fraction, seed)[1])
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+
 class Dataset:
     """The data of one run, opened from its manifest and the token cache."""
 
@@ -106,7 +117,7 @@ class Dataset:
         train_parts, eval_parts = [], []
         for store in self.stores:
             indices = indices_in_slice(store, manifest.get("slice"))
-            kept, held_out = hold_out(len(indices), eval_fraction, manifest["seed"])
+            kept, held_out = _hold_out_rows(store, indices, eval_fraction, manifest["seed"])
             train_parts.append((store, indices[kept]))
             eval_parts.append((store, indices[held_out]))
         eval_parts += [_all_of(store) for store in self.eval_stores]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.config.project import Project
+from workbench.data import template_kwargs
 from workbench.data.block_size import choose_block_size
 from workbench.data.chat_encoder import ChatEncoder
 from workbench.data.reading import SourceReader
@@ -127,8 +128,8 @@ class Encoder:
             report.note("data.chat_template", message)
         else:
             name = "the model's chat template"
-        template = Template(tokenizer, name, self._project.day)
-        return ChatEncoder(tokenizer, template, kind, settings, self._block_size, report, writer)
+        template = Template(tokenizer, name, self._project.day, template_kwargs.of_project(self._project))
+        return ChatEncoder(tokenizer, template, kind, self._project, self._block_size, report, writer)
 
     def _check_vocabulary(self, source: DataSource, folder: Path) -> None:
         """Refuse a token that has no embedding. A tokenizer may be larger than its model if none is used."""

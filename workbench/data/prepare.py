@@ -181,9 +181,10 @@ def _manifest(
         "eval": described[len(entries) :],
         "tokenizer": _path_in_cache(project, tokenizer_file),
         "seed": settings.seed,
-        # A resumed run reads these two back, to get the same tokens from the same files.
+        # A resumed run reads these three back, to get the same tokens from the same files.
         "day": project.day.isoformat(),
         "short_floats": project.short_floats,
+        "as_prompted": project.as_prompted,
         **settings.data.model_dump(include={"eval_fraction", "global_sample_mapping"}),
         **settings.train.model_dump(include={"epochs", "steps", "batch_size"}),
     }

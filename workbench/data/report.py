@@ -21,6 +21,23 @@ WARNINGS = {
     "blank_turn": "found to have a user's turn with no text",
     "same_pair": "found to have the same chosen and rejected answer",
     "reasoning": "found to have reasoning that the chat template leaves out",
+    "earlier_reasoning": "found to have reasoning in earlier turns, which the chat template leaves out",
+    "prompt": (
+        "found to have an answer that the chat template puts after other text than its generation prompt, "
+        "so training and prompting differ"
+    ),
+    "earlier_prompt": (
+        "found to have an earlier answer that the chat template puts after other text than its generation "
+        "prompt, so training and prompting differ"
+    ),
+    "rewritten": (
+        "found to have earlier turns that the chat template writes otherwise in the last answer's prompt, "
+        "so training and prompting differ"
+    ),
+    "moved_text": (
+        "found to have text beside a tool call, which the chat template moves behind the tool's result, "
+        "where it is not trained on"
+    ),
 }
 DROPPED = ("too_long", "nothing_left", "empty", "skipped")
 """The counts of rows that give no example. `skipped` counts the bad rows."""
@@ -36,6 +53,8 @@ class ReadingReport:
         self.skip_bad_rows = skip_bad_rows
         self.counts: Counter[str] = Counter()
         """The rows read (`rows`), the bad ones (`skipped`), and those with each key of `WARNINGS`."""
+        self.fixes: dict[str, str] = {}
+        """What to do about a key of `WARNINGS`, where something can be done."""
         self._first_places: dict[str, list[str]] = defaultdict(list)
         self._last_row_counted: dict[str, int] = {}
         self._bad_rows: list[tuple[int, Finding]] = []
@@ -51,9 +70,9 @@ class ReadingReport:
             place = f"line {row.line}" if row.file == self.name else str(row.place)
             self._first_places[code].append(place)
 
-    def note(self, where: str, message: str, level: Level = "note") -> None:
+    def note(self, where: str, message: str, level: Level = "note", fix: str = "") -> None:
         """Record a remark about a file. If it is true of several files, only the first is named."""
-        self._notes.setdefault(message, Finding(level, where, message))
+        self._notes.setdefault(message, Finding(level, where, message, fix))
 
     def reject(self, row: Row, error: BadRow) -> None:
         """Count a bad row, and keep its error if it is among the first few."""
@@ -96,7 +115,7 @@ class ReadingReport:
             if self.counts[code] > MAX_PLACES_SHOWN:
                 places += ", ..."
             message = f"{self._how_many(code)} {what.format(block_size=block_size)} ({places})"
-            findings.append(Finding("warning", self.name, message, code=code))
+            findings.append(Finding("warning", self.name, message, self.fixes.get(code, ""), code=code))
         return findings
 
     def _list_bad_rows(self, limit: int) -> str:

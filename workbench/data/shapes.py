@@ -11,6 +11,7 @@ from workbench.data import turns
 from workbench.data.columns import ColumnMapping
 from workbench.data.rows import BadRow, Passage, checked
 from workbench.data.turns import Message, as_text
+from workbench.objectives import DataKind
 
 
 @dataclass(slots=True)
@@ -31,6 +32,8 @@ class Chat:
     tools: list[dict[str, Any]] | None
     reference: str | None = None
     """For a prompt, what its sampled completions are checked against."""
+    template_kwargs: Any = None
+    """The row's own variables for the chat template, as the file has them."""
 
 
 def shape_row(fields: dict[str, Any], mapping: ColumnMapping) -> Passage | Chat:
@@ -38,15 +41,21 @@ def shape_row(fields: dict[str, Any], mapping: ColumnMapping) -> Passage | Chat:
     values = mapping.values(fields)
     if mapping.kind == "text":
         return Passage(checked(as_text(values["text"], "the text")))
+    chat = _chat(values, mapping.kind)
+    chat.template_kwargs = values.get("chat_template_kwargs")
+    return chat
+
+
+def _chat(values: dict[str, Any], kind: DataKind) -> Chat:
     prompt = values.get("prompt")
     if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's form for preference pairs
         values["prompt"] = prompt["messages"]
         values["tools"] = prompt.get("tools", values.get("tools"))
     tools = turns.read_tools(values.get("tools"))
 
-    if mapping.kind == "pairs":
+    if kind == "pairs":
         return Chat(_pair_sides(values), tools)
-    if mapping.kind == "prompts":
+    if kind == "prompts":
         if "chosen" in values:  # a pair gives its prompt, with the chosen completion as the reference
             *messages, completion = _with_system(_context_and_reply(values, "chosen"), values)
             return _prompt_chat(messages, tools, values.get("reference", completion["content"]))

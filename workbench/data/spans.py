@@ -9,11 +9,12 @@ completion then runs from the end of the header before its marker through the en
 import json
 import re
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from workbench.data.rows import BadRow
 from workbench.data.shapes import ChatSide
 from workbench.data.template import Template
+from workbench.data.thoughts import reasoning_in
 from workbench.data.turns import Message
 
 # A marker is a key between two Unicode noncharacters. The key is a turn's index ("3"), or for a tool call
@@ -24,6 +25,9 @@ _MAX_TURNS_IN_FRAME = 64
 Anchors = list[list[int]]
 """For each turn, the offsets in the text at which its content and the names of its tool calls end, in
 ascending order. An empty turn may have none."""
+TextPlace = Literal["in place", "dropped", "moved"]
+"""What a template does with the text of a turn that also calls a tool. Gemma 4 moves it behind the tool's
+result, and gpt-oss drops it once an answer follows."""
 
 
 class CompletionSpan(NamedTuple):
@@ -32,7 +36,10 @@ class CompletionSpan(NamedTuple):
     start: int
     end: int
     stop: str
-    """The end-of-turn token, which is the last thing in the span."""
+    """The end-of-turn token, which closes the span; or empty, if the text ends without one."""
+    turn: int
+    """The index of the turn."""
+    text_is: TextPlace = "in place"
 
 
 def _marker(key: object) -> str:
@@ -42,8 +49,11 @@ def _marker(key: object) -> str:
 class SpanFinder:
     """Renders conversations with one template, and locates their completions."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, as_prompted: bool, is_scored: bool) -> None:
+        """`prompted.PromptedRenderer` explains the two flags."""
         self._template = template
+        self._takes_displaced_text = as_prompted
+        self._is_scored = is_scored
         self._frame_for = lru_cache(256)(self._render_frame)
 
     def render(
@@ -53,6 +63,7 @@ class SpanFinder:
         template = self._template
         messages = side.messages
         anchors = None
+        displaced: dict[int, int | None] = {}
         only_roles_and_contents = not tools and all(len(message) == 2 for message in messages)
         if only_roles_and_contents:
             text = template.render_fast(messages, add_generation_prompt)
@@ -63,8 +74,24 @@ class SpanFinder:
             if tools and not template.shows_tools():
                 raise template.error("would drop the tools that the row offers")
             text = template.render(messages, tools, add_generation_prompt)
-            anchors = self._anchors_from_markers(messages, tools, text, add_generation_prompt)
-        return text, [self._span(messages, index, anchors, text) for index in side.trained_turns]
+            anchors, displaced = self._anchors_from_markers(messages, tools, text, add_generation_prompt)
+
+        closing = ""
+        if template.ends_with_next_turn and len(messages) - 1 in side.trained_turns:
+            closing = template.closing("tool_calls" in messages[-1])
+        closed = text + closing
+        try:
+            spans = [self._span(messages, index, anchors, closed) for index in side.trained_turns]
+        except BadRow:
+            if moved := [turn + 1 for turn, end in displaced.items() if end is not None]:
+                problem = f"moves the text of turn {moved[0]} behind its tool's result, into the next answer"
+                raise template.error(problem, "Take that text out of the row.") from None
+            raise
+        if displaced:
+            spans = [self._beside_displaced_text(span, displaced, closed) for span in spans]
+        if closing and self._is_scored:  # a reward model reads the text as the template writes it
+            return text, [*spans[:-1], spans[-1]._replace(end=len(text), stop="")]
+        return closed, spans
 
     def _render_frame(self, roles: tuple[str, ...], add_generation_prompt: bool) -> list[str] | None:
         """Return the frame for turns with these roles: the texts before, between and after their contents.
@@ -109,8 +136,11 @@ class SpanFinder:
         tools: list[dict[str, Any]] | None,
         text: str,
         add_generation_prompt: bool,
-    ) -> Anchors:
-        """Render the conversation again with markers, and return where in `text` they would stand."""
+    ) -> tuple[Anchors, dict[int, int | None]]:
+        """Render the conversation again with markers, and return where in `text` they would stand.
+
+        Also return the turns whose text is not beside their tool calls: where it ends, or None if dropped.
+        """
         marked = [_with_markers(message, index) for index, message in enumerate(messages)]
         marked_text = self._template.render([message for message, _ in marked], tools, add_generation_prompt)
         parts = _MARKER.split(marked_text)
@@ -121,14 +151,40 @@ class SpanFinder:
             offset += len(before)
             offsets.setdefault(key, offset)
 
+        displaced = {}
         for index, (message, keys) in enumerate(marked):
+            if "tool_calls" in message and str(index) in keys and self._is_displaced(index, offsets):
+                displaced[index] = offsets.get(str(index))
+                keys.remove(str(index))
             for key in keys:
                 if key not in offsets:
                     what = "a tool call" if "," in key else "the text"
                     raise self._template.error(f"would drop {what} of turn {index + 1} ({message['role']})")
         if "".join(texts) != text:
             raise self._template.error("rewrites this row so that its turns cannot be found")
-        return [sorted(offsets[key] for key in keys) for _, keys in marked]
+        return [sorted(offsets[key] for key in keys) for _, keys in marked], displaced
+
+    def _is_displaced(self, index: int, offsets: dict[str, int]) -> bool:
+        """Tell whether the text of a turn with tool calls is dropped, or follows the next turn."""
+        end = offsets.get(str(index))
+        if end is None and not self._template.writes_text_with_calls():
+            raise self._template.error(
+                f"has no place for text beside a tool call, so it would drop the text of turn {index + 1}",
+                "Take that text out of the row.",
+            )
+        return self._takes_displaced_text and (end is None or end > offsets.get(str(index + 1), end))
+
+    def _beside_displaced_text(
+        self, span: CompletionSpan, displaced: dict[int, int | None], text: str
+    ) -> CompletionSpan:
+        """Mark a span whose own text is displaced, and keep an earlier turn's moved text out of it."""
+        for turn, end in displaced.items():
+            if turn == span.turn:
+                span = span._replace(text_is="dropped" if end is None else "moved")
+            elif end is not None and span.start < end < span.end:
+                stop = self._template.ending.match(text, end, span.end - 1)
+                span = span._replace(start=stop.end() if stop else end)
+        return span
 
     def _span(self, messages: list[Message], index: int, anchors: Anchors, text: str) -> CompletionSpan:
         """Locate the completion in the turn at `index`, searching only between its neighbours' anchors."""
@@ -140,7 +196,7 @@ class SpanFinder:
         stop = self._find_stop(messages[index], text, anchors[index][-1], search_end)
         if stop is None or not (is_last or self._template.ends_every_completion):
             raise self._template.error(f"writes no end-of-turn token after turn {index + 1}")
-        return CompletionSpan(start, stop.end(), stop[0])
+        return CompletionSpan(start, stop.end(), stop[0], index)
 
     def _find_start(self, messages: list[Message], index: int, anchors: Anchors, text: str) -> int:
         """Return the offset just after the header of the turn at `index`."""
@@ -159,6 +215,11 @@ class SpanFinder:
                 return offset + len(header)
             # With no header, the completion starts after the white space that follows the previous turn.
             return search_end - len(text[offset:search_end].lstrip())
+        if reasoning_in(messages[index]) and self._template.reads("enable_thinking"):
+            raise self._template.error(
+                f"prompts for an answer without reasoning, which turn {index + 1} has",
+                "Set enable_thinking: true in data.chat_template_kwargs, or in the row's own.",
+            )
         raise self._template.error(f"does not begin the answer in turn {index + 1} as it begins a prompt's")
 
     def _find_stop(self, message: Message, text: str, start: int, end: int) -> re.Match[str] | None:

@@ -6,7 +6,7 @@ A store is a folder of these files. Runs refer to their stores, so the format ha
     trained.bin     the loss mask, one byte for each token
     index.bin       one `INDEX` record for each example
     rows.bin        a digest of each tokenized row, dropped ones included, for counting duplicates
-    references.bin  for each prompt, JSON with its `reference`, `messages` and `tools`
+    references.bin  for each prompt, JSON with its `reference`, `messages`, `tools` and any `template_kwargs`
     facts.json      counts, findings and the files' sizes; see `Store.facts`
 """
 
@@ -67,6 +67,8 @@ class Example:
     """A prompt's turns, for reward functions and for reward models that have another tokenizer."""
     tools: list[dict[str, Any]] | None = None
     """The tools that a prompt offers."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The variables that the chat template was given for a prompt."""
 
 
 @dataclass(slots=True)
@@ -142,11 +144,11 @@ class StoreWriter(ExitStack):
         self._reference_bytes += len(prompt_json)
 
         # A run resumes only if this fingerprint is unchanged, so what goes into it must never change. It
-        # leaves out files and lines, which may move, and tools, which are in the tokens already.
+        # leaves out files and lines, which may move, and what is in the tokens already.
         self._fingerprint.update(array("Q", [length, rejected_length]))
         if prompt:
-            without_tools = {key: value for key, value in prompt.items() if key != "tools"}
-            self._fingerprint.update(json.dumps(without_tools, default=str).encode())
+            kept = {key: value for key, value in prompt.items() if key not in ("tools", "template_kwargs")}
+            self._fingerprint.update(json.dumps(kept, default=str).encode())
         for side in sides:
             self._outputs["tokens"].write(side.ids)
             self._outputs["trained"].write(side.loss_mask)

@@ -7,13 +7,17 @@ conversations, whose contents are made-up words that can be found again in the o
 import json
 import re
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from datetime import date
 from functools import cache
 from os.path import commonprefix
 from typing import Any
 
+from jinja2 import nodes
+
+from workbench.data.rendering import render_chat, takes_only_parts
 from workbench.data.rows import BadRow
+from workbench.data.template_kwargs import TemplateKwargs
 from workbench.data.turns import Message
 from workbench.errors import WorkbenchError
 
@@ -81,8 +85,16 @@ class Template:
     """Matches the token that ends an assistant's turn, whether that turn is the last or an earlier one."""
     ends_every_completion: bool
     """False for a template that writes such a token only at the end of the conversation."""
+    ends_with_next_turn: bool
+    """True for a template, such as GLM's, in which the token that opens a turn ends the one before it."""
+    sought: re.Pattern[str]
+    """Matches the tags and phrases that the template may look for in a turn's content."""
+    kwargs: TemplateKwargs
+    """The variables that every rendering is given."""
 
-    def __init__(self, tokenizer: Any, name: str, day: date | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, name: str, day: date | None = None, kwargs: TemplateKwargs | None = None
+    ) -> None:
         """`name` is what messages call the template. `day` is the date for a template that writes one."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -92,24 +104,47 @@ class Template:
         self.token_ids = {token.content: index for index, token in added.items() if token.content.strip()}
         self._any_added_token = _any_of(list(self.token_ids))
         self.special = special_token_pattern(tokenizer)
+        try:
+            self._set_kwargs(kwargs or {})
+        except BadRow as error:
+            raise WorkbenchError(error.message, where="data.chat_template", fix=error.fix) from None
+        source = tokenizer.get_chat_template()
+        self._takes_only_parts = takes_only_parts(source)
+        self._compiled = _compile_jinja_template(source)
+        self._compiled.globals = dict(self._compiled.globals)  # a ChainMap is slow to copy for every row
+        if day:  # transformers caches what it compiles, so this reaches `render` too
+            self._compiled.globals["strftime_now"] = day.strftime
+        syntax = self._compiled.environment.parse(source)
+        self._names = {name.name for name in syntax.find_all(nodes.Name)}
+        self.sought = _any_of(_sought_texts(syntax))
+
+    def with_kwargs(self, kwargs: TemplateKwargs) -> "Template":
+        """Return the template with a row's variables on top of its own, or raise `BadRow`."""
+        varied = copy(self)
+        varied._set_kwargs(self.kwargs | kwargs)
+        return varied
+
+    def reads(self, variable: str) -> bool:
+        """Tell whether the template mentions a variable."""
+        return variable in self._names
+
+    def _set_kwargs(self, kwargs: TemplateKwargs) -> None:
+        """Take these variables, and probe afresh, since they may change any header or ending."""
+        self.kwargs = kwargs
+        self._variables = self._tokenizer.special_tokens_map | {"tools": None, "documents": None} | kwargs
         # These probes run when a row first needs them, so that a template with no tools serves other rows.
         self.headers = cache(self._probe_headers)
         self.tool_call_ending = cache(self._probe_tool_call_ending)
         self.shows_tools = cache(self._probe_shows_tools)
+        self.writes_text_with_calls = cache(self._probe_text_with_calls)
+        self.has_generation_prompt = cache(self._probe_generation_prompt)
+        self.closing = cache(self._probe_closing)
         self._needs_arguments_as_text = False
-        try:
-            self._probe_endings()
-        except BadRow as error:
-            raise WorkbenchError(error.message, where="data.chat_template", fix=error.fix) from None
-        self._compiled = _compile_jinja_template(tokenizer.get_chat_template())
-        self._compiled.globals = dict(self._compiled.globals)  # a ChainMap is slow to copy for every row
-        if day:  # transformers caches what it compiles, so this reaches `render` too
-            self._compiled.globals["strftime_now"] = day.strftime
-        self._variables = tokenizer.special_tokens_map | {"tools": None, "documents": None}
+        self._probe_endings()
 
-    def error(self, problem: str) -> BadRow:
+    def error(self, problem: str, other_fix: str = "") -> BadRow:
         """Make the error for a row that this template cannot hold. `problem` follows the template's name."""
-        return BadRow(f"{self.name} {problem}", _USE_ANOTHER_TEMPLATE)
+        return BadRow(f"{self.name} {problem}", f"{other_fix} {_USE_ANOTHER_TEMPLATE}".lstrip())
 
     def render(
         self,
@@ -121,9 +156,7 @@ class Template:
         if self._needs_arguments_as_text:
             messages = [_with_arguments_as_text(message) for message in messages]
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
+            return render_chat(self._tokenizer, messages, tools, add_generation_prompt, self.kwargs)
         except Exception as error:  # a template can raise anything
             line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise self.error(f"fails{line}: {str(error)[:200]}") from None
@@ -133,6 +166,8 @@ class Template:
 
         This skips the copying that takes half the time of `render`. The caller has to check the result.
         """
+        if self._takes_only_parts:
+            return ""
         try:
             return self._compiled.render(
                 self._variables, messages=messages, add_generation_prompt=add_generation_prompt
@@ -141,22 +176,26 @@ class Template:
             return ""
 
     def _probe_endings(self) -> None:
-        """Set `stops`, `ending` and `ends_every_completion`."""
+        """Set `stops`, `ending`, `ends_every_completion` and `ends_with_next_turn`."""
         _, found, after_last = self.render([_USER_TURN, _COMPLETION_TURN]).partition(_COMPLETION)
         if not found:
             raise self.error("leaves the answer out")
+        between_turns = ""  # what separates a completion from the next turn's content
+        with suppress(BadRow):  # the template may take single turns only
+            text = self.render([_USER_TURN, _COMPLETION_TURN, *_LATER_TURNS])
+            between_turns = text.partition(_COMPLETION)[2].partition(_AFTER)[0]
+
         # Some tokenizers add their end of turn as an ordinary token, and only EOS as a special one.
         first_token = self._any_added_token.match(after_last) or self.special.search(after_last)
+        self.ends_with_next_turn = first_token is None and not after_last.strip()
+        if self.ends_with_next_turn:
+            first_token = self._any_added_token.match(between_turns.lstrip())
         if first_token is None:
             raise self.error(
                 f"ends an answer with {after_last[:40]!r}, which holds none of the tokenizer's special "
                 "tokens, so the model would never learn to stop"
             )
 
-        between_turns = ""  # what separates a completion from the next turn's content
-        with suppress(BadRow):  # the template may take single turns only
-            text = self.render([_USER_TURN, _COMPLETION_TURN, *_LATER_TURNS])
-            between_turns = text.partition(_COMPLETION)[2].partition(_AFTER)[0]
         eos = self._tokenizer.eos_token
         eos_ends_every_turn = eos and eos in after_last and eos in between_turns
         stop = eos if eos_ends_every_turn else first_token[0]
@@ -172,6 +211,26 @@ class Template:
                 endings.append(earlier[0])
         self.ending = _any_of(endings)
         self.ends_every_completion = bool(self.ending.search(between_turns))
+
+    def _probe_closing(self, calls_tools: bool) -> str:
+        """Under `ends_with_next_turn`, return what has to follow a last completion to end it."""
+        turn, following = (_CALL_TURN, _RESULT_TURN) if calls_tools else (_COMPLETION_TURN, _LATER_TURNS[0])
+        tools, word = (_TOOLS, _ARGUMENT) if calls_tools else (None, _COMPLETION)
+        as_last = self.render([_USER_TURN, turn], tools).rpartition(word)[2]
+        added = self.render([_USER_TURN, turn, following], tools).rpartition(word)[2].removeprefix(as_last)
+        token = self._any_added_token.search(added)
+        return added[: token.end()] if token and not added[: token.start()].strip() else ""
+
+    def _probe_generation_prompt(self) -> bool:
+        """Tell whether the template heeds `add_generation_prompt`."""
+        return self.render([_USER_TURN], add_generation_prompt=True) != self.render([_USER_TURN])
+
+    def _probe_text_with_calls(self) -> bool:
+        """Tell whether the template writes the text of a last turn that also calls a tool."""
+        try:
+            return _COMPLETION in self.render([_USER_TURN, _CALL_TURN | _COMPLETION_TURN], _TOOLS)
+        except BadRow:
+            return False
 
     def _probe_shows_tools(self) -> bool:
         """Tell whether the template writes out the tools that a row offers."""
@@ -189,6 +248,8 @@ class Template:
             raise self.error("would drop the tool calls")
         # The usual ending, or else the last special token, such as Llama 3's <|eom_id|>.
         call_stops = self.ending.findall(after_call)[:1] or self.special.findall(after_call)[-1:]
+        if self.ends_with_next_turn:
+            call_stops = self._any_added_token.findall(self.closing(True))
         self.stops += [token for token in call_stops if token not in self.stops]
         return re.compile(f"{self.ending.pattern}|{_any_of(self.stops).pattern}")
 
@@ -228,6 +289,22 @@ def _any_of(tokens: list[str]) -> re.Pattern[str]:
     """Return a pattern that matches the longest of `tokens`, or nothing at all if there are none."""
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _sought_texts(syntax: nodes.Template) -> list[str]:
+    """List the texts that a template compares with, passes to a method or keeps in a variable.
+
+    Single words are left out: they are roles and the names of keys.
+    """
+    operands: list[nodes.Node] = [assignment.node for assignment in syntax.find_all(nodes.Assign)]
+    for comparison in syntax.find_all(nodes.Compare):
+        operands += [comparison.expr, *(operand.expr for operand in comparison.ops)]
+    for call in syntax.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr):
+            operands += call.args
+    constants = [operand.value for operand in operands if isinstance(operand, nodes.Const)]
+    texts = {constant.strip() for constant in constants if isinstance(constant, str)}
+    return [text for text in texts | {"<think>", "</think>"} if len(text) > 2 and not text.isidentifier()]
 
 
 def _with_arguments_as_text(message: Message) -> Message:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from workbench.data import template_kwargs
 from workbench.data.template import Template
 from workbench.data.tokenizer import load_tokenizer, own_tokenizer
 from workbench.data.turns import Message
@@ -32,6 +33,7 @@ class PromptFormat:
             self.tokenizer = own_tokenizer(source.project, source.model)
         self.is_text = plain or _was_trained_on_text(source, self.tokenizer)
         """Whether the model continues plain text, instead of holding a conversation."""
+        self._kwargs = template_kwargs.of_project(source.project)
         self._learnt_stops = source.dataset.stop_token_ids if source.dataset else []
 
     def stop_token_ids(self) -> list[int]:
@@ -40,7 +42,7 @@ class PromptFormat:
             return self._learnt_stops
         if not self.is_text:
             with suppress(WorkbenchError):  # a template that training would refuse may still make prompts
-                template = Template(self.tokenizer, "the chat template")
+                template = Template(self.tokenizer, "the chat template", kwargs=self._kwargs)
                 return [template.token_ids[token] for token in template.stops]
         return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
@@ -49,7 +51,7 @@ class PromptFormat:
         if self.is_text:
             return text_prompt(self.tokenizer, messages[-1]["content"])
         try:
-            return chat_prompt(self.tokenizer, messages)
+            return chat_prompt(self.tokenizer, messages, self._kwargs)
         except Exception as error:  # a template can raise anything
             fix = "Leave out --system, or try --plain."
             raise WorkbenchError(f"the chat template fails: {str(error)[:200]}", fix=fix) from None

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from workbench.data.dataset import IGNORED, Example
+from workbench.data.rendering import render_chat
+from workbench.data.template_kwargs import TemplateKwargs
 from workbench.data.tokenizer import opening_ids
 from workbench.data.turns import Message
 
@@ -23,9 +25,9 @@ def text_prompt(tokenizer: Any, text: str) -> list[int]:
     return opening + ids
 
 
-def chat_prompt(tokenizer: Any, messages: list[Message]) -> list[int]:
+def chat_prompt(tokenizer: Any, messages: list[Message], kwargs: TemplateKwargs | None = None) -> list[int]:
     """Tokenize a conversation with the chat template, up to where the assistant's next turn begins."""
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    text = render_chat(tokenizer, messages, add_generation_prompt=True, kwargs=kwargs)
     return _encode(tokenizer, text)
 
 

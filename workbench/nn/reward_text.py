@@ -6,6 +6,8 @@ import numpy as np
 
 from workbench.config.project import Project
 from workbench.data.dataset import IGNORED, Example
+from workbench.data.rendering import render_chat
+from workbench.data.template_kwargs import TemplateKwargs
 from workbench.data.turns import Message
 from workbench.models.config import model_limits
 
@@ -17,11 +19,15 @@ def max_tokens_of(project: Project, model: str, tokenizer: Any) -> int:
 
 
 def as_text(
-    tokenizer: Any, messages: list[Message], tools: list[Message] | None = None, separator: str = "\n\n"
+    tokenizer: Any,
+    messages: list[Message],
+    tools: list[Message] | None = None,
+    separator: str = "\n\n",
+    kwargs: TemplateKwargs | None = None,
 ) -> str:
     """Render a conversation with the chat template or, if there is none, with `separator` between turns."""
     if tokenizer.chat_template:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        return render_chat(tokenizer, messages, tools, kwargs=kwargs)
     return separator.join(message["content"] for message in messages)
 
 
