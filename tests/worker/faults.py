@@ -24,6 +24,46 @@ class Faults:
     disk_full: bool = False
     avx512_bf16: bool = False
     """bitsandbytes takes this CPU for one on which it repacks 4-bit weights in evaluation mode."""
+    leaky_packing: bool = False
+    """On the last rank, packed examples attend to those before them."""
+    stale_cache: bool = False
+    """When the sampler's batch changes, each row gets the KV cache of its neighbour."""
+
+
+@contextmanager
+def changed_packed_attention(change):
+    """`change(attend, *arguments, **options)` takes the place of attention in packed micro-batches."""
+    from transformers import AttentionInterface
+
+    from workbench.nn.attention import PACKED
+
+    real = AttentionInterface()[PACKED]
+
+    def attend(*arguments, **options):
+        if options.get("packed_lengths") is None:
+            return real(*arguments, **options)
+        return change(real, *arguments, **options)
+
+    AttentionInterface.register(PACKED, attend)
+    try:
+        yield
+    finally:
+        AttentionInterface.register(PACKED, real)
+
+
+def leaky_packing():
+    def as_one_sequence(attend, *arguments, packed_lengths, packed_bounds, **options):
+        whole = {"packed_lengths": [sum(packed_lengths)], "packed_bounds": packed_bounds[[0, -1]]}
+        return attend(*arguments, **whole, **options)
+
+    return changed_packed_attention(as_one_sequence)
+
+
+def stale_cache():
+    from transformers import Cache
+
+    real = Cache.reorder_cache
+    return patch.object(Cache, "reorder_cache", lambda cache, rows: real(cache, rows.roll(1)))
 
 
 @contextmanager
@@ -77,4 +117,8 @@ def planted(faults, attempt):
             patches.enter_context(patch("shutil.disk_usage", return_value=Mock(free=1000)))
         if faults.avx512_bf16:
             patches.enter_context(patch("bitsandbytes.nn.modules.has_avx512bf16", return_value=True))
+        if faults.leaky_packing and is_last_rank:
+            patches.enter_context(leaky_packing())
+        if faults.stale_cache:
+            patches.enter_context(stale_cache())
         yield

@@ -41,7 +41,7 @@ def micro_batches_of(
     setup: TrainingSetup, step: Sequence[Example], plan: Plan, rank: int
 ) -> Iterator[list[Example]]:
     """Yield the examples of each micro-batch that this rank would run in a step, except empty ones."""
-    for indices in split_micro_batches(step, plan, rank, setup.is_packed):
+    for indices in split_micro_batches(step, plan, rank, setup.path.packed):
         if indices:
             yield [step[index] for index in indices]
 
@@ -65,6 +65,7 @@ def with_completions(setup: TrainingSetup, model: Any, examples: Sequence[Exampl
             stop_token_ids,
             setup.device,
             rollouts.temperature,
+            cached=setup.path.cached,
         )
     return [
         with_completion(prompt, completion.tokens)

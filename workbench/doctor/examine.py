@@ -156,6 +156,7 @@ class Examination:
         keep_checkpoints = self.setup.settings.train.keep_checkpoints
         findings = [
             *case.notes,
+            *self.setup.findings,
             *self._stand_in_notes(),
             *attention.torch_attention_notes(self._probes),
             *machine.findings(

@@ -24,10 +24,13 @@ from workbench.doctor.training import TrainingSetup
 from workbench.doctor.trial import Trial, run_trial
 from workbench.ds.plan import Plan
 from workbench.errors import WorkbenchError
+from workbench.models.config import model_config
+from workbench.models.packing import why_first_release_padded
 from workbench.models.recorded import starting_model
 from workbench.nn.failed_step import FailedStep, step_seed
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
+from workbench.runs.self_check import POLICY, FastPath, RunCheck, first_release_path
 
 CONTROL_ROWS = 8
 """How many rows from outside the step are tried for comparison."""
@@ -160,6 +163,15 @@ def _with_diagnosis(report: DoctorReport, run: Run, evidence: Evidence, loss: fl
     )
 
 
+def _path_of(run: Run, case: Case, block_size: int) -> FastPath:
+    """Return the path on which the run took the step."""
+    check = RunCheck.read(run)
+    if check and POLICY in check.models:
+        return check.models[POLICY].path
+    config = model_config(case.project, case.model)
+    return first_release_path(not why_first_release_padded(config, case.project.settings.train, block_size))
+
+
 def replay(run: Run, overrides: Sequence[Override], say: Say) -> DoctorReport:
     """Replay the failed step that `run` has kept, and report its cause."""
     project, job = project_of(run, overrides)
@@ -181,7 +193,7 @@ def replay(run: Run, overrides: Sequence[Override], say: Say) -> DoctorReport:
         data_name="the rows of that step",
         step_count=job.steps,
     )
-    setup = TrainingSetup(case, Plan(**job.plan))
+    setup = TrainingSetup(case, Plan(**job.plan), _path_of(run, case, job.data["block_size"]))
     dtype = setup.plan.dtype
 
     say(f"Repeating step {step.step} in {dtype}")

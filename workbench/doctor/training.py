@@ -24,6 +24,7 @@ from workbench.doctor.trial import LossScaleRange, TrialBatch, first_line
 from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError
+from workbench.findings import Finding
 from workbench.hardware import detect
 from workbench.library_errors import is_out_of_memory
 from workbench.models.config import model_config
@@ -32,6 +33,8 @@ from workbench.nn import adapted, forward, four_bit, loading
 from workbench.nn.batches import collate
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.losses import Outputs, loss_for
+from workbench.nn.self_check import check_model
+from workbench.runs.self_check import FastPath
 
 T = TypeVar("T")
 
@@ -42,8 +45,8 @@ DEFAULT_BLOCK_SIZE = 1024
 class TrainingSetup:
     """How a case would be trained: its plan, its loss, and its model in any dtype."""
 
-    def __init__(self, case: Case, plan: Plan | None = None) -> None:
-        """`plan` is a run's recorded plan. Without it, one is made for this machine."""
+    def __init__(self, case: Case, plan: Plan | None = None, path: FastPath | None = None) -> None:
+        """`plan` and `path` are those that a run recorded. Without them, they are chosen for this machine."""
         self.case = case
         self.settings = case.project.settings
         self.hardware = detect()
@@ -55,7 +58,12 @@ class TrainingSetup:
         else:
             block_size = self.settings.data.block_size or DEFAULT_BLOCK_SIZE
         config = model_config(case.project, case.model)
-        self.is_packed = not why_padded(config, self.settings.train, block_size)
+        self.path = path or FastPath(packed=not why_padded(config, self.settings.train, block_size))
+        """The shortcuts that training takes. Unless it was given, the first load of the model settles it."""
+        self.findings: list[Finding] = []
+        """What the self-check found."""
+        self._is_checked = path is not None
+        self._block_size = block_size
 
     def loss_scale_range(self, dtype: str) -> LossScaleRange:
         """Return the loss scales that the run could reach if it were trained in `dtype`."""
@@ -76,6 +84,8 @@ class TrainingSetup:
         try:
             with sums_in_fp32(replace(self.plan, device=self.device.type, dtype=dtype, emulated=is_emulated)):
                 model = self._load(name or self.case.model, dtype)
+                if not self._is_checked:
+                    self._check(model)
                 result = use(model)
                 weights = [weakref.ref(weight) for weight in model.parameters()]
         except (RuntimeError, MemoryError) as error:
@@ -91,6 +101,21 @@ class TrainingSetup:
         if any(weight() is not None for weight in weights):
             gc.collect()
         return result
+
+    def _check(self, model: Any) -> None:
+        """Run the self-check. Where a run would stop, the examination goes on without any shortcut."""
+        self._is_checked = True
+        name = self.case.name
+        try:
+            checked = check_model(
+                model, name, self.path, self._block_size, samples=self.settings.spec.samples
+            )
+        except WorkbenchError as error:
+            self.path = FastPath(packed=False, chunked=False, cached=False)
+            self.findings += error.findings
+            return
+        self.path = checked.path
+        self.findings += [Finding("warning", name, f"self-check: {warning}") for warning in checked.warnings]
 
     def _refuse_if_too_large(self) -> None:
         """On a CPU, the kernel would kill the process without a message, and only after the download."""
@@ -119,7 +144,7 @@ class TrainingSetup:
                 dtype,
                 self.settings.spec.head,
                 self.settings,
-                self.is_packed,
+                self.path.packed,
                 has_adapter,
                 device_map={"": self.device},
             )
@@ -135,7 +160,7 @@ class TrainingSetup:
 
     def outputs(self, examples: Sequence[Example], model: Any) -> Outputs:
         """Run the model on one micro-batch. Its reference is the model itself, as at the first step."""
-        batch = collate(examples, self.device, self.is_packed)
+        batch = collate(examples, self.device, self.path.packed)
         if self.settings.spec.head == "score":
             return Outputs(scores=forward.scores(model, batch)[:, 0])
         # Not in chunks, since the hooks that watch for overflow have to see the head's output.

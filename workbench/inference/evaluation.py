@@ -23,23 +23,25 @@ from workbench.nn.batches import MicroBatch, collate, sequences_of, split_micro_
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.loading import attention_for
 from workbench.nn.losses import Outputs, PreferenceLoss, RewardModelLoss, loss_for, margins_of
+from workbench.nn.self_check import check_model
 from workbench.objectives import REFERENCE
+from workbench.runs.self_check import FastPath
 
 WINDOW = 256
 """How many examples at a time are sorted by length into micro-batches."""
 
 Say = Callable[[str], None]
 """Shows a line of progress."""
-ReadOut = Callable[[Any, MicroBatch], torch.Tensor]
+ReadOut = Callable[[Any, MicroBatch, FastPath], torch.Tensor]
 """Runs a model on a micro-batch, and returns a row of float64 numbers for each sequence."""
 
 
-def _log_prob_and_count(model: Any, batch: MicroBatch) -> torch.Tensor:
-    sums = batch.sequence_sums(forward.predict(model, batch).log_probs)
+def _log_prob_and_count(model: Any, batch: MicroBatch, path: FastPath) -> torch.Tensor:
+    sums = batch.sequence_sums(forward.predict(model, batch, chunked=path.chunked).log_probs)
     return torch.stack([sums, sums.new_tensor(batch.label_counts)], 1)
 
 
-def _score(preferred_class: int, model: Any, batch: MicroBatch) -> torch.Tensor:
+def _score(preferred_class: int, model: Any, batch: MicroBatch, _path: FastPath) -> torch.Tensor:
     return forward.log_odds(forward.scores(model, batch).double(), preferred_class)
 
 
@@ -54,13 +56,18 @@ def _run_model(source: StoredModel, examples: Sequence[Example], read_out: ReadO
     rows = []
     with loading.explaining("run it", source.name), torch.no_grad(), sums_in_fp32(plan):
         model.to(plan.device)
+        checked = check_model(model, source.name, FastPath(packed=packed), longest)
+        for warning in checked.warnings:
+            source.findings.append(Finding("warning", source.name, f"self-check: {warning}"))
+        path = checked.path
         for start in range(0, len(examples), WINDOW):
             window = examples[start : start + WINDOW]
             by_index: dict[int, torch.Tensor] = {}
-            for indices in split_micro_batches(window, plan, 0, packed):
+            for indices in split_micro_batches(window, plan, 0, path.packed):
                 say(f"Evaluating {source.name}: {start + len(by_index):,} of {len(examples):,}")
-                batch = collate([window[index] for index in indices], model.device, packed)
-                by_index.update(zip(indices, read_out(model, batch).cpu().chunk(len(indices)), strict=True))
+                batch = collate([window[index] for index in indices], model.device, path.packed)
+                read = read_out(model, batch, path).cpu()
+                by_index.update(zip(indices, read.chunk(len(indices)), strict=True))
             rows.append(torch.cat([by_index[index] for index in range(len(window))]))
     return torch.cat(rows)
 
@@ -100,6 +107,7 @@ def _own_rewards(
         gc.collect()  # so that only one model is in memory at a time
         reference = StoredModel("its reference", source.project, start)
         reference_log_probs = _run_model(reference, examples, _log_prob_and_count, say)[:, 0]
+        source.findings.extend(reference.findings)
         outputs = replace(outputs, reference_log_probs=reference_log_probs)
     return loss.rewards(outputs)
 

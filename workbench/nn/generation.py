@@ -30,6 +30,8 @@ class Completion:
     """Whether it ended with a stop token."""
     is_finite: bool = True
     """False if it ended because the logits were not finite. Its last token is then a placeholder."""
+    log_probs: list[float] | None = None
+    """If it starts as a list, it gets the log-probability with which each token was drawn."""
 
     @property
     def is_done(self) -> bool:
@@ -55,7 +57,11 @@ def _next_tokens(logits: torch.Tensor, completions: Sequence[Completion], temper
         tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)[:, 0]
     else:
         tokens = logits.argmax(-1)
-    return tokens.where(logits.amax(-1).isfinite(), _NOT_FINITE).tolist()
+    chosen = tokens.where(logits.amax(-1).isfinite(), _NOT_FINITE).tolist()
+    for row, (completion, token) in enumerate(zip(completions, chosen, strict=True)):
+        if completion.log_probs is not None:
+            completion.log_probs.append(float((logits[row].float() / temperature).log_softmax(-1)[token]))
+    return chosen
 
 
 def _left_padded(prompts: Sequence[np.ndarray], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -93,6 +99,20 @@ class _CachedForward:
         return output.logits[:, -1], output.get(self.cache_name)
 
 
+class _UncachedForward(_CachedForward):
+    """Reads every row anew and padded on the right, as a training pass does."""
+
+    def __call__(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        right_mask = mask.flip(1)
+        right_ids = torch.zeros_like(ids).masked_scatter(right_mask, ids[mask])
+        inputs: dict[str, Any] = {"input_ids": right_ids, "attention_mask": right_mask, "use_cache": False}
+        columns = mask.sum(1) - 1
+        if "logits_to_keep" in self.accepted:
+            inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
+        logits = self.run(lambda: self.model.forward(**inputs)).logits
+        return logits[torch.arange(len(ids), device=ids.device), columns], None
+
+
 @torch.no_grad()
 def sample(
     model: Any,
@@ -102,16 +122,18 @@ def sample(
     temperature: float = 1.0,
     run: Callable[[Callable[[], Any]], Any] = lambda compute: compute(),
     on_any_rank: Callable[[bool], bool] = bool,
+    cached: bool = True,
 ) -> None:
     """Fill in the tokens of `completions`, which must be all greedy or all random.
 
-    Equal prompts are read once, and a finished completion leaves the batch.
+    Equal prompts are read once, and a finished completion leaves the batch. With `cached=False` there is no
+    KV cache, which is slow.
 
-    The last two arguments are for DeepSpeed. `run` carries out a forward pass inside the engine.
+    `run` and `on_any_rank` are for DeepSpeed. `run` carries out a forward pass inside the engine.
     `on_any_rank` is told whether this rank has an unfinished completion, and says whether any rank has.
     Under ZeRO-3 every forward pass needs all ranks, so a rank that is done keeps running dummy ones.
     """
-    forward = _CachedForward(model, run)
+    forward = (_CachedForward if cached else _UncachedForward)(model, run)
     active = list(completions)
     prompts = {completion.prompt.tobytes(): completion.prompt for completion in active}
     row_of_prompt = {key: row for row, key in enumerate(prompts)}

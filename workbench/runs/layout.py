@@ -160,6 +160,11 @@ class Run:
         return self.path / "deepspeed.json"
 
     @property
+    def self_check(self) -> Path:
+        """The file of the `RunCheck`, which exists once the workers have checked their models."""
+        return self.path / "self-check.json"
+
+    @property
     def stage_file(self) -> Path:
         """The file that names the run's stage in wb.yaml. Only a stage of a pipeline has one."""
         return self.path / "stage.json"

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ from workbench.runs.layout import Attempt, Run
 from workbench.runs.lines import Tail, last_lines, parse
 from workbench.runs.liveness import NO_HEARTBEAT, heartbeats
 from workbench.runs.outcome import Outcome, resume_advice
+from workbench.runs.self_check import RunCheck
 
 LIVE_STATUSES = ("starting", "running", "stalled")
 MIN_STEPS_FOR_SPEED = 20
@@ -42,6 +43,8 @@ class RunReader:
     """How the newest attempt ended, or else whether it is starting, running or stalled."""
     pids: list[int]
     """The run's workers that are alive on this machine."""
+    self_check: RunCheck | None
+    """The outcome of the self-check, once there is one."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -59,6 +62,7 @@ class RunReader:
         self.requests = []
         self.saves = []
         self.jobs = {}
+        self.self_check = RunCheck.read(self.run)
         self._has_recorded_reward = False
         for attempt in attempts:
             self.job = self.jobs[attempt] = Job.read(attempt)
@@ -79,7 +83,10 @@ class RunReader:
         # The order is liveness, outcome, records, which is the reverse of the order in which a run ends.
         # So a run that ends during this call is never taken for lost, and an ended one has all its records.
         outcome = self._read_outcome()
+        was_starting = self.step <= self.job.start_step
         has_new_records = self._read_records()
+        if was_starting:  # the check is written before the attempt's first step
+            self.self_check = RunCheck.read(self.run)
         if outcome:
             self.outcome = outcome
         else:
@@ -252,5 +259,10 @@ class RunReader:
         }
 
     def report(self) -> dict[str, Any]:
-        """Describe the run as `wb runs show --json` does: the summary, and every step's metrics."""
-        return self.summary() | {"metrics": self.metrics}
+        """Describe the run as `wb runs show --json` does: the summary, its path, and every step's metrics."""
+        check = self.self_check
+        return self.summary() | {
+            "packed": check.packed if check else None,
+            "self_check": asdict(check)["models"] if check else None,
+            "metrics": self.metrics,
+        }

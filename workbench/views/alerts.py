@@ -11,6 +11,7 @@ import numpy as np
 from rich.text import Text
 
 from workbench.runs.curves import Curves
+from workbench.runs.reader import RunReader
 from workbench.runs.spikes import spikes
 from workbench.views.metrics import leads_with_reward
 from workbench.views.palette import Palette
@@ -152,6 +153,12 @@ def curve_alerts(curves: Curves) -> list[Alert]:
         return curves.cached("alerts", lambda: [alert for check in checks for alert in check(curves)])
 
 
+def self_check_alerts(reader: RunReader) -> list[Alert]:
+    """Return an alert for each shortcut that the self-check gave up."""
+    warnings = reader.self_check.warnings if reader.self_check else []
+    return [Alert(warning) for warning in warnings]
+
+
 def _ended_non_finite(curves: Curves) -> bool:
     """Return whether a recent loss, or a weight when it was last measured, was not finite."""
     if not np.isfinite(curves.values("loss")[-RECENT_STEPS:]).all():
@@ -172,13 +179,14 @@ def doctor_advice(curves: Curves) -> str:
 
 
 def alerts(curves: Curves) -> list[Alert]:
-    """Return all of a run's alerts: first why it failed, is lost or has stalled, then `curve_alerts`."""
+    """Return all of a run's alerts: first why it failed, is lost or has stalled, then the others."""
     outcome = curves.reader.outcome
+    others = [*curve_alerts(curves), *self_check_alerts(curves.reader)]
     if not outcome.error:
-        return curve_alerts(curves)
+        return others
     verb = {"stalled": "has stalled", "lost": "is lost"}.get(outcome.status, outcome.status)
     advice = " ".join(part for part in (doctor_advice(curves), outcome.fix) if part)
-    return [Alert(f"The run {verb}: {outcome.error}", advice, is_error=True), *curve_alerts(curves)]
+    return [Alert(f"The run {verb}: {outcome.error}", advice, is_error=True), *others]
 
 
 def as_text(alert: Alert, palette: Palette) -> Text:

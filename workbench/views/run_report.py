@@ -48,7 +48,8 @@ class RunReport:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         curves = Curves(self.reader)
         lines = [*self.facts, *self._chart(curves, min(options.max_width, MAX_CHART_WIDTH))]
-        lines += [alerts.as_text(alert, TERMINAL) for alert in alerts.curve_alerts(curves)]
+        found = [*alerts.curve_alerts(curves), *alerts.self_check_alerts(self.reader)]
+        lines += [alerts.as_text(alert, TERMINAL) for alert in found]
         if advice := alerts.doctor_advice(curves):
             lines.append(Text(advice))
         for line in lines:

@@ -1,8 +1,9 @@
 """Wraps DeepSpeed's engine: forward passes, optimizer updates, and saving and loading its state."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import chdir, nullcontext
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
 from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
@@ -69,6 +71,33 @@ class InferenceEngine:
             return as_forward_of(self.module, self._engine, compute)
         finally:
             self._is_running = False
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Within this context, a pass with `torch.autograd.grad` leaves no trace, even if it fails.
+
+        Only ZeRO-3 would notice one. It reduces a block of experts' gradients in a hook on that block, and it
+        keeps weights gathered for modules whose backward pass it has not seen end.
+        """
+        if not self._engine.zero_optimization_partition_weights():
+            yield
+            return
+        zero = self._engine.optimizer
+        sharder = getattr(
+            zero, "parameter_offload", zero
+        )  # a frozen model's engine has no optimizer around it
+        hooks = {block: block._backward_hooks for block in getattr(zero, "leaf_parameters", ())}
+        depth = len(FWD_MODULE_STACK)
+        for block in hooks:
+            block._backward_hooks = OrderedDict()
+        try:
+            yield
+        finally:
+            for block, own in hooks.items():
+                block._backward_hooks = own
+            del FWD_MODULE_STACK[depth:]
+            sharder.release_backward_leftovers()
+            sharder.partition_all_parameters()
 
     def sum_over_ranks(self, value: torch.Tensor | float) -> float:
         """Add up one number from every rank, in float64."""

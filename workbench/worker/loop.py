@@ -27,6 +27,7 @@ from workbench.worker.metrics import Metrics, means
 from workbench.worker.objectives.base import RewardError, objective_for
 from workbench.worker.run_writer import RunWriter
 from workbench.worker.samples import FixedSamples
+from workbench.worker.self_check import check_run
 from workbench.worker.statistics import Statistics
 from workbench.worker.steering import Steering
 
@@ -71,6 +72,7 @@ class Trainer:
         if done < steps:
             needed_bytes += self.checkpoints.checkpoint_bytes
         self.checkpoints.require_space(needed_bytes, "finishing the run")
+        check_run(self.objective, self.writer.attempt)
         if done and not self._resume(done):
             return self._stop(done)
         print(f"training from step {done + 1} to {steps}")

@@ -20,6 +20,7 @@ from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.generation import Completion, sample
 from workbench.nn.saving import save_model
+from workbench.runs.self_check import FastPath
 from workbench.worker import towers
 from workbench.worker.context import Context
 from workbench.worker.engine import InferenceEngine
@@ -62,8 +63,9 @@ class Model:
         self.name = name
         settings, train = context.settings, context.settings.train
         # A classifier has its own tokenizer, so the block size does not bound its inputs.
-        longest = _ANY_LENGTH if head == "classifier" else context.dataset.block_size
-        self.is_packed = not why_padded(model_config(context.project, name), train, longest)
+        self.longest = _ANY_LENGTH if head == "classifier" else context.dataset.block_size
+        self.path = FastPath(packed=not why_padded(model_config(context.project, name), train, self.longest))
+        """The shortcuts that it takes. The self-check has the last word on them."""
         self.has_adapter = trained and settings.lora.rank > 0
         config = context.deepspeed if trained else context.frozen_deepspeed
         options = _qlora_options(context.plan) if self.has_adapter and settings.lora.base_4bit else {}
@@ -74,7 +76,7 @@ class Model:
             context.plan.dtype,
             head,
             settings,
-            self.is_packed,
+            self.path.packed,
             self.has_adapter,
             sharding(config),
             **options,
@@ -97,12 +99,12 @@ class Model:
 
     def split_micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return this rank's micro-batches, as indices into the examples of all ranks."""
-        return split_micro_batches(examples, self.context.plan, dist.get_rank(), self.is_packed)
+        return split_micro_batches(examples, self.context.plan, dist.get_rank(), self.path.packed)
 
     def collate(self, examples: Sequence[Example], indices: Sequence[int]) -> MicroBatch:
         """Make the micro-batch of the examples at `indices`, and tell the supervisor of the progress."""
         self.context.progress()
-        return collate([examples[index] for index in indices], self.engine.device, self.is_packed)
+        return collate([examples[index] for index in indices], self.engine.device, self.path.packed)
 
     def predict(
         self, batch: MicroBatch, temperature: float = 1.0, entropy: bool = False
@@ -110,7 +112,7 @@ class Model:
         """Compute the log-probability of every token in the loss mask."""
         # A plain list goes through the engine, whose hooks rebuild the containers that they are given.
         outputs: list[Any] = self.engine.run(
-            lambda: list(forward.predict(self.network, batch, temperature, entropy))
+            lambda: list(forward.predict(self.network, batch, temperature, entropy, self.path.chunked))
         )
         return forward.Predictions(*outputs)
 
@@ -135,9 +137,8 @@ class Model:
         was_training = self.module.training
         self.module.eval()  # in training mode, gradient checkpointing would turn the KV cache off
         stops = {*context.dataset.stop_token_ids, context.tokenizer.eos_token_id}
-        sample(
-            self.network, completions, stops, self.engine.device, temperature, self.engine.run, on_any_rank
-        )
+        device, run = self.engine.device, self.engine.run
+        sample(self.network, completions, stops, device, temperature, run, on_any_rank, self.path.cached)
         self.module.train(was_training)
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:

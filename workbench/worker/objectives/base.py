@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
+from workbench.runs.self_check import POLICY
 from workbench.worker.context import Context
 from workbench.worker.engine import Engine, UpdateBatch
 from workbench.worker.metrics import Metrics
@@ -37,8 +38,8 @@ class Objective(ABC):
         self.policy.engine = self.engine
         self.module = self.engine.module
         """All that the engine trains: the policy, and a critic if there is one."""
-        self.frozen: list[Model] = []
-        """The models that are only read, each with an engine to close."""
+        self.models = {POLICY: self.policy}
+        """Every model that is loaded, by the name of its role."""
 
     def _make_engine(self) -> Engine:
         return Engine(self.policy.module, self.context.deepspeed)
@@ -75,7 +76,7 @@ class Objective(ABC):
 
     def close(self) -> None:
         """Release every engine."""
-        for engine in {self.engine, *(model.engine for model in self.frozen)}:
+        for engine in {model.engine for model in self.models.values()}:
             engine.close()
 
 

@@ -86,7 +86,7 @@ class Offline(Objective):
         self.reference_cache = None
         if REFERENCE in context.settings.roles:
             self.reference_cache = ReferenceCache(self.policy)
-            self.frozen.append(self.reference_cache.reference.model)
+            self.models[REFERENCE.name] = self.reference_cache.reference.model
 
     def outputs(self, examples: Sequence[Example], indices: list[int]) -> Outputs:
         """Run the models on the micro-batch that holds the examples at `indices`."""

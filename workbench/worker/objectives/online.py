@@ -59,7 +59,8 @@ class Online(Objective):
         self.reward_model = RewardModel(context) if REWARD_MODEL in roles else None
         super().__init__(context)
         self.reference = Reference(self.policy) if REFERENCE in roles else None
-        self.frozen += [other.model for other in (self.reward_model, self.reference) if other]
+        others = {REFERENCE.name: self.reference, REWARD_MODEL.name: self.reward_model}
+        self.models |= {role: other.model for role, other in others.items() if other}
 
     def _sample_local(
         self, step: int, prompts: Sequence[Example], copies: int

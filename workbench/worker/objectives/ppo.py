@@ -22,6 +22,7 @@ import torch
 
 from workbench.data.dataset import Example, reopen_dataset
 from workbench.nn.batches import MicroBatch, count_labels, count_tokens
+from workbench.objectives import CRITIC
 from workbench.worker.context import Context
 from workbench.worker.ema import MovingAverage
 from workbench.worker.engine import Engine, UpdateBatch
@@ -59,6 +60,7 @@ class Ppo(Online):
         self.ppo = context.settings.ppo
         super().__init__(context)
         self.critic.engine = self.engine
+        self.models[CRITIC.name] = self.critic
         self.ema = None
         if self.ppo.ema_decay:
             self.ema = MovingAverage(self.policy.module, self.ppo.ema_decay)
