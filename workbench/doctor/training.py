@@ -115,7 +115,8 @@ class TrainingSetup:
             self.findings += error.findings
             return
         self.path = checked.path
-        self.findings += [Finding("warning", name, f"self-check: {warning}") for warning in checked.warnings]
+        if checked.differences:  # or else the outputs are not finite, which the examination itself reports
+            self.findings += [Finding("warning", name, f"self-check: {text}") for text in checked.warnings]
 
     def _refuse_if_too_large(self) -> None:
         """On a CPU, the kernel would kill the process without a message, and only after the download."""

@@ -32,7 +32,7 @@ class ModelCheck:
     warnings: list[str] = field(default_factory=list)
     """For each shortcut that was given up, what is done instead and why."""
     differences: dict[str, float] = field(default_factory=dict)
-    """By quantity, the relative difference that remains on `path`."""
+    """By quantity, the relative difference that remains on `path`. Empty if nothing could be compared."""
 
 
 def path_settings(settings: SettingsDump) -> dict[str, Any]:
