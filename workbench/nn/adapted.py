@@ -17,7 +17,7 @@ def load_model(
     """Load a plain transformers model. An adapter is merged into its base in fp32, and then rounded once."""
     if not adapter_config(name):
         return load_base(name, dtype, head, dropout, **options)
-    base = load_base(name, "fp32", head, dropout, **options)
+    base = load_base(name, "fp32", head, dropout, **options | {"unpack": True})
     model = lora.with_saved_adapter(base, name).merge_and_unload()
     for weight in model.parameters():  # `model.to` would also round the rotary frequencies, a buffer
         weight.data = weight.data.to(torch_dtype(dtype))

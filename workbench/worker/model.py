@@ -15,6 +15,7 @@ from workbench.data.dataset import Example
 from workbench.ds.plan import Plan
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
+from workbench.models.quantization import stays_quantized
 from workbench.nn import adapted, forward, four_bit, fusing, loading, lora
 from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
@@ -71,6 +72,8 @@ class Model:
         options = _qlora_options(context.plan) if self.has_adapter and settings.lora.base_4bit else {}
         if trained and towers.resumes_text_only(context, name):
             options["text_only"] = True
+        # A reference is held as its policy is, so that the two agree before step 1.
+        options["unpack"] = not stays_quantized(settings, is_trained=head != "classifier")
         self.module = adapted.load_for_run(
             name,
             context.plan.dtype,
