@@ -76,6 +76,8 @@ OTHER_VALUES = {
     "data.encoding": "cp1252",
     "data.skip_bad_rows": True,
     "data.chat_template": "plain",
+    "data.chat_template_kwargs": {"enable_thinking": False},
+    "data.split_turns": True,
     "data.train_on_prompt": True,
     "data.too_long": "drop",
     "data.block_size": 64,

@@ -39,7 +39,7 @@ from workbench.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, ObjectiveSpec, R
 
 Column = Literal[
     "text", "prompt", "input", "response", "system", "history", "messages", "tools", "chosen", "rejected",
-    "reference",
+    "reference", "chat_template_kwargs",
 ]  # fmt: skip
 """The roles that a column of a data file can have."""
 Columns = Annotated[dict[Column, str | PositiveCount | None], EMPTY_IS_MAPPING]
@@ -105,6 +105,10 @@ class Data(Section):
     chat_template: Annotated[Name | None, PATH, SHAPES_TOKENS] = None
     """A Jinja file, or a built-in template: `plain` writes each turn after its speaker's name, and `raw`
     writes only the text. null: the model's own template, or `plain` if it has none."""
+    chat_template_kwargs: Annotated[dict[str, JsonValue], EMPTY_IS_MAPPING, SHAPES_TOKENS] = {}
+    """Variables for the chat template, such as {enable_thinking: false}. A row's own win."""
+    split_turns: Annotated[bool, SHAPES_TOKENS] = False
+    """true: an answer whose reasoning or prompt the template drops in later turns gets its own example."""
     train_on_prompt: Annotated[bool, SHAPES_TOKENS] = False
     """false: the loss mask covers only the assistant's turns. true: it covers whole conversations."""
     too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE, SHAPES_TOKENS] = "truncate"

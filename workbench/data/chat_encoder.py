@@ -38,7 +38,7 @@ class ChatEncoder:
         self._template = template
         self._kind = kind
         self._settings = project.settings.data
-        self._splits = False
+        self._splits = self._settings.split_turns and kind == "conversations"
         self._as_prompted = project.as_prompted or self._splits
         self._is_scored = project.settings.spec.head == "score"
         self._block_size = block_size

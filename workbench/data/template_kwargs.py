@@ -25,7 +25,7 @@ RESERVED_NAMES = frozenset({
 def of_project(project: Project) -> TemplateKwargs:
     """Return the variables that the settings give to every conversation."""
     try:
-        return _checked({})
+        return _checked(project.settings.data.chat_template_kwargs)
     except BadRow as error:
         raise WorkbenchError(error.message, where=project.where(SETTING), fix=error.fix) from None
 

@@ -57,9 +57,16 @@ def _tokenizer_without_template(source: StoredModel) -> Any:
     return None if tokenizer.chat_template else tokenizer
 
 
+def _reading_project(source: StoredModel) -> Project:
+    """Return the settings to tokenize with. A classifier reads finished turns, whoever trained it."""
+    if source.is_classifier and not source.job:
+        return source.project.changed({"objective": learning_from("pairs", "score")[0].name})
+    return source.project
+
+
 def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
     """Tokenize all rows of the file that data.eval names."""
-    project = source.project
+    project = _reading_project(source)
     if project.settings.spec.data_kind == "prompts":
         # An objective that learns from prompts reads a row's completion as the expected answer, and does not
         # tokenize it. Any objective that learns from conversations does, so the completion can be scored.
@@ -112,6 +119,8 @@ def held_out(source: StoredModel, data_is_overridden: bool, progress: Progress) 
         # A classifier with no chat template cannot reproduce training's tokens, so the project's own model
         # is used to find out which rows are held out.
         model = locate_model(project) if classifier_tokenizer else source.model
+        if project.settings.spec.data_kind == "pairs" and not source.job:
+            project = _reading_project(source)
         dataset = examine(project, model, progress)
         source.findings += dataset.findings
     if source.job and dataset.manifest["fingerprint"] != source.job.data["fingerprint"]:

@@ -46,7 +46,7 @@ class RewardModel:
         texts = []
         for prompt, completion in zip(prompts, completions, strict=True):
             messages = [*prompt.messages, {"role": "assistant", "content": completion}]
-            texts.append(as_text(self.tokenizer, messages, prompt.tools, separator))
+            texts.append(as_text(self.tokenizer, messages, prompt.tools, separator, prompt.template_kwargs))
         examples, were_truncated = encode(self.tokenizer, texts, self.max_tokens)
         metrics.add("reward_truncated", were_truncated)
         rewards = torch.zeros(len(examples), dtype=torch.float64, device=self.model.engine.device)

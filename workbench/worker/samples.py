@@ -61,7 +61,8 @@ class FixedSamples:
             if is_plain_text:
                 yield text, np.array(text_prompt(tokenizer, text))
             else:
-                yield text, np.array(chat_prompt(tokenizer, [{"role": "user", "content": text}]))
+                kwargs = self.context.settings.data.chat_template_kwargs
+                yield text, np.array(chat_prompt(tokenizer, [{"role": "user", "content": text}], kwargs))
         if not self.settings.prompts:
             examples = next(iter(dataset.eval.values()), dataset.train)
             for example in examples[:DEFAULT_PROMPTS]:
