@@ -35,7 +35,14 @@ def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> Non
     last_seen_step = last_evaluated_step = reader.job.start_step
     last_print_time = time.monotonic()
     was_stalled = False
+    warned: set[str] = set()
     while True:
+        if reader.self_check and reader.is_live and not quiet:  # the final report repeats these
+            for warning in reader.self_check.warnings:
+                if warning not in warned:
+                    warned.add(warning)
+                    console.print(literal(f"warning: {warning}"), soft_wrap=True)
+
         # The last step seen is looked at again, since its evaluation arrives after it.
         start = bisect_left(reader.metrics, last_seen_step, key=lambda entry: entry["step"])
         entries = [] if quiet else reader.metrics[start:]

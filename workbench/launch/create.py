@@ -15,6 +15,7 @@ from workbench.runs.checkpoints import point_latest_at, prune
 from workbench.runs.create import add_attempt, new_run, remove_temporary_files
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.reader import RunReader
+from workbench.runs.self_check import RunCheck, path_settings
 
 
 def create_attempt(prepared: PreparedLaunch) -> Attempt:
@@ -63,6 +64,8 @@ def _copy_into_fork(prepared: PreparedLaunch, earlier: RunReader, attempt: Attem
         checkpoint = attempt.run.checkpoint(step)
         shutil.copytree(earlier.run.checkpoint(step), checkpoint, copy_function=_link_or_copy)
         point_latest_at(checkpoint)
+        # It keeps the earlier run's path. A run of the first release recorded none.
+        (earlier.self_check or RunCheck(path_settings(earlier.job.settings))).write(attempt.run)
 
     # A worker applies the last `wb runs set-lr` that the run's records hold. So those records are left out
     # if the fork has a train.lr of its own.
