@@ -191,7 +191,9 @@ def test_a_typo_that_a_stage_was_trained_with_does_not_stop_it_from_going_on(roo
 
 def test_a_stage_is_not_resumed_on_top_of_another_first_stage(root, wb, halfway):
     shutil.rmtree(root / "runs/a-one")
-    assert "stage one, which it uses, is not the run that it was" in refused(wb, "--name=a")
+    assert "stage one, whose model this stage uses, has been or will be trained again" in refused(
+        wb, "--name=a"
+    )
     assert "has not finished" in refused(wb, "--name=b", "--stage=two")
     started(wb, "--name=a", "--stage=one")
     end(root, "a-one")

@@ -124,7 +124,7 @@ class Recorder:
         writer.mark_progress()
 
     def eval(self, loss: SupportsFloat, **metrics: SupportsFloat) -> None:
-        """Record an evaluation made after the last step. Each name is recorded with `eval_` before it."""
+        """Record an evaluation at the most recent step. Each name is recorded with `eval_` before it."""
         values = _numbers({"loss": loss, **metrics})
         self._writer.record("eval", self._step, {f"eval_{name}": value for name, value in values.items()})
         self._writer.mark_progress()

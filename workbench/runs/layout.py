@@ -103,7 +103,7 @@ class Attempt:
 
     @property
     def inbox(self) -> Path:
-        """The folder where each other request waits, as a file, until the run takes it."""
+        """The folder where requests other than stop and kill wait, a file each, until the run takes them."""
         return self.path / "requests"
 
     def heartbeat(self, node: int) -> Path:

@@ -57,8 +57,9 @@ class Strided:
         return view(self.base, sorted(self.axes, key=lambda axis: -axis[1]))
 
     def fill(self, start: int, out: np.ndarray) -> None:
-        # A range of a row-major array is a series of boxes: the rest of a row, then the rest of that row's
-        # matrix, and so on up, and down again. Each turn reads the largest box that begins at `start`.
+        # The range is split into rectangular sub-arrays, called boxes: a partial row, then whole rows, then
+        # whole matrices, and smaller pieces again at the end. Each iteration reads the largest box that
+        # begins at `start`.
         shape, strides = zip(*self.axes, strict=True)
         while out.size:
             index = [int(position) for position in np.unravel_index(start, shape)]
@@ -84,11 +85,14 @@ class Strided:
             self.base.fill(offset, spanned)
             box[...] = as_strided(spanned, box.shape, [stride * box.itemsize for stride in strides])
             return
-        widest = max(range(box.ndim), key=lambda axis: strides[axis] if box.shape[axis] > 1 else 0)
-        size, stride = axes.pop(widest)
+        # Split along the axis with the largest stride.
+        outer_axis = max(range(box.ndim), key=lambda axis: strides[axis] if box.shape[axis] > 1 else 0)
+        size, stride = axes.pop(outer_axis)
         has_wide_gaps = stride > MAX_GAP + extent(axes)
+        # Across wide gaps each index is read alone. Otherwise a part is at most half the axis, so that the
+        # recursion ends, and spans at most half of MAX_READ along it.
         part_size = 1 if has_wide_gaps else max(1, min(size // 2, MAX_READ // (2 * stride)))
-        earlier_axes = (slice(None),) * widest
+        earlier_axes = (slice(None),) * outer_axis
         for first in range(0, size, part_size):
             part = box[(*earlier_axes, slice(first, first + part_size))]
             self._fill_box(offset + first * stride, strides, part)

@@ -2,6 +2,9 @@
 
 A stage that has finished is skipped, if it is still what the settings ask for. Every other stage is prepared
 as it will be when its turn comes, so that an error in the last stage is not found after hours of training.
+
+A stage is linked to an earlier one if a setting of it says `run:STAGE`. A run is borrowed if it belongs to
+the earlier pipeline that `--resume` names; it is used if it still fits, and is never written to.
 """
 
 from collections.abc import Callable
@@ -31,7 +34,8 @@ class CheckedPipeline:
     """A pipeline whose stages have all been found fit to skip or to train."""
 
     pipeline: Pipeline
-    """The pipeline that was asked for, with `runs`, `todo` and `rows` settled."""
+    """The pipeline that was asked for, completed with each stage's run (`runs`), the number of the attempt
+    that each unfinished stage will get (`todo`), and the sizes of the sliced data sources (`rows`)."""
     launches: dict[str, PreparedLaunch]
     """The stages to train, in order. Only the first launch can be started. A later one may name an earlier
     stage's starting model, as a stand-in for the model that this earlier stage has yet to train."""
@@ -91,7 +95,7 @@ class _Checker:
             check_name(reader.run.path.parent, name)  # raises, as an unrelated run has taken the name
         is_finished = reader is not None and reader.status == "finished"
 
-        if stage not in pipeline.scope:
+        if stage not in pipeline.scope:  # the command line did not ask for it
             if reader and is_finished and (changes := self._changes(stage, reader)):
                 self._tell("warning", stage, f"{name} is left as it is, though since then{_listed(changes)}")
             return
@@ -108,7 +112,11 @@ class _Checker:
             return
         if is_borrowed:  # another pipeline's run is never written to
             if changes:
-                self._tell("note", stage, f"is trained anew, since after {name}{_listed(changes)}")
+                self._tell(
+                    "note",
+                    stage,
+                    f"is trained anew, because this has changed since {name}:{_listed(changes)}",
+                )
             pipeline.runs[stage] = pipeline.own_run(stage)
         elif changes:
             raise self._changed_error(f"{name} {'has finished' if is_finished else 'is under way'}", changes)
@@ -140,7 +148,9 @@ class _Checker:
         for linked in dict.fromkeys(pipeline.links(stage).values()):
             linked_reader = pipeline.reader(linked)
             if linked in pipeline.todo or (linked_reader and linked_reader.created > began):
-                changes.append(f"stage {linked}, which it uses, is not the run that it was")
+                changes.append(
+                    f"stage {linked}, whose model this stage uses, has been or will be trained again"
+                )
         return changes
 
     def _changed_inputs(self, stage: str, reader: RunReader) -> list[str]:
@@ -150,7 +160,9 @@ class _Checker:
         try:
             spec = stage_spec(self.pipeline, project)
             inputs = resolve_inputs(spec, self._cluster, self._progress, will_train=False)
-        except WorkbenchError as error:  # a finished stage does not need its files any more
+        except WorkbenchError as error:
+            # A finished stage no longer needs its files. An unfinished one is prepared next, and that raises
+            # this error again.
             if is_finished:
                 self._tell("warning", stage, f"cannot be compared with what it was trained on: {error}")
             return []
