@@ -28,6 +28,9 @@ class Faults:
     """On the last rank, packed examples attend to those before them."""
     stale_cache: bool = False
     """When the sampler's batch changes, each row gets the KV cache of its neighbour."""
+    failing_packing: bool = False
+    """Attention raises an error in packed micro-batches."""
+    no_self_check: bool = False
 
 
 @contextmanager
@@ -119,6 +122,10 @@ def planted(faults, attempt):
             patches.enter_context(patch("bitsandbytes.nn.modules.has_avx512bf16", return_value=True))
         if faults.leaky_packing and is_last_rank:
             patches.enter_context(leaky_packing())
+        if faults.failing_packing:
+            patches.enter_context(changed_packed_attention(Mock(side_effect=TypeError("planted"))))
+        if faults.no_self_check:
+            patches.enter_context(patch("workbench.worker.loop.check_run"))
         if faults.stale_cache:
             patches.enter_context(stale_cache())
         yield
