@@ -13,7 +13,7 @@ from workbench.objectives import Head
 
 FP32_BYTES = 4
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
-"""By device, the most logits that exist at once under packing, where the head is applied in chunks."""
+"""By device, the most logits that exist at once, since the head is applied in chunks."""
 NF4_BYTES = 0.5 + FP32_BYTES / 64
 """One QLoRA weight: four bits, and its part of the fp32 scale that 64 weights share."""
 
@@ -125,9 +125,7 @@ class Network:
         """Return the peak memory of the next-token loss over a micro-batch of `tokens` tokens."""
         if self.head != "lm":
             return 0
-        logits = tokens * self.shape.vocabulary
-        if self.is_packed:
-            logits = min(logits, CHUNK_LOGITS[device])
+        logits = min(tokens * self.shape.vocabulary, CHUNK_LOGITS[device])
         # Three fp32 tensors: the log-probabilities, their gradient, and the gradient of the logits.
         return 3 * FP32_BYTES * logits
 

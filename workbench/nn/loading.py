@@ -103,6 +103,7 @@ def is_causal(config: Any) -> bool:
     """Whether the config is of a decoder-only model, in which no token sees those after it."""
     # transformers also loads BERT and its kin as causal models, though their attention goes both ways.
     is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_masked_lm |= config.model_type in ("bert-generation", "cpmant", "xlnet")  # with no class for that
     sees_ahead = config.is_encoder_decoder or (is_masked_lm and not getattr(config, "is_decoder", False))
     # EmbeddingGemma and PaliGemma. The value "vision" concerns only the tokens of an image.
     both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
@@ -119,8 +120,12 @@ def attention_for(train: Train, is_packed: bool) -> str | None:
 def _refuse_unfit(config: Any, name: str, head: LoadAs) -> None:
     if head != "classifier" and not is_causal(config):
         on_text = " on text alone" if is_multimodal(config) else ""
+        problem = f"is not a causal language model{on_text}"
+        has_towers = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+        if has_towers and not on_text and not config.is_encoder_decoder:  # such as Chameleon
+            problem = "has no text model that its config keeps apart from its towers"
         raise WorkbenchError(
-            f"{config.model_type} is not a causal language model{on_text}",
+            f"{config.model_type} {problem}",
             where=name,
             fix="Set `model` to a decoder-only one, such as a Llama, Qwen or GPT-2.",
         )

@@ -172,10 +172,11 @@ class _Comparison:
             window = 0
 
         def trial_of(draw: int) -> _Trial | str:
-            examples, expected = self._examples(draw, window), self._plain(draw, window)
+            examples = self._examples(draw, window)
             try:
+                expected = self._plain(draw, window)
                 actual = self.reader.fast(examples, path)
-            except Exception as error:  # a family may refuse the fast path's inputs in any way
+            except Exception as error:  # a family may refuse packing, or text alone, in any way
                 return _as_problem(error)
             return _Trial(expected, actual, partial(self.reader.plain, examples))
 
