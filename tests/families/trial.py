@@ -1,23 +1,13 @@
-"""Takes one architecture along the path that a run would, and compares the result with transformers' own."""
-
-from typing import NamedTuple
+"""Compares what wb computes for a model with what transformers does, on a few examples."""
 
 import numpy as np
 import torch
 
-from workbench.config.schema import Settings
 from workbench.data.dataset import IGNORED, Example
 from workbench.nn import forward
 from workbench.nn.batches import collate
 
 CPU, BLOCK = torch.device("cpu"), 48
-SETTINGS = Settings.model_validate({"model": "tiny"})
-
-
-class Verdict(NamedTuple):
-    path: str
-    """`packed`, `padded`, `refused` or `not built`."""
-    reason: str = ""
 
 
 def examples():

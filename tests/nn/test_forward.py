@@ -22,7 +22,7 @@ SIZES = {
 }  # fmt: skip
 GROUPED = {"num_key_value_heads": 2}
 FAST = {family: (family, {} if family.startswith("gpt") else GROUPED) for family in sorted(FAMILIES)}
-PLAIN = {
+OTHERS = {
     "mistral with a window": ("mistral", GROUPED | {"sliding_window": 4}),
     "qwen with a window": (
         "qwen2",
@@ -42,10 +42,10 @@ PLAIN = {
 
 
 def build(name, kind=AutoModelForCausalLM, dtype=torch.float32, **more):
-    family, own = (FAST | PLAIN)[name]
+    family, own = (FAST | OTHERS)[name]
     stated = AutoConfig.for_model(family, **SIZES, **own, **more).to_dict()
     packed = not why_padded(stated, Train(), BLOCK)
-    assert packed == (name in FAST)
+    assert packed
     models = []
     for attention in (PACKED if packed else None, "eager"):
         torch.manual_seed(0)
@@ -65,7 +65,7 @@ def gradient(model):
     return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
 
 
-@pytest.mark.parametrize("name", FAST | PLAIN)
+@pytest.mark.parametrize("name", FAST | OTHERS)
 def test_loss_and_gradients_equal_transformers_own(name, monkeypatch):
     monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * VOCABULARY)
     model, plain, packed = build(name)
@@ -165,7 +165,7 @@ def test_a_score_is_that_of_the_last_real_token_whatever_is_beside_it(name, pack
     assert forward.scores(model, collate([], CPU, packed)).shape == (0, 1)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", *PLAIN])
+@pytest.mark.parametrize("name", ["gpt2", "llama", *OTHERS])
 def test_batched_cached_completions_are_those_sampled_alone_with_no_cache(name):
     model, plain, _ = build(name)
     prompts, stops = [x.input_ids for x in examples()] * 2, range(10)

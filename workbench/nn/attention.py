@@ -93,7 +93,9 @@ def _dense(
     if mask is None and query.shape[2] > 1:
         mask = query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool).tril()
     if mask is not None and mask.dtype == torch.bool:
-        mask = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+        # Left padding has no key to attend to. With all of its scores masked, fp16 would give NaN.
+        is_masked = ~mask & mask.any(-1, keepdim=True)
+        mask = query.new_zeros(mask.shape).masked_fill(is_masked, torch.finfo(query.dtype).min)
     eager = sys.modules[type(module).__module__].eager_attention_forward
     return eager(module, query, key, value, mask, **options)[0]
 
