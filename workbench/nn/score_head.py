@@ -5,6 +5,7 @@ next-token head, and one matrix `score.weight`.
 """
 
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -30,10 +31,10 @@ class ScoreHead(torch.nn.Module):
         holder_name, _, head_name = path.rpartition(".")
         holder = self.get_submodule(holder_name)
         delattr(holder, head_name)
-        for ties in ("_tied_weights_keys", "all_tied_weights_keys"):
-            if pairs := getattr(holder, ties, None):
+        for module, ties in product({self, holder}, ("_tied_weights_keys", "all_tied_weights_keys")):
+            if pairs := getattr(module, ties, None):
                 kept = {one: other for one, other in pairs.items() if head_name not in one + other}
-                setattr(holder, ties, kept)
+                setattr(module, ties, kept)
         self.score = torch.nn.Linear(head.in_features, self.config.num_labels, bias=False)
         language_model.post_init()
 
@@ -55,8 +56,9 @@ class ScoreHead(torch.nn.Module):
         """The module that turns tokens into the hidden states which are scored."""
         if body := self._modules.get(str(self.base_model_prefix)):
             return body
-        # Llama 4's classes name a module that they do not have.
-        return self.get_submodule("language_model.model" if "language_model" in self._modules else "model")
+        # Llama 4 and a few others name a module that they do not have, and may nest a whole language model.
+        nested = self._modules.get("language_model") or self._modules.get("text_model")
+        return (nested or self).get_submodule("model")
 
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
