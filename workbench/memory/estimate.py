@@ -163,8 +163,7 @@ class _Terms:
         return self.dtype_bytes * network.counts.adapted_experts * (kept + 1) / layers
 
     def _layer_bytes(self, network: Network) -> float:
-        scores_per_head = self.block_size if network.is_eager else 0
-        size = network.layer_bytes(self.dtype_bytes, scores_per_head)
+        size = network.layer_bytes(self.dtype_bytes, network.scores_per_head(self.block_size))
         if not network.is_packed:
             size += self.dtype_bytes * self.block_size  # the token's row of the padding mask
         if self.plan.device == "cpu":
@@ -188,7 +187,8 @@ class _Terms:
         prompts = self.plan.micro_batch_size
         completions = prompts * self.sequences_per_example
         cache = completions * self.block_size * 2 * shape.key_width * self.dtype_bytes * (shape.layers + 1)
-        prefill = prompts * self.block_size * self.policy.layer_bytes(self.dtype_bytes, 0)
+        scores = self.block_size if self.policy.is_eager else 0  # prompts are padded, whatever the window
+        prefill = prompts * self.block_size * self.policy.layer_bytes(self.dtype_bytes, scores)
         sampler = completions * shape.vocabulary * _SAMPLING_BYTES_PER_LOGIT
         return cache + prefill + sampler
 

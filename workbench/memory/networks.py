@@ -100,7 +100,7 @@ def _read_network(
         stored_format=stored_format(config),
         stored_bytes=None if is_merged else _stored_bytes(config),
         is_classifier=keeps_classes,
-        is_eager=shape.needs_eager or settings.train.attention == "eager",
+        is_eager=shape.caps_scores or shape.has_sinks or settings.train.attention == "eager",
     )
 
 

@@ -14,6 +14,8 @@ from workbench.objectives import Head
 FP32_BYTES = 4
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 """By device, the most logits that exist at once, since the head is applied in chunks."""
+_MIN_QUERIES = 256
+"""The fewest queries that packed attention takes at a time under a sliding window."""
 NF4_BYTES = 0.5 + FP32_BYTES / 64
 """One QLoRA weight: four bits, and its part of the fp32 scale that 64 weights share."""
 
@@ -73,16 +75,25 @@ class Network:
             return frozen * dtype_bytes
         return (frozen - self.counts.linear) * dtype_bytes + self.counts.linear * size
 
-    def layer_bytes(self, dtype_bytes: int, scores_per_head: int) -> float:
-        """Return what autograd keeps of one token in one layer for the backward pass.
+    def scores_per_head(self, length: int) -> float:
+        """Return how many scores attention stores for a token of such a sequence, on average over the layers.
 
-        `scores_per_head` is the sequence length under eager attention, and 0 under a fused kernel, which
-        never stores the attention matrix.
+        A fused kernel stores none. On the packed path a sliding window has scores only for keys in its reach.
         """
+        if not self.is_eager:
+            return 0
+        shape = self.shape
+        reach = min(length, shape.window + max(shape.window, _MIN_QUERIES)) if self.is_packed else length
+        return length - (length - reach) * shape.windowed_layers / shape.layers
+
+    def layer_bytes(self, dtype_bytes: int, scores_per_head: float) -> float:
+        """Return what autograd keeps of one token in one layer for the backward pass."""
         return (
             self._norm_bytes(dtype_bytes)
             + self._attention_bytes(dtype_bytes, scores_per_head)
             + self._mlp_bytes(dtype_bytes)
+            + FP32_BYTES * self.shape.state.in_fp32
+            + dtype_bytes * self.shape.state.in_dtype
         )
 
     def _norm_bytes(self, dtype_bytes: int) -> int:
@@ -96,22 +107,28 @@ class Network:
         extra_norms = (FP32_BYTES + dtype_bytes) * self.shape.extra_norm_width
         return 2 * per_feature * self.shape.hidden + extra_norms
 
-    def _attention_bytes(self, dtype_bytes: int, scores_per_head: int) -> int:
+    def _attention_bytes(self, dtype_bytes: int, scores_per_head: float) -> float:
         shape = self.shape
         features = 2 * shape.query_width  # the queries and the output
-        if self.is_packed:
+        if self.is_packed and not self.is_eager:
             features += 2 * shape.key_width  # the keys and values
             features += shape.query_width  # the outputs of the sequences, joined
-        else:  # with a padding mask, shared keys and values are repeated for every query head
+        else:  # with a mask, shared keys and values are repeated for every query head
             features += 2 * shape.query_width
         score_bytes = FP32_BYTES  # the softmax is taken in fp32, and then cast to the training dtype
         if dtype_bytes < FP32_BYTES:
             score_bytes += dtype_bytes
+        if shape.caps_scores:
+            score_bytes += dtype_bytes  # the tanh of each score
+        if shape.has_sinks:
+            score_bytes = dtype_bytes  # their softmax is taken in the training dtype
         return dtype_bytes * features + shape.heads * scores_per_head * score_bytes
 
     def _mlp_bytes(self, dtype_bytes: int) -> int:
         if self.shape.slow_gelu:
             tensors = 5  # the steps of GELU's tanh approximation, and its output
+        elif self.shape.clamps_gate:
+            tensors = 8  # SwiGLU's four, and the steps between them
         elif self.shape.gated:
             tensors = 4  # the gate before and after its activation, the up projection, and their product
         else:

@@ -11,6 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.models.config import POSITION_KEYS, model_config
 from workbench.models.defaults import config_with_defaults
 from workbench.models.locate import locate_model
+from workbench.models.state_layers import StateWidths, state_widths
 
 # A family is a value of `model_type`. These families' parameters are counted exactly, provided that the
 # config states each of the listed keys, instead of leaving it to a default, and turns on no extra weights.
@@ -83,8 +84,17 @@ class Shape:
     """Whether the MLP has a gate projection, as SwiGLU does."""
     slow_gelu: bool
     """Whether the activation is GPT-2's GELU, a chain of operations that each keep their input."""
-    needs_eager: bool
-    """Whether attention has soft-capping or sinks, which no fused kernel of torch computes."""
+    clamps_gate: bool
+    """Whether the activation is gpt-oss's clamped SwiGLU, which is such a chain too."""
+    caps_scores: bool
+    """Whether attention has soft-capping, which no fused kernel of torch computes."""
+    has_sinks: bool
+    """Whether attention has sinks, which none computes either."""
+    window: int
+    """How many tokens the layers with a sliding window attend to."""
+    windowed_layers: int
+    state: StateWidths
+    """What the layers that carry state keep of a token."""
     vocabulary: int
     positions: int | None
     """The context length, if the config states one."""
@@ -226,6 +236,9 @@ def shape_from(config: dict[str, Any]) -> Shape:
         extra_norm_width += 2 * hidden
     activation = config.get("activation_function", "gelu_new" if family == "gpt2" else "")
     up = Linear("gate_up_proj", hidden, 2 * mlp_width) if gated else Linear("up_proj", hidden, mlp_width)
+    kinds, window = config.get("layer_types"), config.get("sliding_window")
+    has_window = isinstance(kinds, list) and type(window) is int and 0 < window < _MAX_SIZE
+    windowed_layers = config["layer_types"].count("sliding_attention") if has_window else 0
     return Shape(
         family=family,
         hidden=hidden,
@@ -239,7 +252,12 @@ def shape_from(config: dict[str, Any]) -> Shape:
         extra_norm_width=extra_norm_width,
         gated=gated,
         slow_gelu=activation == "gelu_new",
-        needs_eager=family in _FAMILIES_WITH_SINKS or bool(config.get("attn_logit_softcapping")),
+        clamps_gate=family == "gpt_oss",
+        caps_scores=bool(config.get("attn_logit_softcapping")),
+        has_sinks=family in _FAMILIES_WITH_SINKS,
+        window=_size(config, "sliding_window") if windowed_layers else 0,
+        windowed_layers=windowed_layers,
+        state=state_widths(config),
         vocabulary=vocabulary,
         positions=positions or None,
         tied=tied,
