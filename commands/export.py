@@ -56,7 +56,7 @@ def export(
     ema: Annotated[bool, Option("--ema", help=_EMA_HELP)] = False,
     base: Annotated[
         str | None,
-        Option("--model", metavar="MODEL", help="For a checkpoint outside a run: what it was trained from."),
+        Option("--model", metavar="MODEL", help="The base of an adapter, or of a checkpoint outside a run."),
     ] = None,
     skips_check: Annotated[
         bool, Option("--no-check", help="Skip comparing logits, which needs the memory of the model in fp32.")

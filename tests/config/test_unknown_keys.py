@@ -22,6 +22,8 @@ def fix_for(key, text=""):
     [
         ("lora.r", "lora.rank"),
         ("lora_r", "lora.rank"),
+        ("lora_dropout", "lora.dropout"),
+        ("lora.use_dora", "lora.dora"),
         ("lora.lora_alpha", "lora.alpha"),
         ("lora.target_modules", "lora.targets"),
         ("lora.target_module", "lora.targets"),
@@ -69,7 +71,7 @@ def test_the_projects_objective_decides_between_two_meanings(objective, meant):
         ("adam_beta2", "deepspeed.overrides.optimizer.params.betas"),
         ("train.adam_epsilon", "deepspeed.overrides.optimizer.params.eps"),
         ("data.system_prompt", "no key for a fixed system prompt. Give each row a `system` column"),
-        ("lora.dropout", "adapters have no dropout"),
+        ("lora.rank_pattern", "Make the adapter with peft"),
         ("train.gradient_accumulation_steps", "Set train.batch_size"),
         ("train.per_device_train_batch_size", "Set train.micro_batch_size for each rank"),
         ("output_dir", "wb train --name"),

@@ -22,6 +22,8 @@ class Faults:
     """At these steps the critic's gradient is infinite, and the policy's is not."""
     error_in_forward: bool = False
     disk_full: bool = False
+    chunk_logits: int | None = None
+    """The head computes this many logits at a time, so that a small vocabulary is chunked too."""
     avx512_bf16: bool = False
     """bitsandbytes takes this CPU for one on which it repacks 4-bit weights in evaluation mode."""
     leaky_packing: bool = False
@@ -116,6 +118,10 @@ def planted(faults, attempt):
         patches.enter_context(patch.object(Trainer, "_train_step", train_step))
         patches.enter_context(patch.object(Engine, "update", update))
         patches.enter_context(patch.object(Model, "values", values))
+        if faults.chunk_logits:
+            patches.enter_context(
+                patch.dict("workbench.memory.workload.CHUNK_LOGITS", cpu=faults.chunk_logits)
+            )
         if faults.disk_full:
             patches.enter_context(patch("shutil.disk_usage", return_value=Mock(free=1000)))
         if faults.avx512_bf16:

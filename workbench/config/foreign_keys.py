@@ -44,6 +44,10 @@ _OTHER_NAMES = {
     "lora.rank": "r lora_r lora_rank",
     "lora.alpha": "lora_alpha",
     "lora.targets": "target_modules lora_target_modules lora_target_linear",
+    "lora.dropout": "lora_dropout",
+    "lora.dora": "use_dora peft_use_dora",
+    "lora.rslora": "use_rslora peft_use_rslora",
+    "lora.modules_to_save": "modules_to_save lora_modules_to_save",
     "lora.base_4bit": "load_in_4bit qlora lora_qlora",
     "monitor.tensorboard": "use_tensorboard report_to",
     "monitor.wandb": "wandb_project use_wandb report_to",
@@ -106,10 +110,8 @@ _NO_EQUIVALENT = {
     "A lora.rank above 0 turns LoRA on, and lora.base_4bit makes it QLoRA.": (
         "adapter use_peft use_lora peft_config lora_enabled"
     ),
-    "wb has no such key: its adapters have no dropout. Remove it.": "lora_dropout",
-    "wb has no such key: it trains plain LoRA, on the layers in lora.targets. Remove it.": (
-        "use_dora use_rslora peft_use_dora peft_use_rslora lora_bias modules_to_save lora_modules_to_save "
-        "init_lora_weights rank_pattern alpha_pattern layers_to_transform exclude_modules"
+    "wb has no such key. Make the adapter with peft and name it as `model`, or remove the key.": (
+        "lora_bias init_lora_weights rank_pattern alpha_pattern layers_to_transform exclude_modules"
     ),
     "wb has no such key: `objective` decides the task. Remove it.": "task_type lora_task_type",
     "wb has no such key. Its only quantization is lora.base_4bit (QLoRA), which uses NF4.": (

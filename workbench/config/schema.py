@@ -109,6 +109,9 @@ class Data(Section):
     """Variables for the chat template, such as {enable_thinking: false}. A row's own win."""
     split_turns: Annotated[bool, SHAPES_TOKENS] = False
     """true: an answer whose reasoning or prompt the template drops in later turns gets its own example."""
+    add_tokens: Annotated[list[Name], ONE_IS_LIST, SHAPES_TOKENS] = []
+    """Special tokens to add to the tokenizer and the model. Their rows are trained under LoRA too, as are
+    those of a listed token that the model already has."""
     train_on_prompt: Annotated[bool, SHAPES_TOKENS] = False
     """false: the loss mask covers only the assistant's turns. true: it covers whole conversations."""
     too_long: Annotated[Literal["truncate", "drop"], LOWER_CASE, SHAPES_TOKENS] = "truncate"
@@ -182,6 +185,16 @@ class Lora(Section):
     """The adapter's update is scaled by alpha / rank. null: twice the rank."""
     targets: Annotated[list[Name], ONE_IS_LIST] = []
     """The layers to adapt, by the end of their names, such as [q_proj, v_proj]. []: all but the head."""
+    experts: Annotated[bool | Literal["auto"], LOWER_CASE] = "auto"
+    """Whether the experts of a mixture of experts are adapted. auto: by the family; the launch says which."""
+    dropout: Annotated[NonNegative, Field(lt=1), MAY_CHANGE_IN_FORK] = 0.0
+    """The dropout probability of the adapter's inputs. It is 0 under an objective with a reference model."""
+    dora: bool = False
+    """true: DoRA, which also learns the length of each row of an adapted matrix."""
+    rslora: bool = False
+    """true: rsLoRA, which scales the update by alpha / sqrt(rank)."""
+    modules_to_save: Annotated[list[Name], ONE_IS_LIST] = []
+    """Modules that are trained in full and saved with the adapter, such as [embed_tokens, lm_head]."""
     base_4bit: bool = False
     """true: QLoRA, which holds the frozen base model in 4 bits (NF4). Needs the 4bit extra."""
 

@@ -13,7 +13,7 @@ from workbench.data.rows import BadRow, Row
 from workbench.data.shapes import Chat
 from workbench.data.spans import CompletionSpan
 from workbench.data.store import MaskedTokens, StoreWriter, digest_of
-from workbench.data.template import Template
+from workbench.data.template import Template, special_token_pattern
 from workbench.objectives import DataKind
 
 _MAX_RENDERERS = 64
@@ -51,6 +51,7 @@ class ChatEncoder:
         self._added_token_lengths = {token_id: len(token) for token, token_id in template.token_ids.items()}
         # Such a tokenizer would escape a special token in a turn, where its backend, used here, would not.
         self._escapes_special_tokens = getattr(tokenizer, "sanitize_control_tokens", False)
+        self._special = special_token_pattern(tokenizer, without=project.settings.data.add_tokens)
         report.fixes |= self._fixes()
         self._warn_of_unread(template.kwargs, template_kwargs.SETTING)
 
@@ -70,7 +71,7 @@ class ChatEncoder:
         chat.template_kwargs = renderer.template.kwargs
 
         messages = [message for side in chat.sides for message in side.messages]
-        if any(self._template.special.search(message["content"]) for message in messages):
+        if any(self._special.search(message["content"]) for message in messages):
             if self._escapes_special_tokens:
                 raise BadRow(
                     "spells out a special token, which this model's tokenizer does not allow in a turn"

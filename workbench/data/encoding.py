@@ -118,7 +118,9 @@ class Encoder:
                 fix="Set eos_token in the model's tokenizer_config.json.",
             )
         if kind == "text":
-            return TextEncoder(tokenizer, self._opening, self._block_size, report, writer)
+            return TextEncoder(
+                tokenizer, self._opening, self._block_size, report, writer, settings.add_tokens
+            )
 
         if settings.chat_template:
             name = f"the chat template {settings.chat_template}"

@@ -6,6 +6,7 @@ conversations, whose contents are made-up words that can be found again in the o
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from datetime import date
@@ -280,9 +281,10 @@ class Template:
         return sorted({header.lstrip() for header in headers}, key=len, reverse=True)
 
 
-def special_token_pattern(tokenizer: Any) -> re.Pattern[str]:
-    """Return a pattern that matches the text of any of the tokenizer's special tokens."""
-    return _any_of([token.content for token in tokenizer.added_tokens_decoder.values() if token.special])
+def special_token_pattern(tokenizer: Any, without: Sequence[str] = ()) -> re.Pattern[str]:
+    """Return a pattern that matches the text of any of the tokenizer's special tokens but those named."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return _any_of([token for token in special if token not in without])
 
 
 def _any_of(tokens: list[str]) -> re.Pattern[str]:

@@ -19,13 +19,19 @@ class TextEncoder:
     """
 
     def __init__(
-        self, tokenizer: Any, opening: list[int], block_size: int, report: ReadingReport, writer: StoreWriter
+        self,
+        tokenizer: Any,
+        opening: list[int],
+        block_size: int,
+        report: ReadingReport,
+        writer: StoreWriter,
+        added_tokens: list[str],
     ) -> None:
-        """`opening` holds the tokens that start each document: BOS, or none."""
+        """`opening` holds the tokens that start each document. The text may spell out `added_tokens`."""
         self._backend = tokenizer.backend_tokenizer
         self._opening = opening
         self._eos = tokenizer.eos_token_id
-        self._special = special_token_pattern(tokenizer)
+        self._special = special_token_pattern(tokenizer, without=added_tokens)
         self._block_size = block_size
         self._report = report
         self._writer = writer

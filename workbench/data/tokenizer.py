@@ -8,6 +8,7 @@ from typing import Any
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
+from workbench.models.added_tokens import add_tokens
 from workbench.models.config import explaining_load_errors, tokenizer_source
 from workbench.models.lazy_transformers import import_transformers
 
@@ -65,6 +66,7 @@ def load_tokenizer(project: Project, model: str) -> Any:
     """Load the tokenizer for training. Its template is `data.chat_template`, the model's own, or `plain`."""
     template = chosen_template(project)
     tokenizer = own_tokenizer(project, model)
+    add_tokens(tokenizer, project.settings.data.add_tokens)
     if template is None:
         template = tokenizer.chat_template or built_in_template("plain")
     is_built_in = template in map(built_in_template, BUILT_IN)

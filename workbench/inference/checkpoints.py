@@ -50,9 +50,12 @@ def open_masters(folder: Path) -> Checkpoint:
             if name.startswith(_POLICY_PREFIX)
         }
     if (folder / ADAPTER_CONFIG).is_file():
-        # Keep only the adapter's tensors, which are those that PEFT renames when it saves.
+        # Keep only the adapter's tensors, which are those that PEFT renames when it saves, and the
+        # base's biases, which an adapter may train.
         tensors = {
-            as_peft_saves(name): tensor for name, tensor in tensors.items() if as_peft_saves(name) != name
+            as_peft_saves(name): tensor
+            for name, tensor in tensors.items()
+            if as_peft_saves(name) != name or name.endswith(".bias")
         }
     checkpoint.tensors = tensors
     _refuse_incomplete(checkpoint)

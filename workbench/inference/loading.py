@@ -32,8 +32,9 @@ from workbench.nn.loading import (
     torch_dtype,
     towers,
 )
-from workbench.nn.lora import with_saved_adapter
+from workbench.nn.lora import saved_beside_matrices, with_saved_adapter
 from workbench.nn.quantized import take_quantization
+from workbench.nn.tokens import make_room
 from workbench.tensors.checkpoint import Tensor
 
 CHUNK_ELEMENTS = 1 << 18
@@ -145,6 +146,7 @@ def _from_checkpoint(
     config = read_config(source.model)
     if source.job and source.is_classifier:  # the config may be that of the language model it began as
         config.num_labels = 1
+    make_room(config, source.model, source.project.settings.data.add_tokens)
     take_quantization(config)  # a quantised model is unpacked before all its weights are trained
     saved = set(open_masters(checkpoint).tensors)
     text_only = are_text_only(config, saved)
@@ -184,12 +186,15 @@ def _from_folder(name: str, dtype: str, head: LoadAs, merged: bool, options: dic
     return with_saved_adapter(load_base(name, dtype, head, **options), name).get_base_model()
 
 
-def _write_adapter(checkpoint: Path, base: str, folder: Path) -> None:
-    """Write a LoRA run's checkpoint into `folder` as a PEFT adapter in fp32, for the model `base`."""
+def _write_adapter(checkpoint: Path, model: str, folder: Path) -> None:
+    """Write a LoRA run's checkpoint into `folder` as a PEFT adapter in fp32, for the base of `model`."""
+    base = base_of(model)
     config = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": base}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
     tensors = open_masters(checkpoint).tensors
     weights = {name: _read_tensor(tensor, torch.float32) for name, tensor in tensors.items()}
+    if adapter_config(model):  # it may replace frozen weights of the base, which no checkpoint holds
+        weights = saved_beside_matrices(model) | weights
     save_file(weights, folder / "adapter_model.safetensors")
 
 
@@ -205,7 +210,7 @@ def load(source: StoredModel, dtype: str, merged: bool = True, unpack: bool = Fa
             model = _from_folder(source.model, dtype, head, merged, options | {"unpack": unpack})
         elif (source.checkpoint / ADAPTER_CONFIG).is_file():
             with tempfile.TemporaryDirectory() as scratch:
-                _write_adapter(source.checkpoint, base_of(source.model), Path(scratch))
+                _write_adapter(source.checkpoint, source.model, Path(scratch))
                 model = _from_folder(scratch, dtype, head, merged, options | {"unpack": unpack})
         else:
             model = _from_checkpoint(source, source.checkpoint, dtype, head, options)

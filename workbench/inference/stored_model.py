@@ -18,7 +18,7 @@ from workbench.data.dataset import Dataset, cached_dataset
 from workbench.data.tokenizer import BUILT_IN
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.models.adapters import ADAPTER_CONFIG, base_of
+from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of, on_base, recorded_base_digest
 from workbench.models.identity import weights_digest
 from workbench.models.kinds import has_towers, is_classifier
 from workbench.models.locate import locate_model
@@ -132,11 +132,11 @@ def _warn_if_template_changed(source: StoredModel, run: Run, job: Job) -> None:
 
 
 def _of_run(
-    run: Run, job: Job, folder: Path, is_checkpoint: bool, overrides: Sequence[Override]
+    run: Run, job: Job, folder: Path, model: str, is_checkpoint: bool, overrides: Sequence[Override]
 ) -> StoredModel:
-    """Describe a model or a checkpoint of a run that wb trained."""
+    """Describe a model or a checkpoint of a run that wb trained. `model` is where a model is read from."""
     # A checkpoint has no config or tokenizer. They come from the run's model/, or else from its first model.
-    saved_model = run.model if is_checkpoint else folder
+    saved_model = run.model if is_checkpoint else Path(model)
     has_saved_model = saved_model.is_dir()
     project = project_as_trained(run, job, has_saved_model, overrides)
     model = str(saved_model) if has_saved_model else starting_model(project, job)
@@ -178,8 +178,10 @@ def find_stored_model(
 ) -> StoredModel:
     """Find the model that the user's `reference` means.
 
-    `step` picks one of a run's checkpoints, and `ema` its moving average. `base` is the model that a
-    checkpoint outside any run was trained from. A run brings its own settings. Any other model gets the
+    `step` picks one of a run's checkpoints, and `ema` its moving average. `base` is the model that an
+    adapter, or a checkpoint outside any run, was trained from.
+
+    A run brings its own settings. Any other model gets the
     project's with `reads_project`, and else the defaults. `overrides` apply on top.
     """
     found = find_weights(reference, step)
@@ -196,17 +198,29 @@ def find_stored_model(
     if run and folder == run.checkpoint_folder:
         folder = weights_of_run(run, None, needs_optimizer=True)  # its newest checkpoint
     is_checkpoint = is_local and _is_checkpoint(folder)
-    if base is not None and (job or not is_checkpoint):
-        raise WorkbenchError("is only for a checkpoint outside a run", where="--model", fix="Leave it out.")
-    if run and job:
-        return _of_run(run, job, folder, is_checkpoint, overrides)
-
+    is_adapter = is_local and not is_checkpoint and adapter_config(folder) is not None
+    if base is not None and not is_adapter and (job or not is_checkpoint):
+        message = "is only for a checkpoint outside a run, or for an adapter"
+        raise WorkbenchError(message, where="--model", fix="Leave it out.")
     model = str(folder) if is_local else reference
+    if base is not None and is_adapter:
+        model = on_base(folder, locate_model(_project_outside_run((), False).changed({"model": base})))
+    if run and job:
+        return _of_run(run, job, folder, model, is_checkpoint, overrides)
+
     project = _project_outside_run(overrides, reads_project)
     if not is_checkpoint:
+        if project.settings.data.add_tokens:  # it has no rows for them, unless its own tokenizer has them too
+            project = project.changed({"data.add_tokens": []})
         if is_classifier(project, model):  # it needs its own template, whatever the project trains with
             project = project.changed({"data.chat_template": None})
-        return StoredModel(reference, project, model)
+        source = StoredModel(reference, project, model)
+        recorded = recorded_base_digest(model) if is_adapter else None
+        if recorded and weights_digest(base_of(model)) not in (None, recorded):
+            message = f"its weights are not those that {reference} was trained from"
+            fix = "Put back the ones that it began with."
+            source.findings.append(Finding("warning", base_of(model), message, fix))
+        return source
     if base is None and not _has_config(folder):
         fix = "Name the model that it was trained from: wb export CHECKPOINT OUT --model MODEL"
         raise WorkbenchError("a checkpoint with no run or config.json beside it", where=reference, fix=fix)

@@ -20,11 +20,13 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import Hardware, detect, environment
 from workbench.launch import preflight
+from workbench.launch.adapters import adapter_notes, check_adapters
 from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchKind, LaunchSpec
 from workbench.launch.inputs import RunInputs, config_digest, gather_extras
 from workbench.launch.resume.checkpoint import StartingPoint, choose_checkpoint, require_checkpoints_kept
 from workbench.launch.resume.compare import compare_inputs
+from workbench.launch.untrained_tokens import untrained_token_warnings
 from workbench.memory.fit import GIB, MIN_MICRO_BATCH_TOKENS, fit
 from workbench.memory.networks import workload_of
 from workbench.models.locate import locate_model
@@ -126,6 +128,7 @@ def resolve_inputs(
         for key, located in models.items():
             preflight.check_model_files(project, key, located)
     preflight.check_models(project, models, spec.stand_ins)
+    check_adapters(project, models)
     model = models["model"]
 
     dataset = prepare(project, model, progress)
@@ -149,6 +152,8 @@ def resolve_inputs(
             *deepspeed_findings,
             *memory_findings,
             *preflight.remarks(project, model, dataset),
+            *adapter_notes(project, model),
+            *untrained_token_warnings(project, model, dataset),
         ],
     )
 

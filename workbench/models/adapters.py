@@ -1,8 +1,11 @@
 """Reads a PEFT adapter's folder, which holds only the adapter's weights, and finds its base model."""
 
+import atexit
 import json
 import os
 import re
+import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,21 @@ from platformdirs import user_cache_path
 from workbench.errors import WorkbenchError
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+BASE_DIGEST = "base_weights_digest"
+"""The entry of the weights' metadata that identifies the base on which they were trained."""
+
+ROW_FOR_EACH_TOKEN = re.compile(
+    r"(?:^|\.)(embed_tokens|embed_in|embed_out|embeddings?|wte|word_embeddings|tok_embeddings|lm_head)"
+    r"(\.token_adapter)?(\.base_layer|\.original_module)?\.weight$"
+)
+"""Finds the embeddings and the head among a file's tensors. Its first group is the layer's name."""
+_UNSERVED_OPTIONS = {
+    "alora_invocation_tokens": "it acts only after certain tokens, so no merged model computes what it does",
+    "arrow_config": "it routes between other adapters, which are not in its folder",
+    "megatron_config": "peft would import the module that it names, and wb runs no code from an adapter",
+}
+"""The options of peft's LoRA with which an adapter is refused, and why."""
 
 
 def adapter_config(model: str | Path) -> dict[str, Any] | None:
@@ -30,6 +48,11 @@ def adapter_config(model: str | Path) -> dict[str, Any] | None:
         )
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise WorkbenchError(f"is a {kind} adapter, not LoRA", where=folder, fix="Merge it with peft first.")
+    for option, why in _UNSERVED_OPTIONS.items():
+        if config.get(option):
+            raise WorkbenchError(
+                f"has {option}: {why}", where=folder, fix="Use an adapter without that option."
+            )
     return config
 
 
@@ -61,6 +84,52 @@ def base_of(model: str) -> str:
         raise WorkbenchError(
             f"its base model {base} is gone",
             where=Path(model) / ADAPTER_CONFIG,
-            fix="Put it back, or correct base_model_name_or_path.",
+            fix="Put it back, or correct base_model_name_or_path. `wb export` also takes --model BASE.",
         )
     return base  # a Hugging Face name
+
+
+def trainable_token_ids(config: dict[str, Any]) -> set[int]:
+    """Return the tokens whose rows an adapter with this configuration holds one by one."""
+    indices = config.get("trainable_token_indices") or []
+    return {index for ids in (indices.values() if isinstance(indices, dict) else [indices]) for index in ids}
+
+
+def saved_vocabulary_size(model: str, base_size: int) -> int:
+    """Return the number of tokens that an adapter was trained with, whose base has `base_size`."""
+    config = adapter_config(model)
+    if config is None:
+        return base_size
+    from workbench.tensors.opening import open_checkpoint  # it imports numpy
+
+    for name, tensor in open_checkpoint(Path(model)).tensors.items():
+        if ROW_FOR_EACH_TOKEN.search(name):
+            return tensor.shape[0]
+    return max(base_size, max(trainable_token_ids(config), default=0) + 1)
+
+
+def recorded_base_digest(adapter: str) -> str | None:
+    """Return the `weights_digest` of the base that wb trained this adapter on, or None if it is unknown."""
+    from safetensors import SafetensorError, safe_open
+
+    folder = Path(adapter)
+    with suppress(OSError, SafetensorError), safe_open(folder / ADAPTER_WEIGHTS, "numpy") as file:
+        if digest := (file.metadata() or {}).get(BASE_DIGEST):
+            return str(digest)
+    if folder.name in ("model", "model-ema"):  # an adapter without that entry may still lie in its run
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            job = json.loads((folder.parent / "attempts/1/job.json").read_bytes())
+            return job["extras"]["frozen"]["model"]["weights"]
+    return None
+
+
+def on_base(adapter: Path, base: str) -> str:
+    """Return a folder that is the adapter with another base, and lasts until this process ends."""
+    folder = Path(tempfile.mkdtemp(prefix="wb-adapter-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for path in adapter.iterdir():
+        if path.name != ADAPTER_CONFIG:
+            (folder / path.name).symlink_to(path)
+    config = (adapter_config(adapter) or {}) | {"base_model_name_or_path": base}
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
+    return str(folder)

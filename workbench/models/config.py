@@ -12,7 +12,7 @@ from typing import Any
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
-from workbench.models.adapters import base_of
+from workbench.models.adapters import base_of, saved_vocabulary_size
 from workbench.models.lazy_transformers import import_transformers, rare_garbage_collection
 
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -77,10 +77,13 @@ def model_limits(project: Project, model: str) -> tuple[int | None, int | None]:
 
     Unlike `model_config`, this imports transformers, which fills in the family's defaults.
     """
-    model = base_of(model)
-    with explaining_load_errors(project, model, "configuration"):
-        config = import_transformers().AutoConfig.from_pretrained(model, trust_remote_code=False)
+    base = base_of(model)
+    with explaining_load_errors(project, base, "configuration"):
+        config = import_transformers().AutoConfig.from_pretrained(base, trust_remote_code=False)
         config = config.get_text_config()  # a multimodal model nests its language model's
     stated = (getattr(config, key, None) for key in POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
-    return positions, getattr(config, "vocab_size", None)
+    size = getattr(config, "vocab_size", None)
+    if size is None or project.settings.data.add_tokens:  # with which the model grows to fit its tokenizer
+        return positions, None
+    return positions, saved_vocabulary_size(model, size)

@@ -1,13 +1,15 @@
 """Loads a model together with its LoRA adapter: merged into one plain model, or kept apart to be trained."""
 
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from workbench.config.schema import Settings
 from workbench.models.adapters import adapter_config
-from workbench.nn import lora
+from workbench.models.experts import lora_in_effect
+from workbench.nn import lora, tokens
 from workbench.nn.loading import LoadAs, attention_for, load_base, torch_dtype
 
 
@@ -18,7 +20,7 @@ def load_model(
     if not adapter_config(name):
         return load_base(name, dtype, head, dropout, **options)
     base = load_base(name, "fp32", head, dropout, **options | {"unpack": True})
-    model = lora.with_saved_adapter(base, name).merge_and_unload()
+    model = lora.merged(lora.with_saved_adapter(base, name), name)
     for weight in model.parameters():  # `model.to` would also round the rotary frequencies, a buffer
         weight.data = weight.data.to(torch_dtype(dtype))
     model.config.dtype = torch_dtype(dtype)
@@ -33,12 +35,14 @@ def load_for_run(
     is_packed: bool,
     has_adapter: bool,
     sharding: AbstractContextManager[None] | None = None,
+    checkpoint: Path | None = None,
     **options: Any,
 ) -> Any:
     """Load a model as a run with these settings holds it: with its dropout, attention and seed.
 
     With `has_adapter`, the result is a PEFT model whose adapter is trainable. `sharding` is a context in
-    which from_pretrained shards the weights as it builds them.
+    which from_pretrained shards the weights as it builds them. `checkpoint` is the one that the run
+    resumes from.
     """
     sharding = sharding or nullcontext()
     # With dropout, the policy would differ from its reference before it has learnt anything.
@@ -47,13 +51,17 @@ def load_for_run(
         options["attn_implementation"] = attention_for(settings.train, is_packed)
     torch.manual_seed(settings.seed)
     is_saved_adapter = bool(adapter_config(name))
-    if is_saved_adapter and not has_adapter:
-        return load_model(name, dtype, head, **options)  # merging needs the weights unsharded
-    with sharding:
-        if not has_adapter:
-            return load_model(name, dtype, head, **options)
-        base = load_base(name, dtype, head, **options)
+    # Merging needs the weights unsharded.
+    with nullcontext() if is_saved_adapter and not has_adapter else sharding:
+        model = (load_base if has_adapter else load_model)(name, dtype, head, **options)
+    # A classifier reads text through its own tokenizer, and a saved adapter brings its own rows.
+    keeps_tokens = head == "classifier" or (has_adapter and is_saved_adapter)
+    token_ids = [] if keeps_tokens else tokens.add_rows(model, name, settings.data.add_tokens)
+    if not has_adapter:
+        return model
     torch.manual_seed(settings.seed)  # so that a new adapter does not depend on how the base was built
-    if not is_saved_adapter:
-        return lora.with_new_adapter(base, settings.lora)
-    return lora.with_saved_adapter(base, name, keep_reference=settings.spec.has_reference and head == "lm")
+    has_reference = settings.spec.has_reference
+    adapter = lora_in_effect(settings)
+    if is_saved_adapter:
+        return lora.with_saved_adapter(model, name, has_reference and head == "lm", adapter.dropout)
+    return lora.with_new_adapter(model, adapter, token_ids, checkpoint)

@@ -11,7 +11,7 @@ from workbench.files import atomic, sync
 from workbench.models.quantization import stored_format
 from workbench.nn import untouched
 from workbench.nn.loading import is_multimodal, towers
-from workbench.nn.lora import TRAINED_ADAPTER
+from workbench.nn.lora import save_adapter
 
 
 def stop_tokens(model: Any, learnt: list[int]) -> list[int]:
@@ -77,13 +77,7 @@ def save_model(module: Any, folder: Path, weights: Any, tokenizer: Any, stop_tok
         _set_pad_token(model.config, tokenizer, stop_token_ids)
     with atomic(folder) as temporary:
         if is_adapter:
-            module.save_pretrained(
-                str(temporary),
-                state_dict=weights,
-                selected_adapters=[TRAINED_ADAPTER],
-                save_embedding_layers=False,
-            )
-            (temporary / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form
+            save_adapter(module, temporary, weights)
             if model.can_generate():
                 model.generation_config.save_pretrained(temporary)
         else:

@@ -82,6 +82,7 @@ class Model:
             self.path.packed,
             self.has_adapter,
             sharding(config),
+            context.run.checkpoint(context.job.start_step) if context.job.start_step else None,
             **options,
         )
         """What the engine is given: a PEFT model under LoRA, and otherwise `network` itself."""

@@ -1,0 +1,120 @@
+"""What a launch says of adapters, experts and untrained tokens, and what it refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.cli import call
+from tests.families.build import save_small
+from tests.nn.peft_adapters import save_adapter, save_base
+from tests.projects import project_at
+from tests.worker.post import case, write_post_training_project
+from workbench.config.schema import Lora
+from workbench.errors import WorkbenchError
+from workbench.launch.cluster import Cluster
+from workbench.launch.decide import LaunchSpec
+from workbench.launch.prepare import resolve_inputs
+from workbench.nn import lora
+
+END = 256
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = write_post_training_project(tmp_path_factory.mktemp("adapters"))
+    save_base(root / "base", True)
+    for kind in ("dora", "bias", "both-ends-kept-tied"):
+        save_adapter(root / "base", kind, root / kind)
+    for family in ("qwen3_moe", "gpt_oss"):
+        save_small(family, root / family)
+    for name, source in (("zero", 0), ("twins", None)):
+        file = shutil.copytree(root / "terse", root / name) / "model.safetensors"
+        weights = {key: weight.clone() for key, weight in load_file(file).items()}
+        weights["lm_head.weight"][END] = weights["lm_head.weight"][260] if source is None else source
+        save_file(weights, file, {"format": "pt"})
+    return root
+
+
+def findings(root, objective="sft", **settings):
+    project = project_at(root, case(objective, **{"lora__rank": 2} | settings))
+    return resolve_inputs(LaunchSpec(project, None), Cluster()).findings
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model": "dora", "lora__rank": 0}, "merged into the base, and all weights are trained"),
+        ({"model": "dora"}, "trained with dropout 0.1, and now has 0.0"),
+        ({"model": "dora", "lora__modules_to_save": ["norm"]}, "has no effect"),
+        ({"objective": "dpo", "lora__dropout": 0.1}, "the adapter's dropout is off under dpo"),
+        ({"model": "qwen3_moe"}, "every expert gets an adapter"),
+        ({"model": "qwen3_moe", "lora__targets": ["q_proj"]}, "experts get no adapter"),
+        ({"model": "qwen3_moe", "lora__dora": True}, "experts get no adapter, since"),
+        ({"model": "gpt_oss"}, "experts get no adapter"),
+    ],
+)
+def test_what_the_settings_do_not_show_is_said(root, settings, words):
+    assert [finding for finding in findings(root, **settings) if words in finding.message]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model": "bias", "objective": "dpo"}, "move the reference"),
+        ({"model": "both-ends-kept-tied"}, "would part them"),
+        ({"model": "dora", "data__add_tokens": ["<a>"]}, "no rows for new tokens"),
+        ({"model": "gpt_oss", "lora__experts": True, "lora__dora": True}, "lora.dora: .*adapter of experts"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(root, settings, words):
+    with pytest.raises(WorkbenchError, match=words):
+        findings(root, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [
+        ({"model": "zero"}, True),
+        ({"model": "twins"}, True),
+        ({"model": "terse"}, False),
+        ({"model": "zero", "lora__rank": 0}, False),
+        ({"model": "zero", "lora__targets": ["q_proj", "lm_head"]}, False),
+        ({"model": "zero", "data__add_tokens": ["<|end|>"]}, False),
+    ],
+)
+def test_an_untrained_stop_token_is_warned_of_unless_it_is_learnt(root, settings, warns):
+    fixes = [finding.fix for finding in findings(root, **settings) if finding.code == "untrained-tokens"]
+    assert fixes == ['To train them, set data.add_tokens to ["<|end|>"].'] * warns
+
+
+def test_the_data_may_spell_out_an_added_token(root):
+    (root / "marked.jsonl").write_text((json.dumps({"prompt": "q<a>", "completion": "a"}) + "\n") * 4)
+    found = findings(root, data__train="marked.jsonl", data__add_tokens=["<a>"])
+    assert "special" not in [finding.code for finding in found]
+
+
+def test_a_replaced_base_is_refused_and_can_be_named_for_an_export(root, tmp_path, monkeypatch, capsys):
+    base = shutil.copytree(root / "base", tmp_path / "base")
+    wrapped = lora.with_new_adapter(AutoModelForCausalLM.from_pretrained(base), Lora(rank=2))
+    with torch.no_grad():
+        for name, weight in wrapped.named_parameters():
+            weight += 0.1 * ("lora_B" in name)
+    lora.save_adapter(wrapped, tmp_path / "adapter", None)
+    findings(root, model=str(tmp_path / "adapter"))
+
+    shutil.rmtree(base)
+    code, _, errors = call(
+        monkeypatch, capsys, root, "export", tmp_path / "adapter", tmp_path / "out", "--model", "base"
+    )
+    assert (code, "warning" in errors) == (0, False), errors
+    ids = torch.arange(9)[None]
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(exported(ids).logits, wrapped(ids).logits, atol=1e-4, rtol=1e-4)
+
+    save_base(base, True, seed=1)
+    with pytest.raises(WorkbenchError, match="differ from those that the adapter"):
+        findings(root, model=str(tmp_path / "adapter"))
