@@ -292,7 +292,7 @@ def check_models(project: Project, models: dict[str, str], stand_ins: Collection
     `stand_ins` is not checked, since the model that will fill it does not exist yet.
     """
     _check_policy(project, models["model"])
-    _check_stored_format(project, models["model"])
+    check_stored_format(project, models["model"])
     for key, role in project.settings.named_models.items():
         if key not in stand_ins:
             _check_role(project, key, role, models[key])
@@ -322,7 +322,7 @@ def _check_policy(project: Project, model: str) -> None:
         )
 
 
-def _check_stored_format(project: Project, model: str) -> None:
+def check_stored_format(project: Project, model: str) -> None:
     """Refuse what the weights of a quantised model do not allow."""
     method, lora = stored_format(model_config(project, model)), project.settings.lora
     if method is None:

@@ -250,7 +250,12 @@ def merged(wrapped: Any, folder: str) -> Any:
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied and head is not None:
         head.out_features, head.in_features = head.weight.shape
-        is_tied = torch.equal(head.weight, embeddings.weight)
+        if head.weight.is_meta:  # the memory plan's model has no values to compare
+            config = wrapped.active_peft_config
+            changed_alike = config.ensure_weight_tying or config.trainable_token_indices
+            is_tied = head.weight is embeddings.weight or bool(changed_alike)
+        else:
+            is_tied = torch.equal(head.weight, embeddings.weight)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
         if is_tied:
             head.weight = embeddings.weight
