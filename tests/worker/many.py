@@ -41,6 +41,8 @@ def train_all(attempts, folder, afterwards=None, faults=None):
     try:
         for rank, log in enumerate(logs):
             env = local_environment(rank, len(logs), plan["device"], store)
+            # The fork server's environment is that of the first test, so later tests' own must be handed on.
+            env |= {name: value for name, value in os.environ.items() if name.startswith("TORCH")}
             workers.append(processes.Process(target=_rank, args=(work, env, log, afterwards)))
             with chdir(Path(__file__).parents[2]):
                 workers[-1].start()
