@@ -18,6 +18,7 @@ from workbench.memory.fit import GIB
 from workbench.memory.networks import workload_of
 from workbench.memory.recommend import Advice, advise
 from workbench.memory.workload import Network
+from workbench.models.locate import locate_model
 from workbench.views.memory import report
 
 _ASSUMED_GPU_GIB = 80
@@ -60,6 +61,8 @@ def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | No
 
 def _advice(project: Project, machine: Hardware, gpus: int | None) -> Advice:
     """Plan one project or stage. `gpus` is the total over all nodes, if --gpus gave one."""
+    from workbench.launch.preflight import check_stored_format  # it imports numpy
+
     nodes = 1
     if gpus:
         if gpus % _GPUS_PER_NODE == 0:
@@ -69,6 +72,7 @@ def _advice(project: Project, machine: Hardware, gpus: int | None) -> Advice:
     render(project, make_plan(project, machine, nodes)[0])
     if project.settings.lora.base_4bit and not project.settings.lora.rank:
         raise WorkbenchError("needs an adapter", where=project.where("lora.base_4bit"), fix="Set lora.rank.")
+    check_stored_format(project, locate_model(project))
     return advise(project, workload_of(project, count=_count_parameters), machine, nodes)
 
 

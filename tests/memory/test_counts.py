@@ -37,6 +37,7 @@ LLAMA = {
     "model_type": "llama", "hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 3,
     "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1000, "max_position_embeddings": 512,
 }  # fmt: skip
+NEW_TOKENS = [f"new{number}" for number in range(80)]  # more than a small model has spare rows for
 
 
 def write(root, config=None, name="big"):
@@ -155,16 +156,50 @@ def test_a_reward_model_keeps_all_its_classes(tmp_path, plan):
     ],
     ids=["a pattern and DoRA", "ranks and layers", "a head and biases"],
 )
-def test_a_saved_adapter_is_counted_with_its_own_options(tmp_path, plan, options):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_saved_adapter_is_counted_with_its_own_options(tmp_path, plan, options, is_tied):
     import peft
 
-    base = save_small("qwen2", write(tmp_path) / "base")
+    base = save_small("qwen2", write(tmp_path) / "base", tie_word_embeddings=is_tied)
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     size = model.num_parameters()
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **options))
+    for weight in model.parameters():
+        weight.data += weight.requires_grad
     model.save_pretrained(tmp_path / "big")
     assert counts(plan({"lora.rank": 4})) == (size, trainable(model), True)
-    assert counts(plan()) == (size, size, True)
+    merged = loaded(tmp_path, {}).num_parameters()  # a head that was trained apart is tied no longer
+    assert counts(plan()) == (merged, merged, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"lora.dropout": 0.1, "lora.rslora": True}),
+        ("llama", {"lora.dora": True}),
+        ("llama", {"lora.targets": ["q_proj", "embed_tokens", "lm_head"]}),
+        ("gemma3_text", {"lora.modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
+        ("qwen3_moe", {"lora.experts": False}),
+        ("gpt_oss", {"lora.targets": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("llama", {"data.add_tokens": NEW_TOKENS}),
+        ("gemma3_text", {"data.add_tokens": NEW_TOKENS}),
+        ("gemma3_text", {"data.add_tokens": NEW_TOKENS, "lora.rank": 0}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else " ".join(value),
+)
+def test_each_option_of_lora_and_added_tokens_are_counted(tmp_path, plan, family, changes):
+    changes = {"lora.rank": 4} | changes
+    save_small(family, write(tmp_path) / "big")
+    base, model = loaded(tmp_path, changes | {"lora.rank": 0}), loaded(tmp_path, changes)
+    document = plan(changes)
+    assert counts(document) == (base.num_parameters(), trainable(model), True)
+    assert document["current"]["parts"]["weights"] == 2 * sum(weight.numel() for weight in model.parameters())
+
+
+def test_added_tokens_are_not_counted_exactly_without_a_tokenizer(tmp_path, plan, run):
+    write(tmp_path, LLAMA)
+    assert not plan({"data.add_tokens": ["x"]})["exact"]
+    assert "Not exact" in run("--set", "data.add_tokens=[x]")[1]
 
 
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
@@ -172,6 +207,7 @@ def test_a_base_that_loading_unpacks_takes_the_memory_of_an_ordinary_one(tmp_pat
     write(write(tmp_path, LLAMA | {"quantization_config": {"quant_method": method}}), LLAMA, "plain")
     assert plan({"lora.rank": 4}) == plan({"lora.rank": 4, "model": "plain"})
     assert f"stored in {method}, and is unpacked to bf16" in run()[1]
+    assert run(*flags({"lora.rank": 4, "lora.base_4bit": True}))[0] == 2
 
 
 @pytest.mark.parametrize("options", [{}, {"llm_int8_skip_modules": ["lm_head", "model.layers.0.self_attn"]}])
@@ -214,3 +250,5 @@ def test_the_plan_trains_what_a_run_trains(tmp_path, plan, family):
     model(input_ids=tokens, use_cache=False).logits.sum().backward()
     reached = sum(weight.numel() for weight in model.parameters() if weight.grad is not None)
     assert counts(plan()) == (model.num_parameters(), reached, True)
+    for changes in ({"lora.rank": 4}, {"lora.rank": 4, "objective": "reward", "lora.experts": True}):
+        assert counts(plan(changes))[1:] == (trainable(loaded(tmp_path, changes)), True)

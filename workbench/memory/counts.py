@@ -6,7 +6,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from workbench.models.experts import EXPERT_TARGETS, PEFT_ADAPTS_EXPERTS
 from workbench.models.shape import Linear, Shape
+
+_VOCABULARY_LAYERS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out")
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,30 @@ def _weights(layers: Sequence[Linear]) -> int:
     return sum(layer.inputs * layer.outputs for layer in layers)
 
 
+def _adapted_experts(shape: Shape, targets: Sequence[str], choice: bool | None) -> list[Linear]:
+    fused = [name for target in targets for name in EXPERT_TARGETS.get(target.rpartition(".")[2], ())]
+    if choice is None and shape.family in PEFT_ADAPTS_EXPERTS:
+        choice = bool(fused) or not targets
+    elif choice is None:  # they are adapted if a target names nothing else
+        choice = bool(fused) and not all(_matching(shape.linears, [target]) for target in targets)
+    names = [*fused, *targets] if fused else []
+    return _matching(shape.expert_linears, names) if choice else []
+
+
 def by_formula(
-    shape: Shape, classes: int, is_trained: bool, rank: int = 0, targets: Sequence[str] = ()
+    shape: Shape,
+    classes: int,
+    is_trained: bool,
+    rank: int = 0,
+    targets: Sequence[str] = (),
+    adapts_experts: bool | None = None,
+    in_full: Sequence[str] = (),
 ) -> Counts:
     """Count a model that has a head for `classes` scores, or a language model's head if that is 0.
 
     With a `rank`, it has a plain LoRA adapter on `targets`, or on every linear layer if there are none.
+    `adapts_experts` is None if the targets and the family decide. Of the modules that are trained `in_full`,
+    only the embeddings and the head are counted.
     """
     scores = classes * shape.hidden
     base = shape.without_head + scores if classes else shape.parameters
@@ -59,18 +80,20 @@ def by_formula(
     if not rank:
         return Counts(base, base, base, shape.exact, shape.embedding, _weights(shape.linears))
     layers = _matching(shape.linears, targets)
-    fused = ["gate_up_proj" if target in ("gate_proj", "up_proj") else target for target in targets]
-    experts = _matching(shape.expert_linears, [*targets, *fused])
+    experts = _adapted_experts(shape, targets, adapts_experts)
     # Each expert has an A and a B of its own. A score head is trained as a copy, beside the original.
     # Gate and up are one matrix there, whose rank peft doubles.
     per_expert = _adapter_size([*experts, *_matching(experts, ["gate_up_proj"])], rank)
     trained = _adapter_size(layers, rank) + shape.experts * per_expert + scores
+    whole_matrices = sum(name.endswith(_VOCABULARY_LAYERS) for name in in_full)
+    trained += whole_matrices * shape.embedding
     are_all_known = all(_matching(shape.linears, [target]) for target in targets)
     return Counts(
         base=base,
         trained=trained,
         held=base + trained,
-        exact=shape.exact and are_all_known and not shape.experts,
+        exact=shape.exact and are_all_known and not shape.experts and not in_full,
+        largest_gradient=shape.embedding if whole_matrices else 0,
         linear=_weights(shape.linears),
         adapted_outputs=sum(layer.outputs for layer in layers),
         adapted_experts=shape.experts * _weights(experts),

@@ -12,6 +12,7 @@ from workbench.memory.counts import Counts, by_formula
 from workbench.memory.workload import FP32_BYTES, NF4_BYTES, Network, Workload
 from workbench.models.adapters import adapter_config
 from workbench.models.config import model_config
+from workbench.models.experts import lora_in_effect, wants_experts
 from workbench.models.kinds import class_names, is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.packing import why_padded
@@ -22,7 +23,7 @@ from workbench.objectives import REFERENCE, Role
 ParameterCounter = Callable[[Network, Settings], Network]
 """Makes a network's approximate counts exact. The caller supplies it, as it needs torch."""
 
-_LORA_KEYS_IN_FORMULA = {"rank", "alpha", "targets", "base_4bit"}
+_LORA_KEYS_IN_FORMULA = {"rank", "alpha", "targets", "base_4bit", "dropout", "rslora"}
 """With any other key of the `lora` section away from its default, the adapter is counted by building it."""
 
 
@@ -120,7 +121,7 @@ def _stored_bytes(config: dict[str, Any]) -> float | None:
 
 def _by_formula(settings: Settings, model: str, shape: Shape, classes: int, is_trained: bool) -> Counts:
     """Count without torch. The result is marked as inexact if an option that no formula knows is in use."""
-    lora = settings.lora
+    lora = lora_in_effect(settings)
     # A model that is already an adapter keeps its own targets.
     adapter: dict[str, Any] = adapter_config(model) or {}
     targets = adapter.get("target_modules") or lora.targets
@@ -128,6 +129,10 @@ def _by_formula(settings: Settings, model: str, shape: Shape, classes: int, is_t
         targets = []  # peft also takes a regular expression, which is planned for as all layers
     if adapter:
         targets = [str(name).rpartition(".")[2] for name in targets]
-    counts = by_formula(shape, classes, is_trained, lora.rank, targets)
+    experts = bool(adapter.get("target_parameters")) or None if adapter else wants_experts(lora)
+    in_full = (
+        [str(name) for name in adapter.get("modules_to_save") or ()] if adapter else lora.modules_to_save
+    )
+    counts = by_formula(shape, classes, is_trained, lora.rank, targets, experts, in_full)
     has_options = lora.rank and not lora.model_dump(exclude_defaults=True).keys() <= _LORA_KEYS_IN_FORMULA
-    return replace(counts, exact=False) if adapter or has_options else counts
+    return replace(counts, exact=False) if adapter or has_options or settings.data.add_tokens else counts

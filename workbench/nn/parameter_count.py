@@ -5,6 +5,7 @@ import re
 import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from workbench.errors import WorkbenchError
 from workbench.memory.counts import Counts
 from workbench.memory.workload import Network
 from workbench.models.adapters import adapter_config
+from workbench.models.config import tokenizer_source
 from workbench.nn import adapted, loading
 
 
@@ -43,7 +45,18 @@ def counted(network: Network, settings: Settings) -> Network:
                 weight.requires_grad_(False)
     else:
         model.requires_grad_(False)
-    return replace(network, counts=_counts(model, adapters), is_eager=network.is_eager or _lacks_sdpa(model))
+    counts, why_inexact = _counts(model, adapters), None
+    if settings.data.add_tokens and not network.is_classifier and _lacks_tokenizer(network.source):
+        counts = replace(counts, exact=False)
+        why_inexact = "it has no tokenizer to say whether data.add_tokens needs new rows"
+    is_eager = network.is_eager or _lacks_sdpa(model)
+    return replace(network, counts=counts, is_eager=is_eager, why_inexact=why_inexact)
+
+
+def _lacks_tokenizer(model: str) -> bool:
+    """Whether this is a folder without one, for which transformers would make up an empty tokenizer."""
+    folder = Path(tokenizer_source(model))
+    return folder.is_absolute() and not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*"))
 
 
 def _without_weights(network: Network, settings: Settings) -> Any:
