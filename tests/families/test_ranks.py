@@ -1,4 +1,4 @@
-"""Experts and layers that carry state, packed, on two ranks under ZeRO-3, against plain PyTorch."""
+"""Experts, layers that carry state and a large vocabulary, packed on two ranks, against plain PyTorch."""
 
 import pytest
 import torch
@@ -24,9 +24,11 @@ MODELS = {
     "gpt_oss": {},
     "qwen3_next": {},
     "nemotron_h": {},
+    "gemma3_text": {"vocab_size": 140_000},  # whose embeddings' gradient has its norm taken in pieces
 }
 CASES = {family: {"model": family} for family in MODELS} | {
     "checkpointed": {"model": "qwen3_next", "train.gradient_checkpointing": True},
+    "zero-2": {"model": "gemma3_text", "deepspeed.zero_stage": 2},
     "one-row": {"model": "qwen3_next", "train.batch_size": 1},
 }
 
