@@ -31,10 +31,12 @@ def releasing_freed_memory() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """From now on, keep freed memory in the process for reuse.
+    """From now on, keep freed memory in the process for reuse, except blocks of 128 MiB or more.
 
     Otherwise a training step on a CPU spends a tenth of its time waiting for the kernel to zero the pages
-    that the previous step gave back.
+    that the previous step gave back. The largest blocks, such as the gradient of a large vocabulary's
+    embeddings, are seldom reused: small ones settle in their holes, and the heap grows at every step.
     """
-    _mallopt(_M_MMAP_MAX, 0)
+    if not _mallopt(_M_MMAP_THRESHOLD, 128 << 20):  # an older glibc refuses a threshold above 32 MiB
+        _mallopt(_M_MMAP_MAX, 0)
     _mallopt(_M_TRIM_THRESHOLD, -1)

@@ -21,6 +21,40 @@ _MATRIX_PRODUCTS = {
 }
 # On every CPU, torch adds up a token's embedding gradients in 16 bits, and so loses those of frequent tokens.
 _EMBEDDING_GRADIENT = {_aten.embedding_dense_backward.default}
+MAX_BLOCK = 1 << 25
+"""The most numbers of a matrix that are held in fp32 at once. A large vocabulary's head has more."""
+
+
+def _embedding_gradient(
+    gradient: torch.Tensor, ids: torch.Tensor, vocabulary: int, padding_id: int, by_frequency: bool
+) -> torch.Tensor:
+    """Add up in fp32 only the rows of the tokens that occur."""
+    tokens, places = ids.unique(return_inverse=True)
+    rows = _aten.embedding_dense_backward(gradient.float(), places, len(tokens), -1, by_frequency)
+    rows[tokens == padding_id] = 0
+    return gradient.new_zeros(vocabulary, rows.shape[1]).index_copy_(0, tokens, rows.to(gradient.dtype))
+
+
+def _product_in_blocks(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Multiply in fp32, a block of the longest dimension at a time."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    _, middle, longest = sorted((rows, inner, columns))
+    size = max(MAX_BLOCK // 4 // middle, 1)
+    if longest == inner:
+        total = left.new_zeros(rows, columns, dtype=torch.float32)
+        for of_left, of_right in zip(left.split(size, 1), right.split(size), strict=True):
+            total.addmm_(of_left.float(), of_right.float())
+        return total.to(left.dtype)
+    result = left.new_empty(rows, columns)
+    if longest == rows:
+        whole = right.float()
+        for block, part in zip(left.split(size), result.split(size), strict=True):
+            part.copy_(block.float() @ whole)
+    else:
+        whole = left.float()
+        for block, part in zip(right.split(size, 1), result.split(size, 1), strict=True):
+            part.copy_(whole @ block.float())
+    return result
 
 
 class _InFp32(TorchDispatchMode):
@@ -34,6 +68,12 @@ class _InFp32(TorchDispatchMode):
         kwargs = kwargs or {}
         if func not in self.operators or args[0].element_size() != 2:
             return func(*args, **kwargs)
+        if func in _EMBEDDING_GRADIENT:
+            return _embedding_gradient(*args)
+        if func is _aten.mm.default:
+            left, right = args
+            if max(left.numel(), right.numel(), len(left) * right.shape[1]) > MAX_BLOCK:
+                return _product_in_blocks(left, right)
         dtype = args[0].dtype
 
         def upcast(value: Any) -> Any:

@@ -15,6 +15,7 @@ from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
 from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
+from workbench.worker.gradient_norm import take_norm_in_pieces
 from workbench.worker.phases import Phases
 
 T = TypeVar("T")
@@ -133,6 +134,7 @@ class Engine(InferenceEngine):
         self._omits_frozen = not all(parameter.requires_grad for parameter in module.parameters())
         super().__init__(module, config, _parameter_groups(lr_shares or {module: 1.0}))
         self.optimizer = self._engine.optimizer
+        take_norm_in_pieces(self.optimizer)
         self.phases = Phases(self.device)
         # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
         # it knows. So each share went in as the group's `lr`, and is read back from there.
