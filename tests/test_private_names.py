@@ -137,7 +137,7 @@ def test_compile_jinja_template_renders_as_a_tokenizer_does():
 
 
 def test_a_jinja_namespace_keeps_its_values_in_attrs():
-    """ds/sandbox.py"""
+    """config/sandbox.py"""
     assert Namespace(count=1)._Namespace__attrs == {"count": 1}
 
 

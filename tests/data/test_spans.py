@@ -128,6 +128,7 @@ def each(turn, ending=""):
 
 
 PROMPTING = "{% if add_generation_prompt %}assistant: {% endif %}"
+ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 TWO_TURNS = [{"messages": [user("q1"), assistant("A1"), user("q2"), assistant("A2")]}]
 
 
@@ -176,6 +177,12 @@ def test_unusual_templates(tmp_path, template, expected):
         (each("m.content | length ~ ':' + m.content + '</s>'"), "cannot be found"),
         ("\n{% for m in messages %}", "fails on its line 2"),
         ("{{ cycler.__init__.__globals__.os.system('touch ran') }}", "unsafe"),
+        (ENDLESS, "limit of 100,000 steps"),
+        (
+            each("m.content + '</s>'", f"{{% if add_generation_prompt %}}{ENDLESS}{{% endif %}}"),
+            "100,000 steps",
+        ),
+        ("{{ 9 ** (9 ** 99) }}", "beyond the limit"),
     ],
 )
 def test_a_template_that_allows_no_right_mask_is_named(tmp_path, template, message):

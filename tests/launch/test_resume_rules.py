@@ -370,3 +370,27 @@ def test_a_run_that_read_float32_with_all_its_digits_goes_on_so(root):
         resumed = begin(root, resume="a")
         assert completion(resumed) == b"0.10000000149011612"
         Outcome("stopped").write(resumed.outcome)
+
+
+def test_a_run_that_began_on_finished_turns_goes_on_so(root):
+    shutil.copytree(locate_model(project_at(root)), root / "base")
+    file = root / "base/chat_template.jinja"
+    file.write_text(file.read_text() + "{% if add_generation_prompt %}<think>{% endif %}")
+    with contextlib.chdir(root):
+        start = Start.of(overrides(["model=base"]), "a", None)
+    attempt = replace(start, project=replace(start.project, as_prompted=False)).attempt(Cluster())
+    add_checkpoint(attempt.run, 1)
+    job = without_later_keys(attempt)
+    del job.data["as_prompted"]
+    job.write(attempt)
+
+    def has_thought(attempt):
+        ids = open_dataset(Job.read(attempt).data, root / ".wb").train[0].input_ids
+        return b"<think>" in bytes(ids[ids < 256].tolist())
+
+    assert has_thought(replace(start, name="b").attempt(Cluster()))
+    for _ in range(2):
+        shutil.rmtree(root / ".wb/tokens")
+        resumed = begin(root, resume="a")
+        assert not has_thought(resumed)
+        Outcome("stopped").write(resumed.outcome)

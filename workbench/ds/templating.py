@@ -11,8 +11,8 @@ from jinja2 import PackageLoader, StrictUndefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from workbench.config.document import MAX_DEPTH
+from workbench.config.sandbox import render_within_limits
 from workbench.ds.lint import json_file
-from workbench.ds.sandbox import render_within_limits
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 from workbench.findings import Place

@@ -2,7 +2,7 @@ import pytest
 from jinja2 import DictLoader, Environment
 
 from tests.cli import call
-from workbench.ds.sandbox import render_within_limits
+from workbench.config.sandbox import render_within_limits
 
 LOADER = DictLoader({"part": '"lr": {{ lr }}'})
 VARIABLES = {"lr": 1e-4, "ranks": 8}

@@ -16,7 +16,7 @@ from itertools import islice
 from string import Formatter
 from typing import Any
 
-from jinja2 import BaseLoader, StrictUndefined, nodes, pass_context
+from jinja2 import BaseLoader, Environment, StrictUndefined, TemplateError, nodes, pass_context
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -60,13 +60,19 @@ _CHARGE_FILTER = "charge the budget"
 """The name of the filter that is added to every expression. No template can spell it."""
 
 
+class OverBudgetError(ValueError):
+    """A template computes too much."""
+
+
 def render_within_limits(source: str, variables: dict[str, Any], loader: BaseLoader) -> str:
     """Render `source`, which can include the templates of `loader`.
 
     Raise ValueError if it is too long, computes too much or renders too much. Whatever the template itself
     raises is passed on.
     """
-    environment = _BudgetedEnvironment(loader)
+    environment = _BudgetedEnvironment(
+        ImmutableSandboxedEnvironment(loader=loader, undefined=StrictUndefined)
+    )
     tokens = (kind for _, kind, _ in environment.lex(source) if kind != "whitespace")
     if any(islice(tokens, MAX_SYNTAX_TOKENS, None)):
         raise ValueError(f"it is longer than the limit of {MAX_SYNTAX_TOKENS:,} Jinja tokens")
@@ -78,6 +84,26 @@ def render_within_limits(source: str, variables: dict[str, Any], loader: BaseLoa
             raise ValueError("it renders more than the limit of 1 MiB")
         pieces.append(piece)
     return "".join(pieces)
+
+
+def check_budget(source: str, like: Environment, trials: list[dict[str, Any]]) -> None:
+    """Raise `OverBudgetError` if `source` computes too much with any of these sets of variables.
+
+    It runs with the syntax, filters and globals of `like`. Its other errors are for its real use to report.
+    """
+    environment = _BudgetedEnvironment(like)
+    try:
+        template = environment.from_string(source)
+        for variables in trials:
+            environment.renew_budget()
+            try:
+                template.render(variables)
+            except OverBudgetError:
+                raise
+            except Exception:  # a template can raise anything, and may still take the next trial
+                continue
+    except TemplateError:
+        return
 
 
 class _AddCharges(NodeTransformer):
@@ -119,20 +145,31 @@ class _ChargingCodeGenerator(CodeGenerator):
 
 
 class _BudgetedEnvironment(ImmutableSandboxedEnvironment):
-    """A sandbox for one rendering, which raises ValueError once its budget is spent."""
+    """A sandbox that raises `OverBudgetError` once its budget is spent."""
 
     code_generator_class = _ChargingCodeGenerator
     intercepted_binops = frozenset({"*", "**", "%"})
 
-    def __init__(self, loader: BaseLoader) -> None:
-        # The optimizer would evaluate constant expressions while it compiles.
-        super().__init__(loader=loader, undefined=StrictUndefined, optimized=False)
-        self._budget = MAX_STEPS * _STEP_COST
+    def __init__(self, like: Environment) -> None:
+        """Take the loader, syntax, filters and globals of another environment."""
+        super().__init__(
+            loader=like.loader,
+            undefined=like.undefined,
+            trim_blocks=like.trim_blocks,
+            lstrip_blocks=like.lstrip_blocks,
+            extensions=[type(extension) for extension in like.extensions.values()],
+            optimized=False,  # the optimizer would evaluate constant expressions while it compiles
+        )
+        self.renew_budget()
+        self.globals = dict(like.globals)
         del self.globals["lipsum"]  # it makes any amount of random prose
         # `map` and `select` call filters and tests outside any expression, so those pay for themselves.
-        self.filters = {name: self._paying(name, function) for name, function in self.filters.items()}
+        self.filters = {name: self._paying(name, function) for name, function in like.filters.items()}
         self.tests = {name: self._paying(name, function) for name, function in self.tests.items()}
         self.filters[_CHARGE_FILTER] = self._charge_expression
+
+    def renew_budget(self) -> None:
+        self._budget = MAX_STEPS * _STEP_COST
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**" and isinstance(left, int) and isinstance(right, int):
@@ -192,7 +229,7 @@ class _BudgetedEnvironment(ImmutableSandboxedEnvironment):
 
     def _require(self, cost: int) -> None:
         if cost > self._budget:
-            raise ValueError(
+            raise OverBudgetError(
                 f"it computes more than the limit of {MAX_STEPS:,} steps; "
                 "look for a long loop, deep recursion or a huge value"
             )
@@ -267,4 +304,4 @@ def _consumed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _check_integer(bits: int) -> None:
     if bits > MAX_INTEGER_BITS:
-        raise ValueError(f"it computes a number beyond the limit of {MAX_INTEGER_BITS:,} bits")
+        raise OverBudgetError(f"it computes a number beyond the limit of {MAX_INTEGER_BITS:,} bits")
