@@ -66,9 +66,9 @@ class ScoreHead(torch.nn.Module):
         """Score each row at its last token that is not padding."""
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         inputs = options | {"input_ids": input_ids, "attention_mask": mask, "use_cache": False}
-        hidden = self.base_model(**inputs).last_hidden_state
+        scores = self.score(self.base_model(**inputs).last_hidden_state)  # a hook may read any position's
         last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
-        return SequenceClassifierOutput(logits=self.score(hidden[range(len(hidden)), last]))
+        return SequenceClassifierOutput(logits=scores[range(len(scores)), last])
 
 
 def lacks_score_class(config: Any) -> bool:
