@@ -15,7 +15,9 @@ from workbench.nn.loading import load_base
 IDS = torch.tensor([[97, 98, 256, 3, 99, 258, 97]])
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["tied", "untied"])
+@pytest.fixture(
+    scope="module", params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["tied", "untied"]
+)
 def base(request, tmp_path_factory):
     return save_base(tmp_path_factory.mktemp("base"), request.param)
 

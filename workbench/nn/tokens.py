@@ -66,10 +66,11 @@ def resize(model: Any, size: int, new_ids: Sequence[int] = (), ids_if_zero: Sequ
                 old = _whole(parameter)
                 mean = _mean_row(old)
                 rows = torch.cat([old[:size], mean.expand(max(size - len(old), 0), *mean.shape)])
-                for index in new_ids:
-                    rows[index] = mean
-                for index in ids_if_zero if rows.ndim > 1 else ():
-                    rows[index] = torch.where(rows[index].any(), rows[index], mean)
+                if rows.ndim > 1:  # an adapter could not save a change to the head's bias
+                    for index in new_ids:
+                        rows[index] = mean
+                    for index in ids_if_zero:
+                        rows[index] = torch.where(rows[index].any(), rows[index], mean)
                 resized[parameter] = torch.nn.Parameter(rows, parameter.requires_grad)
             setattr(layer, name, resized[parameter])
         setattr(layer, "num_embeddings" if isinstance(layer, torch.nn.Embedding) else "out_features", size)
