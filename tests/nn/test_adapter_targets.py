@@ -5,11 +5,15 @@ import pytest
 import torch
 import transformers
 
-from tests.families.build import CLASSES, POPULAR, small_config, small_model
+from tests.families.build import CLASSES, POPULAR, VOCABULARY, small_config, small_model
 from workbench.config.schema import Lora
+from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
+from workbench.memory.workload import CHUNK_LOGITS
 from workbench.models.experts import PEFT_ADAPTS_EXPERTS
 from workbench.nn import lora
+from workbench.nn.batches import collate
+from workbench.nn.forward import predict
 from workbench.nn.loading import towers
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -122,3 +126,27 @@ def test_dora_and_dropout_leave_the_experts_out(settings):
 def test_a_name_that_adapts_nothing_is_refused(settings, message):
     with pytest.raises(WorkbenchError, match=message):
         without_weights("qwen3_moe", **settings)
+
+
+def test_a_chunked_head_with_dropout_has_the_gradient_of_its_loss(monkeypatch):
+    """The backward pass recomputes each chunk, and must draw the same masks again."""
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 4 * VOCABULARY)
+    wrapped = lora.with_new_adapter(
+        small_model("llama"), Lora(rank=2, targets=["lm_head"], dropout=0.5)
+    ).train()
+    weight = wrapped.get_base_model().lm_head.lora_B[lora.TRAINED_ADAPTER].weight
+    ids = IDS[0].numpy()
+    batch = collate([Example(ids, ids, "", 1, 0)], torch.device("cpu"), False)
+
+    def loss():
+        torch.manual_seed(0)
+        return -predict(wrapped.get_base_model(), batch).log_probs.double().sum()
+
+    loss().backward()
+    step = 0.01 * weight.grad / weight.grad.norm()
+    with torch.no_grad():
+        weight += step
+        above = loss()
+        weight -= 2 * step
+        slope = (above - loss()) / 0.02
+    assert slope.item() == pytest.approx(weight.grad.norm().item(), rel=2e-3)
