@@ -1,7 +1,8 @@
 """The peak memory of `wb train` and of TRL on six layers of Gemma 3 270M, which has 262,144 tokens.
 
 The weights are random, and the examples are random letters under the tokenizer of `tiny`: three steps of
-eight, about 720 tokens each, in bf16. TRL runs with the settings in which it takes least memory.
+eight, about 720 tokens each, in bf16. On a CPU with no instructions for bf16, one of TRL's steps takes many
+minutes: use `--dtype fp32` there. TRL holds its weights in fp32 either way.
 """
 
 import argparse
@@ -40,7 +41,7 @@ TRL_ARMS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_project(folder: Path) -> dict[str, Any]:
+def write_project(folder: Path, dtype: str) -> dict[str, Any]:
     """Write the model, the data and wb.yaml. Return TRL's job, with the same tokens in the same order."""
     model = folder / "model"
     shutil.copytree(tiny.materialise(folder, 0), model)
@@ -53,7 +54,7 @@ def write_project(folder: Path) -> dict[str, Any]:
 
     texts = [{"prompt": text(40), "completion": text(115)} for _ in range(STEPS * BATCH_SIZE)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in texts))
-    job = {"objective": "sft", "model": str(model), "dtype": "bf16"}
+    job = {"objective": "sft", "model": str(model), "dtype": dtype}
     train = {"steps": STEPS, "batch_size": BATCH_SIZE, "lr": RATE, "schedule": "constant", "warmup": 0}
     settings = json.dumps(job | {"data": {"train": "rows.jsonl", "eval_fraction": 0}, "train": train})
     (folder / "wb.yaml").write_text(settings)
@@ -66,11 +67,12 @@ def write_project(folder: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["wb", *TRL_ARMS], default=["wb", *TRL_ARMS])
-    arms = parser.parse_args().only
+    parser.add_argument("--dtype", default="bf16", choices=["bf16", "fp32"])
+    asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        job = write_project(folder)
-        for arm in arms:
+        job = write_project(folder, asked.dtype)
+        for arm in asked.only:
             seen = (
                 run_wb(folder, []) if arm == "wb" else run_trl(folder, job | {"arguments": TRL_ARMS[arm]}, ())
             )

@@ -22,7 +22,8 @@ def take_norm_in_pieces(optimizer: Any) -> None:
         gradients: Sequence[torch.Tensor], weights: Sequence[Any], *rest: Any, **options: Any
     ) -> Any:
         real = [gradient for gradient in gradients if not getattr(gradient, "_zero_padding", False)]
-        pieces, owners = [], []
+        pieces: list[torch.Tensor] = []
+        owners: list[Any] = []
         for gradient, weight in zip(real, weights, strict=False):
             own = gradient.flatten().split(MAX_PIECE) if gradient.numel() > MAX_PIECE else [gradient]
             pieces += own
