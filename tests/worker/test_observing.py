@@ -35,12 +35,16 @@ def mixes(seed, count):
         "train.gradient_checkpointing": deal(False, True),
         "train.micro_batch_size": deal("auto", 1, 3),
         "train.dropout": deal(0.1, 0.0),
+        "lora.dropout": deal(0.1, 0.0),
+        "lora.dora": deal(True, False, False),
     }
     kinds = zip(deal(*OBJECTIVES), deal(*ADAPTERS), deal("fp32", "bf16", "fp32", "fp16"), strict=True)
     for number, ((objective, adapter, dtype), zero) in enumerate(zip(kinds, deal(3, 2, 1, 0), strict=True)):
         if (adapter, zero) == ("qlora", 3) or (dtype, zero) == ("fp16", 0):  # which are refused
             zero = 2
         chosen = {key: values[number] for key, values in columns.items()}
+        if adapter == "none":
+            del chosen["lora.dropout"], chosen["lora.dora"]
         yield case(objective, dtype, zero, train__steps=2) | ADAPTERS[adapter] | chosen
 
 
