@@ -6,6 +6,7 @@ from transformers.models.llama import modeling_llama
 
 from tests.doctor.planted import SAFE, alarms, changed, overflowing, verdicts
 from tests.projects import save_gpt2
+from tests.worker.faults import leaky_packing
 from workbench.doctor import attention
 
 ONE = ("--batches", 1)
@@ -19,6 +20,14 @@ def test_a_healthy_model_raises_no_alarm(doctor):
     assert report["recommended"] in report["machine"]["native_dtypes"]
     own = [probe for probe in report["attention"] if probe["implementation"] in ("sdpa", "eager")]
     assert [probe["result"] for probe in own] == ["ok"] * (3 * 2 * 2 * 3)
+
+
+def test_a_fault_in_packing_is_reported_and_the_model_is_examined_padded(doctor):
+    with leaky_packing():
+        report = doctor(*ONE)
+    [warning] = [finding for finding in report["findings"] if finding["level"] == "warning"]
+    assert "one example has an effect on another" in warning["message"]
+    assert report["dtypes"] == doctor(*ONE, train__packing="false")["dtypes"]
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tests.inference.support import (
     write_llama,
     write_rows,
 )
+from tests.worker.faults import leaky_packing
 from workbench.inference import evaluation
 from workbench.runs.layout import Run
 from workbench.runs.reader import RunReader
@@ -44,6 +45,15 @@ def test_the_loss_is_the_mean_over_every_completion_token(run, trained, tmp_path
     assert (result["tokens"], result["rows"], result["dropped"]) == (len(terms), len(CHATS), 0)
     assert result["loss"] == pytest.approx(terms.mean().item(), rel=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+
+
+def test_a_fault_in_packing_is_reported_and_does_not_reach_the_loss(run, trained):
+    expected = run(trained, "eval", "sft", "--dtype", "fp32", "--json")["loss"]
+    with leaky_packing():
+        assert run(trained, "eval", "sft", "--dtype", "fp32", "--json")["loss"] == pytest.approx(
+            expected, 1e-5
+        )
+        assert "self-check" in run(trained, "eval", "sft")[1]
 
 
 @pytest.mark.parametrize("name", ["sft", "lora", "text", "reward", "lora-reward", "dpo"])
