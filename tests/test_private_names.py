@@ -63,6 +63,20 @@ def test_clearing_weight_conversions_saves_the_published_names(tmp_path):
     assert "model.layers.0.block_sparse_moe.experts.1.w1.weight" in load_file(tmp_path / "model.safetensors")
 
 
+def test_weight_conversions_say_whether_they_were_used(tmp_path):
+    """nn/loading.py"""
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES)).save_pretrained(tmp_path)
+    recorded = transformers.MixtralForCausalLM.from_pretrained(tmp_path)._weight_conversions
+    assert recorded
+    assert all(renaming.was_used() for renaming in recorded)
+
+
+def test_tied_weights_keys_name_the_head_of_a_model_built_from_its_config():
+    """nn/score_head.py"""
+    model = transformers.LlamaForCausalLM._from_config(transformers.LlamaConfig(**SIZES))
+    assert model._tied_weights_keys == {"lm_head.weight": "model.embed_tokens.weight"}
+
+
 def test_inner_training_loop_is_the_frame_that_calls_callbacks(tmp_path):
     """integrations/ending.py"""
     seen = {}
