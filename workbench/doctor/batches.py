@@ -20,7 +20,7 @@ MAX_COMPLETION_TOKENS = 32
 MAX_PROMPTS = 8
 """How many of a step's prompts are examined, and how many are sampled from at once."""
 WORK_BUDGET = {"cpu": 1.8e11, "cuda": 1e14}
-"""By device: the most parameters times tokens to run in each dtype, unless --batches is given."""
+"""By device: the limit on parameter count × token count for one dtype, unless --batches is given."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,10 @@ def micro_batches_of(
 
 
 def with_completions(setup: TrainingSetup, model: Any, examples: Sequence[Example]) -> list[Example]:
-    """If the objective samples, extend each prompt by a short completion that `model` samples."""
+    """If the objective samples, extend each prompt by a short completion that `model` samples.
+
+    The doctor's built-in text, which stands in when there is no data, is left as it is.
+    """
     rollouts = setup.settings.rollouts
     if rollouts is None or setup.case.uses_built_in_text:
         return list(examples)
@@ -76,13 +79,13 @@ def with_completions(setup: TrainingSetup, model: Any, examples: Sequence[Exampl
 def _in_training_order(
     setup: TrainingSetup, plan: Plan, model: Any
 ) -> Iterator[tuple[list[Example], list[Example]]]:
-    """Yield each micro-batch's examples, with those of the whole step that its loss is a mean over."""
+    """Yield each micro-batch's examples, and all of its step's, whose count of terms divides its loss."""
     settings = setup.settings
     for step in setup.case.steps():
         examples = whole_step = step
         if settings.spec.samples:
-            # Only a few completions are sampled. Repeated, they stand for the step's number of tokens, which
-            # sets the size of the gradients.
+            # The loss is divided by the step's token count. Only a few completions are sampled, so they are
+            # repeated to estimate that count, which keeps the gradients at the size that training gives them.
             examples = with_completions(setup, model, step[:MAX_PROMPTS])
             sequence_count = settings.spec.sequences_per_example(settings) * len(step)
             whole_step = examples * (sequence_count // len(examples))
@@ -94,7 +97,8 @@ def _in_training_order(
 def first_batches(setup: TrainingSetup, count: int | None, model: Any) -> ChosenBatches:
     """Return the first `count` micro-batches of training.
 
-    With no `count`, they are made fewer and smaller than training's where `WORK_BUDGET` demands it.
+    With no `count`, return up to `DEFAULT_BATCH_COUNT`. They are made smaller than training's, and all but
+    the first are left out, as far as `WORK_BUDGET` demands it.
     """
     parameter_count = sum(parameter.numel() for parameter in model.parameters())
     max_tokens = WORK_BUDGET[setup.device.type] / parameter_count

@@ -11,7 +11,7 @@ from workbench.doctor.trial import Trial, subnormal_gradients
 from workbench.doctor.watch import ACTIVATIONS, TensorKind, TensorReading
 from workbench.dtypes import DTYPES
 
-MAX_UNDERFLOW = 0.25
+MAX_ZEROED_NORM_SHARE = 0.25
 """A tensor has underflowed if the elements that became zero held more than this share of its squared norm."""
 
 
@@ -61,14 +61,14 @@ class ErrorSums:
 
     @property
     def underflow(self) -> float | None:
-        """The share of the nonzero elements that became zero, or None if nothing was added."""
+        """The share, by count, of nonzero elements that became zero. It is reported, and decides nothing."""
         return self.zeroed_count / self.nonzero_count if self.nonzero_count else None
 
     @property
     def has_underflowed(self) -> bool:
-        """Whether enough became zero to harm training."""
+        """Whether the elements that became zero held enough of the squared norm to harm training."""
         # The count would mislead: the gradients of unlikely tokens vanish by the million, and harmlessly.
-        return self.squared_norm_zeroed > MAX_UNDERFLOW * self.squared_norm
+        return self.squared_norm_zeroed > MAX_ZEROED_NORM_SHARE * self.squared_norm
 
 
 class DtypeComparison:

@@ -20,7 +20,7 @@ such as the product that an MLP computes between two of its linear layers."""
 ACTIVATIONS: tuple[TensorKind, ...] = ("intermediate", "output")
 """The kinds that the forward pass produces."""
 ReadingKey = tuple[str, TensorKind, int]
-"""The module, the kind, and the count of such tensors so far. A tensor has the same key in every dtype."""
+"""The module, the kind, and which of its tensors of that kind this is. The key is the same in every dtype."""
 ROOT = "(model)"
 """The name that stands for the outermost module, which has none."""
 
@@ -36,7 +36,7 @@ class TensorReading:
     peak: float
     """The largest magnitude in the whole tensor. It is not finite if any element is not."""
     sample: np.ndarray | None
-    """Some elements, at indices that depend only on `count`. None for the kinds that are never compared."""
+    """Some elements, at indices that depend only on the tensor's size. None if it is not compared."""
     norm: float
     """The exact L2 norm of a weight's gradient in fp32. It is 0 for every other tensor."""
 
@@ -124,6 +124,8 @@ class TensorWatch(ExitStack):
         if given is not None:
             if self._call_stack:  # the input was computed by the caller, so it counts as the caller's
                 self._read(self._next_key(self.running_module, "intermediate"), given)
+            # The hook gets the gradient summed over all modules that read this tensor, such as q_proj, k_proj
+            # and v_proj, so each of them reports the same. A parent would only repeat its children.
             is_leaf = next(module.children(), None) is None
             if given.requires_grad and is_leaf:
                 given.register_hook(partial(self._read, self._next_key(name, "input_gradient")))

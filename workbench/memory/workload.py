@@ -64,7 +64,7 @@ class Network:
         """Return the size in memory of one weight of a linear layer, or None if it is an ordinary number."""
         if not self.stored_format:
             return NF4_BYTES if self.base_4bit else None
-        # A reference is held as its policy is.
+        # Not `self.is_trained`: a frozen reference model is loaded in the same format as the policy.
         return self.stored_bytes if stays_quantized(settings, is_trained=not self.is_classifier) else None
 
     def frozen_bytes(self, dtype_bytes: int, settings: Settings) -> float:

@@ -57,7 +57,7 @@ async def _run_train(arguments: list[str], cwd: Path) -> _TrainResult:
     return _TrainResult(process.returncode, Run(Path(path).resolve()) if path else None, messages)
 
 
-def _needs_reading(run: Run) -> bool:
+def _should_show_messages(run: Run) -> bool:
     """Return whether a start that succeeded has said anything that the user should not miss."""
     # A pipeline's messages cover its other stages too, of which this run knows nothing.
     return run.stage_file.exists() or Job.read(run.attempts()[-1]).has_warnings
@@ -88,11 +88,11 @@ def _starting_point(reader: RunReader, is_fork: bool) -> str:
 
 
 class Launcher:
-    """Opens the forms that start a run in `folder`, and calls `on_started` with each run that does start."""
+    """Opens the forms that start a run in the folder `runs`, and calls `on_started` with each new run."""
 
-    def __init__(self, app: App[Any], folder: Path, on_started: Callable[[Run], None]) -> None:
+    def __init__(self, app: App[Any], runs: Path, on_started: Callable[[Run], None]) -> None:
         self.app = app
-        self.folder = folder
+        self.runs = runs
         self.on_started = on_started
         self.underway: list[str] = []
         """The headings of the launches whose `wb train` has not returned yet."""
@@ -104,7 +104,7 @@ class Launcher:
         def accept(name: str, flags: str) -> None:
             arguments = []
             if name:
-                check_name(self.folder, name)
+                check_name(self.runs, name)
                 arguments = ["--name", name]
             self._launch(heading, arguments, flags)
 
@@ -134,11 +134,11 @@ class Launcher:
         heading = f"Fork {reader.run.name}"
 
         def accept(name: str, flags: str) -> None:
-            check_name(self.folder, name)  # which refuses an empty one too: that would be a resume
+            check_name(self.runs, name)  # which refuses an empty one too: that would be a resume
             self._launch(heading, ["--resume", str(reader.run.path), "--name", name], flags)
 
         about = _starting_point(reader, is_fork=True)
-        fields = {"name": Input(free_name(self.folder, f"{reader.run.name}-fork")), "flags": _flags_field()}
+        fields = {"name": Input(free_name(self.runs, f"{reader.run.name}-fork")), "flags": _flags_field()}
         self.app.push_screen(FormDialog(heading, about, fields, accept))
 
     def _warn(self, message: str) -> None:
@@ -155,16 +155,16 @@ class Launcher:
 
     async def _train_and_report(self, heading: str, arguments: list[str]) -> None:
         # In the user's own project the command runs where the user is, so that paths in flags mean the same.
-        is_current_project = runs_folder().resolve() == self.folder.resolve()
+        is_current_project = runs_folder().resolve() == self.runs.resolve()
         self.underway.append(heading)
-        result = await _run_train(arguments, Path.cwd() if is_current_project else self.folder.parent)
+        result = await _run_train(arguments, Path.cwd() if is_current_project else self.runs.parent)
         self.underway.remove(heading)
 
         if result.run:
             self.on_started(result.run)
         if result.exit_code:
             title = f"{heading}: it failed"
-        elif result.run is None or _needs_reading(result.run):  # with --slurm there is no run yet
+        elif result.run is None or _should_show_messages(result.run):  # with --slurm there is no run yet
             title = f"{heading}: what wb train said"
         else:
             return

@@ -61,7 +61,7 @@ class Objective(ABC):
             self.policy.module.active_peft_config.save_pretrained(str(folder))
 
     def load_state(self, folder: Path) -> None:  # noqa: B027 (most objectives have nothing to restore)
-        """Restore what `save_state` wrote."""
+        """Restore what `save_state` wrote. The adapter's config is only for exports, and is not read back."""
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Gather the policy's unsharded weights. Only rank 0 is sure to get them."""

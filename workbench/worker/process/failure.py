@@ -17,5 +17,7 @@ def describe(error: Exception, rank: int, attempt: Attempt) -> Outcome:
         fix = f"To fit, {memory_advice(attempt)}."
         return Outcome("failed", f"rank {rank} ran out of memory ({cause})", fix)
     if is_disk_full(error):
-        return Outcome("failed", f"rank {rank} could not write, probably because the disk is full ({cause})", DISK_ADVICE)
+        return Outcome(
+            "failed", f"rank {rank} could not write: the disk is full, it seems ({cause})", DISK_ADVICE
+        )
     return Outcome("failed", f"rank {rank}: {cause}", f"The traceback is in {attempt.log(rank)}")
