@@ -12,6 +12,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda *_: None)
 
 
 @contextmanager
@@ -40,3 +41,8 @@ def keep_freed_memory() -> None:
     if not _mallopt(_M_MMAP_THRESHOLD, 128 << 20):  # an older glibc refuses a threshold above 32 MiB
         _mallopt(_M_MMAP_MAX, 0)
     _mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_freed_memory() -> None:
+    """Give all the freed memory that the process has kept back to the system, once."""
+    _malloc_trim(0)
