@@ -1,8 +1,9 @@
 import csv
 import io
+import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.data.projects import read, refusal, turn_contents
@@ -41,6 +42,9 @@ def test_files_as_spreadsheets_save_them(tmp_path, delimiter, top):
 )
 def test_cells_arrive_as_written(tmp_path_factory, rows, delimiter, quote_all):
     content = table([["prompt", "response"], *rows], delimiter=delimiter, quoting=int(quote_all))
+    if delimiter == "\t" and any(re.search("[\r\n]", cell) for row in rows for cell in row):
+        # If every line still has one tab, the same bytes are an unquoted file, which the next test covers.
+        assume({line.count("\t") for line in content.splitlines() if line.strip()} != {1})
     assert turn_contents(tmp_path_factory.mktemp("p"), "a.csv", content) == rows
 
 

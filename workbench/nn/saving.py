@@ -49,16 +49,17 @@ def _set_pad_token(config: Any, tokenizer: Any, stop_token_ids: list[int]) -> No
     candidates = [index for index in (tokenizer.pad_token_id, *special) if index not in unusable]
     if candidates:
         tokenizer.pad_token_id = candidates[0]
-    # A multimodal classifier reads its text model's.
+    # A multimodal classifier reads the pad token from its text config, so both are set.
     config.pad_token_id = config.get_text_config().pad_token_id = candidates[0] if candidates else None
 
 
 def _with_untouched(model: Any, weights: Any) -> Any:
-    """Put a multimodal model's towers back as they are stored, whatever dtype the rest was trained in."""
+    """Add a multimodal model's towers, its vision and audio encoders, from the files that it came from."""
     if not is_multimodal(model.config):
         return weights
     weights = model.state_dict() if weights is None else weights
-    # The files of a quantised model also hold scales, and those of a language model a next-token head.
+    # Stored tensors that transformers never loaded are copied too. That would be wrong for a quantised
+    # source, whose scales no longer fit, and for a classifier, which must not get the next-token head back.
     with_unloaded = model.can_generate() and not stored_format(untouched.stored_config(model))
     return weights | untouched.stored_tensors(model, weights, towers(model), with_unloaded)
 
