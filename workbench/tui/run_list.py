@@ -254,7 +254,7 @@ class RunListHeading(Canvas):
     def draw(self, width: int, height: int) -> Iterator[Line]:
         launcher = self.pane.launcher
         palette = self.palette
-        project = Text.assemble(("wb  ", f"bold {palette.blue}"), inline(launcher.folder.parent.name, "bold"))
+        project = Text.assemble(("wb  ", f"bold {palette.blue}"), inline(launcher.runs.parent.name, "bold"))
         if launcher.underway:
             state = inline(f"{launcher.underway[-1]}: checking settings and data…", palette.purple)
         else:
@@ -267,7 +267,7 @@ class RunListScreen(Screen[None]):
 
     def __init__(self, launcher: Launcher, already_read: Sequence[Curves], open_runs: OpenRuns) -> None:
         super().__init__()
-        self.folder = launcher.folder
+        self.folder = launcher.runs
         self.pane = RunListPane(launcher, open_runs)
         self.runs = self.pane.table.runs
         self.runs.update({run.reader.run.path.resolve(): run for run in already_read})
