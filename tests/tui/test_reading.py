@@ -104,7 +104,7 @@ def test_a_file_name_that_is_not_utf_8_is_read_back(tmp_path):
 def test_bare_wb_opens_the_list_only_in_a_project_and_a_terminal(tmp_path, monkeypatch, capsys):
     opened = []
     monkeypatch.setattr("gc.freeze", lambda: None)
-    monkeypatch.setattr(Dashboard, "run", lambda app: opened.append((app.runs, app.launcher.folder)))
+    monkeypatch.setattr(Dashboard, "run", lambda app: opened.append((app.runs, app.launcher.runs)))
     (tmp_path / "project/data").mkdir(parents=True)
     (tmp_path / "project/wb.yaml").write_text("model: tiny")
     assert "Usage" in "".join(call(monkeypatch, capsys, tmp_path / "project")[1:])
