@@ -13,12 +13,17 @@ from tests.families.build import save_small
 from tests.nn.peft_adapters import save_adapter, save_base
 from tests.projects import project_at
 from tests.worker.post import case, write_post_training_project
+from workbench.config.document import Document
+from workbench.config.project import build_stages
 from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError
+from workbench.launch.adapters import check_adapters
 from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchSpec
 from workbench.launch.prepare import resolve_inputs
+from workbench.models.adapters import recorded_base_digest
 from workbench.nn import lora
+from workbench.nn.loading import load_base
 
 END = 256
 
@@ -118,3 +123,38 @@ def test_a_replaced_base_is_refused_and_can_be_named_for_an_export(root, tmp_pat
     save_base(base, True, seed=1)
     with pytest.raises(WorkbenchError, match="differ from those that the adapter"):
         findings(root, model=str(tmp_path / "adapter"))
+
+
+def test_a_run_under_way_may_go_on_with_an_adapter_that_a_new_run_may_not(root):
+    project = project_at(root, case("dpo", lora__rank=2, model="bias"))
+    with pytest.raises(WorkbenchError, match="move the reference"):
+        check_adapters(project, {"model": str(root / "bias")})
+    assert check_adapters(project, {"model": str(root / "bias")}, is_under_way=True) is None
+
+
+def test_an_adapter_beside_a_models_weights_cannot_name_a_module_to_import(root, tmp_path):
+    folder = shutil.copytree(root / "base", tmp_path / "both")
+    config = json.loads((root / "dora/adapter_config.json").read_text()) | {"megatron_config": {"a": 1}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(WorkbenchError, match="has megatron_config"):
+        load_base(str(folder), "fp32")
+
+
+def test_an_adapters_base_is_that_of_its_runs_last_attempt(tmp_path):
+    for number, digest in enumerate(["abandoned", "trained on"], 1):
+        (tmp_path / f"attempts/{number}").mkdir(parents=True)
+        job = {"extras": {"frozen": {"model": {"weights": digest}}}}
+        (tmp_path / f"attempts/{number}/job.json").write_text(json.dumps(job))
+    assert recorded_base_digest(str(tmp_path / "model")) == "trained on"
+
+
+def test_a_later_stage_has_the_earlier_ones_tokens_and_its_adapter_can_take_no_more(tmp_path):
+    def stages(**later):
+        own = {"a": {"data": {"add_tokens": ["<a>"]}}, "b": {"model": "run:a", **later}}
+        return build_stages(tmp_path, Document(json.dumps({"lora": {"rank": 2}, "stages": own}), "wb.yaml"))
+
+    more = {"add_tokens": ["<b>"]}
+    assert stages()["b"].settings.data.add_tokens == ["<a>"]
+    assert stages(data=more, lora={"rank": 0})["b"].settings.data.add_tokens == ["<a>", "<b>"]
+    with pytest.raises(WorkbenchError, match="no rows for new tokens"):
+        stages(data=more)

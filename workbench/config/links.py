@@ -51,7 +51,7 @@ def check_links(stages: Mapping[str, StageSettings]) -> None:
             linked = stages[linked_name].settings
             _check_head(stage, key, linked_name, linked)
             if key == "model":
-                _check_lora_rank(stage, linked_name, linked)
+                _check_continued_adapter(stage, linked_name, linked)
 
 
 def _check_head(stage: StageSettings, key: str, linked_name: str, linked: Settings) -> None:
@@ -68,11 +68,17 @@ def _check_head(stage: StageSettings, key: str, linked_name: str, linked: Settin
         )
 
 
-def _check_lora_rank(stage: StageSettings, linked_name: str, linked: Settings) -> None:
+def _check_continued_adapter(stage: StageSettings, linked_name: str, linked: Settings) -> None:
     rank, linked_rank = stage.settings.lora.rank, linked.lora.rank
     if rank and linked_rank and rank != linked_rank:
         raise WorkbenchError(
             f"the adapter of stage {linked_name} is trained further, and its rank is {linked_rank}",
             where=stage.where("lora.rank"),
             fix="Use that rank, or 0 to train all weights.",
+        )
+    if rank and linked_rank and not set(stage.settings.data.add_tokens) <= set(linked.data.add_tokens):
+        raise WorkbenchError(
+            f"the adapter of stage {linked_name} is trained further, and has no rows for new tokens",
+            where=stage.where("data.add_tokens"),
+            fix="List them in that stage too, or set lora.rank to 0 to train all weights.",
         )

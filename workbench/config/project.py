@@ -128,6 +128,13 @@ class Project:
             put(values, tuple(key.split(".")), value)
         return replace(self, settings=Settings.model_validate(values))
 
+    def with_tokens_of(self, earlier: "Project | None") -> "Project":
+        """Also add the tokens that an earlier stage adds, whose starting model stands in for its result."""
+        if earlier is None or not earlier.settings.data.add_tokens:
+            return self
+        tokens = [*earlier.settings.data.add_tokens, *self.settings.data.add_tokens]
+        return self.changed({"data.add_tokens": list(dict.fromkeys(tokens))})
+
     def links(self, stages: Iterable[str]) -> dict[str, str]:
         """Map each dotted key whose value is `run:STAGE`, for one of these stages, to that stage."""
         return find_links(self.settings, stages)
@@ -214,7 +221,7 @@ def build_stages(root: Path, document: Document, overrides: Sequence[Override] =
     """Build every stage, in order, so that each can be examined before any has run. Empty if there are none.
 
     The model that `run:STAGE` names does not exist yet, so the link is replaced by a stand-in: the model that
-    STAGE starts from, which has the same shape and tokenizer.
+    STAGE starts from, which has the same shape and tokenizer but for the tokens that STAGE adds.
     """
     names = build(root, document, overrides).settings.stages
     as_written = {name: build(root, document, overrides, name) for name in names}
@@ -222,7 +229,8 @@ def build_stages(root: Path, document: Document, overrides: Sequence[Override] =
     stages: dict[str, Project] = {}
     for name, project in as_written.items():
         stand_ins = {key: stages[linked].settings.model for key, linked in project.links(stages).items()}
-        stages[name] = project.changed(stand_ins)
+        linked = project.links(stages).get("model")
+        stages[name] = project.changed(stand_ins).with_tokens_of(stages[linked] if linked else None)
     return stages
 
 

@@ -21,7 +21,7 @@ from workbench.hardware import detect
 from workbench.inference.checkpoints import open_masters, refuse_damaged_model
 from workbench.inference.stored_model import StoredModel
 from workbench.library_errors import is_out_of_memory
-from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of
+from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of, saved_vocabulary_size
 from workbench.nn.adapted import load_model
 from workbench.nn.loading import (
     LoadAs,
@@ -34,7 +34,7 @@ from workbench.nn.loading import (
 )
 from workbench.nn.lora import saved_beside_matrices, with_saved_adapter
 from workbench.nn.quantized import take_quantization
-from workbench.nn.tokens import make_room
+from workbench.nn.tokens import make_room, set_vocabulary_size
 from workbench.tensors.checkpoint import Tensor
 
 CHUNK_ELEMENTS = 1 << 18
@@ -146,6 +146,9 @@ def _from_checkpoint(
     config = read_config(source.model)
     if source.job and source.is_classifier:  # the config may be that of the language model it began as
         config.num_labels = 1
+    # The run may have begun by merging an adapter that has more tokens than its base.
+    if adapter_config(source.model):
+        set_vocabulary_size(config, saved_vocabulary_size(source.model, config.get_text_config().vocab_size))
     make_room(config, source.model, source.project.settings.data.add_tokens)
     take_quantization(config)  # a quantised model is unpacked before all its weights are trained
     saved = set(open_masters(checkpoint).tensors)

@@ -9,6 +9,7 @@ from workbench.data.tokenizer import load_tokenizer, own_tokenizer
 from workbench.data.turns import Message
 from workbench.errors import WorkbenchError
 from workbench.inference.stored_model import StoredModel
+from workbench.models.added_tokens import add_tokens
 from workbench.nn.prompts import chat_prompt, text_prompt
 
 
@@ -31,6 +32,7 @@ class PromptFormat:
             self.tokenizer = load_tokenizer(source.project, source.model)  # with the template of training
         else:
             self.tokenizer = own_tokenizer(source.project, source.model)
+            add_tokens(self.tokenizer, source.project.settings.data.add_tokens)
         self.is_text = plain or _was_trained_on_text(source, self.tokenizer)
         """Whether the model continues plain text, instead of holding a conversation."""
         self._kwargs = template_kwargs.of_project(source.project)

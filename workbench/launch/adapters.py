@@ -16,16 +16,17 @@ _EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "m
 _TRAIN_ALL_OR_EXPORT = "Set lora.rank to 0 to train all weights, or start from a `wb export` of it."
 
 
-def check_adapters(project: Project, models: dict[str, str]) -> None:
+def check_adapters(project: Project, models: dict[str, str], is_under_way: bool = False) -> None:
     """Refuse an adapter whose base was replaced, and one that cannot be trained with these settings.
 
-    `models` maps `model` and each key of `Settings.named_models` to its located model.
+    `models` maps `model` and each key of `Settings.named_models` to its located model. A run that
+    `is_under_way` has a checkpoint and cannot change these settings any more, so it may go on as it began.
     """
     for key, model in models.items():
         if adapter_config(model):
             _check_base(project, key, model)
     settings = project.settings
-    if not settings.lora.rank:
+    if not settings.lora.rank or is_under_way:
         return
     if adapter := adapter_config(models["model"]):
         _check_training_further(project, models["model"], adapter)

@@ -105,6 +105,7 @@ def _mixed_text_project(project: Project, key: str, dataset: Dataset) -> Project
         eval_fraction=0,
         block_size=dataset.block_size,
         encoding=settings.data.encoding,
+        add_tokens=settings.data.add_tokens,
     )
     changes = {
         "objective": learning_from("text")[0].name,

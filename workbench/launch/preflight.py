@@ -293,6 +293,10 @@ def check_models(project: Project, models: dict[str, str], stand_ins: Collection
     """
     _check_policy(project, models["model"])
     check_stored_format(project, models["model"])
+    # Not in `check_stored_format`, which `wb config plan` calls too: it may plan for another machine.
+    if stored_format(model_config(project, models["model"])) == BITSANDBYTES and not find_spec(BITSANDBYTES):
+        message = "its weights are stored by bitsandbytes, which is not installed"
+        raise WorkbenchError(message, where=project.where("model"), fix="Run `pip install bitsandbytes`.")
     for key, role in project.settings.named_models.items():
         if key not in stand_ins:
             _check_role(project, key, role, models[key])
@@ -328,9 +332,6 @@ def check_stored_format(project: Project, model: str) -> None:
     if method is None:
         return
     where = project.where("model")
-    if method == BITSANDBYTES and not find_spec(BITSANDBYTES):
-        message = "its weights are stored by bitsandbytes, which is not installed"
-        raise WorkbenchError(message, where=where, fix="Run `pip install bitsandbytes`.")
     if method != BITSANDBYTES and lora.base_4bit:
         message = f"the model is stored in {method}, which transformers cannot quantise again"
         raise WorkbenchError(message, where=project.where("lora.base_4bit"), fix="Set it to false.")

@@ -128,7 +128,7 @@ def resolve_inputs(
         for key, located in models.items():
             preflight.check_model_files(project, key, located)
     preflight.check_models(project, models, spec.stand_ins)
-    check_adapters(project, models)
+    check_adapters(project, models, is_under_way=bool(spec.earlier and spec.earlier.run.checkpoints()))
     model = models["model"]
 
     dataset = prepare(project, model, progress)

@@ -13,6 +13,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from workbench.errors import WorkbenchError
+from workbench.runs.layout import Run
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -38,6 +39,11 @@ def adapter_config(model: str | Path) -> dict[str, Any] | None:
     is_adapter = folder.is_absolute() and (folder / ADAPTER_CONFIG).is_file()
     if not is_adapter or (folder / "config.json").exists():
         return None
+    return read_adapter_config(folder)
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Read the folder's adapter_config.json, and refuse an adapter that wb cannot serve."""
     try:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     except (ValueError, RecursionError):
@@ -118,7 +124,8 @@ def recorded_base_digest(adapter: str) -> str | None:
             return str(digest)
     if folder.name in ("model", "model-ema"):  # an adapter without that entry may still lie in its run
         with suppress(OSError, ValueError, LookupError, TypeError):
-            job = json.loads((folder.parent / "attempts/1/job.json").read_bytes())
+            # The last attempt's, since a run with no checkpoint may be resumed with another model.
+            job = json.loads(Run(folder.parent).attempts()[-1].job.read_bytes())
             return job["extras"]["frozen"]["model"]["weights"]
     return None
 

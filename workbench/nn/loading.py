@@ -18,7 +18,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from workbench.config.schema import Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
-from workbench.models.adapters import adapter_config, base_of
+from workbench.models.adapters import adapter_config, base_of, read_adapter_config
 from workbench.nn import quantized
 from workbench.nn.attention import PACKED
 from workbench.nn.score_head import lacks_score_class, score_class
@@ -250,6 +250,9 @@ def load_base(
     if without_weights:
         with torch.device("meta"):
             return auto_class(head, config, text_only).from_config(config, trust_remote_code=False, **options)
+    # from_pretrained hands an adapter that lies beside the weights to peft, so it needs the same checks.
+    if beside := transformers.utils.find_adapter_config_file(base_of(name)):
+        read_adapter_config(Path(beside).parent)
     if is_multimodal(config):
         download_processor(base_of(name))
     must_unpack = quantized.prepare(config, name, unpack)

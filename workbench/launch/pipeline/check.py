@@ -182,7 +182,10 @@ class _Checker:
         stand_ins = self._stand_ins(stage, project)
         self._refuse_misspelt_links(stage, project)
         self._warn_if_link_is_overridden(stage, project)
-        spec = replace(stage_spec(pipeline, project.changed(stand_ins)), stand_ins=frozenset(stand_ins))
+        project = project.changed(stand_ins)
+        if "model" in stand_ins:
+            project = project.with_tokens_of(self.launches[pipeline.links(stage)["model"]].spec.project)
+        spec = replace(stage_spec(pipeline, project), stand_ins=frozenset(stand_ins))
         prepared = prepare_launch(spec, self._cluster, self._progress, self._say)
         self.launches[stage] = prepared
         pipeline.rows[stage] = sliced_rows(prepared)
@@ -191,7 +194,8 @@ class _Checker:
     def _stand_ins(self, stage: str, project: Project) -> dict[str, str]:
         """For each key that links to a stage which is still to be trained, give that stage's starting model.
 
-        Training changes neither a model's shape nor its tokenizer, so the checks come out the same.
+        Apart from added tokens, training changes neither a model's shape nor its tokenizer, so
+        the checks come out the same.
         """
         pipeline = self.pipeline
         stand_ins = {}
