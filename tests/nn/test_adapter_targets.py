@@ -150,3 +150,15 @@ def test_a_chunked_head_with_dropout_has_the_gradient_of_its_loss(monkeypatch):
         weight -= 2 * step
         slope = (above - loss()) / 0.02
     assert slope.item() == pytest.approx(weight.grad.norm().item(), rel=2e-3)
+
+
+def test_a_fused_mamba_kernel_cannot_go_past_the_adapter_of_out_proj(monkeypatch):
+    def kernel(states, *_, outproj_weight, **__):
+        return states[..., : outproj_weight.shape[1]] @ outproj_weight.T
+
+    model = small_model("granitemoehybrid")
+    monkeypatch.setattr(f"{type(model).__module__}.mamba2_split_conv1d_scan_combined", kernel)
+    wrapped = lora.with_new_adapter(model, Lora(rank=2)).train()
+    wrapped(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
+    gradients = [weight.grad for name, weight in trained(wrapped).items() if "out_proj.lora_B" in name]
+    assert gradients and all(gradient is not None and gradient.any() for gradient in gradients)

@@ -77,6 +77,10 @@ def _wrap(model: Any, config: Any) -> Any:
         wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     if head_width:  # some of peft's wrappers lack it, and one swaps it with `in_features`
         model.get_output_embeddings().out_features = head_width
+    for mixer in model.modules():
+        # In training mode a Mamba layer hands `out_proj.weight` to a fused kernel, past the adapter.
+        if hasattr(mixer, "conv1d") and hasattr(getattr(mixer, "out_proj", None), "lora_A"):
+            mixer.register_forward_pre_hook(lambda layer, _: setattr(layer, "training", False))
     if model.config.model_type in PEFT_ADAPTS_EXPERTS:
         # peft shortens the names, and on loading would take a shared expert's `down_proj` for all experts'.
         config.target_modules = set(wrapped.base_model.targeted_module_names)

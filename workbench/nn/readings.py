@@ -71,7 +71,7 @@ class Reader:
         self.epsilon = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)
         """The relative step from one number to the next, in the coarsest dtype that the model computes in."""
         self.has_gradient = True
-        """False once it is known that some layer has no backward pass, which a frozen model does not need."""
+        """False for a frozen model whose backward pass is missing, or would take too much memory."""
         self._weights = self._sampled_weights()
         self._embeddings: list[torch.Tensor] = []
         self._scores = torch.empty(0)

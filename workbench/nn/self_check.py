@@ -22,6 +22,7 @@ from workbench.errors import WorkbenchError
 from workbench.library_errors import is_out_of_memory
 from workbench.nn.attention import stop_packing
 from workbench.nn.generation import Completion, sample
+from workbench.nn.loading import dropout_rates
 from workbench.nn.readings import INPUT_GRADIENT, LEAK, OUTPUTS, WEIGHT_GRADIENT, Host, Reader, Reading
 from workbench.runs.self_check import FastPath, ModelCheck
 
@@ -170,6 +171,15 @@ class _Comparison:
         window = _window(self.config)
         if not path.packed or window > min(MAX_WINDOW.get(self.host.device.type, 0), self.longest - 1):
             window = 0
+        # The example that spans a window is long, so its activations may be kept only where the run itself
+        # would keep them. With dropout, the check cannot use gradient checkpointing.
+        is_frozen = not any(weight.requires_grad for weight in self.model.parameters())
+        has_dropout = any(rate for _, _, rate in dropout_rates(self.model.config))
+        recomputes = any(getattr(layer, "gradient_checkpointing", False) for layer in self.model.modules())
+        if window and is_frozen:
+            self.reader.has_gradient = False
+        elif has_dropout and recomputes:
+            window = 0
 
         def trial_of(draw: int) -> _Trial | str:
             examples = self._examples(draw, window)
@@ -271,7 +281,10 @@ def _fall_back(
         shortcut = left.pop(0)
         if is_kept:
             message = f"failed the self-check on the path that the run began on: {shortcut.in_use}, "
-            fix = "Resume it on the machine where it began, or choose anew with --set train.packing=false."
+            fix = (
+                "Resume it on the machine where it began, or choose anew with --set train.packing=false. "
+                "If that is false already, change train.attention."
+            )
             raise WorkbenchError(message + result.problem, where=name, fix=fix)
         path = replace(path, **{shortcut.name: False})
         warnings.append(f"{shortcut.in_use}, {result.problem}, so {shortcut.instead}")
