@@ -25,7 +25,7 @@ def root(tmp_path, monkeypatch):
     [
         ("wb tr", "train"), ("wb runs se", "set-lr"), ("wb runs stop ", "alpha beta latest"),
         ("wb runs set-lr alpha ", ""), ("wb train --res", "--resume"), ("wb train --resume b", "beta"),
-        ("wb train --set dpo.b", "dpo.beta="), ("wb config get lora.r", "lora.rank"),
+        ("wb train --set dpo.b", "dpo.beta="), ("wb config get lora.ra", "lora.rank"),
         ("wb train --stage s", "second"), ("wb train --dtype b", "bf16"), ("wb chat run:a", "run:alpha"),
         ("wb watch alpha b", "beta"), ("wb inspect --json --step 3 a", "alpha"),
         ("wb inspect a --di", "--diff"), ("wb train --data ", ""),

@@ -19,7 +19,7 @@ EXPECTED = {
     """,
     SHAPES_TOKENS: """
         data.block_size data.encoding data.skip_bad_rows data.chat_template data.train_on_prompt data.too_long
-        data.columns
+        data.columns data.chat_template_kwargs data.split_turns data.add_tokens
     """,
     MAY_CHANGE_ON_RESUME: """
         launch.nproc launch.stall_seconds launch.slurm deepspeed.template deepspeed.overrides
@@ -28,7 +28,9 @@ EXPECTED = {
         train.gradient_checkpointing train.keep_checkpoints train.stats_every train.max_skipped_steps
         samples.prompts samples.every samples.max_new_tokens monitor.tensorboard monitor.wandb
     """,
-    MAY_CHANGE_IN_FORK: "train.lr train.schedule train.warmup train.steps train.epochs train.dropout",
+    MAY_CHANGE_IN_FORK: """
+        train.lr train.schedule train.warmup train.steps train.epochs train.dropout lora.dropout
+    """,
 }
 
 

@@ -78,6 +78,7 @@ OTHER_VALUES = {
     "data.chat_template": "plain",
     "data.chat_template_kwargs": {"enable_thinking": False},
     "data.split_turns": True,
+    "data.add_tokens": ["<new>"],
     "data.train_on_prompt": True,
     "data.too_long": "drop",
     "data.block_size": 64,

@@ -40,10 +40,12 @@ def script(monkeypatch):
 
 @pytest.mark.parametrize("name", ["sft", "stop-at-1-sft", "lora"])
 def test_the_prompt_is_a_prefix_of_the_training_example(run, trained, tmp_path, pipe, script, name):
+    unscripted = LlamaForCausalLM.forward
     tokenizer = AutoTokenizer.from_pretrained(trained / "runs/sft/model")
     script(tokenizer.encode("hi<|eot_id|>12<|eot_id|>", add_special_tokens=False))
     pipe(b"\xef\xbb\xbfsay hi\r\n\r\nand 12\r\n")
     answers = run(trained, "chat", name, "--system", "the model", "--json")["answers"]
+    LlamaForCausalLM.forward = unscripted  # the self-check of `wb eval` calls it too
     messages = [{"role": "system", "content": "the model"}, *turns("say hi", "hi"), *turns("and 12", "12")]
     data = write_rows(tmp_path / "row.jsonl", [{"messages": messages}])
     settings = ["--model=base", "--set=data.chat_template=llama3.jinja"]

@@ -197,7 +197,7 @@ def test_a_stage_is_not_resumed_on_top_of_another_first_stage(root, wb, halfway)
     assert "has not finished" in refused(wb, "--name=b", "--stage=two")
     started(wb, "--name=a", "--stage=one")
     end(root, "a-one")
-    assert "stage one, which it uses" in refused(wb, "--name=a")
+    assert "stage one, whose model this stage uses" in refused(wb, "--name=a")
 
 
 def test_a_fork_keeps_the_finished_stages_that_have_not_changed(root, wb, halfway):

@@ -256,13 +256,10 @@ class RunReader:
             "settings": self.job.settings,
             "environment": self.job.environment,
             "data_fingerprint": self.job.data.get("fingerprint"),
+            "packed": self.self_check.packed if self.self_check else None,
+            "self_check": asdict(self.self_check)["models"] if self.self_check else None,
         }
 
     def report(self) -> dict[str, Any]:
-        """Describe the run as `wb runs show --json` does: the summary, its path, and every step's metrics."""
-        check = self.self_check
-        return self.summary() | {
-            "packed": check.packed if check else None,
-            "self_check": asdict(check)["models"] if check else None,
-            "metrics": self.metrics,
-        }
+        """Describe the run as `wb runs show --json` does: the summary, and every step's metrics."""
+        return self.summary() | {"metrics": self.metrics}
