@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -32,10 +32,12 @@ def _used_on(gpu: str) -> int:
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu)).used
 
 
-def _watch(command: list[str], folder: Path, gpus: Sequence[str]) -> tuple[float, list[tuple[float, int]]]:
-    """It sees only `gpus`, named by UUID."""
+def _watch(
+    command: list[str], folder: Path, gpus: Sequence[str], is_done: Callable[[], bool] = bool
+) -> tuple[float, list[tuple[float, int]]]:
+    """It sees only `gpus`, named by UUID. It is killed once `is_done`."""
     before, memory, started = _used_on(gpus[0]) if gpus else 0, [], time.time()
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "USE_HUB_KERNELS": "NO"}
     with (folder / "log").open("w") as log:
         process = psutil.Popen([sys.executable, *command], cwd=folder, env=env, stdout=log, stderr=log)
     for tick in count():
@@ -46,6 +48,11 @@ def _watch(command: list[str], folder: Path, gpus: Sequence[str]) -> tuple[float
                 family = [process, *process.children(recursive=True)]
             size = _used_on(gpus[0]) - before if gpus else sum(member.memory_info().rss for member in family)
             memory.append((time.time(), size))
+            if tick % 10 == 0 and is_done():
+                for member in family:
+                    member.kill()
+                psutil.wait_procs(family, timeout=3)
+                return started, memory
         time.sleep(0.1)
     if process.returncode:
         sys.exit((folder / "log").read_text()[-3000:])
@@ -57,7 +64,12 @@ def run_wb(folder: Path, settings: list[str], gpus: Sequence[str] = ()) -> Seen:
     for remains in ("runs", ".wb"):
         shutil.rmtree(folder / remains, ignore_errors=True)
     command = ["-m", "workbench", "train", "--name", "a", *(f"--set={setting}" for setting in settings)]
-    return Seen(*_watch(command, folder, gpus), RunReader(Run(folder / "runs/a")).metrics)
+    run = Run(folder / "runs/a")
+
+    def is_saving() -> bool:  # on a GPU, writing the checkpoint would take longer than all the steps
+        return bool(gpus) and any(run.checkpoint_folder.glob(".saving.tmp"))
+
+    return Seen(*_watch(command, folder, gpus, is_saving), RunReader(run).metrics)
 
 
 def run_trl(folder: Path, job: dict[str, Any], gpus: Sequence[str]) -> Seen:

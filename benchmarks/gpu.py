@@ -1,84 +1,73 @@
-"""speed.py's comparison for one GPU, offline: a random Llama of 1.2B parameters on made-up rows, in bf16.
+"""wb against TRL on one GPU, offline: a random Llama of 1.2B parameters on made-up rows, in bf16.
 
-Also `wb config plan` beside the measured peak. --small shrinks it all, to try it with no GPU.
+--small shrinks it all, to try it with no GPU. gpu_memory.py compares the memory estimate with the real peak.
 """
 
 import argparse
 import json
-import random
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import torch
-from arms import run_wb
-from speed import COMPARISONS, GPUS, UNCHECKPOINTED, Comparison, compare
-from transformers import AutoModelForCausalLM, LlamaConfig
+from arms import run_trl, run_wb
+from random_llama import write_model, write_rows
+from speed import GPUS, RATE, UNCHECKPOINTED, Arms, Comparison, compare
 
-from workbench.models import tiny
-
-LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
-SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 32768}
+DTYPE = "bf16" if GPUS else "fp32"
 # Without FlashAttention's own package, TRL has no fast way to leave padding out.
-ARMS = {"wb": [], "TRL, defaults": {}, "TRL, no checkpointing": UNCHECKPOINTED} | COMPARISONS["compile"].arms
+BF16_WEIGHTS = UNCHECKPOINTED | {"model_init_kwargs": {"dtype": "bfloat16" if GPUS else "float32"}}
+ARMS: dict[str, Arms] = {
+    "sft": {"wb": [], "TRL, no checkpointing": UNCHECKPOINTED, "TRL, defaults": {}},
+    "lora": {"wb": ["lora.rank=16", "lora.alpha=32"], "TRL, bf16 base": BF16_WEIGHTS | {"lora_rank": 16}},
+    "grpo": {"wb": [], "TRL, no checkpointing": UNCHECKPOINTED},
+}
+GROUP_SIZE = 8
 
 
-def write_model(folder: Path, sizes: dict[str, int]) -> Path:
-    """It keeps tiny's tokenizer, so a row has as many tokens as bytes."""
-    model = tiny.materialise(folder, 0)
-    ends = {"bos_token_id": None, "eos_token_id": tiny.CONFIG["eos_token_id"]}
-    heads = sizes["hidden_size"] // 64
-    config = LlamaConfig(
-        **sizes,
-        **ends,
-        num_attention_heads=heads,
-        num_key_value_heads=max(heads // 4, 1),
-        tie_word_embeddings=True,
-    )
-    torch.manual_seed(0)
-    with torch.device("cuda" if GPUS else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
-    torch.cuda.empty_cache()
-    return model
-
-
-def write_rows(path: Path, count: int) -> Path:
-    chance = random.Random(0)
-
-    def text(typical: int, most: int) -> str:
-        return "".join(
-            chance.choices("abcdefgh", k=1 + min(int(typical * chance.lognormvariate(0, 1)), most))
-        )
-
-    path.write_text(json.dumps([{"prompt": text(40, 200), "response": text(200, 800)} for _ in range(count)]))
-    return path
-
-
-def compare_with_plan(root: Path, size: int) -> None:
-    """On rows that fill the block, as the plan assumes."""
-    rows = [{"prompt": str(number), "response": "a" * 1024} for number in range(3 * size)]
-    (root / "full.json").write_text(json.dumps(rows))
-    settings = ["data.train=full.json", "data.block_size=1024", "train.steps=3", "launch.nproc=1"]
-    command = [sys.executable, "-m", "workbench", "config", "plan", "--json"]
-    plan = json.loads(subprocess.check_output([*command, *(f"--set={x}" for x in settings)], cwd=root))
-    peak = max(taken for _, taken in run_wb(root, settings, GPUS[:1]).memory)
-    print(
-        f"planned {plan['current']['device_bytes'] >> 20:,} MiB; took {peak >> 20:,} with the runtime's own"
-    )
+def compare_grpo(arms: Arms, model: Path, root: Path, steps: int, prompts: int, length: int) -> str:
+    """A Markdown table. A random model hardly ever stops early, so both sample as many tokens."""
+    rows = json.loads(write_rows(root / "rows.json", steps * prompts, length, ragged=False).read_text())
+    (root / "rewards.py").write_text("def ones(completion):\n    return completion.count('1')\n")
+    job = {"objective": "grpo", "model": str(model), "dtype": DTYPE}
+    grpo = {"rewards": ["rewards.py:ones"], "max_new_tokens": length, "group_size": GROUP_SIZE, "kl_coef": 0}
+    train = {"steps": steps, "batch_size": prompts, "lr": RATE}
+    data = {"train": "rows.json", "eval_fraction": 0}
+    (root / "wb.yaml").write_text(json.dumps(job | {"grpo": grpo, "train": train, "data": data}))
+    texts = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    job |= {"texts": texts, "lr": RATE, "batch": prompts * GROUP_SIZE}
+    sampling = {"num_generations": GROUP_SIZE, "max_completion_length": length, "beta": 0}
+    table = "| run | seconds a step | range | sampled tokens/s | peak MiB |\n" + "|---" * 5 + "|\n"
+    for name, own in arms.items():
+        if isinstance(own, list):
+            seen = run_wb(root, own, GPUS[:1])
+        else:
+            seen = run_trl(root, job | {"arguments": own | sampling}, GPUS[:1])
+        seconds = [step["seconds"] for step in seen.steps[1:]]
+        speed, peak = job["batch"] * length / median(seconds), max(size for _, size in seen.memory) >> 20
+        spread = f"{min(seconds):.2f}–{max(seconds):.2f}"
+        table += f"| {name} | {median(seconds):.2f} | {spread} | {speed:,.0f} | {peak:,} |\n"
+    return table
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(ARMS), default=list(ARMS))
+    parser.add_argument("--models", type=Path, help="a folder that keeps the model for another time")
     parser.add_argument("--small", action="store_true")
-    is_small = parser.parse_args().small
-    if not (GPUS or is_small):
+    asked = parser.parse_args()
+    if not (GPUS or asked.small):
         sys.exit("There is no GPU. --small tries the script without one.")
-    steps, size = (3, 2) if is_small else (21, 16)
+    print(torch.cuda.get_device_name() if GPUS else "no GPU")
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        model = write_model(root / "model", SMALL if is_small else LLAMA_1B)
-        rows, dtype = write_rows(root / "rows.json", steps * size), "bf16" if GPUS else "fp32"
-        print(torch.cuda.get_device_name() if GPUS else "no GPU")
-        print(compare(Comparison("sft", ARMS, steps, size), rows, str(model), dtype, 1, root), flush=True)
-        compare_with_plan(root, size)
+        model = write_model(asked.models or root, "small" if asked.small else "1B")
+        for name in asked.only:
+            if name == "grpo":
+                table = compare_grpo(ARMS[name], model, root, *((3, 1, 8) if asked.small else (5, 8, 128)))
+            else:
+                steps, size = (3, 2) if asked.small else (21, 16)
+                rows = write_rows(root / "rows.json", steps * size, 40, 200)
+                table = compare(Comparison("sft", ARMS[name], steps, size), rows, str(model), DTYPE, 1, root)
+            print(f"\n{name}\n{table}", flush=True)

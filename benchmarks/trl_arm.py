@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 
@@ -26,6 +27,10 @@ class Clock(TrainerCallback):
             self.last = now
 
 
+def ones(completions: list[list[dict[str, str]]], **_: Any) -> list[int]:
+    return [turns[0]["content"].count("1") for turns in completions]
+
+
 def main(path: Path) -> None:
     job, clock = json.loads(path.read_text()), Clock()
     common = {
@@ -41,17 +46,21 @@ def main(path: Path) -> None:
         "save_strategy": "no",
         "report_to": [],
     }
-    if job["objective"] == "sft":
-        kind, config = trl.SFTTrainer, trl.SFTConfig
-    else:
-        kind, config = trl.DPOTrainer, trl.DPOConfig
+    kind, config = (getattr(trl, job["objective"].upper() + part) for part in ("Trainer", "Config"))
     own = {"per_device_train_batch_size": job["batch"]} | job["arguments"]
+    more: dict[str, Any] = {"callbacks": [clock]}
+    if rank := own.pop("lora_rank", 0):
+        more["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    if job["objective"] == "grpo":
+        more["reward_funcs"] = lambda completions, **_: [
+            text[0]["content"].count("1") for text in completions
+        ]
     passes = job["batch"] // own["per_device_train_batch_size"]
-    arguments = config(**common, **own, gradient_accumulation_steps=passes)
+    arguments = config(**common | own, gradient_accumulation_steps=passes)
     # It tokenizes the whole file, as wb must, and then trains on wb's own tokens, in their order.
-    texts = Dataset.from_list(job["texts"])
-    trainer = kind(job["model"], args=arguments, train_dataset=texts, callbacks=[clock])
-    trainer.train_dataset = Dataset.from_list(job["rows"])
+    trainer = kind(job["model"], args=arguments, train_dataset=Dataset.from_list(job["texts"]), **more)
+    if "rows" in job:
+        trainer.train_dataset = Dataset.from_list(job["rows"])
     trainer.train()
     path.with_name("trl.json").write_text(json.dumps(clock.metrics))
 

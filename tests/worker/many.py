@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+import traceback
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -27,8 +28,11 @@ REALLY_PARTITIONED = {
 }
 
 
-def train_all(attempts, folder, afterwards=None, faults=None):
-    """`faults` maps a run's name to its `Faults`. At the end each rank calls `afterwards(folder)`."""
+def train_all(attempts, folder, afterwards=None, faults=None, keep_going=False):
+    """`faults` maps a run's name to its `Faults`. At the end each rank calls `afterwards(folder)`.
+
+    With `keep_going`, which needs a single rank, any exception fails only its own run.
+    """
     work = [(attempt.path, (faults or {}).get(attempt.run.name, Faults())) for attempt in attempts]
     plan = Job.read(attempts[0]).plan
     logs = [folder / f"many-{rank}.log" for rank in range(plan["world_size"])]
@@ -43,7 +47,7 @@ def train_all(attempts, folder, afterwards=None, faults=None):
             env = local_environment(rank, len(logs), plan["device"], store)
             # The fork server's environment is that of the first test, so later tests' own must be handed on.
             env |= {name: value for name, value in os.environ.items() if name.startswith("TORCH")}
-            workers.append(processes.Process(target=_rank, args=(work, env, log, afterwards)))
+            workers.append(processes.Process(target=_rank, args=(work, env, log, afterwards, keep_going)))
             with chdir(Path(__file__).parents[2]):
                 workers[-1].start()
         for worker in workers:
@@ -85,7 +89,7 @@ def _noting_engines(attempt):
         (attempt.path / "engines.json").write_text(json.dumps(seen))
 
 
-def main(work):
+def main(work, keep_going=False):
     from workbench.worker import loop
     from workbench.worker.process import setup
 
@@ -101,17 +105,21 @@ def main(work):
             outcome = Outcome("failed", str(error), error.fix)
         except pickle.UnpicklingError as error:
             outcome = Outcome("failed", str(error))
+        except Exception:
+            if not keep_going:
+                raise
+            outcome = Outcome("failed", traceback.format_exc())
         if os.environ["RANK"] == "0":
             outcome.write(attempt.outcome)
 
 
-def _rank(work, env, log, afterwards):
+def _rank(work, env, log, afterwards, keep_going):
     os.environ |= env
     with log.open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
-    main(work)
+    main(work, keep_going)
     if afterwards:
         afterwards(log.parent)
     os._exit(0)

@@ -31,6 +31,7 @@ from workbench.nn.loading import (
     read_config,
     torch_dtype,
     towers,
+    uses_hub_kernels,
 )
 from workbench.nn.lora import saved_beside_matrices, with_saved_adapter
 from workbench.nn.quantized import take_quantization
@@ -171,6 +172,7 @@ def _from_checkpoint(
         dtype=torch_dtype(dtype),
         ignore_mismatched_sizes=True,  # its own error would not name the tensor
         output_loading_info=True,
+        use_kernels=uses_hub_kernels(),
         **options,
     )
     _refuse_other_architecture(source, report)

@@ -5,6 +5,7 @@
 """
 
 import inspect
+import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,14 @@ LoadAs = Literal["lm", "score", "classifier"]
 def torch_dtype(dtype: str) -> torch.dtype:
     """Return the torch dtype for a name such as `bf16`."""
     return getattr(torch, DTYPES[dtype].torch_name)
+
+
+def uses_hub_kernels() -> bool:
+    """Whether transformers may replace layers by code that it downloads, which it does on a GPU by default.
+
+    wb allows that only if the user has turned transformers' own switch on.
+    """
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in transformers.utils.ENV_VARS_TRUE_VALUES
 
 
 def read_config(name: str) -> Any:
@@ -265,6 +274,7 @@ def load_base(
             dtype=torch_dtype(dtype),
             trust_remote_code=False,
             output_loading_info=True,
+            use_kernels=uses_hub_kernels(),
             **options,
         )
     _refuse_mismatched_weights(model, report, name, head, has_new_head)
