@@ -11,9 +11,9 @@ from workbench.data.prompted import EARLIER_FAULTS, PromptedRenderer, Rendering
 from workbench.data.report import ReadingReport
 from workbench.data.rows import BadRow, Row
 from workbench.data.shapes import Chat
-from workbench.data.spans import CompletionSpan
-from workbench.data.store import MaskedTokens, StoreWriter, digest_of
+from workbench.data.store import LastTurn, MaskedTokens, StoreWriter, digest_of
 from workbench.data.template import Template, special_token_pattern
+from workbench.data.thoughts import without_empty_thought
 from workbench.objectives import DataKind
 
 _MAX_RENDERERS = 64
@@ -55,8 +55,8 @@ class ChatEncoder:
         report.fixes |= self._fixes()
         self._warn_of_unread(template.kwargs, template_kwargs.SETTING)
 
-    def render(self, row: Row) -> tuple[list[str], list[list[CompletionSpan]]]:
-        """Return the text of each sequence of a row, and the spans of the completions in each text."""
+    def render(self, row: Row) -> tuple[list[str], list[Rendering]]:
+        """Return the text of each sequence of a row, and each one's rendering, which has its completions."""
         chat: Chat = row.content
         renderer = self._renderer_for(chat)
         renderings: list[Rendering]
@@ -85,12 +85,13 @@ class ChatEncoder:
             if rendering.is_amended:
                 message = "its generation prompt differs from a finished turn, so answers follow the prompt"
                 self._report.note("data.chat_template", message)
-        return [each.text for each in renderings], [each.spans for each in renderings]
+        return [each.text for each in renderings], renderings
 
-    def write(self, row: Row, encodings: list[Any], spans: list[list[CompletionSpan]]) -> None:
+    def write(self, row: Row, encodings: list[Any], renderings: list[Rendering]) -> None:
         """Mask and store a row, given a `tokenizers.Encoding` for each text from `render`; or drop it."""
         sequences = [
-            self._mask(row, encoding, its_spans) for encoding, its_spans in zip(encodings, spans, strict=True)
+            self._mask(row, encoding, rendering, is_rejected=index > 0 and self._kind == "pairs")
+            for index, (encoding, rendering) in enumerate(zip(encodings, renderings, strict=True))
         ]
         digest = digest_of(*(each.ids for each in sequences))  # before truncation, to count true duplicates
         self._writer.add_row(digest)
@@ -165,14 +166,14 @@ class ChatEncoder:
         split = "Set data.split_turns: true, which trains each such turn in an example of its own."
         return fixes | dict.fromkeys(of_several_turns, split)
 
-    def _mask(self, row: Row, encoding: Any, spans: list[CompletionSpan]) -> MaskedTokens:
+    def _mask(self, row: Row, encoding: Any, rendering: Rendering, is_rejected: bool) -> MaskedTokens:
         """Turn spans of characters into a loss mask over tokens."""
         ids = array("I", encoding.ids)
         mask = bytearray(len(ids))
         offsets_of = encoding.token_to_chars  # from a token's index to its (start, end) in the text
         indices = range(len(ids))
         previous_end = 0
-        for span in spans:
+        for span in rendering.spans:
             # Each search finds the first token that starts at or after a character.
             first = bisect_left(indices, (span.start,), previous_end, key=offsets_of)
             while first > previous_end and self._straddles(ids[first - 1], offsets_of(first - 1), span.start):
@@ -187,7 +188,19 @@ class ChatEncoder:
             mask[:] = b"\1" * len(ids)
         if mask:
             mask[0] = 0  # nothing predicts the first token
-        return MaskedTokens(ids, mask)
+        tokens = MaskedTokens(ids, mask)
+        if rendering.spans and not is_rejected:
+            tokens.last_turn = self._last_turn(row.content, rendering, start=first)
+        return tokens
+
+    def _last_turn(self, chat: Chat, rendering: Rendering, start: int) -> LastTurn:
+        span = rendering.spans[-1]
+        messages = chat.sides[0].messages
+        reference = messages[span.turn]["content"]
+        if "tool_calls" in messages[span.turn]:  # only the template knows how a model writes them
+            written = rendering.text[span.start : span.end].removesuffix(span.stop)
+            reference = without_empty_thought(self._special.sub("", written))
+        return {"messages": messages[: span.turn], "reference": reference, "start": start}
 
     def _straddles(self, token_id: int, offsets: tuple[int, int], completion_start: int) -> bool:
         """Tell whether a token that starts in the header also holds the completion's first characters."""

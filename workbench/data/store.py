@@ -6,7 +6,8 @@ A store is a folder of these files. Runs refer to their stores, so the format ha
     trained.bin     the loss mask, one byte for each token
     index.bin       one `INDEX` record for each example
     rows.bin        a digest of each tokenized row, dropped ones included, for counting duplicates
-    references.bin  for each prompt, JSON with its `reference`, `messages`, `tools` and any `template_kwargs`
+    references.bin  for each prompt, JSON with its `reference`, `messages`, `tools` and any `template_kwargs`;
+                    for each conversation and pair, JSON with its `last_turn`, which older stores lack
     facts.json      counts, findings and the files' sizes; see `Store.facts`
 """
 
@@ -16,7 +17,7 @@ from array import array
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -44,6 +45,20 @@ _INDEX_FIELDS = (
 )
 INDEX = np.dtype([(name, "=u8") for name in _INDEX_FIELDS])
 _DTYPES: dict[str, Any] = {"tokens": "=u4", "trained": "?", "index": INDEX, "rows": "=u8", "references": "u1"}
+_to_json = json.JSONEncoder(default=str).encode  # `json.dumps` would build an encoder for every row
+
+
+class LastTurn(TypedDict):
+    """The last completion that a conversation, or a pair's chosen side, trains, before any truncation."""
+
+    messages: list[dict[str, Any]]
+    """The turns before it."""
+    reference: str
+    """Its text."""
+    start: int
+    """How many tokens come before it."""
+    lost_ids: NotRequired[list[int]]
+    """Those of these tokens that truncation took from the example."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,8 @@ class Example:
     """The tools that a prompt offers."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The variables that the chat template was given for a prompt."""
+    last_turn: LastTurn | None = None
+    """What a conversation or a pair is prompted with, and checked against, when completions are scored."""
 
 
 @dataclass(slots=True)
@@ -80,10 +97,13 @@ class MaskedTokens:
     """1 for each token that is trained on, and 0 for the others."""
     cut: int = 0
     """How many tokens `truncate` took off."""
+    last_turn: LastTurn | None = None
 
     def truncate(self, max_tokens: int) -> None:
         """Keep at most the first `max_tokens` tokens."""
         self.cut = max(0, len(self.ids) - max_tokens)
+        if self.last_turn and self.last_turn["start"] > max_tokens:
+            self.last_turn["lost_ids"] = self.ids[max_tokens : self.last_turn["start"]].tolist()
         del self.ids[max_tokens:]
         del self.loss_mask[max_tokens:]
 
@@ -134,7 +154,8 @@ class StoreWriter(ExitStack):
         if len(sides) > 1:
             rejected_length, rejected_cut = len(sides[1].ids), sides[1].cut
         file_index = self._file_indices.setdefault(row.file, len(self._file_indices))
-        prompt_json = json.dumps(prompt, default=str).encode() if prompt else b""
+        fields = {"last_turn": sides[0].last_turn} if sides[0].last_turn else prompt
+        prompt_json = _to_json(fields).encode() if fields else b""
         record = [  # in the order of _INDEX_FIELDS
             self._tokens, length, cut, rejected_length, rejected_cut,
             file_index, line, row.number, digest, self._reference_bytes, len(prompt_json),

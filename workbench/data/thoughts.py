@@ -26,6 +26,15 @@ def reasoning_in(message: Message) -> list[str]:
     return [text.strip() for text in texts if text.strip()]
 
 
+def without_empty_thought(completion: str) -> str:
+    """Remove the empty thought block with which some templates begin a turn that has no reasoning."""
+    for opening, closing in _TAGS.items():
+        rest = completion.lstrip().removeprefix(opening).lstrip()  # the prompt may have opened it
+        if rest.startswith(closing):
+            return rest.removeprefix(closing).lstrip()
+    return completion
+
+
 def completion_after(prompt: str, completion: str, message: Message) -> str | None:
     """Return what the model must write after `prompt`, given what the template wrote for the finished turn.
 

@@ -1,0 +1,143 @@
+"""Completes examples' prompts greedily, and scores the completions against the examples' references.
+
+`wb eval`, `wb predict` and the evaluations of a run all go through this module, so their scores agree.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.data.dataset import IGNORED, Example
+from workbench.data.thoughts import without_empty_thought
+from workbench.models.config import POSITION_KEYS
+from workbench.nn.generation import Completion
+from workbench.nn.saving import stop_tokens
+
+TEXT_PROMPT_TOKENS = 32
+"""The longest prompt that is taken from a block of plain text."""
+
+Sample = Callable[[list[Completion]], None]
+"""Fills in a batch of completions, as `nn.generation.sample` does."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A prompt to complete, and what the completion is checked against."""
+
+    prompt_ids: np.ndarray
+    """The tokens that came before the completion in training."""
+    messages: list[dict[str, Any]]
+    """The turns of the prompt."""
+    reference: str | None
+    file: str
+    line: int
+
+    @property
+    def prompt(self) -> str:
+        """The text of the prompt's last turn."""
+        return self.messages[-1]["content"] if self.messages else ""
+
+
+class Prediction(NamedTuple):
+    """What a model wrote for one case."""
+
+    text: str
+    cut: bool
+    """Whether it hit the token limit, or the end of the model's context, before any stop token."""
+    is_finite: bool
+    """False if it ended because the model's logits were not finite."""
+
+
+class Predictor:
+    """Knows, for one model, which prompt an example has, where a completion ends and what its text is."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, learnt_stops: Sequence[int], added_tokens: Collection[str] = ()
+    ) -> None:
+        """`learnt_stops` end the completions of the data. `added_tokens` are those of `data.add_tokens`."""
+        self._tokenizer = tokenizer
+        self.stop_token_ids = {*stop_tokens(model, list(learnt_stops)), tokenizer.eos_token_id} - {None}
+        """The model's own stop tokens, those that it learnt, and the tokenizer's EOS."""
+        # The data may spell out an added token, so a completion has to be able to.
+        self._hidden_ids = {
+            index
+            for index, token in tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in added_tokens
+        }
+        config = model.config.get_text_config()
+        stated = (getattr(config, key, None) for key in POSITION_KEYS)
+        self._positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
+
+    def text(self, ids: Sequence[int] | np.ndarray) -> str:
+        """Decode tokens, without the tokenizer's special ones."""
+        shown = [int(token) for token in ids if token not in self._hidden_ids]
+        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+    def case(self, example: Example) -> Case:
+        """Return an example's prompt and reference.
+
+        Those of a conversation belong to its last trained turn, and those of a pair to its chosen side.
+        """
+        if example.messages:
+            return Case(example.input_ids, example.messages, example.reference, example.file, example.line)
+        if turn := example.last_turn:
+            lost_ids = np.array(turn.get("lost_ids", []), np.int64)
+            ids = np.concatenate([example.input_ids[: turn["start"]], lost_ids])
+            return Case(ids, turn["messages"], turn["reference"], example.file, example.line)
+        return self._case_from_tokens(example)
+
+    def _case_from_tokens(self, example: Example) -> Case:
+        """Split plain text, or a conversation from an older store, where its loss mask last begins."""
+        is_trained = example.labels != IGNORED
+        start = int(np.flatnonzero(is_trained[1:] & ~is_trained[:-1])[-1]) + 1
+        if start == 1:  # the loss mask covers everything
+            start = min(TEXT_PROMPT_TOKENS, (len(is_trained) + 1) // 2)
+        ids = example.input_ids[:start]
+        rest = example.input_ids[start:][is_trained[start:]]
+        reference = self.text([token for token in rest if token not in self.stop_token_ids])
+        messages = [{"role": "user", "content": self.text(ids)}]
+        return Case(ids, messages, without_empty_thought(reference), example.file, example.line)
+
+    def _room(self, case: Case, max_new_tokens: int) -> int:
+        """Return how many tokens may follow the prompt. None may if it is empty, or fills the context."""
+        if not len(case.prompt_ids):
+            return 0
+        if self._positions is None:
+            return max_new_tokens
+        return max(0, min(max_new_tokens, self._positions - len(case.prompt_ids)))
+
+    def _prediction(self, completion: Completion) -> Prediction:
+        tokens = completion.tokens if completion.is_finite else completion.tokens[:-1]
+        # The sampler may know fewer stop tokens, and have gone on past one.
+        stop = next((index for index, token in enumerate(tokens) if token in self.stop_token_ids), None)
+        text = without_empty_thought(self.text(tokens[:stop]))
+        if stop is not None:
+            return Prediction(text, cut=False, is_finite=True)
+        return Prediction(text, cut=completion.is_finite, is_finite=completion.is_finite)
+
+    def complete(
+        self,
+        cases: Sequence[Case],
+        sample: Sample,
+        max_new_tokens: int,
+        batch_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> Iterator[dict[int, Prediction]]:
+        """Complete this rank's share of the cases. Yield each batch's predictions, by index into `cases`.
+
+        A batch holds prompts of like length, so little of it is padding. The longest come first, so that a
+        lack of memory shows at once. Every rank calls `sample` equally often, as ZeRO-3 needs, so a batch
+        may be empty.
+        """
+        order = sorted(range(len(cases)), key=lambda index: -len(cases[index].prompt_ids))
+        for start in range(0, len(order), batch_size * world_size):
+            indices = order[start : start + batch_size * world_size][rank::world_size]
+            completions = [
+                Completion(cases[index].prompt_ids, self._room(cases[index], max_new_tokens))
+                for index in indices
+            ]
+            sample([completion for completion in completions if completion.max_tokens])
+            yield dict(zip(indices, map(self._prediction, completions), strict=True))
