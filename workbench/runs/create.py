@@ -103,7 +103,7 @@ def remove_temporary_files(run: Run, attempts: bool = True) -> None:
 
     With `attempts` false, leave the attempts' folders alone, where another supervisor may still be writing.
     """
-    patterns = [".*.tmp", "checkpoints/.*.tmp"]
+    patterns = [".*.tmp", "checkpoints/.*.tmp", "weights/.*.tmp", "evaluations/.*.tmp"]
     if attempts:
         patterns.append("attempts/*/.*.tmp")
     for pattern in patterns:

@@ -163,6 +163,8 @@ class Job:
     extras: Extras = field(default_factory=Extras)
     has_warnings: bool = False
     """Whether any of the `notes` is a warning."""
+    stop_step: int | None = None
+    """The step after which the attempt evaluates, saves and stops, without a change to the run's schedule."""
 
     @property
     def is_external(self) -> bool:

@@ -197,6 +197,28 @@ class Run:
         """Map each step to its checkpoint, oldest first. One that is still being written is not listed."""
         return _numbered(self.checkpoint_folder, "step-")
 
+    @property
+    def weights_folder(self) -> Path:
+        """The folder that holds the steps which are kept without the optimizer's state, such as the best."""
+        return self.path / "weights"
+
+    def weights(self, step: int) -> Path:
+        """Return the folder of a step's weights alone, laid out like `model`, whether or not it exists."""
+        return self.weights_folder / f"step-{step}"
+
+    def kept_weights(self) -> dict[int, Path]:
+        """Map each step that is kept as weights alone to its folder, oldest first."""
+        return _numbered(self.weights_folder, "step-")
+
+    @property
+    def evaluation_folder(self) -> Path:
+        """The folder with a file of held-out rows for each evaluation."""
+        return self.path / "evaluations"
+
+    def evaluation(self, step: int) -> Path:
+        """Return the file of the held-out rows as evaluated after `step`, whether or not it exists."""
+        return self.evaluation_folder / f"step-{step}.jsonl"
+
     def attempts(self) -> list[Attempt]:
         """List the attempts, oldest first."""
         folders = _numbered(self.path / "attempts", "").values()

@@ -4,10 +4,20 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.objectives import OBJECTIVES, ObjectiveSpec
+from workbench.runs.evaluations import (
+    BASELINE_STEP,
+    Evaluations,
+    best_key,
+    best_step,
+    merit,
+    up_to,
+    values_of,
+)
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.lines import Tail, last_lines, parse
@@ -33,6 +43,8 @@ class RunReader:
     """The newest attempt's job."""
     metrics: list[dict[str, Any]]
     """An entry for each recorded step, in order. An evaluation's metrics are in the entry of its step."""
+    evaluations: Evaluations
+    """The `eval_` values of each evaluated step, in order, with the baseline as step 0."""
     requests: list[dict[str, Any]]
     """The records of the requests that the run has served."""
     saves: list[dict[str, Any]]
@@ -59,6 +71,7 @@ class RunReader:
         if not attempts:
             raise WorkbenchError("has no attempts", where=self.run.path, fix="Restore it from a copy.")
         self.metrics = []
+        self.evaluations = {}
         self.requests = []
         self.saves = []
         self.jobs = {}
@@ -70,6 +83,7 @@ class RunReader:
             # This attempt repeats whatever earlier ones did after the checkpoint that it starts from.
             for records in (self.metrics, self.requests, self.saves):
                 records[:] = [record for record in records if record["step"] <= self.job.start_step]
+            self.evaluations = up_to(self.evaluations, self.job.start_step)
             self.skipped = sum(bool(entry.get("skipped")) for entry in self.metrics)
             self._records = Tail(attempt.records)
             self._read_records()
@@ -137,6 +151,8 @@ class RunReader:
                 continue
             if is_external and "reward" in record:
                 self._has_recorded_reward = True
+            if "eval_loss" in record:  # a fork has its inherited evaluations in the records of their steps
+                self.evaluations[step] = values_of(record)
             if step == last_step and metrics and kind in ("step", "eval"):
                 metrics[-1].update(record)
             # Another trainer may evaluate at a step that it does not log, or before the first.
@@ -192,6 +208,33 @@ class RunReader:
     def step(self) -> int:
         """The newest recorded step, or 0."""
         return self.metrics[-1]["step"] if self.metrics else 0
+
+    @property
+    def baseline(self) -> dict[str, Any] | None:
+        """The `eval_` values of the model before step 1, or None if it was not evaluated."""
+        return self.evaluations.get(BASELINE_STEP)
+
+    @property
+    def best_key(self) -> str:
+        """The recorded name of the value that picks the best step, such as `eval_loss` or `eval_exact`."""
+        return best_key(self.job.settings)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best trained `step` with its `eval_` values, or None if there is none yet."""
+        step = best_step(self.evaluations, self.best_key)
+        return None if step is None else {"step": step, **self.evaluations[step]}
+
+    @property
+    def baseline_is_best(self) -> bool:
+        """Whether the run has a best step, and the model was at least as good before step 1."""
+        best, baseline = self.best, self.baseline
+        return bool(best and baseline and merit(baseline, self.best_key) >= merit(best, self.best_key))
+
+    def evaluation_files(self) -> dict[int, Path]:
+        """Map each evaluated step to the predictions file of its held-out rows, if it has one."""
+        files = {step: self.run.evaluation(step) for step in self.evaluations}
+        return {step: path for step, path in files.items() if path.is_file()}
 
     def last(self, name: str) -> Any:
         """Return a metric's newest value, or None if it has none."""
@@ -258,6 +301,8 @@ class RunReader:
             "data_fingerprint": self.job.data.get("fingerprint"),
             "packed": self.self_check.packed if self.self_check else None,
             "self_check": asdict(self.self_check)["models"] if self.self_check else None,
+            "baseline": self.baseline,
+            "best": self.best,
         }
 
     def report(self) -> dict[str, Any]:

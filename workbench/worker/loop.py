@@ -73,7 +73,7 @@ class Trainer:
             needed_bytes += self.checkpoints.checkpoint_bytes
         self.checkpoints.require_space(needed_bytes, "finishing the run")
         check_run(self.objective, self.writer.attempt)
-        if done and not self._resume(done):
+        if done and (not self._resume(done) or self._is_stop_step(done)):
             return self._stop(done)
         print(f"training from step {done + 1} to {steps}")
         try:
@@ -96,7 +96,7 @@ class Trainer:
         self.guard.applied = manifest.updates
         self._last_saved = step
         self.statistics.record(step)
-        if manifest.eval_loss is None and is_evaluated(self.train, step, self.job.steps):
+        if manifest.eval_loss is None and self._is_evaluated(step):
             return self._evaluate(step)
         return True
 
@@ -168,9 +168,9 @@ class Trainer:
         """Save, evaluate and sample as scheduled and as requested. Return False if the run is to stop."""
         steps, save_every = self.job.steps, self.train.save_every
         # Saving goes first, since an evaluation can fail or outlast a Slurm job.
-        if step == steps or (save_every and step % save_every == 0):
+        if step == steps or self._is_stop_step(step) or (save_every and step % save_every == 0):
             self._save(step)
-        was_interrupted = is_evaluated(self.train, step, steps) and not self._evaluate(step)
+        was_interrupted = self._is_evaluated(step) and not self._evaluate(step)
         requested = self.steering.poll(step)
         if requested.save:
             self._save(step)
@@ -181,7 +181,15 @@ class Trainer:
             self.samples.sample_if_due(step, seconds)
         if was_interrupted:
             return False
-        return step == steps or not requested.stop  # after the last step, finishing is as quick as stopping
+        # After the last step, finishing is as quick as stopping.
+        return step == steps or not (requested.stop or self._is_stop_step(step))
+
+    def _is_stop_step(self, step: int) -> bool:
+        """Whether the job asks the attempt to go no further, though the run has more steps."""
+        return self.job.stop_step is not None and self.job.stop_step <= step < self.job.steps
+
+    def _is_evaluated(self, step: int) -> bool:
+        return is_evaluated(self.train, step, self.job.steps) or self._is_stop_step(step)
 
     def _evaluate(self, step: int) -> bool:
         """Evaluate once for this step. Return False if a request to stop cut it short; a resume redoes it."""
@@ -217,4 +225,5 @@ class Trainer:
     def _stop(self, step: int) -> None:
         self._save(step)
         self.steering.done("save", step)
-        self.steering.done("stop", step)
+        if self.steering.is_stopping():  # nobody asked for the stop at the job's own stop step
+            self.steering.done("stop", step)
