@@ -15,7 +15,7 @@ demo: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.developing
-	HF_HUB_OFFLINE=1 $(PYTEST) --numprocesses 2 --dist loadfile --durations 8
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 --dist loadfile --durations 8
 
 test-real: $(VENV)/.developing
 	OMP_NUM_THREADS=1 $(PYTEST) -m "real or slow" --numprocesses 2 --dist loadfile --durations 8

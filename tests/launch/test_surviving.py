@@ -70,6 +70,7 @@ def test_signals_save_and_the_run_outlives_its_terminal(root):
     assert_nothing_is_left(root)
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_reported_with_stacks_and_can_recover(root):
     reader = start(root, ENDLESS, "launch.nproc=2", "launch.stall_seconds=2", "train.save_every=0")
     reaches(reader, 2)
@@ -89,6 +90,7 @@ def test_a_hung_rank_is_reported_with_stacks_and_can_recover(root):
     assert_nothing_is_left(root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("emptied", [["node-0.heartbeat.json"], ["node-0.heartbeat.json", "outcome.json"]])
 def test_a_run_whose_small_files_a_power_cut_has_emptied_is_lost_and_resumes(root, emptied):
     reader = start(root, ENDLESS, name="a")

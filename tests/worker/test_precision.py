@@ -14,6 +14,8 @@ from tests.worker.many import train_all
 from workbench.dtypes import DTYPES
 from workbench.models.locate import locate_model
 
+pytestmark = pytest.mark.slow
+
 ENGINES = [("fp32", 0), ("fp32", 2), ("bf16", 1), ("bf16", 2), ("bf16", 3), ("fp16", 2)]
 GENTLE_SCALE = {"deepspeed.overrides": {"fp16": {"initial_scale_power": 8}}}
 ONE_ROW = {"data.train": "hi.jsonl", "data.eval_fraction": 0}

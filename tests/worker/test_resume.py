@@ -19,6 +19,8 @@ from workbench.runs.job import Job
 from workbench.runs.layout import list_runs
 from workbench.runs.reader import RunReader
 
+pytestmark = pytest.mark.slow
+
 # Ten rows to train on, two a step, three epochs; stopped in the second.
 BASE = {
     "model": "gpt2-small",
