@@ -17,7 +17,8 @@ from workbench.models.locate import locate_model
 from workbench.nn.batches import collate
 from workbench.nn.forward import scores
 from workbench.nn.reward_text import as_text, encode
-from workbench.nn.scorers import RuleRewards, final_number
+from workbench.scoring.numbers import final_number
+from workbench.scoring.scorers import RuleRewards
 from workbench.worker.objectives.policy_gradient import advantage_estimates, group_advantages
 from workbench.worker.reward_model import RewardModel
 

@@ -3,15 +3,13 @@
 A field's docstring is its row in docs/settings.md, so it stays on one line.
 """
 
-import re
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
+from workbench.config.scorer_settings import Reward
 from workbench.config.traits import MAY_CHANGE_ON_RESUME, PATH
 from workbench.config.values import (
-    LOWER_CASE,
-    NOT_BOOLEAN,
     ONE_IS_LIST,
     Count,
     Name,
@@ -22,8 +20,6 @@ from workbench.config.values import (
     should,
 )
 
-REWARD_ARGUMENTS = ("prompt", "completion", "reference", "messages")
-"""The parameters that a user's reward function may declare."""
 _Fraction = Annotated[NonNegative, Field(le=1)]
 
 
@@ -34,48 +30,6 @@ class DpoSettings(Section):
     """The strength of the implicit KL penalty. A higher value keeps the policy closer to the reference."""
     label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
     """The fraction of pairs that are assumed to be labelled the wrong way round."""
-
-
-def _check_regex(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise should(f"be a regular expression ({error})") from None
-    return pattern
-
-
-def _check_function_name(text: str) -> str:
-    if not re.fullmatch(r".+\.py:\w+", text):
-        raise should("be exact, number, or a function written as file.py:name")
-    return text
-
-
-class Reward(Section):
-    """One entry of `rewards`: a rule that scores a completion without a model."""
-
-    check: Annotated[Literal["exact", "number"], LOWER_CASE] | None = None
-    """A built-in comparison with the row's reference answer: of the whole text, or of the last number."""
-    pattern: Annotated[Name, AfterValidator(_check_regex)] | None = None
-    """A regular expression. The reward is 1 if it is found in the completion."""
-    function: Annotated[Name, AfterValidator(_check_function_name)] | None = None
-    """The user's own reward function, as file.py:name."""
-    weight: Annotated[float, NOT_BOOLEAN] = 1.0
-    """Multiplies this reward before the rewards are summed."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_bare_name(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        if value.strip().lower() in ("exact", "number"):
-            return {"check": value}
-        return {"function": value}
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> "Reward":
-        if [self.check, self.pattern, self.function].count(None) != 2:
-            raise should("have one of check, pattern and function")
-        return self
 
 
 def _check_temperature(temperature: float) -> float:

@@ -2,7 +2,7 @@
 
 A field's docstring is its row in docs/settings.md, so it stays on one line; run docs/reference.py after a
 change. The upper-case marks on a field are traits (see `traits`) and validators (see `values`). The sections
-that belong to one objective are in `objective_settings`.
+that belong to one objective are in `objective_settings`, and `eval` is in `scorer_settings`.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
 from workbench.config.objective_settings import ObjectiveSections, RolloutSettings
+from workbench.config.scorer_settings import EvalSettings
 from workbench.config.traits import (
     KEEPS_TOKENS,
     MAY_CHANGE_IN_FORK,
@@ -278,6 +279,7 @@ class _SharedSettings(Section):
 class Settings(ObjectiveSections, _SharedSettings):
     """All of wb.yaml. The keys of the base classes come first, starting with the last base."""
 
+    eval: EvalSettings = EvalSettings()
     samples: Annotated[SampleSettings, MAY_CHANGE_ON_RESUME] = SampleSettings()
     monitor: Annotated[Monitor, MAY_CHANGE_ON_RESUME] = Monitor()
     deepspeed: DeepSpeed = DeepSpeed()

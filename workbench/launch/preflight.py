@@ -18,8 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.config.objective_settings import REWARD_ARGUMENTS, RolloutSettings
+from workbench.config.objective_settings import RolloutSettings
 from workbench.config.project import Project
+from workbench.config.scorer_settings import REWARD_ARGUMENTS
 from workbench.data import hub
 from workbench.data.dataset import Dataset, Examples
 from workbench.data.sources import find_source

@@ -15,8 +15,8 @@ from workbench.errors import WorkbenchError
 from workbench.nn.batches import MicroBatch, count_tokens
 from workbench.nn.generation import Completion
 from workbench.nn.prompts import with_completion
-from workbench.nn.scorers import RuleRewards
 from workbench.objectives import REFERENCE, REWARD_MODEL
+from workbench.scoring.scorers import RuleRewards
 from workbench.worker.context import Context
 from workbench.worker.metrics import Metrics
 from workbench.worker.model import Reference
