@@ -23,13 +23,13 @@ EXPECTED = {
     """,
     MAY_CHANGE_ON_RESUME: """
         launch.nproc launch.stall_seconds launch.slurm deepspeed.template deepspeed.overrides
-        data.train data.eval ppo.pretrain_data
+        data.train data.eval ppo.pretrain_data eval.metrics eval.max_new_tokens eval.patience
         train.micro_batch_size train.attention train.eval_every train.save_every train.packing train.compile
         train.gradient_checkpointing train.keep_checkpoints train.stats_every train.max_skipped_steps
         samples.prompts samples.every samples.max_new_tokens monitor.tensorboard monitor.wandb
     """,
     MAY_CHANGE_IN_FORK: """
-        train.lr train.schedule train.warmup train.steps train.epochs train.dropout lora.dropout
+        train.lr train.schedule train.warmup train.steps train.epochs train.dropout lora.dropout eval.best_by
     """,
 }
 
