@@ -46,5 +46,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.installed
-	$(INSTALL) ".[dev,hub,4bit,tensorboard]"
+	$(INSTALL) ".[dev,hub,4bit,math,tensorboard]"
 	touch $@
