@@ -45,6 +45,15 @@ def test_every_kind_of_example_gives_the_templates_prompt_and_the_whole_referenc
     assert (case.messages, case.prompt, case.reference) == (CONVERSATION[:-1], "say 12", "12 and 34")
 
 
+@pytest.mark.parametrize(("reference", "expected"), [(34, "34"), ("", "12 and 34"), (["a"], "12 and 34")])
+def test_a_reference_column_takes_the_place_of_the_completion_and_never_spoils_a_row(
+    tmp_path, folder, reference, expected
+):
+    rows = [{"prompt": "say", "completion": "12 and 34", "reference": reference}]
+    _, (case,), *_ = open_cases(tmp_path, folder, rows)
+    assert case.reference == expected
+
+
 def test_an_example_of_an_older_store_is_split_by_its_loss_mask(tmp_path, folder):
     predictor, (case,), *_ = open_cases(tmp_path, folder, [{"messages": CONVERSATION}])
     (example,) = prepared(tmp_path, model=str(folder)).examples

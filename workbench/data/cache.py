@@ -130,7 +130,7 @@ def _is_large(source: DataSource) -> bool:
 
 def _digest_source(source: DataSource) -> str:
     files = [(file.name, digest_file(file.path)) for file in source.files]
-    return digest([source.name, files, source.ignored, source.columns])
+    return digest([source.name, files, source.ignored, source.columns, source.as_prompts])
 
 
 def _digest_tokenizer(folder: Path) -> str:

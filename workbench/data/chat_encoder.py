@@ -197,7 +197,9 @@ class ChatEncoder:
         span = rendering.spans[-1]
         messages = chat.sides[0].messages
         reference = messages[span.turn]["content"]
-        if "tool_calls" in messages[span.turn]:  # only the template knows how a model writes them
+        if chat.reference is not None and span.turn == len(messages) - 1:
+            reference = chat.reference
+        elif "tool_calls" in messages[span.turn]:  # only the template knows how a model writes them
             written = rendering.text[span.start : span.end].removesuffix(span.stop)
             reference = without_empty_thought(self._special.sub("", written))
         return {"messages": messages[: span.turn], "reference": reference, "start": start}

@@ -33,6 +33,8 @@ _KNOWN_NAMES = {name for names in USUAL_NAMES.values() for name in names}
 # If the user names a column for one of these roles, every row must have it. The other roles are optional.
 _REQUIRED_ROLES = ("text", "prompt", "response", "messages", "chosen", "rejected")
 _PAIR_ROLES = {"chosen", "rejected"}
+ANSWER_ROLES = {"response", "reference", *_PAIR_ROLES}
+"""The roles that are no part of a prompt."""
 # A longer key is shortened in messages. In a table's first row it is more likely data than a name.
 _LONGEST_NAME = 40
 
@@ -131,6 +133,9 @@ def recognise(keys: Sequence[str], columns: dict[Any, Any], preferred: DataKind)
             alternatives = " or ".join(repr(path[0]) for path in candidates[role])
             raise AmbiguousColumns(f"the {role} could be {alternatives}")
         paths[role] = candidates[role][0]
+    # Beside a completion, a reference is only what scorers check against, so it never makes a row bad.
+    if kind in ("conversations", "pairs") and [len(path) for path in candidates.get("reference", [])] == [1]:
+        paths["reference"] = candidates["reference"][0]
     return ColumnMapping(kind, paths)
 
 

@@ -44,7 +44,8 @@ def open_reader(project: Project, source: DataSource) -> tuple[SourceReader, Rea
     """Start reading a source as the project's settings ask. The report fills up as rows are read."""
     settings = project.settings
     report = ReadingReport(source.name, settings.data.skip_bad_rows)
-    return SourceReader(source, settings.spec.data_kind, report, project.short_floats), report
+    preferred = "prompts" if source.as_prompts else settings.spec.data_kind
+    return SourceReader(source, preferred, report, project.short_floats), report
 
 
 class Encoder:

@@ -1,12 +1,14 @@
 """Reads a source as batches of good rows that are all of one kind. Bad rows go to its report."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
+from typing import Any
 
 from workbench.data import arrow_file
 from workbench.data.columns import (
+    ANSWER_ROLES,
     AmbiguousColumns,
     ColumnMapping,
     find_column,
@@ -105,8 +107,19 @@ class SourceReader:
                 case "table":
                     yield from read_table(file, source.columns, self._report)
 
+    def _columns_for(self, keys: Sequence[str]) -> dict[Any, Any]:
+        """Return `data.columns` as it applies to rows with these keys."""
+        columns = self._source.columns
+        if not self._source.as_prompts:
+            return columns
+        return {
+            role: column
+            for role, column in columns.items()
+            if role not in ANSWER_ROLES or column is None or find_column(column, keys)
+        }
+
     def _recognise(self, keys: tuple[str, ...]) -> ColumnMapping:
-        mapping = recognise(keys, self._source.columns, self._preferred)
+        mapping = recognise(keys, self._columns_for(keys), self._preferred)
         for role, path in mapping.paths.items():
             self._used_keys.add(path[0])
             self._roles_read[f"{role}: {'.'.join(path)}"] = None
@@ -122,7 +135,7 @@ class SourceReader:
         records = [row.content for row in sample if isinstance(row.content, dict)]
         keys = list(dict.fromkeys(chain.from_iterable(records)))
         is_table = any(FORMATS.get(file.suffix) == "table" for file in source.files)
-        for role, column in source.columns.items():
+        for role, column in self._columns_for(keys).items():
             if keys and column is not None and not find_column(column, keys):
                 similar = nearest(str(column), keys)
                 raise WorkbenchError(

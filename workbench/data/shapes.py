@@ -4,6 +4,7 @@ In this module `values` holds a row's value for each role of `columns.USUAL_NAME
 is the value of `response`, `chosen` or `rejected`: a string, one turn, a list of turns or a transcript.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Chat:
     """One side; or for a pair, the chosen and then the rejected one."""
     tools: list[dict[str, Any]] | None
     reference: str | None = None
-    """For a prompt, what its sampled completions are checked against."""
+    """What sampled completions are checked against. A conversation or a pair has one only from a column."""
     template_kwargs: Any = None
     """The row's own variables for the chat template, as the file has them."""
 
@@ -54,7 +55,7 @@ def _chat(values: dict[str, Any], kind: DataKind) -> Chat:
     tools = turns.read_tools(values.get("tools"))
 
     if kind == "pairs":
-        return Chat(_pair_sides(values), tools)
+        return Chat(_pair_sides(values), tools, _optional_reference(values))
     if kind == "prompts":
         if "chosen" in values:  # a pair gives its prompt, with the chosen completion as the reference
             *messages, completion = _with_system(_context_and_reply(values, "chosen"), values)
@@ -69,7 +70,21 @@ def _chat(values: dict[str, Any], kind: DataKind) -> Chat:
         messages = _context_and_reply(values, "response")
     else:
         messages = _context(values)
-    return Chat([_side(_with_system(messages, values), first_trained=0)], tools)
+    return Chat([_side(_with_system(messages, values), first_trained=0)], tools, _optional_reference(values))
+
+
+def _optional_reference(values: dict[str, Any]) -> str | None:
+    """Return the reference of a row that also has a completion, if it has one that is a text or a number."""
+    with suppress(BadRow):
+        if (reference := _reference_text(values.get("reference"))) and reference.strip():
+            return checked(reference)
+    return None
+
+
+def _reference_text(reference: Any) -> str | None:
+    if isinstance(reference, dict):  # verl's form: {"reward_model": {"ground_truth": ...}}
+        reference = reference.get("ground_truth")
+    return None if reference is None else as_text(reference, "the reference answer")
 
 
 def _context(values: dict[str, Any]) -> list[Message]:
@@ -201,11 +216,8 @@ def _side(messages: list[Message], first_trained: int) -> ChatSide:
 
 def _prompt_chat(messages: list[Message], tools: list[dict[str, Any]] | None, reference: Any) -> Chat:
     """Build a prompt to sample from. With no reference, a final assistant's turn is taken off as one."""
-    if isinstance(reference, dict):  # verl's form: {"reward_model": {"ground_truth": ...}}
-        reference = reference.get("ground_truth")
+    reference = _reference_text(reference)
     if reference is None and len(messages) > 1 and messages[-1]["role"] == "assistant":
         *messages, completion = messages
         reference = completion["content"]
-    if reference is not None:
-        reference = as_text(reference, "the reference answer")
     return Chat([ChatSide(messages, trained_turns=[])], tools, reference)

@@ -49,6 +49,8 @@ class DataSource:
     """The files that the folder or glob also holds, but that are not data."""
     hub_rows: Any = None
     """The `datasets.Dataset`, if the source is one. `files` are then its Arrow files."""
+    as_prompts: bool = False
+    """Whether it is read as prompts whatever the objective, and may lack the columns of their answers."""
 
 
 def find_source(project: Project, key: str, name: str, columns: dict[Any, Any]) -> DataSource:

@@ -54,7 +54,7 @@ class LastTurn(TypedDict):
     messages: list[dict[str, Any]]
     """The turns before it."""
     reference: str
-    """Its text."""
+    """Its text, or the row's own reference."""
     start: int
     """How many tokens come before it."""
     lost_ids: NotRequired[list[int]]

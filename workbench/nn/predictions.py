@@ -14,6 +14,8 @@ from workbench.data.thoughts import without_empty_thought
 from workbench.models.config import POSITION_KEYS
 from workbench.nn.generation import Completion
 from workbench.nn.saving import stop_tokens
+from workbench.scoring.rows import ScoredRow
+from workbench.scoring.scorers import Scorers
 
 TEXT_PROMPT_TOKENS = 32
 """The longest prompt that is taken from a block of plain text."""
@@ -141,3 +143,21 @@ class Predictor:
             ]
             sample([completion for completion in completions if completion.max_tokens])
             yield dict(zip(indices, map(self._prediction, completions), strict=True))
+
+
+def scored_row(case: Case, prediction: Prediction, scorers: Scorers, model: str = "") -> ScoredRow:
+    """Score a prediction. One that ended in logits that were not finite scores 0."""
+    if prediction.is_finite:
+        scores = scorers.score(case, prediction.text)
+    else:
+        scores = dict.fromkeys(scorers.names, 0.0)
+    return ScoredRow(
+        model=model,
+        file=case.file,
+        line=case.line,
+        prompt=case.prompt,
+        reference=case.reference,
+        completion=prediction.text,
+        scores=scores,
+        cut=prediction.cut,
+    )
