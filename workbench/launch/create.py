@@ -26,6 +26,8 @@ def create_attempt(prepared: PreparedLaunch) -> Attempt:
         _tidy_resumed_run(prepared, spec.earlier, attempt)
         return attempt
     with new_run(spec.project.runs, spec.name, spec.project.settings.objective) as run:
+        if spec.trial:
+            spec.trial.write(run)
         attempt = _write_attempt(prepared, run, 1)
         if spec.earlier:
             _copy_into_fork(prepared, spec.earlier, attempt)

@@ -14,6 +14,7 @@ from workbench.launch.resume.settings import accept_changes, resumed_project
 from workbench.runs.job import SettingsDump
 from workbench.runs.layout import Run, read_json
 from workbench.runs.reader import RunReader
+from workbench.runs.sweeps import TrialRecord
 
 
 class LaunchKind(Enum):
@@ -45,6 +46,10 @@ class LaunchSpec:
     stand_ins: frozenset[str] = frozenset()
     """The keys whose model an earlier stage of the pipeline has yet to train. In `project` they name that
     stage's starting model instead, so a launch with any stand-ins can be checked, but not started."""
+    stop_step: int | None = None
+    """The step at which this attempt stops, if that is before the run's last."""
+    trial: TrialRecord | None = None
+    """The sweep that a new run is a trial of."""
 
     @classmethod
     def decide(

@@ -94,6 +94,7 @@ def prepare_launch(
         start_step=starting_point.step,
         extras=inputs.extras,
         has_warnings=any(finding.level == "warning" for finding in findings),
+        stop_step=spec.stop_step,
     )
     return PreparedLaunch(spec, inputs, job, starting_point, findings)
 

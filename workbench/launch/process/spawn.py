@@ -1,8 +1,10 @@
 """Start a process in a session of its own, so that it outlives the terminal."""
 
+import os
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 
 from workbench.errors import WorkbenchError
 from workbench.runs.layout import Attempt
@@ -13,12 +15,25 @@ PYTHON_MODULE = [sys.executable, "-P", "-m"]
 """The start of a command that runs a module. -P keeps a user's `random.py` from hiding the library's."""
 
 
-def start_supervisor(attempt: Attempt, node: int) -> None:
-    """Start the supervisor of an attempt on this node. It starts the node's ranks."""
-    start_detached("workbench.launch.process.supervisor", "the supervisor", attempt, node)
+def start_supervisor(attempt: Attempt, node: int, gpus: Sequence[str] = ()) -> None:
+    """Start the supervisor of an attempt on this node. It starts the node's ranks.
+
+    With `gpus`, which are entries of CUDA_VISIBLE_DEVICES, the ranks see only those.
+    """
+    env = None
+    if gpus:
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    start_detached("workbench.launch.process.supervisor", "the supervisor", attempt, node, env=env)
 
 
-def start_detached(module: str, who: str, folder: Attempt, node: int, if_killed: str | None = None) -> None:
+def start_detached(
+    module: str,
+    who: str,
+    folder: Attempt,
+    node: int,
+    if_killed: str | None = None,
+    env: Mapping[str, str] | None = None,
+) -> None:
     """Run `module` in a new process, and wait until that process has written its heartbeat or an outcome.
 
     `folder` is an attempt's folder, or a pipeline's, which has the same layout and so the same class.
@@ -33,6 +48,7 @@ def start_detached(module: str, who: str, folder: Attempt, node: int, if_killed:
     with log.open("ab") as output:
         process = subprocess.Popen(
             [*PYTHON_MODULE, module, str(folder.path), str(node)],
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
