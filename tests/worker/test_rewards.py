@@ -1,5 +1,4 @@
 from dataclasses import replace
-from decimal import Decimal
 from functools import partial
 from unittest.mock import Mock
 
@@ -17,7 +16,6 @@ from workbench.models.locate import locate_model
 from workbench.nn.batches import collate
 from workbench.nn.forward import scores
 from workbench.nn.reward_text import as_text, encode
-from workbench.scoring.numbers import final_number
 from workbench.scoring.scorers import RuleRewards
 from workbench.worker.objectives.policy_gradient import advantage_estimates, group_advantages
 from workbench.worker.reward_model import RewardModel
@@ -40,18 +38,6 @@ def test_rounding_does_not_become_an_advantage():
     equal, odd = group_advantages(np.array([[0.35] * 8, [0.35] * 7 + [0.95]], np.float32))
     assert equal.tolist() == [0] * 8
     assert odd == pytest.approx([-(8**-0.5)] * 7 + [7 * 8**-0.5], rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("48/2 = 24\n#### 72", "72"), ("It costs $1,234.50.", "1234.5"), ("so x = -3", "-3"), ("10-3", "3"),
-        ("a loss of -$5", "-5"), ("−7 degrees", "-7"), ("1,2,3", "3"), ("about .5", "0.5"), ("Done.5", "5"),
-        ("\\boxed{18}", "18"), ("none", None),
-    ],
-)  # fmt: skip
-def test_the_final_number(text, number):
-    assert final_number(text) == (number and Decimal(number))
 
 
 def checks(root, *rewards):

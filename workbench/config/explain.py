@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from workbench.config.document import Key, dotted
 from workbench.config.foreign_keys import ADVICE, ANY_OBJECTIVE, EQUIVALENTS
-from workbench.config.schema import Settings, section_at
+from workbench.config.schema import Settings, section_at, within_stage
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding, Place
 from workbench.objectives import OBJECTIVES
@@ -111,6 +111,8 @@ def _describe(key: Key, problems: list[ErrorDetails], objective: str) -> tuple[s
         return f"has no {first['loc'][-1]}", "Add it."
     if key == ("version",):
         return f"format {value!r} is not one that this wb reads", "Upgrade wb, or write `version: 1`."
+    if within_stage(key) == ("eval",) and isinstance(value, str):
+        return "is a section, and not a value", "Name a file in data.eval, or a scorer in eval.metrics."
     rules = dict.fromkeys(map(_rule_of, problems))  # in order, and each once
     shown_value = "null" if value is None else reprlib.repr(value)
     match = nearest(str(value), [choice for problem in problems for choice in _choices_of(problem)])

@@ -28,11 +28,10 @@ Check = Literal["exact", "number", "math", "json", "json_valid", "json_fields"]
 """The built-in scorers."""
 CHECKS: tuple[Check, ...] = get_args(Check)
 RESERVED_NAMES = frozenset({
-    "accuracy", "completions", "cut", "entropy", "examples", "finished", "kl", "length", "loss",
-    "loss_by_source", "margin", "perplexity", "reward", "rewards", "router_loss", "rows", "seconds", "step",
-    "tokens",
+    "accuracy", "cut", "entropy", "finished", "kl", "length", "loss", "loss_by_source", "margin",
+    "perplexity", "reward", "reward_truncated", "router_loss", "seconds", "step", "tokens",
 })  # fmt: skip
-"""What `eval_NAME` already means in a run's metrics, so that no score may have the name."""
+"""What `eval_NAME` or a column of `wb eval` already means, so that no score may have the name."""
 
 
 def _check_regex(pattern: str) -> str:
@@ -46,9 +45,10 @@ def _check_regex(pattern: str) -> str:
 def _check_function_name(text: str) -> str:
     if re.fullmatch(r".+\.py:\w+", text):
         return text
+    rule = "be exact, number, math, json, a pattern, or a function written as file.py:name"
     if ":" not in text and (meant := nearest(text, CHECKS)):
-        raise should(f"perhaps be {meant}")
-    raise should("be exact, number, math, json, {pattern: REGEX}, or a function written as file.py:name")
+        rule += f" (did you mean {meant}?)"
+    raise should(rule)
 
 
 class Reward(Section):
@@ -135,8 +135,7 @@ def named_rules(entries: Sequence[MetricEntry]) -> dict[str, Reward]:
     return named
 
 
-def check_distinct_names(entries: list[MetricEntry]) -> list[MetricEntry]:
-    """Refuse two entries that are given one name."""
+def _check_distinct_names(entries: list[MetricEntry]) -> list[MetricEntry]:
     names = [entry.name for entry in entries if entry.name]
     for name in names:
         if names.count(name) > 1:
@@ -148,7 +147,7 @@ class EvalSettings(Section):
     """What is scored at each evaluation, and which step counts as the best."""
 
     metrics: Annotated[
-        list[MetricEntry], ONE_IS_LIST, AfterValidator(check_distinct_names), MAY_CHANGE_ON_RESUME
+        list[MetricEntry], ONE_IS_LIST, AfterValidator(_check_distinct_names), MAY_CHANGE_ON_RESUME
     ] = []
     """Scorers of each held-out row's greedy completion, written as rewards are:
     `[exact, number, math, json, {pattern: "####"}, file.py:name]`.

@@ -76,12 +76,11 @@ def gather_extras(
 
 
 def _file_digests(project: Project) -> dict[str, str]:
-    """Digest the templates and the files of reward functions, which every attempt reads again."""
+    """Digest the templates and the files of the user's scorers, which every attempt reads again."""
     settings = project.settings
     names = [settings.data.chat_template, settings.deepspeed.template]
-    if settings.rollouts:
-        functions = [reward.function for reward in settings.rollouts.rewards if reward.function]
-        names += [function.rpartition(":")[0] for function in functions]
+    scorers = [*settings.eval.metrics, *(settings.rollouts.rewards if settings.rollouts else [])]
+    names += [scorer.function.rpartition(":")[0] for scorer in scorers if scorer.function]
     # The name of a built-in chat template is no file.
     return {name: digest_file(project.path(name)) for name in names if name and project.path(name).is_file()}
 

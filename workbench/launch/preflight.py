@@ -4,10 +4,8 @@
 errors of those that need neither weights nor data, for `wb config check`.
 """
 
-import ast
 import json
 import os
-import re
 import shutil
 import zipfile
 from collections.abc import Collection, Iterator
@@ -20,7 +18,6 @@ import numpy as np
 
 from workbench.config.objective_settings import RolloutSettings
 from workbench.config.project import Project
-from workbench.config.scorer_settings import REWARD_ARGUMENTS
 from workbench.data import hub
 from workbench.data.dataset import Dataset, Examples
 from workbench.data.sources import find_source
@@ -28,8 +25,9 @@ from workbench.data.tokenizer import chosen_template
 from workbench.ds.plan import make_plan
 from workbench.ds.render import assemble
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding, Place
+from workbench.findings import Finding
 from workbench.hardware import Hardware
+from workbench.launch.eval_checks import check_eval_data, check_eval_settings, eval_remarks
 from workbench.models.adapters import adapter_config, base_of
 from workbench.models.config import model_config
 from workbench.models.kinds import class_names, is_classifier
@@ -39,6 +37,7 @@ from workbench.models.quantization import BITSANDBYTES, UNPACKABLE, stays_quanti
 from workbench.models.shape import hidden_size_of
 from workbench.objectives import OBJECTIVES, REWARD_MODEL, ObjectiveSpec, Refusal, Role
 from workbench.runs.layout import Run
+from workbench.scoring.checks import check_scorers, reference_warnings, require_references
 from workbench.tensors.opening import open_file
 from workbench.tensors.shards import WEIGHT_FILES, weight_map
 
@@ -164,9 +163,8 @@ def check_settings(project: Project) -> None:
             where = project.where(f"monitor.{package}")
             raise WorkbenchError(f"{package} is not installed", where=where, fix=fix)
     if settings.rollouts:
-        for reward in settings.rollouts.rewards:
-            if reward.function:
-                _check_reward_function(project, reward.function)
+        check_scorers(project, settings.rollouts.rewards, project.where(settings.spec.key("rewards")))
+    check_eval_settings(project)
 
 
 def check_gpu_count(project: Project, hardware: Hardware, ranks_per_node: int) -> None:
@@ -177,31 +175,6 @@ def check_gpu_count(project: Project, hardware: Hardware, ranks_per_node: int) -
             where=project.where("launch.nproc"),
             fix="Lower it, or leave it at auto.",
         )
-
-
-def _check_reward_function(project: Project, reference: str) -> None:
-    """Check `file.py:name` by parsing the file. Only training may run the user's code."""
-    file, _, name = reference.rpartition(":")
-    where = project.where(project.settings.spec.key("rewards"))
-    if not project.path(file).is_file():
-        fix = "Give its path from wb.yaml's folder."
-        raise WorkbenchError(f"there is no file {file}", where=where, fix=fix)
-    try:
-        tree = ast.parse(project.path(file).read_bytes())
-    except (SyntaxError, ValueError, RecursionError) as error:
-        place = Place(file=file, line=getattr(error, "lineno", None) or 1)
-        raise WorkbenchError(getattr(error, "msg", str(error)), where=place, fix="Correct it.") from None
-
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    fix = f"Write `def {name}({', '.join(REWARD_ARGUMENTS)}):`, with any of those arguments."
-    if name not in functions:
-        raise WorkbenchError(f"{file} defines no function {name}", where=where, fix=fix)
-    arguments = functions[name].args
-    without_default = arguments.args[: len(arguments.args) - len(arguments.defaults)]
-    for argument in without_default:
-        if argument.arg not in REWARD_ARGUMENTS:
-            place = Place(file=file, line=argument.lineno)
-            raise WorkbenchError(f"a reward function is given no `{argument.arg}`", where=place, fix=fix)
 
 
 # Models
@@ -376,19 +349,13 @@ def _check_role(project: Project, key: str, role: Role, model: str) -> None:
 
 
 def check_references(project: Project, dataset: Dataset) -> None:
-    """Refuse a row without a reference answer, if a reward compares completions with one."""
-    rollouts = project.settings.rollouts
-    if not rollouts or not any(reward.check for reward in rollouts.rewards):
-        return
-    for store in (*dataset.stores, *dataset.eval_stores):
-        for index in range(len(store)):
-            example = store[index]
-            if example.reference is None:
-                raise WorkbenchError(
-                    "has no reference answer for the exact or number check",
-                    where=f"{example.file}:{example.line}",
-                    fix="Add one, or name its column in data.columns.reference.",
-                )
+    """Refuse data that lacks what the rewards or the `eval` section need, such as a reference answer."""
+    if rollouts := project.settings.rollouts:
+        stores = (*dataset.stores, *dataset.eval_stores)
+        require_references(
+            rollouts.rewards, (store[index] for store in stores for index in range(len(store)))
+        )
+    check_eval_data(project, dataset)
 
 
 def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
@@ -408,7 +375,7 @@ def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
     findings += _stored_format_remarks(project, model)
     if settings.rollouts:
         findings += _prompt_warnings(project, settings.rollouts, dataset)
-    return findings
+    return findings + eval_remarks(project, dataset)
 
 
 def _prompt_warnings(project: Project, rollouts: RolloutSettings, dataset: Dataset) -> Iterator[Finding]:
@@ -429,11 +396,4 @@ def _prompt_warnings(project: Project, rollouts: RolloutSettings, dataset: Datas
         where = project.where(project.settings.spec.key("max_new_tokens"))
         yield Finding.at("warning", where, message, "Raise data.block_size.")
 
-    if any(reward.check == "number" for reward in rollouts.rewards):
-        rows = [f"{row.file}:{row.line}" for row in prompts if not re.search(r"\d", row.reference or "")]
-        if rows:
-            message = (
-                "the reference has no number, so no completion can pass, "
-                f"in {len(rows):,} of {len(prompts):,} rows"
-            )
-            yield Finding("warning", rows[0], message, "Write it in digits, or use another reward.")
+    yield from reference_warnings(rollouts.rewards, prompts)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from workbench.errors import WorkbenchError
+from workbench.scoring.intervals import jackknife_interval, score_interval
 from workbench.scoring.rows import LOSS, ScoredRow, paired
 
 Verdict = Literal["better", "worse", "within noise", "not comparable"]
@@ -42,21 +43,29 @@ class Comparison:
 
 
 def compare(rows: Sequence[ScoredRow], against: Sequence[ScoredRow], metric: str) -> Comparison:
-    """Compare two models on the rows that both have, by the score `metric` or by `loss`."""
+    """Compare two models on the rows that both have, by the score `metric` or by `loss`.
+
+    The interval says how the difference would vary over other rows of the same kind, not over other seeds.
+    """
     pairs = [pair for pair in paired(rows, against) if all(_weight(row, metric) for row in pair)]
     if not pairs:
         fix = "Evaluate both on the same data."
         raise WorkbenchError(f"the two models have no row in common with a value of {metric}", fix=fix)
     values = np.array([[row.value(metric) for row in pair] for pair in pairs], np.float64)
     weights = np.array([[_weight(row, metric) for row in pair] for pair in pairs], np.float64)
-    means = (values * weights).sum(0) / weights.sum(0)
-    difference = float(means[0] - means[1])
-    influence = ((values - means) * weights / weights.sum(0)) @ [1, -1]
-    margin = 1.96 * math.sqrt((influence**2).sum()) if len(pairs) > 1 else math.inf
-    low, high = difference - margin, difference + margin
+    with np.errstate(all="ignore"):  # a loss may be NaN or infinite
+        means = (values * weights).sum(0) / weights.sum(0)
+        difference = float(means[0] - means[1])
+        changes = values[:, 0] - values[:, 1]
+    if not math.isfinite(difference):
+        low, high = math.nan, math.nan
+    elif metric == LOSS:
+        low, high = jackknife_interval(values, weights)
+    else:
+        low, high = score_interval(values)
 
     sign = -1 if metric == LOSS else 1
-    gains = sign * (values[:, 0] - values[:, 1])
+    gains = sign * changes
     verdict: Verdict = "within noise"
     if not math.isfinite(difference) or (weights[:, 0] != weights[:, 1]).any():
         verdict = "not comparable"

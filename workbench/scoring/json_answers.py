@@ -68,7 +68,9 @@ def find_json(text: str) -> Fields | None:
     That is the whole text; else its last fenced block; else the last object among its words; else the last
     array, which comes second because prose has brackets too, as in "see [1]".
     """
-    text = text.rpartition("</think>")[2] if _parse(text) is None else text
+    if (fields := _parse(text)) is not None:
+        return fields
+    text = text.rpartition("</think>")[2]  # a draft in the reasoning is not the answer
     spans = list(_bracketed(text))
     objects = [span for span in spans if span[0] == "{"]
     for candidate in [text, *reversed(_FENCE.findall(text)), *reversed(objects or spans)]:
@@ -83,14 +85,21 @@ def json_valid(completion: str) -> bool:
 
 
 def json_fields(completion: str, reference: str) -> float:
-    """Return the share of fields that are right, of those that either text has.
+    """Return the share of fields that are right, of the reference's and those that the completion invents.
 
-    A field is a leaf. An invented one counts as wrong, so the share is 1 only if the two are equal.
+    A field is a leaf. The share is 1 only if the two are equal.
     """
     given, expected = find_json(completion), find_json(reference)
     if given is None or expected is None:
         return 0.0
-    return sum(given.get(path) == leaf for path, leaf in expected.items()) / len(given | expected)
+    right = sum(given.get(path) == leaf for path, leaf in expected.items())
+    # A leaf where the reference has a list or an object, or the reverse, is wrong once and not twice.
+    containers = {path[:length] for path in expected for length in range(len(path))}
+    invented = sum(
+        path not in containers and not any(path[:length] in expected for length in range(len(path) + 1))
+        for path in given
+    )
+    return right / (len(expected) + invented)
 
 
 def json_equal(completion: str, reference: str) -> bool:

@@ -11,7 +11,8 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from copy import deepcopy
 from functools import partial
 from typing import Any, Protocol
 
@@ -24,7 +25,7 @@ from workbench.config.scorer_settings import REWARD_ARGUMENTS, MetricEntry, Rewa
 from workbench.errors import WorkbenchError
 from workbench.scoring.json_answers import json_equal, json_fields, json_valid
 from workbench.scoring.math_answers import same_math
-from workbench.scoring.numbers import same_number
+from workbench.scoring.number_answers import same_number
 
 
 class Scorable(Protocol):
@@ -56,47 +57,68 @@ _COMPARISONS: dict[str, Callable[[str, str], float]] = {
 }
 
 
+def missing_reference(check: str, case: Scorable) -> WorkbenchError:
+    """Make the error for a row that has no reference for a check to compare with."""
+    return WorkbenchError(
+        f"has no reference answer for the {check} check",
+        where=f"{case.file}:{case.line}",
+        fix="Add one, or name its column in data.columns.reference.",
+    )
+
+
 def _compare(check: str, case: Scorable, completion: str) -> float:
     if case.reference is None:
-        raise WorkbenchError(
-            f"has no reference answer for the {check} check",
-            where=f"{case.file}:{case.line}",
-            fix="Add one, or name its column in data.columns.reference.",
-        )
-    return _COMPARISONS[check](completion, case.reference)
-
-
-@contextmanager
-def _reporting_errors(name: str, when: str) -> Iterator[None]:
-    """Turn an exception in the user's function `name` into a short error, and log its traceback."""
+        raise missing_reference(check, case)
     try:
-        yield
-    except (Exception, SystemExit) as error:  # a reward may run a completion's code, which may exit
-        traceback.print_exc()
-        fix = "Correct it, and resume the run. Its log has the traceback."
-        raise WorkbenchError(f"raised {error!r:.200} {when}", where=name, fix=fix) from None
+        return _COMPARISONS[check](completion, case.reference)
+    except TimeoutError as error:
+        print(f"warning: {case.file}:{case.line}: {error}, so the completion scores 0", file=sys.stderr)
+        return 0.0
 
 
-def _call(name: str, function: Callable[..., Any], case: Scorable, completion: str) -> float:
-    """Call the user's function with those of `REWARD_ARGUMENTS` that it accepts."""
-    messages = [dict(message) for message in case.messages]  # a copy, which the function may change
-    values = (messages[-1]["content"], completion, case.reference, messages)
-    accepted = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    arguments = {
-        key: value
-        for key, value in zip(REWARD_ARGUMENTS, values, strict=True)
-        if takes_all or key in accepted
-    }
-    row = f"the prompt at {case.file}:{case.line}"
-    with _reporting_errors(name, f"on {row}"):
-        reward = function(**arguments)
-    if not isinstance(reward, numbers.Real | np.bool_) or not math.isfinite(reward):
-        raise WorkbenchError(f"returned {reward!r:.80} for {row}", where=name, fix="Return a finite number.")
-    return float(reward)
+class _UserFunction:
+    """A scorer written as `file.py:name`. Making one runs the file."""
+
+    def __init__(self, project: Project, name: str, logs_traceback: bool) -> None:
+        file, _, function = name.rpartition(":")
+        self._name, self._path, self._logs_traceback = name, project.path(file), logs_traceback
+        # The file may import its neighbours. They go last on the path, so that they hide no library.
+        sys.path.append(str(self._path.parent))
+        with self._running("when its file was run"):
+            self._function = runpy.run_path(str(self._path))[function]
+            accepted = inspect.signature(self._function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        self._arguments = [key for key in REWARD_ARGUMENTS if takes_all or key in accepted]
+
+    @contextmanager
+    def _running(self, when: str) -> Iterator[None]:
+        """Turn an exception in the user's code into a short error, and keep its prints out of wb's JSON."""
+        try:
+            with redirect_stdout(sys.stderr):
+                yield
+        except (Exception, SystemExit) as error:  # a scorer may run a completion's code, which may exit
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
+            fix = f"Correct line {lines[-1]} of {self._path.name}" if lines else "Correct it"
+            if self._logs_traceback:
+                traceback.print_exc()
+                fix += ", and resume the run. Its log has the traceback"
+            raise WorkbenchError(f"raised {error!r:.200} {when}", where=self._name, fix=f"{fix}.") from None
+
+    def __call__(self, case: Scorable, completion: str) -> float:
+        messages = deepcopy(case.messages)  # which the function may change
+        prompt = messages[-1]["content"] if messages else ""
+        values = dict(zip(REWARD_ARGUMENTS, (prompt, completion, case.reference, messages), strict=True))
+        row = f"the prompt at {case.file}:{case.line}"
+        with self._running(f"on {row}"):
+            score = self._function(**{key: values[key] for key in self._arguments})
+        if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
+            fix = "Return a finite number."
+            raise WorkbenchError(f"returned {score!r:.80} for {row}", where=self._name, fix=fix)
+        return float(score)
 
 
-def _scorer(project: Project, rule: Reward) -> Callable[[Scorable, str], float]:
+def _scorer(project: Project, rule: Reward, logs_traceback: bool = False) -> Callable[[Scorable, str], float]:
     """Return the function that scores a row's completion by one rule."""
     if rule.check == "json_valid":
         return lambda _, completion: json_valid(completion)
@@ -104,12 +126,7 @@ def _scorer(project: Project, rule: Reward) -> Callable[[Scorable, str], float]:
         return partial(_compare, rule.check)
     if pattern := rule.pattern:
         return lambda _, completion: bool(re.search(pattern, completion))
-    file, _, name = str(rule.function).rpartition(":")
-    # The file may import its neighbours. They go last on the path, so that they hide no library.
-    sys.path.append(str(project.path(file).parent))
-    with _reporting_errors(str(rule.function), "when its file was run"):
-        function = runpy.run_path(str(project.path(file)))[name]
-    return partial(_call, str(rule.function), function)
+    return _UserFunction(project, str(rule.function), logs_traceback)
 
 
 class Scorers:
@@ -131,7 +148,7 @@ class RuleRewards:
     """The entries of an objective's `rewards` setting. Making one runs the user's files."""
 
     def __init__(self, project: Project, rewards: Sequence[Reward]) -> None:
-        self._scorers = [(reward.weight, _scorer(project, reward)) for reward in rewards]
+        self._scorers = [(reward.weight, _scorer(project, reward, logs_traceback=True)) for reward in rewards]
 
     def reward(self, case: Scorable, completion: str) -> float:
         """Return the weighted sum of all rewards for the completion's text."""
@@ -148,5 +165,11 @@ def parse_metric(text: str) -> MetricEntry:
     try:
         return MetricEntry.model_validate(value)
     except ValidationError as error:
+        problem = error.errors()[0]
+        message = f"{text!r:.80}: {problem['msg']}"
+        if problem["type"] == "extra_forbidden":
+            message = f"{text!r:.80} has the unknown key {problem['loc'][0]}"
+        elif problem["type"] == "broken_rule":
+            message = f"{text!r:.80} {problem['msg']}"
         fix = "Give exact, number, math, json, pattern:REGEX or file.py:name."
-        raise WorkbenchError(f"{text!r:.80}: {error.errors()[0]['msg']}", where="--metric", fix=fix) from None
+        raise WorkbenchError(message, where="--metric", fix=fix) from None

@@ -36,7 +36,7 @@ def compare_inputs(earlier: RunReader, inputs: RunInputs) -> list[Finding]:
 
 
 def edited_files(job: Job, inputs: RunInputs) -> list[Finding]:
-    """Warn of each edited template or reward function. It is not refused, as the edit may mend a failure."""
+    """Warn of each edited template or scorer. It is not refused, as the edit may mend a failure."""
     before = job.extras.get("files", {})
     return [
         Finding("warning", name, "edited since the run last read it")

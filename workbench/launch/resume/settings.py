@@ -13,6 +13,7 @@ from workbench.config.explain import leaf_keys
 from workbench.config.project import Override, Project, build
 from workbench.config.root import FILE_NAME
 from workbench.config.schema import Settings, keys_with
+from workbench.config.scorer_settings import EvalSettings, named_rules
 from workbench.config.traits import MAY_CHANGE_IN_FORK, MAY_CHANGE_ON_RESUME
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding, Place
@@ -69,6 +70,16 @@ def pinned(project: Project, job: Job) -> Project:
     return with_recorded_reading(project.changed(pins), job)
 
 
+def _redefining_best(before: EvalSettings, now: EvalSettings) -> set[str]:
+    """Return the keys whose change would leave the best step's score incomparable with later ones."""
+    rule = named_rules(before.metrics).get(before.best_by)
+    if rule is None:  # it is the loss
+        return set()
+    if named_rules(now.metrics).get(before.best_by) == rule:
+        return {"eval.max_new_tokens"}
+    return {"eval.max_new_tokens", "eval.metrics"}
+
+
 def differences(project: Project, job: Job, is_fork: bool = False) -> tuple[list[Finding], dict[str, str]]:
     """Compare the project's settings with the job's.
 
@@ -80,6 +91,8 @@ def differences(project: Project, job: Job, is_fork: bool = False) -> tuple[list
     may_change = keys_with(MAY_CHANGE_ON_RESUME)
     if is_fork:
         may_change |= keys_with(MAY_CHANGE_IN_FORK)
+    else:
+        may_change -= _redefining_best(recorded.settings.eval, project.settings.eval)
     if Path(job.model).is_absolute() and not Path(job.model).exists():
         may_change |= {"model"}  # it has moved, and its digests will show whether it is the same
 
@@ -106,7 +119,7 @@ def accept_changes(
     if not has_checkpoint:  # the run starts over, so anything may change and nothing is pinned
         return project, [*accepted, *(Finding("note", "", change) for change in refused.values())]
     if refused:
-        can_fork = all(key in keys_with(MAY_CHANGE_IN_FORK) for key in refused)
+        can_fork = not differences(project, job, is_fork=True)[1]
         other_way = "Or give a new --name, which forks the run." if can_fork else "Or start a new run."
         raise WorkbenchError(
             "\n  ".join(["the run cannot go on with these changes", *refused.values()]),
