@@ -25,7 +25,7 @@ Sample = Callable[[list[Completion]], None]
 
 
 @dataclass(frozen=True)
-class Case:
+class PromptCase:
     """A prompt to complete, and what the completion is checked against."""
 
     prompt_ids: np.ndarray
@@ -77,20 +77,22 @@ class Predictor:
         shown = [int(token) for token in ids if token not in self._hidden_ids]
         return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
-    def case(self, example: Example) -> Case:
+    def case(self, example: Example) -> PromptCase:
         """Return an example's prompt and reference.
 
         Those of a conversation belong to its last trained turn, and those of a pair to its chosen side.
         """
         if example.messages:
-            return Case(example.input_ids, example.messages, example.reference, example.file, example.line)
+            return PromptCase(
+                example.input_ids, example.messages, example.reference, example.file, example.line
+            )
         if turn := example.last_turn:
             lost_ids = np.array(turn.get("lost_ids", []), np.int64)
             ids = np.concatenate([example.input_ids[: turn["start"]], lost_ids])
-            return Case(ids, turn["messages"], turn["reference"], example.file, example.line)
+            return PromptCase(ids, turn["messages"], turn["reference"], example.file, example.line)
         return self._case_from_tokens(example)
 
-    def _case_from_tokens(self, example: Example) -> Case:
+    def _case_from_tokens(self, example: Example) -> PromptCase:
         """Split plain text, or a conversation from an older store, where its loss mask last begins."""
         is_trained = example.labels != IGNORED
         start = int(np.flatnonzero(is_trained[1:] & ~is_trained[:-1])[-1]) + 1
@@ -100,9 +102,9 @@ class Predictor:
         rest = example.input_ids[start:][is_trained[start:]]
         reference = self.text([token for token in rest if token not in self.stop_token_ids])
         messages = [{"role": "user", "content": self.text(ids)}]
-        return Case(ids, messages, without_empty_thought(reference), example.file, example.line)
+        return PromptCase(ids, messages, without_empty_thought(reference), example.file, example.line)
 
-    def _room(self, case: Case, max_new_tokens: int) -> int:
+    def _room(self, case: PromptCase, max_new_tokens: int) -> int:
         """Return how many tokens may follow the prompt. None may if it is empty, or fills the context."""
         if not len(case.prompt_ids):
             return 0
@@ -121,7 +123,7 @@ class Predictor:
 
     def complete(
         self,
-        cases: Sequence[Case],
+        cases: Sequence[PromptCase],
         sample: Sample,
         max_new_tokens: int,
         batch_size: int,
@@ -145,7 +147,7 @@ class Predictor:
             yield dict(zip(indices, map(self._prediction, completions), strict=True))
 
 
-def scored_row(case: Case, prediction: Prediction, scorers: Scorers, model: str = "") -> ScoredRow:
+def scored_row(case: PromptCase, prediction: Prediction, scorers: Scorers, model: str = "") -> ScoredRow:
     """Score a prediction. One that ended in logits that were not finite scores 0."""
     if prediction.is_finite:
         scores = scorers.score(case, prediction.text)
