@@ -50,7 +50,10 @@ class ClassReport:
 
 def _json_value(text: str) -> Hashable:
     fields = find_json(text)
-    return fields and frozenset((path, kind, leaf or None) for path, (kind, leaf) in fields.items())
+    if fields is None:
+        return None
+    # An empty list or object cannot be hashed, and its type says all of it.
+    return frozenset((path, kind, leaf or None) for path, (kind, leaf) in fields.items())
 
 
 _READERS: dict[str, Callable[[str], Hashable]] = {
