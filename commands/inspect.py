@@ -21,6 +21,7 @@ from workbench.commands.common.output import err, has_terminal, out, print_findi
 from workbench.errors import WorkbenchError, nearest
 
 if TYPE_CHECKING:
+    from workbench.runs.layout import StepChoice
     from workbench.tensors.checkpoint import Checkpoint
     from workbench.tensors.survey import Survey
 
@@ -171,7 +172,7 @@ def _sort_field(column: str, *, has_cast: bool, has_diff: bool) -> str:
 
 
 def _open(
-    target: str, state: str, *, check: bool, step: int | None = None, or_weights: bool = False
+    target: str, state: str, *, check: bool, step: "StepChoice | None" = None, or_weights: bool = False
 ) -> "Checkpoint":
     """Open the checkpoint that a path, run or model name refers to. With `check`, verify its checksums."""
     from workbench.models.weights import locate_weights
@@ -184,7 +185,7 @@ def _open(
     if not os.path.exists(target):
         # For a run, the title shows which of its folders was read. For a model's name, it shows that name
         # and not the path in the cache.
-        is_run = path.name == "model" or path.parent.name == "checkpoints"
+        is_run = path.name == "model" or path.parent.name in ("checkpoints", "weights")
         checkpoint.where = os.path.relpath(path) if is_run else target
     print_findings(missing_shards(checkpoint)[:3])  # at once, since reading the other shards can take long
     if check and checkpoint.checksums:

@@ -1,4 +1,4 @@
-"""The learning rate at each step, and which steps are evaluated.
+"""The learning rate at each step, and which steps are evaluated and saved.
 
 wb sets the learning rate itself, because DeepSpeed's schedulers waste steps at a learning rate of zero.
 Throughout, `step` counts from 1, and `steps` is the length of the run.
@@ -18,9 +18,9 @@ def _evaluation_intervals(train: Train, steps: int) -> list[int]:
     """List the intervals, in steps, at whose multiples the run is evaluated. An interval of 0 is unused."""
     if train.eval_every != "auto":
         return [train.eval_every]
-    # Pruning keeps the checkpoint with the lowest evaluation loss, and only a step that is both saved and
-    # evaluated can be that one. So if saves are the more frequent, the interval is rounded down to a multiple
-    # of theirs. Otherwise each saved step is evaluated as well as each multiple of the interval.
+    # A best step that has a checkpoint needs no other copy, and can be trained on from. So if saves are the
+    # more frequent, the interval is rounded down to a multiple of theirs. Otherwise each saved step is
+    # evaluated as well as each multiple of the interval.
     interval = math.ceil(steps / AUTO_EVALUATIONS)
     if 0 < train.save_every < interval:
         return [interval - interval % train.save_every]
@@ -31,6 +31,11 @@ def is_evaluated(train: Train, step: int, steps: int) -> bool:
     """Return whether an evaluation is due after this step. The run's last step is always evaluated."""
     intervals = _evaluation_intervals(train, steps)
     return step == steps or any(interval > 0 and step % interval == 0 for interval in intervals)
+
+
+def is_saved(train: Train, step: int, steps: int) -> bool:
+    """Return whether a checkpoint is due after this step. The run's last step is always saved."""
+    return step == steps or (train.save_every > 0 and step % train.save_every == 0)
 
 
 def warmup_steps(train: Train, steps: int) -> int:

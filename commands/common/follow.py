@@ -17,6 +17,7 @@ from workbench.runs.outcome import resume_advice
 from workbench.runs.reader import RunReader
 from workbench.runs.requests import STOP_SIGNALS
 from workbench.views import runs
+from workbench.views.best import score_keys
 from workbench.views.text import literal
 
 POLL_SECONDS = 0.2
@@ -36,12 +37,18 @@ def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> Non
     last_print_time = time.monotonic()
     was_stalled = False
     warned: set[str] = set()
+    awaits_baseline = not quiet and not reader.job.start_step and not reader.is_external
     while True:
         if reader.self_check and reader.is_live and not quiet:  # the final report repeats these
             for warning in reader.self_check.warnings:
                 if warning not in warned:
                     warned.add(warning)
                     console.print(literal(f"warning: {warning}"), soft_wrap=True)
+
+        if awaits_baseline and reader.baseline:
+            awaits_baseline = False
+            for line in _evaluation_lines(reader, "baseline", reader.baseline):
+                console.print(literal(line), soft_wrap=True)
 
         # The last step seen is looked at again, since its evaluation arrives after it.
         start = bisect_left(reader.metrics, last_seen_step, key=lambda entry: entry["step"])
@@ -54,7 +61,7 @@ def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> Non
                 lines.append(runs.step_line(reader, entry))
             if "eval_loss" in entry and step > last_evaluated_step:
                 last_evaluated_step = step
-                lines += _evaluation_lines(entry)
+                lines += _evaluation_lines(reader, f"step {step}", entry)
             for line in lines:
                 console.print(literal(line), soft_wrap=True)
                 last_print_time = time.monotonic()
@@ -70,11 +77,13 @@ def print_lines(reader: RunReader, console: Console, quiet: bool = False) -> Non
         reader.poll()
 
 
-def _evaluation_lines(entry: dict[str, Any]) -> list[str]:
-    names = [name for name in ("loss", "accuracy", "reward") if f"eval_{name}" in entry]
-    values = ", ".join(f"{name} {entry[f'eval_{name}']:.4f}" for name in names)
+def _evaluation_lines(reader: RunReader, when: str, entry: dict[str, Any]) -> list[str]:
+    keys = [key for key in ("eval_loss", "eval_accuracy", "eval_reward", *score_keys(reader)) if key in entry]
+    values = ", ".join(f"{key.removeprefix('eval_')} {entry[key]:.4f}" for key in keys)
+    if entry.get("eval_cut"):
+        values += f" ({entry['eval_cut']:.1%} of the completions hit the token limit)"
     by_source = [f"  {source}: {loss:.4f}" for source, loss in entry.get("eval_loss_by_source", {}).items()]
-    return [f"step {entry['step']}: evaluation {values}", *by_source]
+    return [f"{when}: evaluation {values}", *by_source]
 
 
 def print_report(reader: RunReader, console: Console) -> None:

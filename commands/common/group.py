@@ -81,7 +81,8 @@ class QuickCommand(TyperCommand):
             return None
         if isinstance(value, str | list) and hint in (str, str | None, list[str] | None):
             return value
-        if isinstance(value, str) and hint == int | None and value.isdecimal():
+        # `Any` stands for a whole number or a word, as in --step.
+        if isinstance(value, str) and hint in (int | None, Any) and value.isdecimal():
             return int(value)
         return convert_with_typer(ctx, value)
 

@@ -5,9 +5,9 @@ settings, such as `wb inspect`, can then use these flags and still start quickly
 """
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from workbench.commands.common.output import print_findings
 from workbench.config.root import runs_folder
@@ -65,7 +65,24 @@ AnyModel = Annotated[
         metavar="RUN|MODEL", help="A run, latest, a checkpoint, a folder, a Hugging Face name, or tiny."
     ),
 ]
-Step = Annotated[int | None, Option("--step", metavar="N", help="Use a run's checkpoint of this step.")]
+
+
+def _parse_step(text: str) -> int | str:
+    if text.strip().lower() == "best":
+        return "best"
+    try:
+        return int(text)
+    except ValueError:
+        raise BadParameter(f"{text!r:.40} is neither a whole number nor best.") from None
+
+
+# Typer takes no unions. The value is a `runs.layout.StepChoice`, or None.
+Step = Annotated[
+    Any,
+    Option(
+        "--step", metavar="N|best", parser=_parse_step, help="Use a run's weights of this step, or its best."
+    ),
+]
 
 # The setting that each shorthand flag stands for: `--zero 3` is `--set deepspeed.zero_stage=3`.
 _FLAG_KEYS = {

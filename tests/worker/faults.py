@@ -1,8 +1,12 @@
 """Faults that a test can have `many.train_all` plant in a run."""
 
+import itertools
+import os
+import shutil
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from unittest.mock import Mock, patch
 
 from workbench.errors import WorkbenchError
@@ -33,6 +37,31 @@ class Faults:
     failing_packing: bool = False
     """Attention raises an error in packed micro-batches."""
     no_self_check: bool = False
+    copies_to: Path | None = None
+    """Before each record and rename, the run's folder is copied into this one, as a kill would leave it."""
+
+
+@contextmanager
+def copied_at_each_change(run, folder):
+    from workbench.runs import lines
+
+    numbers = itertools.count()
+
+    def link_or_copy(source, target):
+        is_rewritten_in_place = "attempts" in Path(source).relative_to(run.path).parts
+        (shutil.copy if is_rewritten_in_place else os.link)(source, target)
+
+    def copying(real):
+        def changed(*arguments):
+            shutil.copytree(run.path, folder / f"{next(numbers):03}", copy_function=link_or_copy)
+            return real(*arguments)
+
+        return changed
+
+    with ExitStack() as patches:
+        for holder, name in ((Path, "rename"), (Path, "replace"), (lines, "append")):
+            patches.enter_context(patch.object(holder, name, copying(getattr(holder, name))))
+        yield
 
 
 @contextmanager
@@ -132,6 +161,8 @@ def planted(faults, attempt):
             patches.enter_context(changed_packed_attention(Mock(side_effect=TypeError("planted"))))
         if faults.no_self_check:
             patches.enter_context(patch("workbench.worker.loop.check_run"))
+        if faults.copies_to:
+            patches.enter_context(copied_at_each_change(attempt.run, faults.copies_to))
         if faults.stale_cache:
             patches.enter_context(stale_cache())
         yield

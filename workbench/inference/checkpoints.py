@@ -11,6 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference.stored_model import StoredModel
 from workbench.models.adapters import ADAPTER_CONFIG, adapter_config
+from workbench.runs.reader import RunReader
 from workbench.tensors.checkpoint import Checkpoint, as_peft_saves
 from workbench.tensors.opening import open_checkpoint
 from workbench.tensors.survey import survey
@@ -84,7 +85,7 @@ def prefer_masters(source: StoredModel, dtype: str) -> StoredModel:
     # An adapter gains from its masters even in the dtype of training, since it is merged in fp32.
     if trained_in == "fp32" or (trained_in == dtype and not adapter_config(source.model)):
         return source
-    last = run.checkpoint(job.steps)
+    last = run.checkpoint(RunReader(run).step)  # `eval.patience` may have ended the run before `job.steps`
     try:
         masters = open_masters(last)
         verify_checksums(masters)

@@ -26,7 +26,8 @@ from workbench.models.recorded import project_as_trained, starting_model
 from workbench.models.weights import find_weights, weights_of_run
 from workbench.objectives import OBJECTIVES, ObjectiveSpec
 from workbench.runs.job import Job
-from workbench.runs.layout import Run
+from workbench.runs.layout import Run, StepChoice
+from workbench.runs.reader import RunReader
 from workbench.tensors.shards import WEIGHT_FILES
 
 EMA_KEYS = " or ".join(spec.key(spec.ema_setting) for spec in OBJECTIVES.values() if spec.ema_setting)
@@ -95,7 +96,7 @@ def _last_job(run: Run) -> Job | None:
 
 def _run_containing(folder: Path) -> Run | None:
     """Return the run whose model or checkpoint this folder is, if any."""
-    if folder.parent.name in ("checkpoints", "replay"):
+    if folder.parent.name in ("checkpoints", "weights", "replay"):
         run = Run(folder.parent.parent)
     elif folder.name in ("model", "model-ema", "checkpoints"):
         run = Run(folder.parent)
@@ -151,7 +152,18 @@ def _of_run(
     return source
 
 
-def _ema_folder(found: Run | Path, step: int | None) -> Path:
+def _best_step_finding(reader: RunReader) -> Finding:
+    """Say which step `--step best` took, as a warning if training has not improved the model."""
+    best, baseline, key = reader.best, reader.baseline, reader.best_key
+    assert best
+    message = f"its best step is {best['step']}, with {key} {best[key]:.4g}"
+    if baseline and reader.baseline_is_best:
+        message += f", but no step beat the model that it began with, which has {baseline[key]:.4g}"
+        return Finding("warning", reader.run.name, message, code="baseline_is_best")
+    return Finding("note", reader.run.name, message)
+
+
+def _ema_folder(found: Run | Path, step: StepChoice | None) -> Path:
     if isinstance(found, Run) and step is None and found.ema_model.is_dir():
         return found.ema_model
     fix = f"A run with {EMA_KEYS} writes one when it finishes. Give such a run, and no --step."
@@ -171,14 +183,14 @@ def find_stored_model(
     reference: str,
     overrides: Sequence[Override] = (),
     *,
-    step: int | None = None,
+    step: StepChoice | None = None,
     ema: bool = False,
     base: str | None = None,
     reads_project: bool = False,
 ) -> StoredModel:
     """Find the model that the user's `reference` means.
 
-    `step` picks one of a run's checkpoints, and `ema` its moving average. `base` is the model that an
+    `step` picks one of a run's steps or its best, and `ema` its moving average. `base` is the model that an
     adapter, or a checkpoint outside any run, was trained from.
 
     A run brings its own settings. Any other model gets the
@@ -206,7 +218,10 @@ def find_stored_model(
     if base is not None and is_adapter:
         model = on_base(folder, locate_model(_project_outside_run((), False).changed({"model": base})))
     if run and job:
-        return _of_run(run, job, folder, model, is_checkpoint, overrides)
+        source = _of_run(run, job, folder, model, is_checkpoint, overrides)
+        if step == "best":
+            source.findings.append(_best_step_finding(RunReader(run)))
+        return source
 
     project = _project_outside_run(overrides, reads_project)
     if not is_checkpoint:

@@ -11,8 +11,10 @@ from workbench.files import write_text
 from workbench.launch.decide import LaunchKind
 from workbench.launch.prepare import PreparedLaunch
 from workbench.runs import lines
+from workbench.runs.best import best_stored_step, stored_steps
 from workbench.runs.checkpoints import point_latest_at, prune
 from workbench.runs.create import add_attempt, new_run, remove_temporary_files
+from workbench.runs.evaluations import BASELINE_STEP, best_key, up_to
 from workbench.runs.layout import Attempt, Run
 from workbench.runs.reader import RunReader
 from workbench.runs.self_check import RunCheck, path_settings
@@ -66,6 +68,7 @@ def _copy_into_fork(prepared: PreparedLaunch, earlier: RunReader, attempt: Attem
         checkpoint = attempt.run.checkpoint(step)
         shutil.copytree(earlier.run.checkpoint(step), checkpoint, copy_function=_link_or_copy)
         point_latest_at(checkpoint)
+        _copy_evaluations(prepared, earlier, attempt)
         # It keeps the earlier run's path. A run of the first release recorded none.
         (earlier.self_check or RunCheck(path_settings(earlier.job.settings))).write(attempt.run)
 
@@ -80,6 +83,22 @@ def _copy_into_fork(prepared: PreparedLaunch, earlier: RunReader, attempt: Attem
         kept = [{"kind": kind, **record} for record in records if record["step"] <= step]
         lines.append(attempt.records, *kept)
     _copy_rows(earlier, attempt, step)
+
+
+def _copy_evaluations(prepared: PreparedLaunch, earlier: RunReader, attempt: Attempt) -> None:
+    """Give a fork the baseline, the held-out rows and the best weights that there were at its checkpoint."""
+    run = attempt.run
+    evaluations = up_to(earlier.evaluations, prepared.starting_point.step)
+    if earlier.baseline:
+        lines.append(attempt.records, {"kind": "baseline", "step": BASELINE_STEP, **earlier.baseline})
+    for step, path in earlier.evaluation_files().items():
+        if step in evaluations:
+            run.evaluation_folder.mkdir(exist_ok=True)
+            _link_or_copy(str(path), str(run.evaluation(step)))
+    best = best_stored_step(earlier.run, evaluations, best_key(prepared.job.settings))
+    if best is not None and best != prepared.starting_point.step:
+        folder = stored_steps(earlier.run)[best]
+        shutil.copytree(folder, run.path / folder.relative_to(earlier.run.path), copy_function=_link_or_copy)
 
 
 def _link_or_copy(source: str, target: str) -> None:

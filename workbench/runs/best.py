@@ -8,7 +8,7 @@ from pathlib import Path
 from workbench.errors import WorkbenchError
 from workbench.files import remove, temporary_beside
 from workbench.runs.evaluations import Evaluations, best_step, up_to
-from workbench.runs.layout import Run
+from workbench.runs.layout import Run, StepChoice
 from workbench.runs.reader import RunReader
 
 
@@ -53,7 +53,7 @@ def best_weights(reader: RunReader) -> Path | None:
     return stored_steps(reader.run).get(reader.best["step"])
 
 
-def require_best_weights(reader: RunReader) -> Path:
+def _require_best_weights(reader: RunReader) -> Path:
     """Like `best_weights`, but raise an error that says why there are none, and what there is instead."""
     if folder := best_weights(reader):
         return folder
@@ -72,3 +72,34 @@ def require_best_weights(reader: RunReader) -> Path:
         fix = f"The best that it has is --step {step}, with {reader.best_key} {value:.4g}."
     message = f"the best step of run {run.name} is {reader.best['step']}, but its weights were not kept"
     raise WorkbenchError(message, where=run.path, fix=fix)
+
+
+def no_checkpoint_error(run: Run) -> WorkbenchError:
+    """Return the error for a run that has no step's weights to offer."""
+    fix = "Wait for one (see train.save_every). For another trainer's run, give its checkpoint's folder."
+    return WorkbenchError(f"run {run.name} has no checkpoint", where=run.path, fix=fix)
+
+
+def weights_at(run: Run, step: StepChoice, needs_optimizer: bool = False) -> Path:
+    """Return the folder with the weights of the step that `--step` names, or raise if there is none."""
+    if step == "best":
+        reader = RunReader(run)
+        folder = _require_best_weights(reader)
+        if not needs_optimizer:
+            return folder
+        assert reader.best
+        step = int(reader.best["step"])
+    stored = stored_steps(run)
+    if step not in stored and run.model.is_dir() and run.attempts():
+        stored.setdefault(RunReader(run).step, run.model)
+    if not stored:
+        raise no_checkpoint_error(run)
+    if step not in stored:
+        fix = f"It has steps {', '.join(map(str, sorted(stored)[-20:]))}."
+        raise WorkbenchError(f"run {run.name} has no checkpoint of step {step}", where=run.path, fix=fix)
+    if needs_optimizer and step not in run.checkpoints():
+        message = f"run {run.name} has only the weights of step {step}, without the optimizer's state"
+        raise WorkbenchError(
+            message, where=run.path, fix="Leave out --state, or name a step with a checkpoint."
+        )
+    return stored[step]

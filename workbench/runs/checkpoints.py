@@ -9,7 +9,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.files import remove, temporary_beside, write_text
+from workbench.files import write_text
+from workbench.runs.best import discard, steps_to_keep
+from workbench.runs.evaluations import best_key, read_evaluations
+from workbench.runs.job import Job
 from workbench.runs.layout import Run, read_json
 
 MANIFEST = "wb.json"
@@ -93,12 +96,21 @@ def best(run: Run) -> int | None:
 
 
 def prune(run: Run, keep: int) -> None:
-    """Delete all checkpoints but the newest `keep` and the best. With `keep` 0, delete none."""
+    """Delete all checkpoints but the newest `keep` and the best, and the weights of former best steps.
+
+    With `keep` 0, delete no checkpoint.
+    """
+    key = best_key(Job.read(run.attempts()[-1]).settings)
+    needed = steps_to_keep(run, read_evaluations(run), key)
+    checkpoints = run.checkpoints()
+    for step, folder in run.kept_weights().items():
+        if step not in needed or step in checkpoints:
+            discard(folder)
+    with suppress(OSError):  # unless it is missing, or still holds a step
+        run.weights_folder.rmdir()
     if not keep:
         return
-    checkpoints = run.checkpoints()
-    best_step = best(run)
+    lowest_loss = best(run) if key == "eval_loss" else None
     for step in list(checkpoints)[:-keep]:
-        if step != best_step:
-            # It is renamed first, so that a kill leaves no half-deleted checkpoint under its name.
-            remove(checkpoints[step].rename(temporary_beside(checkpoints[step])))
+        if step not in needed and step != lowest_loss:
+            discard(checkpoints[step])

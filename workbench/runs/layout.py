@@ -5,12 +5,15 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from workbench.errors import WorkbenchError, nearest
 
 FORMAT_VERSION = 1
 """The format of the run folders that this version writes, and the newest that it reads."""
+
+StepChoice: TypeAlias = int | Literal["best"]
+"""One of a run's steps, as `--step` names it."""
 
 T = TypeVar("T")
 

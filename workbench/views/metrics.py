@@ -18,6 +18,7 @@ LABELS = {
     "entropy": "entropy",
     "length": "completion length",
     "finished": "completions that stop",
+    "cut": "completions cut short",
     "no_signal": "groups with no signal",
     "value_loss": "value loss",
     "pretrain_loss": "pretraining loss",
@@ -28,7 +29,7 @@ LABELS = {
 NEVER_SMOOTHED = ("lr", "loss_scale")
 """These are set and not measured, so they have no noise."""
 _FIRST_WITH_REWARDS = ("reward", "kl", "length", "entropy")
-_PERCENTAGES = ("accuracy", "finished", "no_signal", "clipped")
+_PERCENTAGES = ("accuracy", "finished", "cut", "no_signal", "clipped")
 _NOT_CHARTED = {
     "step", "time", "tokens", "seconds", "skipped",
     # Other trainers' counters, and their own names for metrics that are recorded under wb's too.

@@ -8,13 +8,15 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from workbench.runs.checkpoints import best
+from workbench.runs.evaluations import BASELINE_STEP
 from workbench.runs.job import PlanRecord
 from workbench.runs.reader import RunReader
+from workbench.views.best import best_lines, early_end, score_keys
 from workbench.views.palette import TERMINAL
 from workbench.views.text import compact, counted, duration, literal, number
 
 _REPORTED_METRICS = ("reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy")
+_MIN_LABEL_WIDTH = 14
 _STEP_LINE_FORMATS = {
     "loss": "loss {:z.4f}",
     "accuracy": "accuracy {:.2f}",
@@ -109,9 +111,10 @@ def step_events(reader: RunReader, entry: dict[str, Any]) -> list[str]:
 
 def _first_and_last(reader: RunReader, name: str) -> str:
     entries = [entry for entry in reader.metrics if name in entry]
-    if len(entries) > 2:
-        entries = [entries[0], entries[-1]]
-    return " → ".join(f"{number(entry[name])} at step {entry['step']}" for entry in entries)
+    values = [f"{number(entry[name])} at step {entry['step']}" for entry in entries[:1] + entries[1:][-1:]]
+    if name in (reader.baseline or {}) and not reader.is_external:  # another trainer's is among the entries
+        values = [f"{number(reader.evaluations[BASELINE_STEP][name])} before step 1", *values[-1:]]
+    return " → ".join(values)
 
 
 def _sum_over_steps(reader: RunReader, name: str) -> float:
@@ -135,7 +138,7 @@ def _speed(reader: RunReader) -> str:
 
 
 def _checkpoints(reader: RunReader) -> str:
-    best_step = best(reader.run)
+    best_step = (reader.best or {}).get("step")
     return ", ".join(
         f"{path.name} (best)" if step == best_step else path.name
         for step, path in reader.run.checkpoints().items()
@@ -151,10 +154,17 @@ def _facts(reader: RunReader) -> dict[str, str]:
     }
     if reader.skipped:
         facts["steps"] += f", {reader.skipped} skipped"
-    for name in _REPORTED_METRICS:
-        facts[name.replace("_", " ")] = _first_and_last(reader, name)
+    if why := early_end(reader):
+        facts["steps"] += f", {why}"
+    for name in (*_REPORTED_METRICS, *score_keys(reader)):
+        facts[name.replace("_", " ", 1)] = _first_and_last(reader, name)
+    if cut := reader.last("eval_cut"):
+        facts["cut short"] = (
+            f"{cut:.1%} of the held-out completions hit the token limit (eval.max_new_tokens)"
+        )
     by_source = reader.last("eval_loss_by_source") or {}
     facts["by source"] = ", ".join(f"{source} {number(loss)}" for source, loss in by_source.items())
+    facts["best"] = "\n".join(best_lines(reader))
     facts["speed"] = _speed(reader)
     facts["requests"] = "; ".join(request_done(reader, request) for request in reader.requests)
     facts["checkpoints"] = _checkpoints(reader)
@@ -170,9 +180,12 @@ def report(reader: RunReader) -> RenderableType:
     from workbench.views.run_report import RunReport  # numpy would double the time that `runs list` takes
 
     lines = [Text.assemble(literal(reader.run.name, "bold"), " ", _status(reader))]
-    for label, fact in _facts(reader).items():
-        if fact:
-            lines.append(Text.assemble((f"  {label:<14}", "dim"), literal(fact)))
+    facts = {label: fact for label, fact in _facts(reader).items() if fact}
+    width = max(_MIN_LABEL_WIDTH, *(len(label) + 1 for label in facts))
+    for label, fact in facts.items():
+        # Only the best step takes several lines. Any other line break is in a user's text.
+        for index, line in enumerate(fact.split("\n") if label == "best" else [fact]):
+            lines.append(Text.assemble(literal(f"  {'' if index else label:<{width}}", "dim"), literal(line)))
     return RunReport(lines, reader)
 
 

@@ -52,10 +52,11 @@ class Checkpoints:
             message = f"not enough disk space: {purpose} {sizes}"
             raise WorkbenchError(message, where=self.run.path, fix=DISK_ADVICE)
 
-    def save(self, step: int, updates: int) -> None:
+    def save(self, step: int, updates: int, eval_loss: float | None) -> None:
         """Write the checkpoint of `step` under a temporary name, rename it, and delete those no longer kept.
 
-        `updates` is the number of steps so far that were not skipped.
+        `updates` is the number of steps so far that were not skipped. `eval_loss` is the step's, if it has
+        been evaluated already.
         """
         self.require_space(self.checkpoint_bytes, f"the checkpoint of step {step}")
         target = self.run.checkpoint(step)
@@ -67,20 +68,24 @@ class Checkpoints:
         dist.barrier()
         if self.is_first_rank:
             files = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
-            Manifest(step, self.plan.world_size, updates, None, files).write(folder)
+            Manifest(step, self.plan.world_size, updates, eval_loss, files).write(folder)
             sync(folder)
             folder.rename(target)
             sync(target.parent)
             remove(folder.parent)
             point_latest_at(target)
-            prune(self.run, self.keep)
+        self.prune()
         dist.barrier()
 
     def note_evaluation(self, step: int, loss: float) -> None:
-        """Store the evaluation loss in the checkpoint of `step`, if there is one, so the best is kept."""
+        """Store the evaluation loss in the checkpoint of `step`, if there is one."""
         folder = self.run.checkpoint(step)
         if self.is_first_rank and folder.is_dir():
             replace(Manifest.read(folder), eval_loss=loss).write(folder)
+
+    def prune(self) -> None:
+        """Delete the checkpoints and weights that are no longer kept."""
+        if self.is_first_rank:
             prune(self.run, self.keep)
 
     def load(self, step: int) -> Manifest:

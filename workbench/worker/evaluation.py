@@ -1,40 +1,204 @@
-"""Evaluates the objective on the held-out examples during training."""
+"""Evaluates the policy on the held-out examples: the objective's loss, and the scores of `eval.metrics`.
 
+Nothing here draws a random number that training uses or changes a weight, so a run learns the same however
+often it is evaluated.
+"""
+
+import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
+from workbench.data.dataset import IGNORED, Example
+from workbench.errors import WorkbenchError
+from workbench.nn.batches import count_labels
+from workbench.nn.predictions import TEXT_PROMPT_TOKENS, Case, Prediction, Predictor, scored_row
+from workbench.scoring.rows import ScoredRow, mean_scores
+from workbench.scoring.scorers import Scorers
 from workbench.worker.metrics import Metrics, Totals, means
-from workbench.worker.objectives.base import Objective
+from workbench.worker.objectives.base import Objective, RewardError
+
+MAX_COMPLETIONS = 128
+"""The most completions that one rank samples at once."""
+CACHED_PER_TRAINED_TOKEN = 4
+"""A KV cache of this many tokens is smaller than the activations that training keeps for one."""
 
 
-@torch.no_grad()
-def evaluate(objective: Objective, is_cancelled: Callable[[], bool]) -> dict[str, Any] | None:
-    """Return `eval_loss` and the objective's other metrics, or None if `is_cancelled` said so on the way.
+class Evaluation(NamedTuple):
+    """The result of one evaluation. It is the same on every rank."""
 
-    Each is a mean over the tokens or pairs of all data sources, and never a mean of batches' means. With
-    several sources, `eval_loss_by_source` is added.
-    """
-    batch_size = objective.context.settings.train.batch_size
-    overall: Totals = {}
-    loss_by_source = {}
-    objective.module.eval()
-    try:
-        for source, held_out in objective.context.dataset.eval.items():
-            metrics = Metrics(objective.engine.device)
+    values: dict[str, Any]
+    """`eval_loss`, the objective's other metrics and the mean scores, each with `eval_` before its name."""
+    rows: list[ScoredRow]
+    """One for each held-out example, source by source."""
+
+
+class _Cancelled(Exception):
+    """The run was asked to stop during an evaluation."""
+
+
+class Evaluator:
+    """Evaluates a run's policy as it is now. Call every method on all ranks."""
+
+    def __init__(self, objective: Objective, is_cancelled: Callable[[], bool]) -> None:
+        """`is_cancelled` is asked between batches, and has to give all ranks the same answer."""
+        self.objective = objective
+        self.context = objective.context
+        self.settings = self.context.settings
+        self._is_cancelled = is_cancelled
+        self._scorers = Scorers(self.context.project, self.settings.eval.metrics)
+
+    @torch.no_grad()
+    def evaluate(self) -> Evaluation | None:
+        """Return the evaluation, or None if it was cancelled on the way."""
+        self.objective.module.eval()
+        try:
+            values, rows = self._measure_losses()
+            if self._scorers.names:
+                rows = self._with_scores(rows)
+                values |= mean_scores(rows) | {"cut": sum(row.cut for row in rows) / len(rows)}
+        except _Cancelled:
+            return None
+        finally:
+            self.objective.module.train()
+        return Evaluation({f"eval_{name}": value for name, value in values.items()}, rows)
+
+    def _check_cancelled(self) -> None:
+        if self._is_cancelled():
+            raise _Cancelled
+
+    def _examples(self) -> list[Example]:
+        return [example for held_out in self.context.dataset.eval.values() for example in held_out]
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        context, network = self.context, self.objective.policy.network
+        return Predictor(
+            network, context.tokenizer, context.dataset.stop_token_ids, self.settings.data.add_tokens
+        )
+
+    @cached_property
+    def _cases(self) -> list[Case]:
+        return [self._predictor.case(example) for example in self._examples()]
+
+    @cached_property
+    def _blank_rows(self) -> list[ScoredRow]:
+        """The part of each held-out row that is the same at every evaluation."""
+        examples = self._examples()
+        texts = map(self._prompt_and_reference, examples)
+        return [
+            ScoredRow(
+                model=self.context.run.name,
+                file=example.file,
+                line=example.line,
+                prompt=prompt,
+                reference=reference,
+                tokens=self._loss_weight(example),
+            )
+            for example, (prompt, reference) in zip(examples, texts, strict=True)
+        ]
+
+    def _prompt_and_reference(self, example: Example) -> tuple[str, str | None]:
+        """Name a row that is not scored. Of plain text only the opening is kept, which finds it again."""
+        if example.messages:
+            return example.messages[-1]["content"], example.reference
+        if turn := example.last_turn:
+            return turn["messages"][-1]["content"] if turn["messages"] else "", turn["reference"]
+        return self._decode(example.input_ids[:TEXT_PROMPT_TOKENS]), None
+
+    def _decode(self, ids: Any) -> str:
+        return str(self.context.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _loss_weight(self, example: Example) -> int:
+        """Return how many terms of `eval_loss` an example has. A pair or a prompt has one."""
+        spec = self.settings.spec
+        return 1 if spec.samples or spec.loss_unit == "pair" else count_labels([example])
+
+    def _measure_losses(self) -> tuple[dict[str, Any], list[ScoredRow]]:
+        """Return the objective's metrics, and the rows with their losses.
+
+        Each metric is a mean over the tokens or pairs of all data sources, and never a mean of batches'
+        means. With several sources, `loss_by_source` is added.
+        """
+        batch_size = self.settings.train.batch_size
+        overall: Totals = {}
+        loss_by_source = {}
+        losses: list[float] = []
+        rollouts: list[tuple[Example, float]] = []
+        for source, held_out in self.context.dataset.eval.items():
+            metrics = Metrics(self.objective.engine.device, len(held_out))
             for start in range(0, len(held_out), batch_size):
-                if is_cancelled():
-                    return None
-                objective.evaluate(held_out[start : start + batch_size], metrics)
-            totals, _ = metrics.reduce()
+                self._check_cancelled()
+                metrics.first_row = start
+                self.objective.evaluate(held_out[start : start + batch_size], metrics)
+            totals, row_losses = metrics.reduce()
+            losses += row_losses
+            rollouts += metrics.rollouts
             loss_by_source[source] = means(totals)["loss"]
             for name, (total, count) in totals.items():
                 total_so_far, count_so_far = overall.get(name, (0.0, 0.0))
                 overall[name] = (total_so_far + total, count_so_far + count)
-    finally:
-        objective.module.train()
-    result: dict[str, Any] = {f"eval_{name}": value for name, value in means(overall).items()}
-    if len(loss_by_source) > 1:
-        result["eval_loss_by_source"] = loss_by_source
-    return result
+        values: dict[str, Any] = means(overall)
+        if len(loss_by_source) > 1:
+            values["loss_by_source"] = loss_by_source
+        rows = [replace(row, loss=loss) for row, loss in zip(self._blank_rows, losses, strict=True)]
+        if rollouts and not self._scorers.names:
+            rows = [self._with_rollout(row, *rollout) for row, rollout in zip(rows, rollouts, strict=True)]
+        return values, rows
+
+    def _with_rollout(self, row: ScoredRow, rollout: Example, reward: float) -> ScoredRow:
+        """Add the completion that the objective sampled for its own loss, with the reward as its score."""
+        tokens = rollout.input_ids[rollout.labels != IGNORED].tolist()
+        stopped = tokens[-1] in (*self.context.dataset.stop_token_ids, self.context.tokenizer.eos_token_id)
+        text = self._decode(tokens[:-1] if stopped else tokens)
+        scores = {"reward": reward} if math.isfinite(reward) else {}
+        return replace(row, completion=text, scores=scores, cut=not stopped)
+
+    def _completions_at_once(self) -> int:
+        """Size the batches so that sampling needs no more memory than a micro-batch of training."""
+        plan = self.context.plan
+        factor = 1 if self.settings.train.gradient_checkpointing else CACHED_PER_TRAINED_TOKEN
+        count = factor * plan.micro_batch_size
+        if plan.pass_tokens:
+            longest = max(len(case.prompt_ids) for case in self._cases) + self.settings.eval.max_new_tokens
+            count = factor * plan.pass_tokens // longest
+        return max(1, min(count, MAX_COMPLETIONS))
+
+    def _complete(self) -> dict[int, Prediction]:
+        """Complete this rank's share of the held-out prompts greedily."""
+        predictions: dict[int, Prediction] = {}
+        for batch in self._predictor.complete(
+            self._cases,
+            self.objective.policy.sample,
+            self.settings.eval.max_new_tokens,
+            self._completions_at_once(),
+            dist.get_rank(),
+            dist.get_world_size(),
+        ):
+            predictions |= batch
+            self._check_cancelled()
+        return predictions
+
+    def _with_scores(self, rows: list[ScoredRow]) -> list[ScoredRow]:
+        """Add each row's greedy completion and its scores. Each rank scores the completions that it made."""
+        scored: dict[int, ScoredRow] = {}
+        failure = None
+        try:
+            for index, prediction in self._complete().items():
+                self.context.progress()
+                row = scored_row(self._cases[index], prediction, self._scorers, self.context.run.name)
+                scored[index] = replace(row, loss=rows[index].loss, tokens=rows[index].tokens)
+        except WorkbenchError as error:  # shared with the other ranks, or they would wait for this one
+            failure = (str(error), error.fix)
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, (scored, failure))
+        for of_rank, failure in gathered:
+            if failure:
+                message, fix = failure
+                raise RewardError(message, fix=fix)
+            scored |= of_rank
+        return [scored[index] for index in range(len(rows))]

@@ -16,12 +16,14 @@ from workbench.errors import WorkbenchError
 from workbench.nn.allocator import keep_freed_memory
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.failed_step import FailedStep, step_seed
+from workbench.runs.evaluations import BASELINE_STEP
 from workbench.runs.layout import Attempt
-from workbench.schedule import is_evaluated, learning_rate
+from workbench.schedule import is_evaluated, is_saved, learning_rate
+from workbench.worker.best import BestModel
 from workbench.worker.checkpoints import Checkpoints
 from workbench.worker.context import Context
 from workbench.worker.engine import Update
-from workbench.worker.evaluation import evaluate
+from workbench.worker.evaluation import Evaluator
 from workbench.worker.guard import SkipGuard, keep_for_replay
 from workbench.worker.metrics import Metrics, means
 from workbench.worker.objectives.base import RewardError, objective_for
@@ -58,26 +60,26 @@ class Trainer:
         self.objective = objective_for(context)
         self.engine = self.objective.engine
         self.checkpoints = Checkpoints(self.objective)
+        self.best = BestModel(self.objective, self.checkpoints)
         self.guard = SkipGuard(self.plan.dtype, self.train.max_skipped_steps, attempt.run.name)
         self.statistics = Statistics(self.engine, writer, self.train.stats_every, self.job.steps)
         self.steering = Steering(attempt, writer, self.train, self.job.steps, self.job.start_step)
+        self.evaluator = Evaluator(self.objective, self.steering.is_stopping)
         self.samples = FixedSamples(self.objective, writer)
         self._last_saved = 0
-        self._last_evaluated = 0
 
     def run(self) -> None:
-        """Train from the job's start step to its last, and save the model. Return early if asked to stop."""
+        """Train from the job's start step to the end, and save the model. Return early if asked to stop."""
         done, steps = self.job.start_step, self.job.steps
-        needed_bytes = self.checkpoints.model_bytes
-        if done < steps:
-            needed_bytes += self.checkpoints.checkpoint_bytes
-        self.checkpoints.require_space(needed_bytes, "finishing the run")
+        self.checkpoints.prune()  # a killed attempt may have kept the weights of steps that this one repeats
+        self.checkpoints.require_space(self._bytes_to_finish(), "finishing the run")
         check_run(self.objective, self.writer.attempt)
-        if done and (not self._resume(done) or self._is_stop_step(done)):
-            return self._stop(done)
-        print(f"training from step {done + 1} to {steps}")
         try:
-            while done < steps:
+            goes_on = self._resume(done) if done else self._evaluate(BASELINE_STEP)
+            if not goes_on:
+                return self._stop(done)
+            print(f"training from step {done + 1} to {steps}")
+            while not self._is_last(done):
                 seconds = self._train_step(done + 1)
                 done += 1
                 if not self._between_steps(done, seconds):
@@ -86,19 +88,40 @@ class Trainer:
             self._save(done)
             raise
         self.guard.require_progress()
+        if done < steps:
+            print(f"step {done}: no new best in {self.settings.eval.patience} evaluations (eval.patience)")
         self.writer.progress(saving=True)
         self.objective.save_result()
         print("finished: the model is in model/")
 
+    def _bytes_to_finish(self) -> int:
+        """Estimate the least disk space that the rest of the run needs."""
+        steps = self.job.steps
+        left = range(self.job.start_step + 1, steps + 1)
+        needed = self.checkpoints.model_bytes
+        if left:
+            needed += self.checkpoints.checkpoint_bytes
+        unsaved = (step for step in left if not is_saved(self.train, step, steps))
+        if self.dataset.eval and any(is_evaluated(self.train, step, steps) for step in unsaved):
+            needed += self.checkpoints.model_bytes  # for a best step that has no checkpoint
+        return needed
+
+    def _is_last(self, step: int) -> bool:
+        """Whether the run finishes after this step, as planned or for want of a new best."""
+        # Until fp16 has found its loss scale nothing can improve, and there is no model to finish with.
+        return step >= self.job.steps or (self.guard.applied > 0 and self.best.is_out_of_patience(step))
+
     def _resume(self, step: int) -> bool:
-        """Load the checkpoint of `step`, and evaluate it if that was due. Return False if asked to stop."""
+        """Load the checkpoint of `step`, and evaluate it if that was due. Return False to stop there."""
         manifest = self.checkpoints.load(step)
         self.guard.applied = manifest.updates
         self._last_saved = step
         self.statistics.record(step)
-        if manifest.eval_loss is None and self._is_evaluated(step):
-            return self._evaluate(step)
-        return True
+        if manifest.eval_loss is None and step in self.best.evaluations:  # a kill came between the two writes
+            self.checkpoints.note_evaluation(step, self.best.evaluations[step]["eval_loss"])
+        if self._is_evaluated(step) and not self._evaluate(step):
+            return False
+        return self._is_last(step) or not self._is_stop_step(step)
 
     def _train_step(self, step: int) -> float:
         """Take one step and record it. Return how many seconds it took."""
@@ -166,11 +189,13 @@ class Trainer:
 
     def _between_steps(self, step: int, seconds: float) -> bool:
         """Save, evaluate and sample as scheduled and as requested. Return False if the run is to stop."""
-        steps, save_every = self.job.steps, self.train.save_every
         # Saving goes first, since an evaluation can fail or outlast a Slurm job.
-        if step == steps or self._is_stop_step(step) or (save_every and step % save_every == 0):
+        if is_saved(self.train, step, self.job.steps) or self._is_stop_step(step):
             self._save(step)
         was_interrupted = self._is_evaluated(step) and not self._evaluate(step)
+        is_last = self._is_last(step)
+        if is_last:  # a run that ends early has a last checkpoint too, from which it can be forked
+            self._save(step)
         requested = self.steering.poll(step)
         if requested.save:
             self._save(step)
@@ -178,11 +203,11 @@ class Trainer:
         if requested.eval and self._evaluate(step):
             self.steering.done("eval", step)
         if not requested.stop:
-            self.samples.sample_if_due(step, seconds)
+            self.samples.sample_if_due(step, seconds, is_last)
         if was_interrupted:
             return False
         # After the last step, finishing is as quick as stopping.
-        return step == steps or not (requested.stop or self._is_stop_step(step))
+        return is_last or not (requested.stop or self._is_stop_step(step))
 
     def _is_stop_step(self, step: int) -> bool:
         """Whether the job asks the attempt to go no further, though the run has more steps."""
@@ -193,17 +218,27 @@ class Trainer:
 
     def _evaluate(self, step: int) -> bool:
         """Evaluate once for this step. Return False if a request to stop cut it short; a resume redoes it."""
-        if not self.dataset.eval or self._last_evaluated == step:
+        if not self.dataset.eval or step in self.best.evaluations:
             return True
-        result = evaluate(self.objective, self.steering.is_stopping)
+        result = self.evaluator.evaluate()
         if result is None:
             return False
-        self.writer.record("eval", step=step, **result)
-        print(f"step {step}: evaluation loss {result['eval_loss']:.4f}")
-        for source, value in result.get("eval_loss_by_source", {}).items():
+        values = result.values
+        # The record comes after all that it stands for, and is on disk before the last best is deleted. So
+        # after a kill at any moment, the step that the records name as the best has its weights.
+        self.writer.held_out_rows(step, result.rows)
+        if self.best.needs_keeping(step, values) and not self.statistics.count_nonfinite():
+            self.writer.progress(saving=True)
+            self.best.keep(step)
+            print(f"step {step}: the best so far, kept in weights/step-{step}")
+        self.writer.record("baseline" if step == BASELINE_STEP else "eval", step=step, **values)
+        self.writer.flush()
+        self.best.evaluations[step] = values
+        print(f"step {step}: evaluation loss {values['eval_loss']:.4f}")
+        for source, value in values.get("eval_loss_by_source", {}).items():
             print(f"  {source}: {value:.4f}")
-        self.checkpoints.note_evaluation(step, result["eval_loss"])
-        self._last_evaluated = step
+        self.checkpoints.note_evaluation(step, values["eval_loss"])
+        self.checkpoints.prune()
         return True
 
     def _save(self, step: int) -> None:
@@ -217,7 +252,7 @@ class Trainer:
                 fix="Lower train.lr, or use a dtype with more range.",
             )
         self.writer.flush()
-        self.checkpoints.save(step, self.guard.applied)
+        self.checkpoints.save(step, self.guard.applied, self.best.evaluations.get(step, {}).get("eval_loss"))
         self.writer.record("checkpoint", step=step)
         print(f"step {step}: saved checkpoints/step-{step}")
         self._last_saved = step

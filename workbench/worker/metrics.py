@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from workbench.data.dataset import Example
+
 Totals = dict[str, tuple[float, float]]
 """By a metric's name: the sum of its terms, and how many there are."""
 
@@ -25,6 +27,10 @@ class Metrics:
         """For an objective that samples: the mean reward of each prompt."""
         self.samples: list[dict[str, Any]] = []
         """For an objective that samples: a few completions to show."""
+        self.rollouts: list[tuple[Example, float]] = []
+        """In an evaluation of such an objective: each prompt with its completion, and the reward."""
+        self.first_row = 0
+        """Where the indices of `add_rows` begin. An evaluation moves it on from batch to batch."""
         self._sums: dict[str, torch.Tensor] = {}
         self._counts: dict[str, float] = {}
         self._row_losses = torch.zeros(rows, dtype=torch.float64, device=device)
@@ -42,6 +48,7 @@ class Metrics:
         """Add to the losses of the step's examples at the indices `rows`. Each is a sum of `counts` terms."""
         if not self._row_counts:
             return
+        rows = [self.first_row + row for row in rows]
         indices = torch.tensor(rows, dtype=torch.long).to(losses.device, non_blocking=True)
         self._row_losses.index_add_(0, indices, losses.detach().double())
         for row, count in zip(rows, counts, strict=True):

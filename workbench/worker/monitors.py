@@ -16,7 +16,7 @@ from workbench.runs.layout import Attempt
 
 def _events(kind: str, values: dict[str, Any]) -> list[tuple[str, float, int]]:
     """Flatten a record into (label, value, step), with labels such as `train/loss` and `eval/loss`."""
-    section = {"step": "train", "eval": "eval"}[kind]
+    section = {"step": "train", "eval": "eval", "baseline": "eval"}[kind]
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
@@ -44,14 +44,14 @@ class Monitors:
         if (board := self._master.tb_monitor) and attempt.number > 1:
             # Reopened so that TensorBoard forgets the steps that a resume does again.
             board.summary_writer.close()
-            board.summary_writer.purge_step = job.start_step + 1
+            board.summary_writer.purge_step = job.start_step + 1 if job.start_step else 0
         self._wandb = import_module("wandb") if self._master.wandb_monitor else None
         if self._wandb:
             self._wandb.config.update(job.settings)
 
     def write(self, kind: str, values: dict[str, Any]) -> None:
         """Send on a record of a step or an evaluation. If that fails, turn the monitors off and go on."""
-        if self._master.enabled and kind in ("step", "eval"):
+        if self._master.enabled and kind in ("step", "eval", "baseline"):
             try:
                 self._master.write_events(_events(kind, values))
             except Exception as error:

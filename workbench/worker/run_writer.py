@@ -11,6 +11,7 @@ from workbench.files import sync
 from workbench.nn.batches import count_tokens
 from workbench.runs import lines
 from workbench.runs.layout import Attempt
+from workbench.scoring.rows import ScoredRow, write_rows
 from workbench.worker.monitors import Monitors
 
 
@@ -64,6 +65,12 @@ class RunWriter:
         if rewards:
             columns["reward"] = rewards
         lines.append(self.attempt.rows, {"step": step, **columns})
+
+    def held_out_rows(self, step: int, rows: Sequence[ScoredRow]) -> None:
+        """Write the rows of the evaluation after `step`, atomically."""
+        if self._is_writer:
+            self.attempt.run.evaluation_folder.mkdir(exist_ok=True)
+            write_rows(self.attempt.run.evaluation(step), rows)
 
     def samples(self, step: int, kind: str, samples: list[dict[str, Any]]) -> None:
         """Record completions. `kind` is `rollout` for those trained on, and `fixed` for those only shown."""

@@ -6,6 +6,7 @@ are fewer of them, and they may be shorter than `samples.max_new_tokens`.
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -96,11 +97,11 @@ class FixedSamples:
         affordable = int(wanted * self._rounds_left(step_seconds))
         return min(wanted, max(affordable, MIN_TOKENS))
 
-    def _is_due(self, step: int, step_seconds: float) -> bool:
+    def _is_due(self, step: int, step_seconds: float, is_last: bool) -> bool:
         every, steps = self.settings.every, self.context.job.steps
         if not every or self.context.settings.spec.head != "lm":
             return False
-        if step == steps:
+        if is_last:
             return True
         if isinstance(every, int):
             return step % every == 0
@@ -108,7 +109,7 @@ class FixedSamples:
             return False
         return bool(self.settings.prompts) or self._has_time(step_seconds)
 
-    def _sample(self, max_tokens: int) -> list[dict[str, str]]:
+    def _sample(self, max_tokens: int) -> list[dict[str, Any]]:
         block_size = self.context.dataset.block_size
         # A long prompt loses its start to leave room for the completion, but keeps at least half a block.
         max_prompt_tokens = max(block_size - max_tokens, block_size // 2)
@@ -118,18 +119,22 @@ class FixedSamples:
             texts.append(text if text and len(kept) == len(ids) else self._decode(kept))
             completions.append(Completion(kept, min(max_tokens, block_size - len(kept))))
         self._seconds_per_round = self._timed_sample(completions)
-        return [
-            {"prompt": text, "answer": self._decode(completion.text_tokens)}
-            for text, completion in zip(texts, completions, strict=True)
-        ]
+        samples = []
+        for text, completion in zip(texts, completions, strict=True):
+            sample: dict[str, Any] = {"prompt": text, "answer": self._decode(completion.text_tokens)}
+            if completion.is_finite and not completion.stopped:
+                lacked_time = completion.max_tokens == max_tokens < self.settings.max_new_tokens
+                sample |= {"cut": True, "limit": "time" if lacked_time else "tokens"}
+            samples.append(sample)
+        return samples
 
     def _decode(self, ids: np.ndarray | list[int]) -> str:
         return str(self.context.tokenizer.decode(ids, skip_special_tokens=True))
 
-    def sample_if_due(self, step: int, step_seconds: float) -> None:
+    def sample_if_due(self, step: int, step_seconds: float, is_last: bool) -> None:
         """Sample and record, if it is time to. Call it on every rank. A failure is logged, and no more."""
         try:
-            if self._is_due(step, step_seconds):
+            if self._is_due(step, step_seconds, is_last):
                 self.writer.samples(step, "fixed", self._sample(self._max_tokens(step_seconds)))
         except Exception as error:  # some models train well, yet cannot be sampled in this way
             self.objective.module.train()

@@ -18,7 +18,7 @@ from workbench.worker.model import Model
 
 
 class RewardError(WorkbenchError):
-    """A reward function failed.
+    """A reward function, or a scorer of `eval.metrics`, failed.
 
     It is raised on all ranks at once and before any weight changes, so the loop can still save a checkpoint.
     """
@@ -53,7 +53,7 @@ class Objective(ABC):
 
     @abstractmethod
     def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
-        """Add the `loss` of these held-out examples to `metrics`, with whatever else is measured."""
+        """Add the `loss` of these held-out examples to `metrics`, also by row, with any other metric."""
 
     def save_state(self, folder: Path) -> None:
         """Add to a checkpoint what the engine does not hold."""
