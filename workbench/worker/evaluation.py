@@ -16,7 +16,7 @@ import torch.distributed as dist
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
 from workbench.nn.batches import count_labels
-from workbench.nn.predictions import TEXT_PROMPT_TOKENS, Case, Prediction, Predictor, scored_row
+from workbench.nn.predictions import TEXT_PROMPT_TOKENS, Prediction, Predictor, PromptCase, scored_row
 from workbench.scoring.rows import ScoredRow, mean_scores
 from workbench.scoring.scorers import Scorers
 from workbench.worker.metrics import Metrics, Totals, means
@@ -82,7 +82,7 @@ class Evaluator:
         )
 
     @cached_property
-    def _cases(self) -> list[Case]:
+    def _cases(self) -> list[PromptCase]:
         return [self._predictor.case(example) for example in self._examples()]
 
     @cached_property
