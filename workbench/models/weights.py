@@ -8,28 +8,28 @@ from pathlib import Path
 
 from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError, nearest
-from workbench.runs.layout import Run, find_run, list_runs, lookup_run
+from workbench.runs.layout import Run, StepChoice, find_run, list_runs, lookup_run
 
 _WHAT_TO_GIVE = "Give a checkpoint's file or folder, a run, a Hugging Face name, or tiny."
 _FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json")
 
 
-def weights_of_run(run: Run, step: int | None, needs_optimizer: bool = False) -> Path:
-    """Return the folder of a run's checkpoint at `step`.
+def weights_of_run(run: Run, step: StepChoice | None, needs_optimizer: bool = False) -> Path:
+    """Return the folder of a run's weights at `step`.
 
     With no step, return its final model. If there is none, or the optimizer's state is needed, return its
-    newest checkpoint.
+    newest checkpoint, or else the newest step that it keeps as weights alone.
     """
     if step is None and not needs_optimizer and run.model.is_dir():
         return run.model
-    checkpoints = run.checkpoints()
-    if not checkpoints:
-        fix = "Wait for one (see train.save_every). For another trainer's run, give its checkpoint's folder."
-        raise WorkbenchError(f"run {run.name} has no checkpoint", where=run.path, fix=fix)
-    if step is not None and step not in checkpoints:
-        fix = f"It has steps {', '.join(map(str, list(checkpoints)[-20:]))}."
-        raise WorkbenchError(f"run {run.name} has no checkpoint of step {step}", where=run.path, fix=fix)
-    return checkpoints[max(checkpoints) if step is None else step]
+    # Imported here, so that `wb inspect` of a file or a finished run starts without the run's reader.
+    from workbench.runs.best import no_checkpoint_error, weights_at
+
+    if step is None:
+        step = max(run.checkpoints() or run.kept_weights(), default=None)
+    if step is None:
+        raise no_checkpoint_error(run)
+    return weights_at(run, step, needs_optimizer)
 
 
 def _download(name: str, fix: str) -> Path:
@@ -90,7 +90,7 @@ def _find_by_name(name: str) -> Run | Path:
     return _download(name, fix)
 
 
-def find_weights(reference: str, step: int | None = None) -> Run | Path:
+def find_weights(reference: str, step: StepChoice | None = None) -> Run | Path:
     """Return the run, or the file or folder, that `reference` names. Only a run can have a `step`.
 
     A path that exists wins over a run of that name, and a run wins over a model on Hugging Face.
@@ -107,7 +107,7 @@ def find_weights(reference: str, step: int | None = None) -> Run | Path:
     return found
 
 
-def locate_weights(reference: str, *, step: int | None = None, needs_optimizer: bool = False) -> Path:
+def locate_weights(reference: str, *, step: StepChoice | None = None, needs_optimizer: bool = False) -> Path:
     """Return the file or folder that `reference` names. For a run, `weights_of_run` chooses the folder."""
     found = find_weights(reference, step)
     return weights_of_run(found, step, needs_optimizer) if isinstance(found, Run) else found

@@ -45,6 +45,8 @@ class _Scored(NamedTuple):
     tokens: list[int]
     text: str
     rule_reward: float
+    cut: bool
+    """Whether it hit the token limit."""
 
 
 class Online(Objective):
@@ -86,7 +88,7 @@ class Online(Objective):
         text = self.context.tokenizer.decode(completion.text_tokens, skip_special_tokens=True)
         # Logits that were not finite give no true sample. A NaN reward makes the engine skip the step.
         reward = self.rules.reward(prompt, text) if completion.is_finite else np.nan
-        return _Scored(completion.tokens, text, reward)
+        return _Scored(completion.tokens, text, reward, completion.is_finite and not completion.stopped)
 
     def _score_and_gather(self, local: list[tuple[Example, Completion]]) -> list[_Scored]:
         """Apply the rule-based rewards to this rank's completions, and return those of all ranks in order."""
@@ -127,6 +129,7 @@ class Online(Objective):
                 "answer": texts[index],
                 "reward": rewards[index],
             }
+            | ({"cut": True} if scored[index].cut else {})
             for index in range(0, len(repeated), copies)[:SAMPLES_SHOWN]
         ]
         return Rollout(examples, rewards)
@@ -163,11 +166,15 @@ class Online(Objective):
     def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
         """Sample one completion of each prompt. Its loss is -reward + kl_coef × KL."""
         rollout = self.roll_out(EVALUATION_STEP, examples, 1, metrics)
+        metrics.rollouts += zip(rollout.examples, rollout.rewards.tolist(), strict=True)
         for indices in self.policy.split_micro_batches(rollout.examples):
             metrics.add("loss", -rollout.rewards[indices])
+            losses = torch.from_numpy(-rollout.rewards[indices]).to(self.engine.device)
             if self.reference:
                 batch = self.policy.collate(rollout.examples, indices)
                 log_probs = self.policy.predict(batch, self.settings.temperature).log_probs
                 log_ratios = self.measure_kl(batch, log_probs, self.reference_log_probs(batch), metrics)
                 # The completions have been counted above, so this only adds to their sum.
                 metrics.add("loss", self.settings.kl_coef * log_ratios.double(), count=0)
+                losses += self.settings.kl_coef * batch.sequence_sums(log_ratios)
+            metrics.add_rows(indices, losses, [1] * len(indices))
