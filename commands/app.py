@@ -17,6 +17,7 @@ COMMANDS = {
     "data": "Show what the model will see.",
     "doctor": "Tell which dtypes are safe for this model, data and machine.",
     "train": "Train or resume, under a live dashboard.",
+    "sweep": "Find the best of a grid of settings, by successive halving.",
     "watch": "Open the dashboard on a run, or compare several.",
     "runs": "List, report and steer runs.",
     "inspect": "Tabulate the tensors of a checkpoint, model or run.",

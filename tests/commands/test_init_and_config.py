@@ -31,6 +31,14 @@ def test_a_scaffold_has_data_that_its_recipe_accepts(run, tmp_path, recipe):
 
 
 @pytest.mark.parametrize("model", ["tiny", "owner/real"])
+def test_the_extract_recipe_scores_json_on_rows_that_it_does_not_train_on(run, model):
+    assert run("init", "--recipe", "extract", "--model", model)[0] == 0
+    assert run("config", "get", "eval.best_by")[1] == "json\n"
+    stats = json.loads(run("data", "stats", "--json", "--model", "tiny")[1])
+    assert [stats[key] for key in ("train_examples", "eval_examples", "overlap")] == [540, 60, 0]
+
+
+@pytest.mark.parametrize("model", ["tiny", "owner/real"])
 @pytest.mark.parametrize("recipe", ["dpo", "rlhf", "grpo"])
 def test_a_post_training_recipe_has_valid_settings_and_enough_examples(run, recipe, model):
     assert run("init", "--recipe", recipe.upper(), "--model", model)[0] == 0

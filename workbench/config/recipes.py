@@ -42,6 +42,15 @@ _ROWS = (
         needs_reward_rule=False,
     ),
     Recipe(
+        name="extract",
+        learns_from="conversations",
+        objective=SFT,
+        template="extract.yaml.j2",
+        starter_file="data/orders.jsonl",
+        starter_text=starter.orders,
+        needs_reward_rule=False,
+    ),
+    Recipe(
         name="pretrain",
         learns_from="text",
         objective=PRETRAIN,

@@ -22,6 +22,40 @@ _BOATS = ["ferry", "trawler", "barge", "schooner", "tug", "pilot boat", "dredger
 _CARGO = ["timber", "salt", "apples", "wool", "slate", "barley", "rope", "lamp oil"]
 _WEATHER = ["calm", "foggy", "bright and cold", "wet", "windy", "warm and still"]
 _DIRECTIONS = ["north", "east", "south", "west"]
+_CUSTOMERS = [
+    "Amara",
+    "Boris",
+    "Chen",
+    "Dalia",
+    "Emil",
+    "Farah",
+    "Goran",
+    "Hana",
+    "Ivo",
+    "Jun",
+    "Kofi",
+    "Lena",
+]
+# Each item in the singular and in the plural.
+_ITEMS = [
+    ("lamp", "lamps"), ("box", "boxes"), ("knife", "knives"), ("brush", "brushes"), ("shelf", "shelves"),
+    ("battery", "batteries"), ("rope", "ropes"), ("glass", "glasses"), ("loaf", "loaves"), ("map", "maps"),
+]  # fmt: skip
+_COUNTS = {
+    "two": 2, "three": 3, "four": 4, "five": 5, "seven": 7, "nine": 9, "eleven": 11, "fifteen": 15,
+    "a pair of": 2, "half a dozen": 6, "a dozen": 12, "two dozen": 24, "8": 8, "14": 14, "30": 30,
+}  # fmt: skip
+# Most of these name a second customer, item or count, which is not the one that is asked for.
+_ORDERS = [
+    "{name} orders {count} {items}.",
+    "Please send {count} {items} to {name}.",
+    "{other_name} says that {name} needs {count} {items}.",
+    "Pack {count} {items}, not for {other_name} but for {name}.",
+    "{name} has enough {other_items}, but wants {count} {items}.",
+    "{name} wanted {other_count} {items}, but now wants {count} {items}.",
+    "{other_name} cancelled the {other_items}; {name} takes {count} {items}.",
+    "Not {other_count} {other_items} but {count} {items}, writes {name}.",
+]
 _REFUSALS = ["No idea.", "Ask someone else.", "I would rather not.", "Who cares?"]
 
 
@@ -87,3 +121,26 @@ def sums() -> str:
     ]
     random.Random(0).shuffle(rows)
     return _jsonl(rows)
+
+
+def orders() -> str:
+    """Return chats as JSON Lines, each of a sentence with an order and of that order as JSON."""
+    rng = random.Random(0)
+    rows = {}  # by sentence, so that no held-out sentence is also trained on
+    while len(rows) < 600:
+        name, other_name = rng.sample(_CUSTOMERS, 2)
+        (item, items), (_, other_items) = rng.sample(_ITEMS, 2)
+        count, other_count = rng.sample(list(_COUNTS), 2)
+        sentence = rng.choice(_ORDERS).format(
+            name=name, other_name=other_name, items=items, other_items=other_items, count=count,
+            other_count=other_count,
+        )  # fmt: skip
+        rows[sentence] = [
+            {"role": "system", "content": "Write the order as JSON: name, item (singular), count."},
+            {"role": "user", "content": sentence},
+            {
+                "role": "assistant",
+                "content": json.dumps({"name": name, "item": item, "count": _COUNTS[count]}),
+            },
+        ]
+    return _jsonl({"messages": messages} for messages in rows.values())
