@@ -25,6 +25,7 @@ from ruamel.yaml.tokens import CommentToken
 from workbench.config.schema import types_at
 from workbench.errors import WorkbenchError
 from workbench.findings import Place
+from workbench.library_errors import first_line
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -224,7 +225,7 @@ class Document:
 
     def _not_yaml(self, error: Exception) -> WorkbenchError:
         mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        problem = getattr(error, "problem", None) or first_line(error)
         fix = "Write each key once, as `key: value`; indent with spaces; quote text with symbols."
         if "\xa0" in self._text:
             fix += " Retype its no-break spaces, which look like plain ones."

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from workbench.doctor.report import TORCH_ATTENTION, AttentionProbe, ProbeResult
-from workbench.doctor.trial import first_line, is_constant_overflow
+from workbench.doctor.trial import is_constant_overflow
 from workbench.doctor.verdict import DtypeProblem
 from workbench.doctor.watch import ACTIVATIONS, TensorWatch
 from workbench.findings import Finding, Level
-from workbench.library_errors import is_out_of_memory
+from workbench.library_errors import first_line, is_out_of_memory
 from workbench.nn.attention import PACKED
 from workbench.nn.loading import torch_dtype, without_warnings
 

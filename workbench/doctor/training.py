@@ -20,13 +20,13 @@ import transformers
 
 from workbench.data.dataset import Example
 from workbench.doctor.case import Case
-from workbench.doctor.trial import LossScaleRange, TrialBatch, first_line
+from workbench.doctor.trial import LossScaleRange, TrialBatch
 from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import detect
-from workbench.library_errors import is_out_of_memory
+from workbench.library_errors import first_line, is_out_of_memory
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
 from workbench.nn import adapted, forward, four_bit, loading

@@ -14,7 +14,7 @@ import torch
 
 from workbench.doctor.watch import ACTIVATIONS, TensorReading, TensorWatch
 from workbench.dtypes import DTYPES
-from workbench.library_errors import is_out_of_memory
+from workbench.library_errors import first_line, is_out_of_memory
 from workbench.nn.loading import torch_dtype
 
 SAMPLE_SIZE = 8192
@@ -79,11 +79,6 @@ class Trial:
             return frozenset()
         activations = [reading for reading in self.readings if reading.kind in ACTIVATIONS]
         return frozenset(reading.module for reading in activations if not reading.peak < _MASK_FILL)
-
-
-def first_line(error: Exception) -> str:
-    """Shorten a library's error to what can be quoted inside a message."""
-    return str(error).strip().partition("\n")[0][:200].rstrip(".")
 
 
 def is_constant_overflow(error: Exception) -> bool:

@@ -22,8 +22,9 @@ from workbench.inference import loading
 from workbench.inference.checkpoints import open_masters, prefer_masters, verify_checksums
 from workbench.inference.prompting import PromptFormat
 from workbench.inference.stored_model import StoredModel
+from workbench.models.adapters import adapter_config
 from workbench.models.config import model_config, model_limits
-from workbench.models.quantization import stored_format
+from workbench.models.quantization import MERGE_INTO_ORIGINAL, can_unpack, stored_format
 from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.saving import save_model
 from workbench.nn.score_head import ScoreHead
@@ -100,8 +101,12 @@ def _refuse_not_finite(model: Any, source: StoredModel, dtype: str) -> None:
 
 def _write(source: StoredModel, prompt_format: PromptFormat, dtype: str, folder: Path) -> int:
     """Save the model into `folder`, and return its number of parameters."""
+    method = stored_format(model_config(source.project, source.model))
+    if not can_unpack(method) and (source.checkpoint or adapter_config(source.model)):
+        message = f"an adapter cannot be merged into weights stored in {method}"
+        raise WorkbenchError(message, where=source.name, fix=MERGE_INTO_ORIGINAL)
     model = loading.load(source, dtype, unpack=True)
-    if method := stored_format(model_config(source.project, source.model)):
+    if method:
         message = f"its base is stored in {method}; the export holds those weights unpacked, in {dtype}"
         source.findings.append(Finding("note", source.name, message))
     if isinstance(model, ScoreHead):

@@ -32,6 +32,7 @@ from workbench.nn.loading import (
     torch_dtype,
     towers,
     uses_hub_kernels,
+    with_head_exposed,
 )
 from workbench.nn.lora import saved_beside_matrices, with_saved_adapter
 from workbench.nn.quantized import take_quantization
@@ -178,16 +179,14 @@ def _from_checkpoint(
     _refuse_other_architecture(source, report)
     use_published_weight_names(model, renamings)
     model.name_or_path = base_of(source.model)  # where saving finds its processor's files
-    return model
+    return with_head_exposed(model, head)
 
 
 def _from_folder(name: str, dtype: str, head: LoadAs, merged: bool, options: dict[str, Any]) -> Any:
     for part in {name, base_of(name)}:
         refuse_damaged_model(part)
-    if not adapter_config(name):
-        return load_base(name, dtype, head, **options)
-    if merged:
-        return load_model(name, dtype, head, **options | {"unpack": True})
+    if merged or not adapter_config(name):
+        return load_model(name, dtype, head, **options)
     return with_saved_adapter(load_base(name, dtype, head, **options), name).get_base_model()
 
 
@@ -206,8 +205,9 @@ def _write_adapter(checkpoint: Path, model: str, folder: Path) -> None:
 def load(source: StoredModel, dtype: str, merged: bool = True, unpack: bool = False, **options: Any) -> Any:
     """Load the model on the CPU, frozen and in evaluation mode. `options` go to from_pretrained.
 
-    With `merged=False`, an adapter's layers stay beside the base's, as they were in training. With `unpack`,
-    weights that are stored quantised become ordinary ones, as they always do when an adapter is merged.
+    With `merged=False`, or on a base that cannot be unpacked, an adapter's layers stay beside the base's, as
+    they were in training. With `unpack`, weights that are stored quantised become ordinary ones, as they
+    always do when an adapter is merged.
     """
     head: LoadAs = "classifier" if source.is_classifier else "lm"
     with explaining("load it", source.name):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.config.project import Project
+from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.models.adapters import adapter_config, base_of, recorded_base_digest
@@ -11,6 +12,7 @@ from workbench.models.added_tokens import added_token_ids
 from workbench.models.config import explaining_load_errors, model_config
 from workbench.models.experts import EXPERT_TARGETS, PEFT_ADAPTS_EXPERTS, lora_in_effect, wants_experts
 from workbench.models.identity import weights_digest
+from workbench.models.quantization import BITSANDBYTES, stored_format
 
 _EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _TRAIN_ALL_OR_EXPORT = "Set lora.rank to 0 to train all weights, or start from a `wb export` of it."
@@ -74,6 +76,29 @@ def _check_training_further(project: Project, model: str, adapter: dict[str, Any
             raise WorkbenchError(message, where=project.where("data.add_tokens"), fix=_TRAIN_ALL_OR_EXPORT)
 
 
+def check_coming_adapter(project: Project, maker: Project, model: str) -> list[Finding]:
+    """Refuse dropout on an adapter of experts that the stage `maker` has yet to put on the located `model`.
+
+    Return a warning if it is not yet certain that the adapter will cover experts.
+    """
+    config = model_config(maker, model)
+    is_new_with_dropout = lora_in_effect(project.settings).dropout and not adapter_config(model)
+    if not is_new_with_dropout or not _has_experts(config) or _has_layers_for_each_expert(config):
+        return []
+    where = project.where("lora.dropout")
+    fix = f"Remove it, or set lora.experts to false in stage {maker.stage}."
+    adapts_experts = _adapts_experts(lora_in_effect(maker.settings), config)
+    if adapts_experts:
+        message = f"peft cannot apply it to an adapter of experts, which stage {maker.stage} makes"
+        raise WorkbenchError(message, where=where, fix=fix)
+    if adapts_experts is None:
+        message = (
+            f"stage {project.stage} will be refused if the adapter of stage {maker.stage} covers experts"
+        )
+        return [Finding.at("warning", where, message, fix)]
+    return []
+
+
 def adapter_notes(project: Project, model: str) -> Iterator[Finding]:
     """Say what becomes of a saved adapter, of dropout and of the experts."""
     settings, adapter = project.settings, adapter_config(model)
@@ -121,15 +146,29 @@ def _has_experts(config: dict[str, Any]) -> bool:
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
+def _adapts_experts(lora: Lora, config: dict[str, Any]) -> bool | None:
+    """Whether a new adapter covers a model's routed experts. None if only the built model can tell."""
+    if (choice := wants_experts(lora)) is not None:
+        return choice
+    are_named = any(target.rpartition(".")[2] in EXPERT_TARGETS for target in lora.targets)
+    # To spare a multimodal model's towers, peft is given each layer's full name, and then adds no experts.
+    is_left_to_peft = config.get("model_type") in PEFT_ADAPTS_EXPERTS and "vision_config" not in config
+    if (is_left_to_peft or _has_layers_for_each_expert(config)) and (are_named or not lora.targets):
+        return True
+    return None if are_named else False
+
+
+def _has_layers_for_each_expert(config: dict[str, Any]) -> bool:
+    """Whether the experts are linear layers, and so targets like any others, as in a quantised Llama 4."""
+    return "llama4" in str(config.get("model_type")) and stored_format(config) == BITSANDBYTES
+
+
 def _what_becomes_of_experts(project: Project, config: dict[str, Any]) -> str:
     lora = lora_in_effect(project.settings)
     if wants_experts(lora) is False:
         return "the routed experts get no adapter, since peft cannot give theirs dropout or DoRA"
-    are_named = any(target.rpartition(".")[2] in EXPERT_TARGETS for target in lora.targets)
-    # To spare a multimodal model's towers, peft is given each layer's full name, and then adds no experts.
-    is_left_to_peft = config.get("model_type") in PEFT_ADAPTS_EXPERTS and "vision_config" not in config
-    if is_left_to_peft and (are_named or not lora.targets):
-        return "every expert gets an adapter too, which takes far more memory than the other layers'"
-    if are_named:
-        return "the routed experts get an adapter only if a target names no layer outside them"
-    return "the routed experts get no adapter"
+    return {
+        True: "every expert gets an adapter too, which takes far more memory than the other layers'",
+        None: "the routed experts get an adapter only if a target names no layer outside them",
+        False: "the routed experts get no adapter",
+    }[_adapts_experts(lora, config)]

@@ -33,7 +33,14 @@ from workbench.models.config import model_config
 from workbench.models.kinds import class_names, is_classifier
 from workbench.models.locate import locate_model
 from workbench.models.packing import why_padded
-from workbench.models.quantization import BITSANDBYTES, UNPACKABLE, stays_quantized, stored_format
+from workbench.models.quantization import (
+    BITSANDBYTES,
+    MERGE_INTO_ORIGINAL,
+    UNPACKABLE,
+    require_packages,
+    stays_quantized,
+    stored_format,
+)
 from workbench.models.shape import hidden_size_of
 from workbench.objectives import OBJECTIVES, REWARD_MODEL, ObjectiveSpec, Refusal, Role
 from workbench.runs.layout import Run
@@ -268,9 +275,8 @@ def check_models(project: Project, models: dict[str, str], stand_ins: Collection
     _check_policy(project, models["model"])
     check_stored_format(project, models["model"])
     # Not in `check_stored_format`, which `wb config plan` calls too: it may plan for another machine.
-    if stored_format(model_config(project, models["model"])) == BITSANDBYTES and not find_spec(BITSANDBYTES):
-        message = "its weights are stored by bitsandbytes, which is not installed"
-        raise WorkbenchError(message, where=project.where("model"), fix="Run `pip install bitsandbytes`.")
+    for key, model in models.items():
+        require_packages(stored_format(model_config(project, model)), project.where(key))
     for key, role in project.settings.named_models.items():
         if key not in stand_ins:
             _check_role(project, key, role, models[key])
@@ -322,8 +328,11 @@ def _stored_format_remarks(project: Project, model: str) -> Iterator[Finding]:
     if method is None:
         return
     if method not in UNPACKABLE:
-        message = f"an adapter cannot be merged into weights stored in {method}, as `wb chat` and `export` do"
-        yield Finding.at("warning", where, message, "To use those, train on the unquantised model.")
+        message = (
+            f"the adapter cannot be merged into weights stored in {method}, so `wb export` will refuse it, "
+            "as will a run that needs it merged: one that trains all weights, uses ZeRO-3 or compiles"
+        )
+        yield Finding.at("warning", where, message, MERGE_INTO_ORIGINAL)
     elif method != BITSANDBYTES or not stays_quantized(project.settings):
         message = f"its weights are stored in {method}, and are unpacked to the run's dtype in memory"
         yield Finding.at("note", where, message)

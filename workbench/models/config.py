@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
+from workbench.library_errors import first_line
 from workbench.models.adapters import base_of, saved_vocabulary_size
 from workbench.models.lazy_transformers import import_transformers, rare_garbage_collection
 
@@ -31,9 +32,8 @@ def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[
         with warnings.catch_warnings(action="ignore"), rare_garbage_collection():
             yield
     except Exception as error:  # Hugging Face's libraries raise many kinds, a bare Exception among them
-        cause = str(error).strip().partition("\n")[0][:300]
         raise WorkbenchError(
-            f"cannot load the {what} of {model}: {cause}",
+            f"cannot load the {what} of {model}: {first_line(error)}",
             where=project.where("model"),
             fix="Check the name and the network; a gated model needs `hf auth login`. "
             "A model that brings its own code is not run. `tiny` needs no download.",

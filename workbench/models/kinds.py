@@ -8,9 +8,13 @@ from workbench.models.config import model_config
 MAX_CLASSES_SHOWN = 20
 
 
+def names_classifier(architectures: list[str] | None) -> bool:
+    """Whether a config's `architectures` say that the stored weights have a classification head."""
+    return any(str(name).endswith("ForSequenceClassification") for name in architectures or [])
+
+
 def _has_classification_head(project: Project, model: str) -> bool:
-    architectures = model_config(project, model).get("architectures") or []
-    return any(str(name).endswith("ForSequenceClassification") for name in architectures)
+    return names_classifier(model_config(project, model).get("architectures"))
 
 
 def is_classifier(project: Project, model: str) -> bool:

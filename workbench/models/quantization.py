@@ -1,14 +1,23 @@
 """Says how a model's stored weights are quantised, from its config.json."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from workbench.config.schema import Settings
+from workbench.errors import WorkbenchError
 
 BITSANDBYTES = "bitsandbytes"
 UNPACKED_ON_LOAD = ("fp8", "mxfp4")
 """The formats that are always unpacked, since their kernels are downloaded code for a few kinds of GPU."""
 UNPACKABLE = (BITSANDBYTES, *UNPACKED_ON_LOAD)
 """The formats that can be turned into ordinary weights, which can be trained, merged with and exported."""
+READ_BY_GPTQMODEL = ("gptq", "awq")
+MERGE_INTO_ORIGINAL = (
+    "Merge it into the unquantised model that its base was made from: `wb export ADAPTER OUT --model BASE`."
+)
+"""What to do with an adapter whose base cannot be unpacked."""
+
+_PACKAGES = {BITSANDBYTES: ["bitsandbytes"], "gptq": ["gptqmodel", "optimum"], "awq": ["gptqmodel"]}
 
 
 def stored_format(config: dict[str, Any]) -> str | None:
@@ -20,6 +29,18 @@ def stored_format(config: dict[str, Any]) -> str | None:
         return BITSANDBYTES
     method = stated.get("quant_method", "an unnamed format")
     return str(getattr(method, "value", method))
+
+
+def can_unpack(method: str | None) -> bool:
+    """Whether weights in this `stored_format` are ordinary floats, or can be turned into them."""
+    return method is None or method in UNPACKABLE
+
+
+def require_packages(method: str | None, where: object) -> None:
+    """Refuse a `stored_format` whose reader is not installed."""
+    if missing := [package for package in _PACKAGES.get(method or "", ()) if not find_spec(package)]:
+        message = f"its weights are stored in {method}, and {missing[0]} is not installed to read them"
+        raise WorkbenchError(message, where=where, fix=f"Run `pip install {' '.join(missing)}`.")
 
 
 def stays_quantized(settings: Settings, is_trained: bool = True) -> bool:

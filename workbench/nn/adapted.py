@@ -9,18 +9,27 @@ import torch
 from workbench.config.schema import Settings
 from workbench.models.adapters import adapter_config
 from workbench.models.experts import lora_in_effect
+from workbench.models.quantization import can_unpack, stored_format
 from workbench.nn import lora, tokens
-from workbench.nn.loading import LoadAs, attention_for, load_base, torch_dtype
+from workbench.nn.loading import LoadAs, attention_for, load_base, read_config, torch_dtype
+from workbench.nn.quantized import join_experts
 
 
 def load_model(
     name: str, dtype: str, head: LoadAs = "lm", dropout: float | None = None, **options: Any
 ) -> Any:
-    """Load a plain transformers model. An adapter is merged into its base in fp32, and then rounded once."""
+    """Load a plain transformers model. An adapter is merged into its base in fp32, and then rounded once.
+
+    If the base cannot be unpacked, as in GPTQ, the adapter's layers stay beside the base's instead. That is
+    an error with the option `unpack`, which asks for ordinary weights.
+    """
     if not adapter_config(name):
-        return load_base(name, dtype, head, dropout, **options)
+        return join_experts(load_base(name, dtype, head, dropout, **options))
+    if not can_unpack(stored_format(read_config(name).to_dict())):
+        base = load_base(name, dtype, head, dropout, **options)
+        return lora.with_saved_adapter(base, name).get_base_model().eval()
     base = load_base(name, "fp32", head, dropout, **options | {"unpack": True})
-    model = lora.merged(lora.with_saved_adapter(base, name), name)
+    model = join_experts(lora.merged(lora.with_saved_adapter(base, name), name))
     for weight in model.parameters():  # `model.to` would also round the rotary frequencies, a buffer
         weight.data = weight.data.to(torch_dtype(dtype))
     model.config.dtype = torch_dtype(dtype)

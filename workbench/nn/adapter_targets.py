@@ -9,7 +9,9 @@ from transformers.pytorch_utils import Conv1D
 from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError, nearest
 from workbench.models.experts import EXPERT_TARGETS, PEFT_ADAPTS_EXPERTS, wants_experts
+from workbench.models.quantization import can_unpack, stored_format
 from workbench.nn.loading import towers
+from workbench.nn.quantized import is_packed_linear
 from workbench.nn.shards import shape_of
 from workbench.nn.tokens import vocabulary_layers
 
@@ -36,7 +38,7 @@ def _linear_layers(model: Any) -> dict[str, Any]:
     return {
         name: layer
         for name, layer in model.named_modules()
-        if layer is not head and isinstance(layer, torch.nn.Linear | Conv1D)
+        if layer is not head and (isinstance(layer, torch.nn.Linear | Conv1D) or is_packed_linear(layer))
     }
 
 
@@ -91,14 +93,14 @@ def _modules_to_save(model: Any, settings: Lora) -> list[str]:
     for target in _for_head_of(model, settings.modules_to_save):
         names = [name for name in modules if is_named(name, [target])]
         weights = [weight for name in names for weight in modules[name].parameters()]
+        is_packed = any(is_packed_linear(part) for name in names for part in modules[name].modules())
+        if is_packed or not all(it.is_floating_point() and it.element_size() > 1 for it in weights):
+            message = f"{target!r} is quantised, so it cannot be trained in full"
+            fix = "Name it in lora.targets instead."
+            raise WorkbenchError(message, where="lora.modules_to_save", fix=fix)
         if not weights:
             with_weights = [name for name, module in modules.items() if list(module.parameters())]
             raise _no_match(target, with_weights, "module with weights", "lora.modules_to_save")
-        if not all(weight.is_floating_point() and weight.element_size() > 1 for weight in weights):
-            message = f"{target!r} is quantised, so it cannot be trained in full"
-            raise WorkbenchError(
-                message, where="lora.modules_to_save", fix="Name it in lora.targets instead."
-            )
         chosen += names if any(is_named(name, [target]) for name in towers(model)) else [target]
     return chosen
 
@@ -129,6 +131,8 @@ def _layers_and_experts(model: Any, targets: list[str], choice: bool | None) -> 
 def _is_left_to_peft(model: Any, targets: list[str], layers: list[str], choice: bool | None) -> bool:
     """Whether peft can be given the targets as they are written, and find their layers itself."""
     if model.config.model_type in PEFT_ADAPTS_EXPERTS and choice is not None:
+        return False
+    if not targets and any(map(is_packed_linear, model.modules())):  # which `all-linear` would pass over
         return False
     modules = [name for name, _ in model.named_modules()]
     found = [name for name in modules if is_named(name, targets)] if targets else _linear_layers(model)
@@ -163,6 +167,10 @@ def new_config(model: Any, settings: Lora, token_ids: Sequence[int] = ()) -> Any
     """
     import peft
 
+    method = stored_format(model.config.to_dict())
+    if not can_unpack(method) and not adaptable_layers(model):
+        message = f"its weights are stored in {method}, in layers that wb cannot put an adapter on"
+        raise WorkbenchError(message, where="model", fix="Use the unquantised model that it was made from.")
     targets, choice = _for_head_of(model, settings.targets), wants_experts(settings)
     layers, experts = _layers_and_experts(model, targets, choice)
     if not layers and not experts:

@@ -20,9 +20,10 @@ from workbench.config.schema import Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapter_config, base_of, read_adapter_config
+from workbench.models.kinds import names_classifier
 from workbench.nn import quantized
 from workbench.nn.attention import PACKED
-from workbench.nn.score_head import lacks_score_class, score_class
+from workbench.nn.score_head import lacks_classifier, lacks_score_class, score_class
 from workbench.nn.untouched import download_processor
 from workbench.tensors.opening import open_checkpoint
 
@@ -32,6 +33,9 @@ LoadAs = Literal["lm", "score", "classifier"]
 `lm`: next-token logits. `score`: one number from a decoder, with a new head if the model has none.
 `classifier`: the head that it was trained with, on a decoder or an encoder.
 """
+
+_IMAGE_CLASSIFIER = "shieldgemma2"
+"""transformers lists it among the language models, but can load its weights only to classify images."""
 
 
 def torch_dtype(dtype: str) -> torch.dtype:
@@ -59,6 +63,11 @@ def dropout_rates(config: Any) -> Iterator[tuple[Any, str, float]]:
             yield from dropout_rates(value)
         elif re.search("dropout|pdrop", key) and type(value) in (int, float):
             yield config, key, value
+
+
+def has_dropout(config: Any) -> bool:
+    """Whether any dropout rate of a config, or of its nested configs, is above zero."""
+    return any(rate for _, _, rate in dropout_rates(config))
 
 
 def is_multimodal(config: Any) -> bool:
@@ -94,8 +103,20 @@ def towers(model: Any) -> set[str]:
     }
 
 
+def with_head_exposed(model: Any, head: LoadAs) -> Any:
+    """Make a language model's `get_output_embeddings` find the head, also inside a nested language model.
+
+    Nemotron-H Omni's returns None, by which wb would take the model for a classifier.
+    """
+    if head == "lm" and model.get_output_embeddings() is None:
+        model.get_output_embeddings = model.get_decoder().get_output_embeddings
+    return model
+
+
 def _takes_text_alone(config: Any) -> bool:
     """Whether transformers has a class that predicts this family's next token from tokens alone."""
+    if config.model_type == _IMAGE_CLASSIFIER:
+        return False
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return True
     if type(config) not in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
@@ -112,7 +133,7 @@ def is_causal(config: Any) -> bool:
     """Whether the config is of a decoder-only model, in which no token sees those after it."""
     # transformers also loads BERT and its kin as causal models, though their attention goes both ways.
     is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    is_masked_lm |= config.model_type in ("bert-generation", "cpmant", "xlnet")  # with no class for that
+    is_masked_lm |= config.model_type in ("bert-generation", "cpmant", "prophetnet", "xlnet")  # not listed
     sees_ahead = config.is_encoder_decoder or (is_masked_lm and not getattr(config, "is_decoder", False))
     # EmbeddingGemma and PaliGemma. The value "vision" concerns only the tokens of an image.
     both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
@@ -133,19 +154,21 @@ def _refuse_unfit(config: Any, name: str, head: LoadAs) -> None:
         has_towers = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
         if has_towers and not on_text and not config.is_encoder_decoder:  # such as Chameleon
             problem = "has no text model that its config keeps apart from its towers"
+        if config.model_type == _IMAGE_CLASSIFIER:
+            problem = "classifies images, and is no language model"
         raise WorkbenchError(
             f"{config.model_type} {problem}",
             where=name,
             fix="Set `model` to a decoder-only one, such as a Llama, Qwen or GPT-2.",
         )
-    if head != "lm" and lacks_score_class(config) and not is_causal(config):
+    if head != "lm" and lacks_classifier(config) and not is_causal(config):
         message = f"transformers has no scoring head for {config.model_type} models, and they are not causal"
         raise WorkbenchError(message, where=name, fix="Use another model, such as a Llama, Qwen or GPT-2.")
 
 
 def _needs_new_head(config: Any, name: str, head: LoadAs) -> bool:
     """Whether the stored weights lack the scoring head that the model is loaded with."""
-    if head == "lm" or any(kind.endswith("ForSequenceClassification") for kind in config.architectures or []):
+    if head == "lm" or names_classifier(config.architectures):
         return False
     # A classifier that is an adapter on a language model keeps its head in the adapter.
     return head == "score" or bool(adapter_config(name))
@@ -218,7 +241,7 @@ def auto_class(head: LoadAs, config: Any = None, text_only: bool = False) -> Any
     With `text_only`, a multimodal model is built without its towers.
     """
     if head != "lm":
-        if config is None or not lacks_score_class(config):
+        if config is None or not (lacks_score_class(config) and is_causal(config)):
             return transformers.AutoModelForSequenceClassification
         kind = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
         return score_class(kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
@@ -258,7 +281,10 @@ def load_base(
             vars(holder)[key] = dropout  # setattr would refuse a float where the default is the integer 0
     if without_weights:
         with torch.device("meta"):
-            return auto_class(head, config, text_only).from_config(config, trust_remote_code=False, **options)
+            model = auto_class(head, config, text_only).from_config(
+                config, trust_remote_code=False, **options
+            )
+        return with_head_exposed(model, head)
     # from_pretrained hands an adapter that lies beside the weights to peft, so it needs the same checks.
     if beside := transformers.utils.find_adapter_config_file(base_of(name)):
         read_adapter_config(Path(beside).parent)
@@ -281,11 +307,12 @@ def load_base(
     _forget_unused_renamings(model)
     if must_unpack:
         model = quantized.unpack(model)
+    quantized.keep_backward_pass(model)
     if head == "score" and not hasattr(model, "score"):
-        message = f"transformers' classifier of {config.model_type} models cannot score every position"
-        raise WorkbenchError(message, where=name, fix="Use another model, such as a Llama, Qwen or GPT-2.")
+        message = f"it is a {type(model).__name__}, whose head cannot score every position"
+        raise WorkbenchError(message, where=name, fix="Start from the language model that it was made from.")
     if has_new_head:
         # Zeros are the same on any number of ranks, and leave no noise to unlearn.
         for weight in model.score.parameters():
             getattr(weight, "ds_tensor", weight).data.zero_()  # `ds_tensor` is the shard under ZeRO-3
-    return model
+    return with_head_exposed(model, head)

@@ -3,15 +3,23 @@
 Unpacking changes no value: each weight becomes the number that its code and scale stand for.
 """
 
-from importlib.util import find_spec
 from typing import Any
 
+import torch
 from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
 from workbench.errors import WorkbenchError
-from workbench.models.quantization import BITSANDBYTES, UNPACKABLE, UNPACKED_ON_LOAD, stored_format
+from workbench.models.quantization import (
+    BITSANDBYTES,
+    READ_BY_GPTQMODEL,
+    UNPACKED_ON_LOAD,
+    can_unpack,
+    require_packages,
+    stored_format,
+)
 
-ORIGINAL = "Use the unquantised model that it was made from."
+_USE_ORIGINAL = "Use the unquantised model that it was made from."
 
 
 def take_quantization(config: Any) -> dict[str, Any]:
@@ -32,19 +40,17 @@ def prepare(config: Any, name: str, needs_floats: bool) -> bool:
     if not AutoHfQuantizer.supports_quant_method({"quant_method": method} | settings):
         # It would only warn, and read the codes as weights.
         message = f"its weights are stored in {method}, which transformers cannot read"
-        raise WorkbenchError(message, where=name, fix=ORIGINAL)
-    # Llama 4's experts are split into other modules for bitsandbytes, and nothing joins them again.
-    can_unpack = method in UNPACKABLE and not (method == BITSANDBYTES and "llama4" in config.model_type)
-    if needs_floats and not can_unpack:
+        raise WorkbenchError(message, where=name, fix=_USE_ORIGINAL)
+    if needs_floats and not can_unpack(method):
         message = f"its weights are stored in {method}, and cannot be unpacked to be changed or merged with"
-        raise WorkbenchError(message, where=name, fix=ORIGINAL)
+        raise WorkbenchError(message, where=name, fix=_USE_ORIGINAL)
+    require_packages(method, name)
     if method in UNPACKED_ON_LOAD:
         settings["dequantize"] = True
+    if method in READ_BY_GPTQMODEL:
+        settings["backend"] = "auto_trainable"  # the fastest kernels, such as Marlin, have no backward pass
     if method != BITSANDBYTES:
         return False
-    if not find_spec(BITSANDBYTES):
-        message = "its weights are stored by bitsandbytes, which is not installed"
-        raise WorkbenchError(message, where=name, fix="Run `pip install bitsandbytes`.")
     if skipped := settings.get("llm_int8_skip_modules"):  # the list replaces the default, which has the head
         settings["llm_int8_skip_modules"] = [*skipped, "score"]
     return needs_floats
@@ -55,3 +61,39 @@ def unpack(model: Any) -> Any:
     model = model.dequantize()
     model.is_loaded_in_4bit = model.is_loaded_in_8bit = False  # peft chooses its layers by these
     return model.requires_grad_()
+
+
+def keep_backward_pass(model: Any) -> None:
+    """Stop gptqmodel from repacking a layer whose first call needs no gradient, as in an evaluation.
+
+    On a CPU it would do so for good, for a kernel through which no gradient passes.
+    """
+    for layer in model.modules():
+        if is_packed_linear(layer) and getattr(layer, "linear_mode", "") is None:
+            layer.linear_mode = "train"
+
+
+def is_packed_linear(layer: torch.nn.Module) -> bool:
+    """Whether this is a linear layer of GPTQ or AWQ. Unlike those of bitsandbytes, it is no `nn.Linear`."""
+    return "qweight" in dict(layer.named_buffers(recurse=False))
+
+
+def join_experts(model: Any) -> Any:
+    """Give an unpacked Llama 4 its published form, in which one tensor holds a matrix of every expert.
+
+    A quantised one has linear layers for each expert. An adapter on those has to be merged first.
+    """
+    split = [name for name, it in model.named_modules() if isinstance(it, SequentialLlama4TextExperts)]
+    for name in split:
+        from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
+
+        experts = model.get_submodule(name)
+        if any(type(layer) is not torch.nn.Linear for layer in experts.modules() if hasattr(layer, "weight")):
+            continue  # they are still quantised
+        with torch.device("meta"):
+            joined = Llama4TextExperts(model.config.get_text_config())
+        gate_up = [torch.cat([expert.gate_proj.weight, expert.up_proj.weight]).T for expert in experts]
+        joined.gate_up_proj = torch.nn.Parameter(torch.stack(gate_up))
+        joined.down_proj = torch.nn.Parameter(torch.stack([expert.down_proj.weight.T for expert in experts]))
+        model.set_submodule(name, joined.train(experts.training))
+    return model

@@ -18,7 +18,7 @@ from workbench.data.dataset import Example
 from workbench.nn import forward
 from workbench.nn.attention import plain_transformers
 from workbench.nn.batches import MicroBatch, collate, count_labels
-from workbench.nn.loading import dropout_rates
+from workbench.nn.loading import has_dropout
 from workbench.nn.shards import shape_of
 from workbench.runs.self_check import FastPath
 
@@ -112,7 +112,7 @@ class Reader:
             if self.has_score_head:
                 stack.enter_context(model.score.register_forward_hook(self._tap_score))
             # A layer is recomputed only in training mode, in which it may also apply the config's dropout.
-            if gradient and not any(rate for _, _, rate in dropout_rates(model.config)):
+            if gradient and not has_dropout(model.config):
                 for layer in model.modules():
                     if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
                         layer.training = True

@@ -12,6 +12,7 @@ from workbench.models.quantization import stored_format
 from workbench.nn import untouched
 from workbench.nn.loading import is_multimodal, towers
 from workbench.nn.lora import save_adapter
+from workbench.nn.score_head import ScoreHead
 
 
 def stop_tokens(model: Any, learnt: list[int]) -> list[int]:
@@ -74,7 +75,7 @@ def save_model(module: Any, folder: Path, weights: Any, tokenizer: Any, stop_tok
     tokenizer = copy.deepcopy(tokenizer)
     if model.can_generate():
         _set_stop_tokens(model, stop_token_ids)
-    else:
+    elif not isinstance(model, ScoreHead):  # which goes by the attention mask, and not by a pad token
         _set_pad_token(model.config, tokenizer, stop_token_ids)
     with atomic(folder) as temporary:
         if is_adapter:

@@ -1,9 +1,10 @@
-"""Gives a scoring head to a causal model for which transformers has no `ForSequenceClassification` class.
+"""Gives a scoring head to a causal model for which transformers has no classifier that scores any position.
 
 The result is laid out as transformers' own are: the model's tensors under their usual names, without the
 next-token head, and one matrix `score.weight`.
 """
 
+from contextlib import nullcontext, suppress
 from functools import cache
 from itertools import product
 from typing import Any
@@ -16,6 +17,9 @@ from transformers.conversion_mapping import (
 )
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+_WITHOUT_SCORE_LAYER = ("bigbird_pegasus", "ctrl", "modernbert-decoder", "plbart")
+"""The causal families, besides masked language models, whose classifier in transformers has no `score`."""
+
 
 class ScoreHead(torch.nn.Module):
     """Mixed in before a language model's class, it puts `score` in place of the next-token head."""
@@ -26,7 +30,7 @@ class ScoreHead(torch.nn.Module):
     def post_init(self) -> None:
         """Swap the heads. Every transformers model calls this once it has built its modules."""
         language_model: Any = super()
-        head = language_model.get_output_embeddings()
+        head = language_model.get_output_embeddings() or language_model.get_decoder().get_output_embeddings()
         path = next(name for name, module in self.named_modules() if module is head)
         holder_name, _, head_name = path.rpartition(".")
         holder = self.get_submodule(holder_name)
@@ -37,6 +41,12 @@ class ScoreHead(torch.nn.Module):
                 setattr(module, ties, kept)
         self.score = torch.nn.Linear(head.in_features, self.config.num_labels, bias=False)
         language_model.post_init()
+
+    def _init_weights(self, module: torch.nn.Module) -> None:
+        language_model: Any = super()
+        # For the model as a whole, a family may initialise its next-token head, which is gone.
+        with suppress(AttributeError) if module is self else nullcontext():
+            language_model._init_weights(module)
 
     @classmethod
     def from_config(cls: Any, config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
@@ -71,16 +81,29 @@ class ScoreHead(torch.nn.Module):
         return SequenceClassifierOutput(logits=scores[range(len(scores)), last])
 
 
-def lacks_score_class(config: Any) -> bool:
-    """Whether transformers has no classifier for this family."""
+def lacks_classifier(config: Any) -> bool:
+    """Whether transformers has no `ForSequenceClassification` class for this family."""
     return type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
+def lacks_score_class(config: Any) -> bool:
+    """Whether a causal model with this config needs `score_class`, in place of transformers' classifier."""
+    if lacks_classifier(config):
+        return True
+    # BERT, BART and their kin can be decoders, but their classifiers are made for encoders.
+    is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if not is_masked_lm and config.model_type not in _WITHOUT_SCORE_LAYER:
+        return False
+    kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    return kind.__name__ not in (config.architectures or [])  # one that was trained in that class keeps it
 
 
 @cache
 def score_class(language_model: Any) -> Any:
     """Return the classifier that is made from this class of language model."""
     family = language_model.config_class.__name__.removesuffix("Config")
-    name = f"{family}ForSequenceClassification"
+    is_taken = language_model.config_class in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    name = f"{family}ScoreForSequenceClassification" if is_taken else f"{family}ForSequenceClassification"
     # transformers finds by a class's name how its stored tensors are renamed.
     if renamings := get_checkpoint_conversion_mapping(language_model.__name__):
         register_checkpoint_conversion_mapping(name, renamings, overwrite=True)

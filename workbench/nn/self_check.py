@@ -19,10 +19,10 @@ import torch
 
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
-from workbench.library_errors import is_out_of_memory
+from workbench.library_errors import first_line, is_out_of_memory
 from workbench.nn.attention import stop_packing
 from workbench.nn.generation import Completion, sample
-from workbench.nn.loading import dropout_rates
+from workbench.nn.loading import has_dropout
 from workbench.nn.readings import INPUT_GRADIENT, LEAK, OUTPUTS, WEIGHT_GRADIENT, Host, Reader, Reading
 from workbench.runs.self_check import FastPath, ModelCheck
 
@@ -174,11 +174,10 @@ class _Comparison:
         # The example that spans a window is long, so its activations may be kept only where the run itself
         # would keep them. With dropout, the check cannot use gradient checkpointing.
         is_frozen = not any(weight.requires_grad for weight in self.model.parameters())
-        has_dropout = any(rate for _, _, rate in dropout_rates(self.model.config))
         recomputes = any(getattr(layer, "gradient_checkpointing", False) for layer in self.model.modules())
         if window and is_frozen:
             self.reader.has_gradient = False
-        elif has_dropout and recomputes:
+        elif recomputes and has_dropout(self.model.config):
             window = 0
 
         def trial_of(draw: int) -> _Trial | str:
@@ -229,8 +228,7 @@ class _Comparison:
 def _as_problem(error: Exception) -> str:
     if is_out_of_memory(error):
         raise error
-    first_line = str(error).strip().partition("\n")[0]
-    return f"the model raises {type(error).__name__} ({first_line:.160})"
+    return f"the model raises {type(error).__name__} ({first_line(error)})"
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from workbench.data.tokenizer import own_tokenizer
 from workbench.nn.forward import log_odds
 from workbench.nn.loading import is_causal
 from workbench.nn.reward_text import as_text, encode, max_tokens_of
+from workbench.objectives import REWARD_MODEL
 from workbench.worker.context import Context
 from workbench.worker.metrics import Metrics
 from workbench.worker.model import Model
@@ -20,7 +21,8 @@ class RewardModel:
     """The model that the `reward_model` setting names. It reads text, so its tokenizer may be any."""
 
     def __init__(self, context: Context) -> None:
-        name = context.job.extras["reward_model"]
+        name = context.job.model_of(REWARD_MODEL)
+        assert name, "only a run whose settings name a reward model builds one"
         self.context = context
         self.model = Model(context, name, "classifier", trained=False)
         self.tokenizer = own_tokenizer(context.project, name)
@@ -31,6 +33,7 @@ class RewardModel:
         config = self.model.network.config
         return (
             is_causal(config)
+            and hasattr(self.model.network, "score")
             and config.num_labels == 1
             and self.max_tokens >= self.context.dataset.block_size
             and self.tokenizer.get_vocab() == self.context.tokenizer.get_vocab()

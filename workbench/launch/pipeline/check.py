@@ -16,6 +16,7 @@ from workbench.config.root import FILE_NAME
 from workbench.data.encoding import Progress
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding, Level
+from workbench.launch.adapters import check_coming_adapter
 from workbench.launch.cluster import Cluster
 from workbench.launch.decide import stage_of
 from workbench.launch.pipeline.stage import errors_of_stage, sliced_rows, stage_spec
@@ -187,9 +188,18 @@ class _Checker:
             project = project.with_tokens_of(self.launches[pipeline.links(stage)["model"]].spec.project)
         spec = replace(stage_spec(pipeline, project), stand_ins=frozenset(stand_ins))
         prepared = prepare_launch(spec, self._cluster, self._progress, self._say)
+        if project.settings.lora.rank and (maker := self._adapter_maker(stage)):
+            self.findings += check_coming_adapter(project, maker.spec.project, maker.inputs.model)
         self.launches[stage] = prepared
         pipeline.rows[stage] = sliced_rows(prepared)
         pipeline.todo[stage] = spec.earlier.attempt.number + 1 if spec.earlier else 1
+
+    def _adapter_maker(self, stage: str) -> PreparedLaunch | None:
+        """Return the first of the LoRA stages, all still to be trained, whose adapter reaches this stage."""
+        linked = self.pipeline.links(stage).get("model")
+        if linked not in self.launches or not self.launches[linked].spec.project.settings.lora.rank:
+            return None
+        return self._adapter_maker(linked) or self.launches[linked]
 
     def _stand_ins(self, stage: str, project: Project) -> dict[str, str]:
         """For each key that links to a stage which is still to be trained, give that stage's starting model.
