@@ -1,11 +1,13 @@
 """The private names of Python, torch, transformers and Jinja that wb uses, and error texts that it reads.
 
 None has a public equivalent. Each test names the code that depends on it, and fails if a release drops the
-name or changes its meaning. DeepSpeed's private names are held instead by its narrow range in pyproject.toml.
+name or changes its meaning. Most of DeepSpeed's private names are held instead by its narrow version range.
 """
 
 import sys
 import threading
+from collections import OrderedDict
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -140,6 +142,37 @@ def test_python_dispatch_sees_the_cpus_private_attention_operators():
     output, logsumexp = results[torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
     assert (output.dtype, logsumexp.dtype) == (torch.bfloat16, torch.float32)
     assert torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default in results
+
+
+def test_backward_hooks_hold_a_modules_full_backward_hooks_and_can_be_set_aside():
+    """worker/engine.py"""
+    layer, calls = torch.nn.Linear(1, 1), []
+    layer.register_full_backward_hook(lambda *_: calls.append("hook"))
+    own, layer._backward_hooks = layer._backward_hooks, OrderedDict()
+    layer(torch.ones(1, requires_grad=True)).backward()
+    assert calls == []
+    layer._backward_hooks = own
+    layer(torch.ones(1, requires_grad=True)).backward()
+    assert calls == ["hook"]
+
+
+def test_zero3_has_the_names_with_which_a_pass_is_set_aside():
+    """worker/engine.py, which would take a missing `parameter_offload` or `leaf_parameters` for none."""
+    from deepspeed.runtime.zero import parameter_offload, stage3
+
+    optimizer = stage3.DeepSpeedZeroOptimizer_Stage3
+    assert "parameter_offload" in optimizer.__init__.__code__.co_names
+    assert "leaf_parameters" in optimizer.create_reduce_and_remove_grad_hooks.__code__.co_names
+    sharder = parameter_offload.DeepSpeedZeRoOffload
+    assert {"release_backward_leftovers", "partition_all_parameters"} <= set(dir(sharder))
+    assert isinstance(parameter_offload.FWD_MODULE_STACK, list)
+
+
+def test_init_weights_is_called_for_the_model_as_a_whole():
+    """nn/score_head.py"""
+    with patch.object(transformers.LlamaForCausalLM, "_init_weights") as initialise:
+        model = llama()
+    assert model in [call.args[0] for call in initialise.call_args_list]
 
 
 def test_compile_jinja_template_renders_as_a_tokenizer_does():

@@ -7,8 +7,9 @@ import json
 import shutil
 
 import torch
+from bitsandbytes.functional import quantize_4bit
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from tests.families.build import save_small
 
@@ -55,19 +56,82 @@ def write_mxfp4(folder):
     _write_both(folder, stored, plain, {"quant_method": "mxfp4", "modules_to_not_convert": skipped})
 
 
-def write_nf4(folder):
-    """bitsandbytes' layout: two codes a byte, with a scale for every 64."""
-    plain = load_file(save_small("llama", folder) / "model.safetensors")
+def _in_nf4(plain, skipped):
+    """bitsandbytes' layout: two codes a byte, with a scale for every 64. `plain` gets what they stand for."""
+    stored = dict(plain)
+    for name in [name for name in plain if name.endswith("proj.weight") and not name.startswith(skipped)]:
+        packed, state = quantize_4bit(plain[name].contiguous(), blocksize=64, quant_type="nf4")
+        stored |= {name: packed} | {f"{name}.{key}": it for key, it in state.as_dict(packed=True).items()}
+        codes = torch.cat([packed // 16, packed % 16], 1).long()
+        plain[name] = (state.code[codes].view(-1, 64) * state.absmax[:, None]).view(plain[name].shape)
     settings = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["lm_head"]
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=[*skipped]
     )
-    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map="cpu")
-    stored = model.state_dict()
-    for name in [name for name in plain if name + ".absmax" in stored]:
-        codes = torch.cat([stored[name] // 16, stored[name] % 16], 1).long()
-        values = stored[name + ".quant_map"][codes].view(-1, 64) * stored[name + ".absmax"][:, None]
-        plain[name] = values.view(plain[name].shape)
-    _write_both(folder, stored, plain, settings.to_dict())
+    return stored, settings.to_dict()
+
+
+def write_nf4(folder):
+    plain = load_file(save_small("llama", folder) / "model.safetensors")
+    stored, settings = _in_nf4(plain, ("lm_head",))
+    _write_both(folder, stored, plain, settings)
+
+
+def write_split_nf4(folder):
+    """Llama 4 in bitsandbytes: each expert has layers of its own, where the twin has a tensor for all."""
+    plain = load_file(save_small("llama4", folder) / "model.safetensors")
+    blocks = [name.removesuffix("gate_up_proj") for name in plain if name.endswith("experts.gate_up_proj")]
+    experts = range(len(plain[blocks[0] + "down_proj"]))
+    for block in blocks:
+        gate, up = plain.pop(block + "gate_up_proj").chunk(2, -1)
+        for layer, matrices in {"gate": gate, "up": up, "down": plain.pop(block + "down_proj")}.items():
+            plain |= {f"{block}{n}.{layer}_proj.weight": matrices[n].T for n in experts}
+    stored, settings = _in_nf4(plain, ("lm_head", "router", "vision_model", "multi_modal_projector"))
+    for block in blocks:
+        gate, up, down = (
+            torch.stack([plain.pop(f"{block}{n}.{layer}_proj.weight").T for n in experts])
+            for layer in ("gate", "up", "down")
+        )
+        plain |= {block + "gate_up_proj": torch.cat([gate, up], -1), block + "down_proj": down}
+    _write_both(folder, stored, plain, settings)
+
+
+def write_int8(folder):
+    """bitsandbytes' layout: a code from -127 to 127 for each weight, and each row's largest magnitude."""
+    plain = load_file(save_small("llama", folder) / "model.safetensors")
+    stored = dict(plain)
+    for layer in [name.removesuffix("weight") for name in plain if name.endswith("proj.weight")]:
+        largest = plain[layer + "weight"].abs().amax(1, keepdim=True)
+        codes = (plain[layer + "weight"] / largest * 127).round()
+        stored |= {layer + "weight": codes.to(torch.int8), layer + "SCB": largest[:, 0]}
+        stored[layer + "weight_format"] = torch.tensor(0, dtype=torch.uint8)
+        plain[layer + "weight"] = codes * largest / 127
+    _write_both(folder, stored, plain, BitsAndBytesConfig(load_in_8bit=True).to_dict())
+
+
+def _eight_to_a_word(codes, order=range(8)):
+    """Pack each row's 4-bit codes into int32s, the first of `order` in the lowest bits."""
+    return (codes.reshape(len(codes), -1, 8)[..., list(order)] << 4 * torch.arange(8)).sum(-1).int()
+
+
+def write_for_gptqmodel(folder, method):
+    """GPTQ's or AWQ's layout: 4-bit codes around a zero point of 8, with a scale for every 32 inputs."""
+    plain = load_file(save_small("llama", folder, intermediate_size=128) / "model.safetensors")
+    stored = dict(plain)
+    for layer in [name.removesuffix("weight") for name in plain if name.endswith("proj.weight")]:
+        matrix = stored.pop(layer + "weight").T
+        groups = matrix.reshape(-1, 32, matrix.shape[1])
+        scales = 2 ** (groups.abs().amax(1, keepdim=True) / 7).log2().ceil()  # so that fp16 rounds nothing
+        steps = (groups / scales).round()
+        plain[layer + "weight"] = (steps * scales).reshape(matrix.shape).T
+        codes, zeros = steps.long().reshape(matrix.shape) + 8, torch.full(scales[:, 0].shape, 8)
+        if method == "gptq":
+            parts = {"qweight": _eight_to_a_word(codes.T).T, "qzeros": _eight_to_a_word(zeros - 1)}
+            parts["g_idx"] = torch.arange(len(matrix), dtype=torch.int32) // 32
+        else:
+            order = [0, 2, 4, 6, 1, 3, 5, 7]
+            parts = {"qweight": _eight_to_a_word(codes, order), "qzeros": _eight_to_a_word(zeros, order)}
+        stored |= {layer + name: part for name, part in (parts | {"scales": scales[:, 0].half()}).items()}
+    _write_both(folder, stored, plain, {"quant_method": method, "bits": 4, "group_size": 32})
 
 
 WRITERS = {"fp8": write_fp8, "mxfp4": write_mxfp4, "nf4": write_nf4}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
 from tests.families.build import save_small, small_config
-from tests.inference.stored_formats import WRITERS
+from tests.inference.stored_formats import WRITERS, write_int8, write_split_nf4
 from tests.inference.support import CHATS, IDS, PAIRS, load, tokens, turns, write_rows
 from tests.projects import create, project_at, write_project
 from tests.worker.faults import Faults
@@ -19,7 +19,10 @@ from tests.worker.many import REALLY_PARTITIONED, train_all
 from workbench.commands.starting import Start
 from workbench.inference.checkpoints import open_masters
 from workbench.launch.cluster import Cluster
+from workbench.nn.four_bit import keep_layout
 from workbench.runs.checkpoints import Manifest
+from workbench.runs.layout import Run
+from workbench.runs.reader import RunReader
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +48,12 @@ RUNS = {
     "lora-reward": REWARD | LORA,
     "nf4-reward": REWARD | LORA | {"model": "nf4"},
     **{f"lora-{name}": {"model": name} | LORA for name in WRITERS},
+    "lora-int8": {"model": "int8"} | LORA,
+    "lora-split": {"model": "split"} | LORA,
+    "all-split": {"model": "split"},
+    "all-split-plain": {"model": "split-plain"},
+    "ctrl-reward": REWARD | LORA | {"model": "ctrl"},
+    "modernbert-reward": REWARD | ZERO3 | {"model": "modernbert-decoder"},
     "all-nf4": {"model": "nf4"} | ZERO3,
     "all-nf4-plain": {"model": "nf4-plain"},
     "stopped-mxfp4": {"model": "mxfp4"} | ZERO3,
@@ -70,13 +79,15 @@ def root(tmp_path_factory):
     write_rows(root / "pairs.jsonl", PAIRS)
     for family in ("qwen3_5", "gemma3", "gemma4"):
         (save_small(family, root / family) / "preprocessor_config.json").write_text(PROCESSOR)
+    for family in ("ctrl", "modernbert-decoder"):
+        save_small(family, root / family)
     config = small_config("gemma4")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "position_embedding_size": 8}
     config.vision_config = transformers.Gemma4VisionConfig(**sizes, head_dim=8, use_clipped_linears=True)
     transformers.Gemma4ForConditionalGeneration(config).save_pretrained(root / "gemma4")
     with_prediction = weights(root / "qwen3_5") | {"mtp.fc.weight": torch.randn(4, 4)}  # as it is published
     save_file(with_prediction, root / "qwen3_5/model.safetensors", {"format": "pt"})
-    for name, write in WRITERS.items():
+    for name, write in (WRITERS | {"int8": write_int8, "split": write_split_nf4}).items():
         write(root / name)
     attempts = [create(project_at(root, COMMON | own), name) for name, own in RUNS.items()]
     finished(attempts, root, faults={name: Faults(stop_at=1) for name in RUNS if name.startswith("stopped")})
@@ -120,12 +131,52 @@ def test_a_quantised_base_takes_lora_chat_and_export(root, run, tmp_path, name):
     assert not hasattr(exported.config, "quantization_config")
     torch.testing.assert_close(exported(IDS).logits, adapted(IDS).logits, rtol=0, atol=1e-4)
     assert (exported(IDS).logits - before).abs().max() > 0.01
-    reply = run(root, "chat", f"lora-{name}", "--prompt", "say 1", "--max-new-tokens", "1", "--json")[
-        "answers"
-    ][0]
-    assert reply["answer_ids"] == [int(adapted(torch.tensor([reply["prompt_ids"]])).logits[0, -1].argmax())]
+    assert_first_token(run, root, f"lora-{name}", adapted)
     loss = run(root, "eval", f"lora-{name}", "--json")["loss"]
     assert loss == pytest.approx(last_evaluation(root, f"lora-{name}"), rel=1e-5)
+
+
+def test_an_8_bit_base_takes_lora_chat_and_export(root, run, tmp_path):
+    adapted = peft.PeftModel.from_pretrained(load(root / "int8-plain"), root / "runs/lora-int8/model")
+    run(root, "export", "lora-int8", tmp_path / "out")
+    torch.testing.assert_close(load(tmp_path / "out")(IDS).logits, adapted(IDS).logits, rtol=0, atol=1e-4)
+    assert_first_token(run, root, "lora-int8", adapted)
+    # In training, bitsandbytes also rounds each layer's input to 8 bits.
+    loss = run(root, "eval", tmp_path / "out", "--set", "data.eval_fraction=0.25", "--json")["loss"]
+    assert loss == pytest.approx(last_evaluation(root, "lora-int8"), rel=5e-3)
+
+
+def assert_first_token(run, root, name, model):
+    [reply] = run(root, "chat", name, "--prompt", "say 1", "--max-new-tokens", "1", "--json")["answers"]
+    assert reply["answer_ids"] == [int(model(torch.tensor([reply["prompt_ids"]])).logits[0, -1].argmax())]
+
+
+def test_llama4s_quantised_experts_are_joined_again_after_merging_and_for_training(root, run, tmp_path):
+    auto = transformers.AutoModelForImageTextToText
+    adapted = peft.PeftModel.from_pretrained(
+        auto.from_pretrained(root / "split"), root / "runs/lora-split/model"
+    )
+    assert any(".experts.0." in name for name in adapted.base_model.targeted_module_names)
+    run(root, "export", "lora-split", tmp_path / "out")
+    exported = load(tmp_path / "out", auto)
+    keep_layout(adapted)
+    torch.testing.assert_close(exported(IDS).logits, adapted(input_ids=IDS).logits, rtol=0, atol=1e-4)
+    assert_first_token(run, root, "lora-split", exported)
+    trained, twin = (weights(root / "runs" / name / "model") for name in ("all-split", "all-split-plain"))
+    torch.testing.assert_close(trained, twin)
+
+
+@pytest.mark.parametrize("name", ["ctrl-reward", "modernbert-reward"])
+def test_a_family_whose_classifier_has_no_score_layer_is_a_reward_model(root, run, tmp_path, name):
+    run(root, "export", name, tmp_path / "out")
+    own, exported = (
+        run(root, "eval", model, "--data", "pairs.jsonl", "--json")["margin"]
+        for model in (name, tmp_path / "out")
+    )
+    assert own > 1e-3
+    assert exported == pytest.approx(own, rel=1e-3)
+    in_training = RunReader(Run(root / "runs" / name)).last("eval_margin")
+    assert run(root, "eval", name, "--json")["margin"] == pytest.approx(in_training, rel=1e-3)
 
 
 def last_evaluation(root, name):

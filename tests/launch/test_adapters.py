@@ -11,11 +11,13 @@ from transformers import AutoModelForCausalLM
 from tests.cli import call
 from tests.families.build import save_small
 from tests.nn.peft_adapters import save_adapter, save_base
-from tests.projects import project_at
+from tests.projects import SETTINGS, project_at, write_project
 from tests.worker.post import case, write_post_training_project
+from workbench.commands import staging
 from workbench.config.document import Document
 from workbench.config.project import build_stages
 from workbench.config.schema import Lora
+from workbench.data.dataset import reopen_dataset
 from workbench.errors import WorkbenchError
 from workbench.launch.adapters import check_adapters
 from workbench.launch.cluster import Cluster
@@ -25,7 +27,7 @@ from workbench.models.adapters import recorded_base_digest
 from workbench.nn import lora
 from workbench.nn.loading import load_base
 
-END = 256
+END, ADDED = 256, 261
 
 
 @pytest.fixture(scope="module")
@@ -158,3 +160,43 @@ def test_a_later_stage_has_the_earlier_ones_tokens_and_its_adapter_can_take_no_m
     assert stages(data=more, lora={"rank": 0})["b"].settings.data.add_tokens == ["<a>", "<b>"]
     with pytest.raises(WorkbenchError, match="no rows for new tokens"):
         stages(data=more)
+
+
+@pytest.mark.parametrize(
+    ("model", "first", "outcome"),
+    [
+        ("qwen3_moe", {}, "refused"),
+        ("gpt_oss", {"experts": True}, "refused"),
+        ("gpt_oss", {"targets": ["down_proj"]}, "warned"),
+        ("qwen3_moe", {"targets": ["q_proj"]}, "accepted"),
+        ("qwen3_moe", {"dropout": 0.1}, "accepted"),
+    ],
+)
+def test_a_later_stages_dropout_on_experts_is_judged_before_the_first_stage(
+    root, tmp_path, monkeypatch, capsys, model, first, outcome
+):
+    adapted = lora.with_new_adapter(load_base(str(root / model), "fp32"), Lora(rank=2, **first))
+    assert bool(adapted.active_peft_config.target_parameters) == (outcome != "accepted")
+    stages = {
+        "a": {"lora": first},
+        "b": {"model": "run:a"},
+        "c": {"model": "run:b", "lora": {"dropout": 0.1}},
+    }
+    settings = SETTINGS | {"model": str(root / model), "lora": {"rank": 2}, "stages": stages}
+    (write_project(tmp_path) / "wb.yaml").write_text(json.dumps(settings))
+    monkeypatch.setattr(staging, "start_supervisor", lambda *_: None)
+    monkeypatch.setattr(staging, "start_runner", lambda *_: None)
+    code, _, errors = call(monkeypatch, capsys, tmp_path, "train", "--detach")
+    assert (code != 0, "adapter of experts, which stage a makes" in errors) == (outcome == "refused",) * 2, (
+        errors
+    )
+    assert ("stage c will be refused if" in errors) == (outcome == "warned")
+    assert bool(list(tmp_path.glob("runs/*-a"))) == (outcome != "refused")
+
+
+def test_ppos_plain_text_has_the_added_tokens(root):
+    (root / "marked.txt").write_text("one <a> two <a> " * 40)
+    changes = case("ppo", data__add_tokens=["<a>"], data__block_size=16)
+    project = project_at(root, changes | {"ppo": changes["ppo"] | {"pretrain_data": "marked.txt"}})
+    extras = resolve_inputs(LaunchSpec(project, None), Cluster()).extras
+    assert ADDED in reopen_dataset(project, extras["pretrain"]).train[0].input_ids

@@ -11,21 +11,30 @@ from transformers import (
     AutoTokenizer,
     BertConfig,
     Blip2Config,
+    CTRLForSequenceClassification,
     GPTNeoXConfig,
     PaliGemmaConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+    ShieldGemma2Config,
     T5Config,
 )
 
-from tests.families.build import save_small
+from tests.families.build import save_small, small_config
+from tests.families.trial import CPU, examples
 from tests.projects import project_at
 from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError
+from workbench.inference.loading import _from_checkpoint
+from workbench.inference.stored_model import StoredModel
 from workbench.launch.preflight import check_models
 from workbench.models.locate import locate_model
-from workbench.nn import lora
+from workbench.nn import forward, lora
 from workbench.nn.adapted import load_model
+from workbench.nn.batches import collate
 from workbench.nn.loading import _refuse_unfit, load_base, towers
 from workbench.nn.saving import save_model
+from workbench.tensors.opening import open_checkpoint
 
 
 def test_models_that_see_ahead_are_refused():
@@ -33,6 +42,12 @@ def test_models_that_see_ahead_are_refused():
         with pytest.raises(WorkbenchError, match="not a causal"):
             _refuse_unfit(config, "model", "lm")
     _refuse_unfit(GPTNeoXConfig(), "model", "lm")
+
+
+@pytest.mark.parametrize("head", ["lm", "score"])
+def test_an_image_classifier_is_refused_as_one(head):
+    with pytest.raises(WorkbenchError, match="classifies images"):
+        _refuse_unfit(ShieldGemma2Config(), "model", head)
 
 
 def test_layers_that_the_config_leaves_out_are_not_dropped_silently(tmp_path):
@@ -83,7 +98,7 @@ def test_an_adapter_of_the_text_only_class_is_loaded_in_it(tmp_path):
     torch.testing.assert_close(merged(IDS).logits, adapted(IDS).logits, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["granite", "llama4", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["granite", "llama4", "qwen2_5_vl", "ctrl"])
 def test_a_family_with_no_classifier_scores_its_last_hidden_state_and_reloads(tmp_path, family):
     base = str(save_small(family, tmp_path / "base"))
     model = load_base(base, "fp32", "score")
@@ -94,6 +109,47 @@ def test_a_family_with_no_classifier_scores_its_last_hidden_state_and_reloads(tm
     torch.testing.assert_close(reloaded(IDS).logits, model.score(hidden[:, -1]))
     stored, saved = (load_file(tmp_path / x / "model.safetensors").keys() for x in ("base", "saved"))
     assert saved == {name for name in stored if "lm_head" not in name} | {"score.weight"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", ["modernbert-decoder", "bart", "roberta", "kosmos-2.5", "nemo_speechlm", "nemotron_h_omni"]
+)
+def test_a_family_with_an_unusual_head_scores_a_batch_as_its_saved_model_scores_each_text(tmp_path, family):
+    base = str(save_small(family, tmp_path / "base", **({"is_decoder": True} if family == "roberta" else {})))
+    model = load_base(base, "fp32", "score")
+    torch.nn.init.normal_(model.score.weight)
+    scores = forward.scores(model, collate(list(examples()), CPU))
+    save_model(model, tmp_path / "saved", None, PreTrainedTokenizerFast.from_pretrained(base), [])
+    reloaded = load_base(str(tmp_path / "saved"), "fp32", "classifier")
+    each = [reloaded(torch.tensor(example.input_ids)[None]).logits for example in examples()]
+    torch.testing.assert_close(scores, torch.cat(each), rtol=1e-4, atol=1e-4)
+
+
+def test_a_classifier_with_no_score_layer_keeps_its_class(tmp_path):
+    CTRLForSequenceClassification(small_config("ctrl", num_labels=1)).save_pretrained(tmp_path)
+    assert type(load_base(str(tmp_path), "fp32", "classifier")) is CTRLForSequenceClassification
+    with pytest.raises(WorkbenchError, match="cannot score every position"):
+        load_base(str(tmp_path), "fp32", "score")
+
+
+@pytest.mark.parametrize(("switch", "expected"), [(None, False), ("no", False), ("yes", True)])
+def test_kernels_are_fetched_only_if_the_user_asks(tmp_path, monkeypatch, switch, expected):
+    project = project_at(tmp_path, {"model": "tiny"})
+    name, real, asked = locate_model(project), PreTrainedModel.from_pretrained.__func__, []
+
+    def recording(kind, *arguments, use_kernels, **options):
+        asked.append(use_kernels)
+        return real(kind, *arguments, use_kernels=False, **options)
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(recording))
+    monkeypatch.setattr("workbench.inference.loading.open_masters", open_checkpoint)
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    if switch:
+        monkeypatch.setenv("USE_HUB_KERNELS", switch)
+    load_base(name, "fp32")
+    _from_checkpoint(StoredModel("checkpoint", project, name), Path(name), "fp32", "lm", {})
+    assert asked == [expected, expected]
 
 
 def quantised(root, method):
@@ -119,6 +175,14 @@ def test_what_a_stored_format_does_not_allow_is_refused_before_training(tmp_path
     model = quantised(tmp_path, method)
     with pytest.raises(WorkbenchError, match=reason):
         check_models(project_at(tmp_path, {"model": model} | settings), {"model": model})
+
+
+@pytest.mark.parametrize(("method", "fix"), [("gptq", "gptqmodel optimum"), ("awq", "gptqmodel")])
+def test_a_format_whose_reader_is_missing_names_the_packages(tmp_path, monkeypatch, method, fix):
+    monkeypatch.setattr("workbench.models.quantization.find_spec", lambda _: None)
+    with pytest.raises(WorkbenchError, match="gptqmodel is not installed") as refusal:
+        load_base(quantised(tmp_path, method), "fp32")
+    assert refusal.value.fix == f"Run `pip install {fix}`."
 
 
 def test_codes_of_an_unknown_format_are_not_read_as_weights(tmp_path):

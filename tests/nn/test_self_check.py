@@ -89,6 +89,38 @@ def test_an_example_outgrows_the_attention_window():
         assert not check(packed(small_model("mistral", sliding_window=40))).path.packed
 
 
+@pytest.mark.parametrize(
+    ("is_trained", "dropout", "recomputes", "spans_window", "has_gradient"),
+    [
+        (True, 0.0, True, True, True),
+        (True, 0.1, False, True, True),
+        (True, 0.1, True, False, True),
+        (False, 0.0, False, True, False),
+    ],
+)
+def test_a_long_example_keeps_no_activations_that_the_run_would_not(
+    is_trained, dropout, recomputes, spans_window, has_gradient
+):
+    model = packed(small_model("mistral", sliding_window=40, attention_dropout=dropout))
+    if recomputes:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.requires_grad_(is_trained)
+    lengths, kept = [], []
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+
+    def keep(tensor):
+        kept.append(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        result = check(model)
+    assert result.path == FastPath()
+    assert (max(lengths) > 60, "input_gradient" in result.differences) == (spans_window, has_gradient)
+    width = model.config.intermediate_size
+    keeps_long_activations = any(len(shape) == 3 and shape[1] > 60 and shape[2] == width for shape in kept)
+    assert keeps_long_activations == (is_trained and not recomputes)
+
+
 def with_wrong_predictions(is_wrong):
     real = forward.predict
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import warnings
 from dataclasses import replace
 
@@ -59,6 +60,7 @@ OTHERS = {
     "stopped-dropout": DROPOUT,
     "stopped-tokens-grown": NEW["tokens-grown"],
     "stopped-tokens-all-weights": NEW["tokens-all-weights"],
+    "merged-grown": sft("grown-in-full", lora__rank=0),
     "dpo": sft("tied", objective="dpo", **EVERYTHING, lora__dropout=0.3),
     "dpo-further": sft("grown-rows", objective="dpo"),
     "ppo": sft(
@@ -180,6 +182,25 @@ def test_a_resume_is_exact(runs, name):
     whole = runs[name.removeprefix("stopped-")]
     assert column(runs[name], "loss") == column(whole, "loss")
     torch.testing.assert_close(weights(runs[name]), weights(whole), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "tokens"),
+    [("merged-grown", "grown-in-full", "[]"), ("tokens-all-weights", "tiny", json.dumps(TOKENS))],
+)
+def test_a_checkpoint_with_more_tokens_than_its_base_is_exported_outside_its_run(
+    root, runs, monkeypatch, capsys, tmp_path, name, base, tokens
+):
+    run, out = runs[name].run, tmp_path / "out"
+    checkpoint = shutil.copytree(run.checkpoint(STEPS), tmp_path / "checkpoint")
+    options = ["--model", base, "--set", f"data.add_tokens={tokens}"]
+    code, _, errors = call(monkeypatch, capsys, root, "export", checkpoint, out, *options)
+    assert code == 0, errors
+    exported, trained = (AutoModelForCausalLM.from_pretrained(folder) for folder in (out, run.model))
+    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    vocabulary = AutoTokenizer.from_pretrained(out).get_vocab()
+    assert vocabulary == AutoTokenizer.from_pretrained(run.model).get_vocab()
+    assert len(vocabulary) == exported.config.vocab_size
 
 
 def test_dropout_acts_in_training_alone(root, runs):
