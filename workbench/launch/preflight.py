@@ -37,6 +37,7 @@ from workbench.models.quantization import (
     BITSANDBYTES,
     MERGE_INTO_ORIGINAL,
     UNPACKABLE,
+    USE_ORIGINAL,
     require_packages,
     stays_quantized,
     stored_format,
@@ -319,7 +320,7 @@ def check_stored_format(project: Project, model: str) -> None:
         raise WorkbenchError(
             f"its weights are stored in {method}, and cannot be unpacked to be trained, sharded or compiled",
             where=where,
-            fix="Use the unquantised model that it was made from.",
+            fix=USE_ORIGINAL,
         )
 
 

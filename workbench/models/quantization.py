@@ -12,6 +12,9 @@ UNPACKED_ON_LOAD = ("fp8", "mxfp4")
 UNPACKABLE = (BITSANDBYTES, *UNPACKED_ON_LOAD)
 """The formats that can be turned into ordinary weights, which can be trained, merged with and exported."""
 READ_BY_GPTQMODEL = ("gptq", "awq")
+"""The formats that transformers loads through gptqmodel. They stay quantised."""
+USE_ORIGINAL = "Use the unquantised model that it was made from."
+"""What to do with a model whose stored format does not allow what is asked."""
 MERGE_INTO_ORIGINAL = (
     "Merge it into the unquantised model that its base was made from: `wb export ADAPTER OUT --model BASE`."
 )

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from workbench.config.schema import Lora
 from workbench.errors import WorkbenchError, nearest
 from workbench.models.experts import EXPERT_TARGETS, PEFT_ADAPTS_EXPERTS, wants_experts
-from workbench.models.quantization import can_unpack, stored_format
+from workbench.models.quantization import USE_ORIGINAL, can_unpack, stored_format
 from workbench.nn.loading import towers
 from workbench.nn.quantized import is_packed_linear
 from workbench.nn.shards import shape_of
@@ -88,6 +88,7 @@ def _for_head_of(model: Any, names: list[str]) -> list[str]:
 
 
 def _modules_to_save(model: Any, settings: Lora) -> list[str]:
+    """Name the modules to train in full. A name that also fits a tower is spelt out, to spare the tower."""
     modules = _text_modules(model)
     chosen = []
     for target in _for_head_of(model, settings.modules_to_save):
@@ -105,10 +106,12 @@ def _modules_to_save(model: Any, settings: Lora) -> list[str]:
     return chosen
 
 
-def _layers_and_experts(model: Any, targets: list[str], choice: bool | None) -> tuple[list[str], list[str]]:
+def _layers_and_experts(
+    model: Any, targets: list[str], with_experts: bool | None
+) -> tuple[list[str], list[str]]:
     """Return the full names of the modules and of the fused parameters to adapt.
 
-    `choice` says whether to adapt the experts. With None they are adapted if a target names nothing else.
+    If `with_experts` is None, the experts are adapted only if some target matches nothing but experts.
     """
     layers, experts = list(adaptable_layers(model)), _fused_experts(model)
     named_experts = [name for target in targets for name in _experts_named(experts, target)]
@@ -121,16 +124,16 @@ def _layers_and_experts(model: Any, targets: list[str], choice: bool | None) -> 
                 continue
             if not _experts_named(experts, target):
                 raise _no_match(target, known + experts, "layer to adapt", "lora.targets")
-            choice = choice is not False
+            with_experts = with_experts is not False
         layers = [name for name in known if is_named(name, targets)]
-    if choice is False:
+    if with_experts is False:
         return [name for name in layers if ".experts." not in name], []
-    return layers, sorted(set(named_experts or experts)) if choice else []
+    return layers, sorted(set(named_experts or experts)) if with_experts else []
 
 
-def _is_left_to_peft(model: Any, targets: list[str], layers: list[str], choice: bool | None) -> bool:
+def _is_left_to_peft(model: Any, targets: list[str], layers: list[str], with_experts: bool | None) -> bool:
     """Whether peft can be given the targets as they are written, and find their layers itself."""
-    if model.config.model_type in PEFT_ADAPTS_EXPERTS and choice is not None:
+    if model.config.model_type in PEFT_ADAPTS_EXPERTS and with_experts is not None:
         return False
     if not targets and any(map(is_packed_linear, model.modules())):  # which `all-linear` would pass over
         return False
@@ -170,20 +173,20 @@ def new_config(model: Any, settings: Lora, token_ids: Sequence[int] = ()) -> Any
     method = stored_format(model.config.to_dict())
     if not can_unpack(method) and not adaptable_layers(model):
         message = f"its weights are stored in {method}, in layers that wb cannot put an adapter on"
-        raise WorkbenchError(message, where="model", fix="Use the unquantised model that it was made from.")
-    targets, choice = _for_head_of(model, settings.targets), wants_experts(settings)
-    layers, experts = _layers_and_experts(model, targets, choice)
+        raise WorkbenchError(message, where="model", fix=USE_ORIGINAL)
+    targets, with_experts = _for_head_of(model, settings.targets), wants_experts(settings)
+    layers, experts = _layers_and_experts(model, targets, with_experts)
     if not layers and not experts:
         fix = "Add layers such as q_proj, or set lora.experts to true."
         raise WorkbenchError("they name only experts, which are left out", where="lora.targets", fix=fix)
-    is_left_to_peft = not experts and _is_left_to_peft(model, targets, layers, choice)
+    is_left_to_peft = not experts and _is_left_to_peft(model, targets, layers, with_experts)
     in_full = _modules_to_save(model, settings)
     with_rows = _layers_with_trained_rows(model, layers, in_full) if token_ids else []
     alpha = settings.alpha or 2 * settings.rank
-    # Two layers in one parameter get the rank of two, at the same scale, as in peft's own conversion.
-    two_layers = (
-        [r"experts\.gate_up_proj"] if any(is_named(name, ["gate_up_proj"]) for name in experts) else []
-    )
+    # `gate_up_proj` holds two layers, so it gets twice the rank, as in peft's own conversion. Its alpha grows
+    # so that the scale stays the same: alpha / rank, or alpha / sqrt(rank) under rsLoRA.
+    has_gate_up = any(is_named(name, ["gate_up_proj"]) for name in experts)
+    gate_up_patterns = [r"experts\.gate_up_proj"] if has_gate_up else []
     return peft.LoraConfig(
         r=settings.rank,
         lora_alpha=alpha,
@@ -192,8 +195,8 @@ def new_config(model: Any, settings: Lora, token_ids: Sequence[int] = ()) -> Any
         use_rslora=settings.rslora,
         target_modules=(targets or "all-linear") if is_left_to_peft else layers,
         target_parameters=experts or None,
-        rank_pattern=dict.fromkeys(two_layers, 2 * settings.rank),
-        alpha_pattern=dict.fromkeys(two_layers, alpha * (2**0.5 if settings.rslora else 2)),
+        rank_pattern=dict.fromkeys(gate_up_patterns, 2 * settings.rank),
+        alpha_pattern=dict.fromkeys(gate_up_patterns, alpha * (2**0.5 if settings.rslora else 2)),
         modules_to_save=in_full or None,
         trainable_token_indices={name: list(token_ids) for name in with_rows} or None,
     )

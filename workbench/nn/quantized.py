@@ -14,12 +14,11 @@ from workbench.models.quantization import (
     BITSANDBYTES,
     READ_BY_GPTQMODEL,
     UNPACKED_ON_LOAD,
+    USE_ORIGINAL,
     can_unpack,
     require_packages,
     stored_format,
 )
-
-_USE_ORIGINAL = "Use the unquantised model that it was made from."
 
 
 def take_quantization(config: Any) -> dict[str, Any]:
@@ -40,10 +39,10 @@ def prepare(config: Any, name: str, needs_floats: bool) -> bool:
     if not AutoHfQuantizer.supports_quant_method({"quant_method": method} | settings):
         # It would only warn, and read the codes as weights.
         message = f"its weights are stored in {method}, which transformers cannot read"
-        raise WorkbenchError(message, where=name, fix=_USE_ORIGINAL)
+        raise WorkbenchError(message, where=name, fix=USE_ORIGINAL)
     if needs_floats and not can_unpack(method):
         message = f"its weights are stored in {method}, and cannot be unpacked to be changed or merged with"
-        raise WorkbenchError(message, where=name, fix=_USE_ORIGINAL)
+        raise WorkbenchError(message, where=name, fix=USE_ORIGINAL)
     require_packages(method, name)
     if method in UNPACKED_ON_LOAD:
         settings["dequantize"] = True

@@ -51,7 +51,7 @@ class Host:
     """Carries out a forward pass."""
     aside: Callable[[], AbstractContextManager[None]] = nullcontext
     """A context for one forward and backward pass that is no part of training, and that may fail."""
-    share: Callable[[str], str] = str
+    share: Callable[[str], str] = lambda text: text
     """Given this rank's text, returns the first of all ranks' that is not empty."""
 
 
@@ -77,11 +77,13 @@ class Reader:
         self._scores = torch.empty(0)
 
     def _sampled_weights(self) -> list[torch.Tensor]:
+        """Pick the trained tensors whose gradients are compared, as `MAX_WEIGHTS` describes."""
         head = self.model.get_output_embeddings()
         chosen = {id(weight): weight for weight in (head.parameters() if head else ())}
         total = 0
         for weight in sorted(self.model.parameters(), key=lambda weight: shape_of(weight).numel()):
-            total += shape_of(weight).numel() * weight.requires_grad
+            if weight.requires_grad:
+                total += shape_of(weight).numel()
             if total <= MAX_WEIGHTS:
                 chosen[id(weight)] = weight
         return [weight for weight in chosen.values() if weight.requires_grad]

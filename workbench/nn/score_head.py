@@ -35,9 +35,14 @@ class ScoreHead(torch.nn.Module):
         holder_name, _, head_name = path.rpartition(".")
         holder = self.get_submodule(holder_name)
         delattr(holder, head_name)
+        # transformers would otherwise try to tie the head that is gone to the embeddings.
         for module, ties in product({self, holder}, ("_tied_weights_keys", "all_tied_weights_keys")):
             if pairs := getattr(module, ties, None):
-                kept = {one: other for one, other in pairs.items() if head_name not in one + other}
+                kept = {
+                    target: source
+                    for target, source in pairs.items()
+                    if head_name not in target and head_name not in source
+                }
                 setattr(module, ties, kept)
         self.score = torch.nn.Linear(head.in_features, self.config.num_labels, bias=False)
         language_model.post_init()
@@ -107,5 +112,6 @@ def score_class(language_model: Any) -> Any:
     # transformers finds by a class's name how its stored tensors are renamed.
     if renamings := get_checkpoint_conversion_mapping(language_model.__name__):
         register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
-    # It reads the class's module to learn which attention it supports, and trusts no other with renamings.
+    # The class claims the language model's module. transformers reads that module to learn which attention
+    # is supported, and applies renamings only to classes from its own modules.
     return type(name, (ScoreHead, language_model), {"__module__": language_model.__module__})

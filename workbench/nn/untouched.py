@@ -1,6 +1,6 @@
 """Finds the parts of a multimodal model that training on text leaves alone, so that saving can keep them.
 
-They are read from the files that the model was loaded from, which `name_or_path` names.
+They are read from the files that the model was loaded from, which `name_or_path` core_model_loading.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub
 import torch
 from safetensors import safe_open
-from transformers import core_model_loading as names
+from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from workbench.models.locate import HUB_NAME
@@ -61,20 +61,20 @@ def _weight_files(model: Any) -> list[Path]:
 def stored_tensors(
     model: Any, weights: dict[str, torch.Tensor], towers: set[str], with_unloaded: bool
 ) -> dict[str, torch.Tensor]:
-    """Return the tensors to save as they are stored, over the state dict `weights`.
+    """Return the stored tensors that are to be saved in place of, or beside, the state dict `weights`.
 
-    These are the `towers` that loading only cast to another dtype. `with_unloaded` adds those that the class
-    has no place for, such as Qwen3.5's multi-token prediction, which other programs read.
+    These are the tensors of `towers` that loading only cast to another dtype. `with_unloaded` adds those that
+    the class has no place for, such as Qwen3.5's multi-token prediction, which other programs read.
     """
     transforms = get_model_conversion_mapping(model)
-    renamings = [one for one in transforms if isinstance(one, names.WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, names.WeightConverter)]
+    renamings = [one for one in transforms if isinstance(one, core_model_loading.WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, core_model_loading.WeightConverter)]
     own = model.state_dict()
     found = {}
     for path in _weight_files(model):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
-                name, converter = names.rename_source_key(
+                name, converter = core_model_loading.rename_source_key(
                     key, renamings, converters, model.base_model_prefix, own
                 )
                 if with_unloaded and name not in own:

@@ -51,16 +51,18 @@ class ReferenceCache:
 
     def fill(self, examples: Sequence[Example]) -> None:
         """Run the reference on those of the examples that are new. Call it on every rank."""
-        new = [example for example in examples if _digest(example) not in self._values]
-        if not new:
+        digests = [_digest(example) for example in examples]
+        unseen = [index for index, digest in enumerate(digests) if digest not in self._values]
+        if not unseen:
             return
+        new = [examples[index] for index in unseen]
         sequences = len(sequences_of(new[0]))
         sums = torch.zeros(len(new), sequences, dtype=torch.float64, device=self.policy.engine.device)
         for indices in self.policy.split_micro_batches(new):
             batch = self.policy.collate(new, indices)
             sums[indices] = batch.sequence_sums(self.reference.log_probs(batch)).view(-1, sequences)
         dist.all_reduce(sums)  # each row was filled on one rank, and is zero on the others
-        self._values.update(zip(map(_digest, new), sums.tolist(), strict=True))
+        self._values.update(zip([digests[index] for index in unseen], sums.tolist(), strict=True))
 
     def log_probs(self, examples: Sequence[Example]) -> torch.Tensor:
         """Look up the values of examples that `fill` has seen, one for each sequence."""
