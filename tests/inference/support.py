@@ -64,3 +64,14 @@ def greedy(model, ids, max_tokens):
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=False
     )
     return written[0, ids.shape[1] :].tolist()
+
+
+def generated(model, tokenizer, messages, max_tokens):
+    """The text that `generate` writes after these turns, and whether it hit the limit."""
+    ids = greedy(model, tokens(tokenizer, messages, prompting=True), max_tokens)
+    cut = ids[-1] not in torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
+    return tokenizer.decode(ids if cut else ids[:-1], skip_special_tokens=True), cut
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]

@@ -130,9 +130,8 @@ def _refuse_if_empty(store: Store) -> None:
 def _load(project: Project, model: str, progress: Progress | None, max_examples: int | None) -> Dataset:
     """Tokenize the project's sources or find them in the cache, and gather what there is to say of them."""
     data = project.settings.data
-    entries = [SourceSettings(path=data.train)] if isinstance(data.train, str) else data.train
-    sources = _find_sources(project, entries)
-    stores, tokenizer_file = load_stores(project, model, sources, progress, max_examples)
+    entries = _entries(project)
+    stores, tokenizer_file = load_stores(project, model, find_sources(project), progress, max_examples)
     manifest = _manifest(project, entries, stores, tokenizer_file)
 
     _, level, reason = stores[0].facts["block_size"]
@@ -147,9 +146,15 @@ def _load(project: Project, model: str, progress: Progress | None, max_examples:
     return dataset
 
 
-def _find_sources(project: Project, entries: list[SourceSettings]) -> list[DataSource]:
+def _entries(project: Project) -> list[SourceSettings]:
+    train = project.settings.data.train
+    return [SourceSettings(path=train)] if isinstance(train, str) else train
+
+
+def find_sources(project: Project) -> list[DataSource]:
     """Find the source for each entry of `data.train`, and after them that of `data.eval`."""
     data = project.settings.data
+    entries = _entries(project)
     if len({entry.path for entry in entries}) < len(entries):
         fix = "List it once, and give it a larger weight."
         raise WorkbenchError("lists a source twice", where=project.where("data.train"), fix=fix)

@@ -48,7 +48,7 @@ def read_pairs(
             continue
         (chosen, rejected), were_truncated = encode(tokenizer, texts, max_tokens)
         truncated += any(were_truncated)
-        pairs.append(replace(chosen, file=row.file, line=row.line, rejected=rejected))
+        pairs.append(replace(chosen, file=row.file, line=row.line, row=row.number, rejected=rejected))
     if report.failed:
         raise report.error()
     source.findings += report.findings(max_tokens)

@@ -1,9 +1,7 @@
-"""Measures a model's loss or preference accuracy for `wb eval`, with the code that training uses."""
+"""Measures a model for `wb eval`, with the code that training uses: its loss or accuracy, and its scores."""
 
-import gc
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,64 +10,77 @@ from workbench.data.dataset import Example
 from workbench.findings import Finding
 from workbench.inference import loading
 from workbench.inference.examples import EvaluationSet
+from workbench.inference.replica import Generation, Replica
+from workbench.inference.replicas import Method, Replicas
 from workbench.inference.stored_model import StoredModel
+from workbench.inference.task import Task
 from workbench.models.adapters import base_of
-from workbench.models.config import model_config
 from workbench.models.kinds import class_index
-from workbench.models.packing import why_padded
 from workbench.models.recorded import starting_model
-from workbench.nn import forward, four_bit
-from workbench.nn.batches import MicroBatch, collate, sequences_of, split_micro_batches
-from workbench.nn.emulation import sums_in_fp32
-from workbench.nn.loading import attention_for
 from workbench.nn.losses import Outputs, PreferenceLoss, RewardModelLoss, loss_for, margins_of
-from workbench.nn.self_check import check_model
+from workbench.nn.predictions import scored_row
 from workbench.objectives import REFERENCE
-from workbench.runs.self_check import FastPath
+from workbench.scoring.classes import class_report
+from workbench.scoring.rows import ScoredRow, mean_scores
 
 WINDOW = 256
 """How many examples at a time are sorted by length into micro-batches."""
+PROMPT_WINDOW = 1024
+"""How many prompts at a time are sorted by length into batches, unless --batch-size is larger."""
+ACCURACY = "accuracy"
+"""The score of a preference pair: 1 if its chosen side has the higher reward."""
+BY_LOG_PROBABILITY = "log_probability"
 
-Say = Callable[[str], None]
-"""Shows a line of progress."""
-ReadOut = Callable[[Any, MicroBatch, FastPath], torch.Tensor]
-"""Runs a model on a micro-batch, and returns a row of float64 numbers for each sequence."""
-
-
-def _log_prob_and_count(model: Any, batch: MicroBatch, path: FastPath) -> torch.Tensor:
-    sums = batch.sequence_sums(forward.predict(model, batch, chunked=path.chunked).log_probs)
-    return torch.stack([sums, sums.new_tensor(batch.label_counts)], 1)
+Advance = Callable[[str, int, int], None]
+"""Shows what is being done, how many examples are done, and how many there are."""
 
 
-def _score(preferred_class: int, model: Any, batch: MicroBatch, _path: FastPath) -> torch.Tensor:
-    return forward.log_odds(forward.scores(model, batch).double(), preferred_class)
+@dataclass(frozen=True)
+class Measurement:
+    """What `wb eval` found for one model."""
+
+    summary: dict[str, Any]
+    """Its JSON."""
+    rows: list[ScoredRow]
+    """One for each example, in order."""
+    is_finite: bool
+    """Whether all the model's outputs were."""
 
 
-def _run_model(source: StoredModel, examples: Sequence[Example], read_out: ReadOut, say: Say) -> torch.Tensor:
-    """Load the model, and return its row for each sequence in order. A pair's chosen side comes first."""
-    plan = loading.plan_for(source)
-    train = source.project.settings.train
-    longest = max(len(sequence.input_ids) for example in examples for sequence in sequences_of(example))
-    packed = not why_padded(model_config(source.project, source.model), train, longest)
-    model = loading.load(source, plan.dtype, merged=False, attn_implementation=attention_for(train, packed))
-    four_bit.keep_layout(model)
-    rows = []
-    with loading.explaining("run it", source.name), torch.no_grad(), sums_in_fp32(plan):
-        model.to(plan.device)
-        checked = check_model(model, source.name, FastPath(packed=packed), longest)
-        for warning in checked.warnings:
-            source.findings.append(Finding("warning", source.name, f"self-check: {warning}"))
-        path = checked.path
-        for start in range(0, len(examples), WINDOW):
-            window = examples[start : start + WINDOW]
-            by_index: dict[int, torch.Tensor] = {}
-            for indices in split_micro_batches(window, plan, 0, path.packed):
-                say(f"Evaluating {source.name}: {start + len(by_index):,} of {len(examples):,}")
-                batch = collate([window[index] for index in indices], model.device, path.packed)
-                read = read_out(model, batch, path).cpu()
-                by_index.update(zip(indices, read.chunk(len(indices)), strict=True))
-            rows.append(torch.cat([by_index[index] for index in range(len(window))]))
-    return torch.cat(rows)
+def not_finite(source: StoredModel) -> Finding:
+    """Make the error for a model whose outputs hold NaN or infinity."""
+    fix = "Try --dtype fp32. `wb doctor` finds the layer that overflows."
+    return Finding(
+        "error", source.name, f"its outputs are not finite in {loading.plan_for(source).dtype}", fix
+    )
+
+
+def generation_for(source: StoredModel, data: EvaluationSet, task: Task) -> Generation:
+    """Say how the model completes these rows. It stops at their stop tokens, and at those that it learnt."""
+    learnt = source.dataset.stop_token_ids if source.dataset else []
+    return Generation(task.max_new_tokens, task.batch_size, [*learnt, *data.stop_token_ids])
+
+
+def completed_rows(
+    source: StoredModel, replicas: Replicas, examples: Sequence[Example], task: Task
+) -> Iterator[tuple[dict[int, ScoredRow], bool]]:
+    """Complete and score the examples. Yield each batch's rows by index, and whether it was all finite."""
+    for batch in replicas.map(Replica.complete, examples, max(PROMPT_WINDOW, task.batch_size or 0)):
+        rows = {index: scored_row(*result, task.scorers, source.name) for index, result in batch.items()}
+        yield rows, all(prediction.is_finite for _, prediction in batch.values())
+
+
+def _preference_loss(source: StoredModel) -> PreferenceLoss | None:
+    loss = loss_for(source.project.settings) if source.job else None
+    return loss if isinstance(loss, PreferenceLoss) else None
+
+
+def judge_of(source: StoredModel) -> str:
+    """Name the reward by which the model's preference between two completions is read: its `judged_by`."""
+    if source.is_classifier:
+        return RewardModelLoss.judged_by
+    loss = _preference_loss(source)
+    return loss.judged_by if loss else BY_LOG_PROBABILITY
 
 
 def _accuracy(rewards: torch.Tensor) -> float:
@@ -79,70 +90,140 @@ def _accuracy(rewards: torch.Tensor) -> float:
     return float((margins_of(rewards) > 0).double().mean())
 
 
-def _preference_measures(rewards: torch.Tensor, judged_by: str) -> dict[str, Any]:
-    margins = margins_of(rewards)
-    return {
-        "accuracy": _accuracy(rewards),
-        "pairs": len(margins),
-        "ties": int((margins == 0).sum()),
-        "margin": float(margins.mean()),
-        "judged_by": judged_by,
-    }
+class _Evaluator:
+    """Fills in one model's summary and rows."""
+
+    def __init__(self, source: StoredModel, data: EvaluationSet, task: Task, advance: Advance) -> None:
+        self.source = source
+        self.data = data
+        self.task = task
+        self.advance = advance
+        self.summary: dict[str, Any] = {}
+        self.rows = [ScoredRow(model=source.name, file=each.file, line=each.line) for each in data.examples]
+        self.is_finite = True
+
+    def _read(self, name: str, replicas: Replicas, method: Method, *arguments: Any) -> torch.Tensor:
+        """Return what `method` gives for each sequence, in order. A pair's chosen side comes first."""
+        count = len(self.rows)
+        by_index: dict[int, list] = {}
+        self.advance(f"Evaluating {name}", 0, count)
+        for batch in replicas.map(method, self.data.examples, WINDOW, *arguments):
+            by_index |= batch
+            self.advance(f"Evaluating {name}", len(by_index), count)
+        values = [value for index in range(count) for value in by_index[index]]
+        return torch.tensor(values, dtype=torch.float64)
+
+    def _run(self, method: Method | None, *arguments: Any) -> torch.Tensor:
+        """Load the model once, to complete the prompts if the task asks for that, and then to `_read`."""
+        generation = generation_for(self.source, self.data, self.task) if self.task.generates else None
+        self.advance(f"Loading {self.source.name}", 0, 0)
+        with Replicas(self.source, self.data.examples, generation) as replicas:
+            if generation:
+                self._complete(replicas)
+            return self._read(self.source.name, replicas, method, *arguments) if method else torch.empty(0)
+
+    def _complete(self, replicas: Replicas) -> None:
+        action, done = f"Generating with {self.source.name}", 0
+        self.advance(action, done, len(self.rows))
+        for rows, is_finite in completed_rows(self.source, replicas, self.data.examples, self.task):
+            for index, row in rows.items():
+                self.rows[index] = row
+            self.is_finite &= is_finite
+            done += len(rows)
+            self.advance(action, done, len(self.rows))
+        metrics = (
+            mean_scores(self.rows) if self.is_finite else dict.fromkeys(self.task.scorers.names, torch.nan)
+        )
+        cut = sum(row.cut for row in self.rows)
+        self.summary |= {"metrics": metrics, "cut": cut, "max_new_tokens": self.task.max_new_tokens}
+        if report := class_report(self.rows):
+            self.summary |= report.to_json()
+
+    def _own_rewards(self, loss: PreferenceLoss) -> torch.Tensor:
+        """Compute each sequence's reward as the preference loss that the run was trained with defines it."""
+        source = self.source
+        assert source.job
+        start = None
+        if REFERENCE in source.project.settings.roles:
+            start = starting_model(source.project, source.job)  # first, so a missing one is reported at once
+        log_probs, counts = self._run(Replica.log_probs).unbind(1)
+        outputs = Outputs(log_probs=log_probs, label_counts=counts.long().tolist())
+        if start:
+            source.warn_if_replaced(start, "adapter")
+            if not source.project.settings.lora.rank:  # an adapter's base was checked when the run was opened
+                source.warn_if_replaced(base_of(start), "weights")
+            reference = StoredModel("its reference", source.project, start)
+            with Replicas(reference, self.data.examples) as replicas:
+                reference_log_probs = self._read(reference.name, replicas, Replica.log_probs)[:, 0]
+            source.findings.extend(reference.findings)
+            outputs = replace(outputs, reference_log_probs=reference_log_probs)
+        return loss.rewards(outputs)
+
+    def measure_pairs(self, judged_by: str) -> None:
+        source = self.source
+        loss = _preference_loss(source)
+        if source.is_classifier:
+            fix = "Name the preferred one."
+            preferred = class_index(source.project, source.model, self.task.label, "--label", fix)
+            rewards = self._run(Replica.scores, preferred)
+        elif loss and judged_by == loss.judged_by:
+            rewards = self._own_rewards(loss)
+        else:
+            rewards, counts = self._run(Replica.log_probs).unbind(1)
+            self.summary["accuracy_per_token"] = _accuracy(rewards / counts)
+        margins = margins_of(rewards)
+        self.is_finite &= bool(margins.mean().isfinite())
+        self.summary |= {
+            ACCURACY: _accuracy(rewards),
+            "pairs": len(margins),
+            "ties": int((margins == 0).sum()),
+            "margin": float(margins.mean()),
+            "judged_by": judged_by,
+        }
+        self.rows = [
+            replace(row, scores=row.scores | {ACCURACY: float(margin > 0)})
+            for row, margin in zip(self.rows, margins.tolist(), strict=True)
+        ]
+
+    def measure_loss(self) -> None:
+        log_probs, counts = self._run(Replica.log_probs).unbind(1)
+        cross_entropy = -log_probs.sum() / counts.sum()
+        self.is_finite &= bool(cross_entropy.isfinite())
+        self.summary |= {
+            "loss": float(cross_entropy),
+            "perplexity": float(cross_entropy.exp()),
+            "tokens": int(counts.sum()),
+            "examples": len(log_probs),
+        }
+        self.rows = [
+            replace(row, loss=loss, tokens=int(count))
+            for row, loss, count in zip(
+                self.rows, (-log_probs / counts).tolist(), counts.tolist(), strict=True
+            )
+        ]
+
+    def measure_prompts(self) -> None:
+        self._run(None)
+        self.summary["examples"] = len(self.rows)
 
 
-def _own_rewards(
-    source: StoredModel, loss: PreferenceLoss, examples: Sequence[Example], say: Say
-) -> torch.Tensor:
-    """Compute each sequence's reward as the preference loss that the run was trained with defines it."""
-    assert source.job
-    start = None
-    if REFERENCE in source.project.settings.roles:
-        start = starting_model(source.project, source.job)  # first, so that a missing one is reported at once
-    log_probs, counts = _run_model(source, examples, _log_prob_and_count, say).unbind(1)
-    outputs = Outputs(log_probs=log_probs, label_counts=counts.long().tolist())
-    if start:
-        source.warn_if_replaced(start, "adapter")
-        if not source.project.settings.lora.rank:  # an adapter's base was checked when the run was opened
-            source.warn_if_replaced(base_of(start), "weights")
-        gc.collect()  # so that only one model is in memory at a time
-        reference = StoredModel("its reference", source.project, start)
-        reference_log_probs = _run_model(reference, examples, _log_prob_and_count, say)[:, 0]
-        source.findings.extend(reference.findings)
-        outputs = replace(outputs, reference_log_probs=reference_log_probs)
-    return loss.rewards(outputs)
+def measure(
+    source: StoredModel, data: EvaluationSet, task: Task, judged_by: str, advance: Advance
+) -> Measurement:
+    """Evaluate one model. A result that is not finite also adds an error to `source.findings`.
 
-
-def _measures(source: StoredModel, data: EvaluationSet, label: str | None, say: Say) -> dict[str, Any]:
-    if source.is_classifier:
-        preferred = class_index(source.project, source.model, label, "--label", "Name the preferred one.")
-        scores = _run_model(source, data.examples, partial(_score, preferred), say)
-        return _preference_measures(scores, RewardModelLoss.judged_by)
-    loss = loss_for(source.project.settings) if source.job else None
-    if data.kind == "pairs" and isinstance(loss, PreferenceLoss):
-        return _preference_measures(_own_rewards(source, loss, data.examples, say), loss.judged_by)
-    log_probs, counts = _run_model(source, data.examples, _log_prob_and_count, say).unbind(1)
-    if data.kind == "pairs":
-        per_token = {"accuracy_per_token": _accuracy(log_probs / counts)}
-        return _preference_measures(log_probs, "log_probability") | per_token
-    cross_entropy = -log_probs.sum() / counts.sum()
-    return {
-        "loss": float(cross_entropy),
-        "perplexity": float(cross_entropy.exp()),
-        "tokens": int(counts.sum()),
-        "examples": len(log_probs),
-    }
-
-
-def measure(source: StoredModel, data: EvaluationSet, label: str | None, say: Say) -> dict[str, Any]:
-    """Return the JSON of `wb eval`. A result that is not finite also adds an error to `source.findings`.
-
-    Text and conversations give the next-token loss and the perplexity. Preference pairs give the accuracy:
-    by a classifier's score of the class `label`, by the reward of the preference loss that a run was trained
-    with, or else by the completions' log-probabilities.
+    Text and conversations give the next-token loss and the perplexity. Preference pairs give the accuracy,
+    where `judged_by` is the model's `judge_of` or `BY_LOG_PROBABILITY`. If the task generates, the
+    completions are scored too.
     """
-    result = _measures(source, data, label, say)
-    dtype = loading.plan_for(source).dtype
-    if not torch.tensor(result.get("loss", result.get("margin"))).isfinite():
-        fix = "Try --dtype fp32. `wb doctor` finds the layer that overflows."
-        source.findings.append(Finding("error", source.name, f"its outputs are not finite in {dtype}", fix))
-    return result | data.counts | {"model": source.name, "data": data.name, "dtype": dtype}
+    evaluator = _Evaluator(source, data, task, advance)
+    if data.kind == "pairs":
+        evaluator.measure_pairs(judged_by)
+    elif data.kind == "prompts":
+        evaluator.measure_prompts()
+    else:
+        evaluator.measure_loss()
+    if not evaluator.is_finite:
+        source.findings.append(not_finite(source))
+    names = {"model": source.name, "data": data.name, "dtype": loading.plan_for(source).dtype}
+    return Measurement(evaluator.summary | data.counts | names, evaluator.rows, evaluator.is_finite)

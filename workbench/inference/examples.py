@@ -1,6 +1,6 @@
-"""Chooses the examples that `wb eval` measures a model on: a whole file, or the held-out rows."""
+"""Chooses the examples of `wb eval` and `wb predict`: a whole file, or the held-out rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from workbench.data.cache import load_stores
 from workbench.data.dataset import Dataset, Example, Examples
 from workbench.data.encoding import Progress
 from workbench.data.prepare import examine
-from workbench.data.sources import find_source
+from workbench.data.sources import DataSource, find_source
 from workbench.data.tokenizer import own_tokenizer
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -22,6 +22,7 @@ from workbench.models.locate import locate_model
 from workbench.objectives import learning_from
 
 _GIVE_DATA = "Give --data a file of conversations, text or preference pairs."
+_ANY_LENGTH = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,18 @@ class EvaluationSet:
     examples: Sequence[Example]
     counts: dict[str, int]
     """For a whole file: how many `rows` it has, and how many were `truncated` and `dropped`. Else empty."""
+    project: Project
+    """The settings that the rows were read with."""
+    files: Sequence[str]
+    """The names of the sources that the rows come from."""
+    stop_token_ids: Sequence[int] = ()
+    """The tokens that end the examples' completions."""
 
 
 def _refuse_unusable(source: StoredModel, data: EvaluationSet) -> None:
     if source.is_classifier and data.kind != "pairs":
         message = f"no preference pairs, and {source.name} can only score completions"
         raise WorkbenchError(message, where=data.name, fix="Give --data a file with chosen and rejected.")
-    if data.kind == "prompts":
-        raise WorkbenchError("only prompts, with no completions to measure", where=data.name, fix=_GIVE_DATA)
     if not len(data.examples):
         reasons = "; ".join(finding.message for finding in source.findings if finding.level == "warning")
         fix = "If the rows are too long, --set data.block_size higher."
@@ -64,6 +69,33 @@ def _reading_project(source: StoredModel) -> Project:
     return source.project
 
 
+def read_file(
+    source: StoredModel,
+    project: Project,
+    file: DataSource,
+    progress: Progress,
+    row_numbers: Collection[int] | None = None,
+) -> EvaluationSet:
+    """Tokenize a source for the model with these settings. Take all its rows, or only `row_numbers`."""
+    if tokenizer := _tokenizer_without_template(source):
+        pairs = read_pairs(source, tokenizer, file, row_numbers)
+        return EvaluationSet(file.name, pairs.kind, pairs.examples, pairs.counts, project, [file.name])
+    (store,), _ = load_stores(project, source.model, [file], progress, None)
+    source.findings += store.findings
+    indices = np.arange(len(store))
+    if row_numbers is not None:
+        indices = indices[np.isin(store.index["row"], list(row_numbers))]
+    counts = {key: store.facts[key] for key in ("rows", "truncated", "dropped")}
+    examples, stops = Examples([(store, indices)]), store.facts["stop_token_ids"]
+    return EvaluationSet(file.name, store.kind, examples, counts, project, [file.name], stops)
+
+
+def named_file(project: Project) -> DataSource:
+    """Find the source that data.eval names, which is where --data is put."""
+    data = project.settings.data
+    return find_source(project, "data.eval", str(data.eval), data.columns)
+
+
 def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
     """Tokenize all rows of the file that data.eval names."""
     project = _reading_project(source)
@@ -71,16 +103,22 @@ def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
         # An objective that learns from prompts reads a row's completion as the expected answer, and does not
         # tokenize it. Any objective that learns from conversations does, so the completion can be scored.
         project = project.changed({"objective": learning_from("conversations")[0].name})
-    name = str(project.settings.data.eval)
-    file = find_source(project, "data.eval", name, project.settings.data.columns)
-    if tokenizer := _tokenizer_without_template(source):
-        pairs = read_pairs(source, tokenizer, file)
-        data = EvaluationSet(name, pairs.kind, pairs.examples, pairs.counts)
-    else:
-        (store,), _ = load_stores(project, source.model, [file], progress, None)
-        source.findings += store.findings
-        counts = {key: store.facts[key] for key in ("rows", "truncated", "dropped")}
-        data = EvaluationSet(name, store.kind, Examples([(store, np.arange(len(store)))]), counts)
+    data = read_file(source, project, named_file(project), progress)
+    _refuse_unusable(source, data)
+    return data
+
+
+def every_prompt(source: StoredModel, progress: Progress) -> EvaluationSet:
+    """Tokenize the prompt of each row of the file that data.eval names. The rows need no answer."""
+    project = source.project
+    if not project.where("data.block_size").is_flag:  # only the model's context limits a prompt
+        project = project.changed({"data.block_size": _ANY_LENGTH})
+    if source.spec and source.spec.data_kind == "text" and not project.where("data.chat_template").is_flag:
+        project = project.changed({"data.chat_template": "raw"})  # it has learnt no template
+    data = read_file(source, project, replace(named_file(project), as_prompts=True), progress)
+    if data.kind != "prompts":
+        fix = "If a column holds them, name it: --set data.columns.prompt=NAME."
+        raise WorkbenchError("plain text, with no prompts", where=data.name, fix=fix)
     _refuse_unusable(source, data)
     return data
 
@@ -138,6 +176,6 @@ def held_out(source: StoredModel, data_is_overridden: bool, progress: Progress) 
     examples: Sequence[Example] = Examples(parts)
     if classifier_tokenizer:
         examples = _held_out_pairs(source, project, dataset, classifier_tokenizer)
-    data = EvaluationSet(name, kind, examples, {})
+    data = EvaluationSet(name, kind, examples, {}, project, list(dataset.eval), dataset.stop_token_ids)
     _refuse_unusable(source, data)
     return data

@@ -1,0 +1,145 @@
+"""One copy of a model on one device, which reads examples and completes their prompts.
+
+Each method takes some examples and yields its results a batch at a time, by index into those examples.
+`inference.replicas` spreads the calls over several devices.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from workbench.data.dataset import Example
+from workbench.data.tokenizer import load_tokenizer
+from workbench.findings import Finding
+from workbench.inference import loading
+from workbench.inference.stored_model import StoredModel
+from workbench.library_errors import is_out_of_memory
+from workbench.models.config import model_config
+from workbench.models.packing import why_padded
+from workbench.nn import forward, four_bit
+from workbench.nn.batches import MicroBatch, collate, split_micro_batches
+from workbench.nn.emulation import sums_in_fp32
+from workbench.nn.generation import Completion, sample
+from workbench.nn.loading import attention_for
+from workbench.nn.predictions import Prediction, Predictor, PromptCase
+from workbench.nn.self_check import check_model
+from workbench.runs.self_check import FastPath
+
+BATCH_ROWS = {"cpu": 64, "cuda": 256}
+"""By device, how many prompts are completed at once by default."""
+BATCH_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 17}
+"""By device, the most tokens that a batch's KV cache may come to hold."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How prompts are to be completed."""
+
+    max_new_tokens: int
+    batch_size: int | None
+    """The most prompts at once on one device. None leaves it to `BATCH_ROWS`."""
+    stop_token_ids: Sequence[int] = ()
+    """The tokens that end the completions of the data."""
+
+
+class Replica:
+    """A loaded model that has passed the self-check."""
+
+    def __init__(self, source: StoredModel, longest: int, generation: Generation | None, rank: int) -> None:
+        """`longest` is the most tokens in an example. Without `generation`, `complete` cannot be called."""
+        self._source = source
+        self._generation = generation
+        self._plan = loading.plan_for(source)
+        self._batch_tokens = BATCH_TOKENS[self._plan.device]
+        train = source.project.settings.train
+        if generation:
+            longest += generation.max_new_tokens
+        packed = not why_padded(model_config(source.project, source.model), train, longest)
+        if self._plan.device == "cuda":
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+        attention = attention_for(train, packed)
+        self._model = loading.load(source, self._plan.dtype, merged=False, attn_implementation=attention)
+        four_bit.keep_layout(self._model)
+        with self._running():
+            self._model.to(self._plan.device)
+            path = FastPath(packed=packed)
+            checked = check_model(self._model, source.name, path, longest, samples=bool(generation))
+        self._path = checked.path
+        self.findings = [Finding("warning", source.name, f"self-check: {text}") for text in checked.warnings]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with loading.explaining("run it", self._source.name), torch.no_grad(), sums_in_fp32(self._plan):
+            yield
+
+    def _read(
+        self, examples: Sequence[Example], read_out: Callable[[MicroBatch], torch.Tensor]
+    ) -> Iterator[dict[int, list]]:
+        """Yield for each example what `read_out` gives for its sequences: one, or a pair's two."""
+        for indices in split_micro_batches(examples, self._plan, 0, self._path.packed):
+            with self._running():
+                batch = collate([examples[index] for index in indices], self._model.device, self._path.packed)
+                values = [part.tolist() for part in read_out(batch).cpu().chunk(len(indices))]
+            yield dict(zip(indices, values, strict=True))
+
+    def log_probs(self, examples: Sequence[Example]) -> Iterator[dict[int, list]]:
+        """Yield each sequence's log-probability over its loss mask, with the number of those tokens."""
+
+        def read_out(batch: MicroBatch) -> torch.Tensor:
+            predicted = forward.predict(self._model, batch, chunked=self._path.chunked)
+            sums = batch.sequence_sums(predicted.log_probs)
+            return torch.stack([sums, sums.new_tensor(batch.label_counts)], 1)
+
+        return self._read(examples, read_out)
+
+    def scores(self, examples: Sequence[Example], preferred_class: int) -> Iterator[dict[int, list]]:
+        """Yield a classifier's score of each sequence."""
+        return self._read(
+            examples,
+            lambda batch: forward.log_odds(forward.scores(self._model, batch).double(), preferred_class),
+        )
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        assert self._generation
+        project = self._source.project
+        tokenizer = load_tokenizer(project, self._source.model)
+        stops = self._generation.stop_token_ids
+        return Predictor(self._model, tokenizer, stops, project.settings.data.add_tokens)
+
+    def _sample(self, completions: list[Completion]) -> None:
+        """Fill in the completions, half at a time if their cache would be too large or memory runs out."""
+        longest = max((len(each.prompt) + each.max_tokens for each in completions), default=0)
+        tokens = longest * len(completions)
+        if len(completions) <= 1 or tokens <= self._batch_tokens:
+            try:
+                stops = self._predictor.stop_token_ids
+                sample(self._model, completions, stops, self._model.device, cached=self._path.cached)
+                return
+            except (RuntimeError, MemoryError) as error:
+                if len(completions) <= 1 or not is_out_of_memory(error):
+                    raise
+            self._batch_tokens = tokens // 2
+            completions = [each for each in completions if not each.is_done]
+            for completion in completions:
+                completion.tokens.clear()
+        half = len(completions) // 2
+        self._sample(completions[:half])
+        self._sample(completions[half:])
+
+    def complete(self, examples: Sequence[Example]) -> Iterator[dict[int, tuple[PromptCase, Prediction]]]:
+        """Yield each example's case, with the model's greedy completion of it."""
+        assert self._generation
+        predictor = self._predictor
+        cases = [predictor.case(example) for example in examples]
+
+        def fill(completions: list[Completion]) -> None:
+            with self._running():
+                self._sample(completions)
+
+        batch_size = self._generation.batch_size or BATCH_ROWS[self._plan.device]
+        for batch in predictor.complete(cases, fill, self._generation.max_new_tokens, batch_size):
+            yield {index: (cases[index], prediction) for index, prediction in batch.items()}
