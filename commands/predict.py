@@ -17,7 +17,7 @@ from workbench.hardware import detect
 from workbench.inference.examples import EvaluationSet, every_prompt
 from workbench.inference.predictions_file import PredictionsFile, origin_of, refuse_unwritable
 from workbench.inference.stored_model import StoredModel, find_stored_model
-from workbench.inference.task import Task, refuse_missing_references, scorers_for
+from workbench.inference.task import Task, check_references, scorers_for
 from workbench.scoring.rows import mean_scores
 from workbench.scoring.scorers import Scorers
 from workbench.views import scores
@@ -73,7 +73,7 @@ def predict(
         scorers = scorers_for(source, metrics) if metrics else Scorers(source.project, [])
         task = Task(scorers, True, source.project.settings.eval.max_new_tokens, batch_size)
         prompts = every_prompt(source, tokenizing(say))
-        refuse_missing_references(scorers, prompts)
+        source.findings += check_references(scorers, prompts)
     print_findings(source.findings)
     source.findings.clear()
     with PredictionsFile(out_file, origin_of(source, prompts, task, dtype, metrics or [])) as output:

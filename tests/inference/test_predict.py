@@ -95,17 +95,7 @@ def test_bad_input_is_named_and_makes_no_file(predict, trained, tmp_path):
 @pytest.mark.slow
 def test_a_killed_command_keeps_its_rows_and_leaves_no_process(run, tmp_path):
     write_rows(tmp_path / "new.jsonl", [{"prompt": f"say {number}"} for number in range(600)])
-    arguments = [
-        "predict",
-        "tiny",
-        "--data",
-        "new.jsonl",
-        "--dtype",
-        "fp32",
-        "--max-new-tokens",
-        "16",
-        "--out",
-    ]
+    arguments = ["predict", "tiny", "--data=new.jsonl", "--dtype=fp32", "--max-new-tokens=16", "--out"]
     file = tmp_path / "out.jsonl"
     command = psutil.Popen(
         [*COMMAND, *arguments, file, "--nproc=2", "--batch-size=1"], cwd=tmp_path, stderr=subprocess.DEVNULL

@@ -180,6 +180,14 @@ def test_a_function_is_found_from_the_current_folder_and_gets_the_prompts_turns(
     assert run(tmp_path, "eval", *arguments)["metrics"] == {"size": len("say 0")}
 
 
+def test_a_reference_that_no_completion_can_match_is_named(run, trained, tmp_path):
+    rows = [{"prompt": "say 1", "completion": "1"}, {"prompt": "say 2", "completion": "two"}]
+    _, err = run(
+        trained, "eval", "sft", "--data", write_rows(tmp_path / "a.jsonl", rows), "--metric=number", *LIMIT
+    )
+    assert "a.jsonl:2: the reference has no number" in err
+
+
 def test_predictions_never_replace_another_kind_of_file(run, trained, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", CHATS)
     assert "other than predictions" in run(trained, "eval", "sft", "--predictions", data, expect=2)[1]
@@ -190,7 +198,7 @@ def test_predictions_never_replace_another_kind_of_file(run, trained, tmp_path):
     ("arguments", "words"),
     [
         (["sft", "--metric", "exakt"], "exact"),
-        (["sft", "--metric", "gone.py:score"], "gone.py"),
+        (["sft", "--metric", "gone.py:score"], "there is no file gone.py"),
         (["text", "--metric", "exact"], "plain text"),
         (["reward", "--metric", "exact"], "writes none"),
         (["sft", "--max-new-tokens", 0], "--max-new-tokens"),

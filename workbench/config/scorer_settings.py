@@ -151,7 +151,7 @@ class EvalSettings(Section):
     ] = []
     """Scorers of each held-out row's greedy completion, written as rewards are:
     `[exact, number, math, json, {pattern: "####"}, file.py:name]`.
-    See [the scorers](post-training.md#scorers)."""
+    See [the scorers](evaluating.md#scorers)."""
     max_new_tokens: Annotated[PositiveCount, MAY_CHANGE_ON_RESUME] = 256
     """The most tokens in a completion that is scored."""
     best_by: Annotated[Name, MAY_CHANGE_IN_FORK] = "loss"

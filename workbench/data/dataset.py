@@ -1,8 +1,9 @@
 """Prepared data as training sees it: the training examples, the held-out ones, and each step's batch."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -26,6 +27,7 @@ __all__ = [
     "indices_in_slice",
     "open_dataset",
     "reopen_dataset",
+    "with_references",
 ]
 
 
@@ -52,6 +54,17 @@ class Examples(Sequence[Example]):
         part = bisect_right(self._starts, index) - 1
         store, indices = self.parts[part]
         return store[indices[index - self._starts[part]]]
+
+
+def with_references(examples: Iterable[Example]) -> list[Example]:
+    """List the prompts, and the conversations with their last turn as the reference. Text is left out."""
+    cases = []
+    for example in examples:
+        if example.messages:
+            cases.append(example)
+        elif example.last_turn:
+            cases.append(replace(example, reference=example.last_turn["reference"]))
+    return cases
 
 
 def _all_of(store: Store) -> tuple[Store, np.ndarray]:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from workbench.data.dataset import with_references
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference.examples import EvaluationSet
 from workbench.inference.stored_model import StoredModel
+from workbench.scoring.checks import check_scorers, reference_warnings, require_references
 from workbench.scoring.scorers import Scorers, parse_metric
 
 
@@ -27,17 +29,22 @@ class Task:
 
 def scorers_for(source: StoredModel, metrics: Sequence[str]) -> Scorers:
     """Return the scorers that `--metric` names or, with none, those of the model's `eval.metrics`."""
+    project, entries = source.project, source.project.settings.eval.metrics
+    where: object = project.where("eval.metrics")
     if metrics:  # the path of a function's file starts from the current folder
-        return Scorers(replace(source.project, root=Path.cwd()), [parse_metric(text) for text in metrics])
-    return Scorers(source.project, source.project.settings.eval.metrics)
+        project, entries = replace(project, root=Path.cwd()), [parse_metric(text) for text in metrics]
+        where = "--metric"
+    check_scorers(project, entries, where)
+    return Scorers(project, entries)
 
 
-def refuse_missing_references(scorers: Scorers, data: EvaluationSet) -> None:
-    """Raise for the first row that a scorer would need a reference for, and that has none."""
-    if scorers.needs_reference and data.kind == "prompts":
-        for example in data.examples:
-            if example.reference is None:
-                scorers.score(example, "")
+def check_references(scorers: Scorers, data: EvaluationSet) -> list[Finding]:
+    """Refuse a row that lacks a reference which a scorer needs. Warn of those that nothing can match."""
+    if not scorers.needs_reference:
+        return []
+    cases = with_references(data.examples)
+    require_references(scorers.entries, cases)
+    return reference_warnings(scorers.entries, cases)
 
 
 def fit_to_data(task: Task, sources: Sequence[StoredModel], data: EvaluationSet, is_asked: bool) -> Task:
@@ -48,13 +55,13 @@ def fit_to_data(task: Task, sources: Sequence[StoredModel], data: EvaluationSet,
     if data.kind == "prompts" and not task.generates:
         fix = "Give --metric to score what the model writes, or --data a file that has completions."
         raise WorkbenchError("only prompts, with no completions to measure", where=data.name, fix=fix)
-    refuse_missing_references(task.scorers, data)
     classifier = next((source for source in sources if source.is_classifier), None)
     if classifier:
         problem = f"{classifier.name} scores completions, and writes none"
     elif data.kind == "text":
         problem = f"{data.name} is plain text, which has no prompts to complete"
     else:
+        sources[0].findings += check_references(task.scorers, data)
         return task
     if is_asked:
         raise WorkbenchError(problem, where="--metric", fix="Leave it out.")

@@ -1,9 +1,7 @@
 """The checks of the `eval` section, against the objective and then against the held-out rows."""
 
-from dataclasses import replace
-
 from workbench.config.project import Project
-from workbench.data.dataset import Dataset, Example
+from workbench.data.dataset import Dataset, Example, with_references
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding
 from workbench.scoring.checks import check_scorers, reference_warnings, require_references
@@ -40,15 +38,7 @@ def check_eval_settings(project: Project) -> None:
 
 
 def _held_out_cases(dataset: Dataset) -> list[Example]:
-    """List the held-out prompts, and the conversations with their last turn as the reference."""
-    cases = []
-    for examples in dataset.eval.values():
-        for example in examples:
-            if example.messages:
-                cases.append(example)
-            elif example.last_turn:
-                cases.append(replace(example, reference=example.last_turn["reference"]))
-    return cases
+    return [case for examples in dataset.eval.values() for case in with_references(examples)]
 
 
 def check_eval_data(project: Project, dataset: Dataset) -> None:

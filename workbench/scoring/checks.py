@@ -37,7 +37,8 @@ def _check_function(project: Project, function: str, where: object) -> None:
     """Check `file.py:name` by parsing the file. Only scoring may run the user's code."""
     file, _, name = function.rpartition(":")
     if not project.path(file).is_file():
-        fix = "Give its path from wb.yaml's folder."
+        start = "the current folder" if where == "--metric" else "wb.yaml's folder"
+        fix = f"Give its path from {start}."
         raise WorkbenchError(f"there is no file {file}", where=where, fix=fix)
     try:
         tree = ast.parse(project.path(file).read_bytes())

@@ -134,6 +134,7 @@ class Scorers:
 
     def __init__(self, project: Project, entries: Sequence[MetricEntry]) -> None:
         rules = named_rules(entries)
+        self.entries = entries
         self.names = list(rules)
         """The names of the scores. `json` gives three: `json`, `json_valid` and `json_fields`."""
         self.needs_reference = any(rule.needs_reference for rule in rules.values())
