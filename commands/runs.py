@@ -1,4 +1,4 @@
-"""`wb runs`: list runs, report one, and steer or stop a live one."""
+"""`wb runs`: list runs, report one, steer or stop a live one, and prune or delete those that have ended."""
 
 import csv
 import sys
@@ -17,8 +17,10 @@ from workbench.findings import Finding
 from workbench.runs import requests
 from workbench.runs.layout import find_run, list_runs
 from workbench.runs.outcome import resume_advice
+from workbench.runs.outline import RunOutline
 from workbench.runs.reader import RunReader
-from workbench.views.runs import listing
+from workbench.runs.removal import leftovers
+from workbench.views.run_table import listing
 from workbench.views.text import literal, number
 
 app = command_app(
@@ -31,15 +33,21 @@ _FIRST_CSV_COLUMNS = ["step", "loss", "lr", "grad_norm", "tokens", "seconds", "s
 
 @app.command("list")
 def list_(as_json: options.Json = False) -> None:
-    """List the project's runs, oldest first.
+    """List the project's runs, oldest first, with best scores, sizes and the settings that differ.
 
     Example: wb runs list --json
     """
-    runs = list_runs(runs_folder())
+    folder = runs_folder()
+    for path, name in leftovers(folder).items():
+        fix = f"`wb runs delete {name}` finishes that." if not (folder / name).exists() else "Delete it."
+        print_findings(
+            [Finding("warning", str(path), f"left by a deletion of {name} that was cut short", fix)]
+        )
+    runs = list_runs(folder)
     readers = []
     for run in runs:
         try:
-            readers.append(RunReader(run))
+            readers.append(RunOutline(run))
         except WorkbenchError as error:
             print_findings([Finding.at("warning", error.place, f"{error.message}. {error.fix}")])
         except OSError as error:
@@ -182,3 +190,33 @@ def stop(
     follow.print_report(reader, out)
     if reader.outcome.error:
         sys.exit(1)
+
+
+_Runs = Annotated[
+    list[str], Argument(metavar="RUN...", help="Names of runs, paths of their folders, or latest.")
+]
+_Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
+
+
+@app.command()
+def prune(runs: _Runs, yes: _Yes = False, as_json: options.Json = False) -> None:
+    """Drop the optimizer state of runs that have ended. They can no longer be resumed or forked.
+
+    Each keeps its final model or else its newest weights, its best step's weights, and all its records.
+
+    Example: wb runs prune first second
+    """
+    from workbench.commands import freeing  # what it imports would slow down `wb runs list`
+
+    freeing.prune(runs, yes, as_json)
+
+
+@app.command()
+def delete(runs: _Runs, yes: _Yes = False, as_json: options.Json = False) -> None:
+    """Delete runs that have ended, with their models and records.
+
+    Example: wb runs delete first second
+    """
+    from workbench.commands import freeing
+
+    freeing.delete(runs, yes, as_json)

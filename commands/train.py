@@ -20,8 +20,10 @@ from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchKind
 from workbench.launch.pipeline.select import named_pipeline, resumed_pipeline
 from workbench.launch.pipeline.state import Pipeline
+from workbench.launch.queued import Submission
 from workbench.models.lazy_transformers import forgo_torch
 from workbench.objectives import DEFAULT_OBJECTIVE
+from workbench.runs.removal import further_training_advice
 from workbench.views.text import literal
 
 app = command_app()
@@ -77,10 +79,12 @@ def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, display: Disp
             return
         staging.print_stages(checked)
         _, prepared = checked.first
+        launches = list(checked.launches.values())
         script = slurm.render_pipeline_script(checked.pipeline, nodes)
     else:
         prepared = asked.prepare(Cluster())
         print_launch(prepared)
+        launches = [prepared]
         resume = asked.earlier.run.name if asked.earlier else None
         script = slurm.render_script(asked.project, asked.name, nodes, resume)
     if print_only:
@@ -88,6 +92,7 @@ def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, display: Disp
         return
     project = prepared.spec.project
     job_id = slurm.submit(project, script)
+    Submission.of(launches).write(project.runs, job_id)
     name = prepared.spec.name or slurm.default_name(project, job_id)
     err.print(literal(f"Submitted job {job_id}. Once it has started, `wb watch {name}` shows it."))
     if display.as_json:
@@ -152,7 +157,10 @@ def train(
     # Resuming a finished run is no error, so that a requeued Slurm job ends well.
     resumed = asked.earlier if isinstance(asked, Start) and asked.kind is LaunchKind.RESUME else None
     if resumed and resumed.status == "finished":
-        err.print("It has finished. To train further, fork it with --name and more --steps.")
+        advice = "To train further, fork it with --name and more --steps."
+        if resumed.checkpoints_were_deleted and resumed.run.model.is_dir():
+            advice = further_training_advice(resumed.run)
+        err.print(literal(f"It has finished. {advice}"))
         display.conclude(resumed)
     elif use_slurm:
         _submit(asked, nnodes or 1, print_only, display)

@@ -28,6 +28,7 @@ from workbench.objectives import OBJECTIVES, ObjectiveSpec
 from workbench.runs.job import Job
 from workbench.runs.layout import Run, StepChoice
 from workbench.runs.reader import RunReader
+from workbench.tensors.masters_file import MASTERS_FILE
 from workbench.tensors.shards import WEIGHT_FILES
 
 EMA_KEYS = " or ".join(spec.key(spec.ema_setting) for spec in OBJECTIVES.values() if spec.ema_setting)
@@ -117,7 +118,7 @@ def _is_checkpoint(folder: Path) -> bool:
             message = "has weights, but no config.json"
             raise WorkbenchError(message, where=where, fix="Copy the model's into it.")
         return False
-    if not any(folder.glob("*_states.pt")) and not any(folder.glob("*/*_states.pt")):
+    if not any(any(folder.glob(pattern)) for pattern in ("*_states.pt", "*/*_states.pt", MASTERS_FILE)):
         raise WorkbenchError("holds no model", where=where, fix="Give a model, a run or a checkpoint.")
     return True
 

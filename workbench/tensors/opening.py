@@ -6,6 +6,7 @@ from pathlib import Path
 from workbench.errors import WorkbenchError
 from workbench.tensors import shards
 from workbench.tensors.checkpoint import Checkpoint, natural_key
+from workbench.tensors.masters_file import MASTERS_FILE, read_masters
 from workbench.tensors.safetensors_file import read_safetensors
 from workbench.tensors.sources import File, damaged
 
@@ -88,6 +89,8 @@ def open_checkpoint(path: Path, state: str = "weights", *, or_weights: bool = Fa
     others are refused if such a state is asked for, unless `or_weights` lets them give their weights instead.
     """
     if path.is_dir():
+        if (path / MASTERS_FILE).is_file():
+            return read_masters(path, state)
         # A folder can hold both a model and DeepSpeed's files. The model then gives the weights.
         is_model = state == "weights" and any((path / name).exists() for name in shards.WEIGHT_FILES)
         if not is_model:

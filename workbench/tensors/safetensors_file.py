@@ -15,7 +15,7 @@ from workbench.tensors.sources import Contiguous, File, damaged
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-_DTYPES = {
+DTYPE_NAMES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
@@ -27,6 +27,7 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+"""torch's name for each dtype, by its code in the header."""
 # Valid in the format, but complex or narrower than a byte.
 _SKIPPED_DTYPES = {"C64", "F4", "F6_E2M3", "F6_E3M2"}
 
@@ -71,7 +72,7 @@ def read_safetensors(file: File) -> Checkpoint:
             dtype = entry["dtype"]
             shape = checked_sizes(entry["shape"])
             begin, end = checked_sizes(entry["data_offsets"])
-            element = None if dtype in _SKIPPED_DTYPES else ELEMENTS[_DTYPES[dtype]]
+            element = None if dtype in _SKIPPED_DTYPES else ELEMENTS[DTYPE_NAMES[dtype]]
         except (KeyError, TypeError, ValueError):
             raise damaged(file.path, f"{name[:200]} has no valid dtype, shape and data_offsets") from None
         ranges.append((begin, end, name))

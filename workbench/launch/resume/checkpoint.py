@@ -7,6 +7,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.runs.checkpoints import damage
 from workbench.runs.reader import RunReader
+from workbench.runs.removal import further_training_advice, was_pruned
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class StartingPoint:
 
 def require_checkpoints_kept(earlier: RunReader) -> None:
     """Refuse to continue a run whose checkpoints were deleted, since it would start over unasked."""
+    if was_pruned(earlier.run):
+        message = "it was pruned, so its optimizer state is gone and it can be neither resumed nor forked"
+        raise WorkbenchError(message, where=earlier.run.name, fix=further_training_advice(earlier.run))
     if earlier.checkpoints_were_deleted:
         raise WorkbenchError(
             "its checkpoints have been deleted, so it cannot be continued",
