@@ -19,6 +19,7 @@ from workbench.findings import Finding
 from workbench.launch.decide import project_root_of
 from workbench.launch.pipeline.state import Pipeline
 from workbench.launch.queued import QueuedJob, local_models, queued_jobs, submissions
+from workbench.launch.sweep.state import SWEEPS_FOLDER
 from workbench.models.adapters import adapter_config, base_of
 from workbench.runs.differences import leaves, settings_in_effect
 from workbench.runs.job import Job
@@ -197,7 +198,7 @@ def _sweep(removal: Removal, is_finished: bool) -> Iterator[Finding]:
     if trial is None or (not removal.is_whole and (is_finished or trial.dropped)):
         return
     where, name = f"sweep {trial.sweep}", removal.run.name
-    folder = removal.run.path.parent / ".sweeps" / trial.sweep
+    folder = removal.run.path.parent / SWEEPS_FOLDER / trial.sweep
     if trial.dropped:
         yield Finding("note", where, f"has dropped its trial {name}, and does not need it")
     elif folder.is_dir() and _is_locked(folder / "claim.lock"):

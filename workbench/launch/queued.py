@@ -61,7 +61,7 @@ class Submission:
 
     def write(self, runs: Path, job_id: str) -> None:
         """Store the record of the job with this id in the project's folder of runs."""
-        (runs / SUBMISSIONS_FOLDER).mkdir(exist_ok=True)
+        (runs / SUBMISSIONS_FOLDER).mkdir(parents=True, exist_ok=True)
         write_text(runs / SUBMISSIONS_FOLDER / f"{job_id}.json", json.dumps(asdict(self)))
 
 

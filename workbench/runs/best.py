@@ -10,6 +10,7 @@ from workbench.files import remove, temporary_beside
 from workbench.runs.evaluations import Evaluations, best_step, up_to
 from workbench.runs.layout import Run, StepChoice
 from workbench.runs.reader import RunReader
+from workbench.runs.removal import was_pruned
 
 
 def stored_steps(run: Run) -> dict[int, Path]:
@@ -76,6 +77,9 @@ def _require_best_weights(reader: RunReader) -> Path:
 
 def no_checkpoint_error(run: Run) -> WorkbenchError:
     """Return the error for a run that has no step's weights to offer."""
+    if was_pruned(run):
+        message = f"run {run.name} was pruned, so it has no checkpoint with the optimizer's state"
+        return WorkbenchError(message, where=run.path, fix="Leave out --state, and name the run itself.")
     fix = "Wait for one (see train.save_every). For another trainer's run, give its checkpoint's folder."
     return WorkbenchError(f"run {run.name} has no checkpoint", where=run.path, fix=fix)
 

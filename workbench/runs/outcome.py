@@ -11,10 +11,13 @@ from workbench.files import write_text
 from workbench.runs.job import Job
 from workbench.runs.layout import Attempt, Run, read_json_if_intact
 from workbench.runs.lines import last_lines
+from workbench.runs.removal import further_training_advice, was_pruned
 
 
 def resume_advice(run: Run) -> str:
-    """Return the sentence that tells the user how to resume this run."""
+    """Return the sentence that tells the user how to resume this run, or that it cannot be."""
+    if was_pruned(run):
+        return f"It was pruned, so it cannot be resumed. {further_training_advice(run)}"
     return f"`wb train --resume {run.name}` continues it."
 
 

@@ -23,6 +23,7 @@ from workbench.runs.layout import Attempt, Run
 from workbench.runs.lines import Tail, last_lines, parse
 from workbench.runs.liveness import NO_HEARTBEAT, heartbeats
 from workbench.runs.outcome import Outcome, resume_advice
+from workbench.runs.removal import was_pruned
 from workbench.runs.self_check import RunCheck
 
 LIVE_STATUSES = ("starting", "running", "stalled")
@@ -128,6 +129,8 @@ class RunReader:
             return Outcome("stalled", "\n".join(stalls)) if stalls else None
         outcome = outcome or Outcome("lost", beats[0].why_lost)
         if outcome.status == "lost" and not outcome.fix and not self.is_external:
+            return replace(outcome, fix=resume_advice(self.run))
+        if outcome.error and was_pruned(self.run):  # the recorded fix assumes that it can be resumed
             return replace(outcome, fix=resume_advice(self.run))
         return outcome
 
@@ -303,6 +306,7 @@ class RunReader:
             "self_check": asdict(self.self_check)["models"] if self.self_check else None,
             "baseline": self.baseline,
             "best": self.best,
+            "pruned": was_pruned(self.run),
         }
 
     def report(self) -> dict[str, Any]:
