@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import textwrap
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +19,8 @@ from workbench.inference.stored_model import EMA_KEYS, find_stored_model
 from workbench.views.text import compact, literal, number
 
 if TYPE_CHECKING:
-    from workbench.inference.exporting import LogitsCheck
+    from workbench.inference.exporting import ExportResult
+    from workbench.inference.logits_check import LogitsCheck
 
 app = command_app()
 
@@ -43,6 +45,15 @@ def _print_check(check: "LogitsCheck") -> None:
             f"the likeliest token is the same at {check.same_top_token:.0%} of {check.tokens} positions.",
             soft_wrap=True,
         )
+
+
+def _print_serving(result: "ExportResult") -> None:
+    if result.system_prompt is not None:
+        out.print("Every training row has this system prompt, so each request needs it too:")
+        out.print(literal(textwrap.indent(result.system_prompt, "  ")), soft_wrap=True)
+    if result.serve:
+        out.print("Serve it with:")
+        out.print(literal(f"  {result.serve}"), soft_wrap=True)
 
 
 @app.command()
@@ -75,7 +86,8 @@ def export(
     with working(f"Reading {source.name}") as say:
         from workbench.inference import exporting
 
-        result = exporting.export(source, target, not skips_check, say)
+        options = exporting.ExportOptions(os.path.expanduser(folder), with_check=not skips_check)
+        result = exporting.export(source, target, options, say)
     print_findings(source.findings)
     if as_json:
         print_json(asdict(result))
@@ -84,3 +96,4 @@ def export(
     out.print(literal(f"{folder}: {size}, from {result.source}"), soft_wrap=True)
     if result.check:
         _print_check(result.check)
+    _print_serving(result)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +31,26 @@ def atomic(target: Path) -> Iterator[Path]:
 def temporary_beside(target: Path) -> Path:
     """Return an unused hidden name next to `target`. A rename is atomic only within one file system."""
     return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new hidden folder in `parent`, which is deleted afterwards even if this process is killed.
+
+    No process can clean up after its own SIGKILL, which is what running out of memory brings. So a shell in
+    a session of its own waits on a pipe from this process, and deletes the folder when the pipe closes.
+    """
+    folder = temporary_beside(parent / "wb")
+    command = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"', folder]
+    silent = subprocess.DEVNULL
+    shell = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
+    )
+    try:
+        folder.mkdir(mode=0o700)
+        yield folder
+    finally:
+        shell.communicate(b"\n")  # a line does as well, and a forked child may be holding the pipe open
 
 
 def remove(path: Path) -> None:

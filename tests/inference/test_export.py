@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.data.model_folders import unmarked_template
 from tests.inference.support import IDS, load, write_llama
-from workbench.inference import exporting
+from workbench.inference import exporting, logits_check
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -50,7 +50,7 @@ def test_a_16_bit_run_gives_its_own_weights_or_its_fp32_masters(run, trained, tm
     assert (exact["source"], exact["check"]["max_difference"]) == ("runs/sft/checkpoints/step-2", 0)
 
     probe = AutoTokenizer.from_pretrained(tmp_path / "own")(
-        exporting.CHECK_TEXT, return_tensors="pt"
+        logits_check.CHECK_TEXT, return_tensors="pt"
     ).input_ids[:, :64]
     distance = (model(probe).logits - load(tmp_path / "own", dtype=torch.float32)(probe).logits).abs().max()
     assert own["check"]["max_difference"] == pytest.approx(distance.item(), rel=1e-3)
@@ -159,7 +159,9 @@ def test_nothing_is_overwritten_even_if_it_arrives_late(run, tmp_path, monkeypat
     before = json.loads((tmp_path / "empty/config.json").read_text())
     for taken in ("empty", "empty/config.json", "."):
         assert "never overwritten" in run(tmp_path, "export", "tiny", taken, "--dtype", "bf16", expect=2)[1]
-    monkeypatch.setattr(exporting, "_compare", lambda *_: (tmp_path / "empty").rename(tmp_path / "late"))
+    monkeypatch.setattr(
+        exporting, "compare_logits", lambda *_: (tmp_path / "empty").rename(tmp_path / "late")
+    )
     run(tmp_path, "export", "tiny", "late", "--dtype", "bf16", expect=2)
     assert json.loads((tmp_path / "late/config.json").read_text()) == before
     assert [path.name for path in tmp_path.iterdir()] == ["late"]
@@ -176,6 +178,6 @@ def test_a_terminated_export_leaves_nothing(run, tmp_path, monkeypatch, request)
     request.addfinalizer(
         partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_DFL))
     )
-    monkeypatch.setattr(exporting, "_compare", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(exporting, "compare_logits", lambda *_: signal.raise_signal(signal.SIGTERM))
     run(tmp_path, "export", "tiny", "out", expect=143)
     assert not list(tmp_path.iterdir())

@@ -1,7 +1,4 @@
-"""Writes a model as a Hugging Face folder, and checks it by comparing its logits with the source's.
-
-Only one model is in memory at a time.
-"""
+"""Exports a model, in the short sequence of steps that `export` lists."""
 
 import gc
 import shutil
@@ -13,47 +10,35 @@ from typing import Any
 import psutil
 import torch
 
-from workbench.data.tokenizer import own_tokenizer
 from workbench.dtypes import DTYPES, canonical
 from workbench.errors import WorkbenchError
-from workbench.files import atomic, sync
 from workbench.findings import Finding
 from workbench.inference import loading
 from workbench.inference.checkpoints import open_masters, prefer_masters, verify_checksums
-from workbench.inference.prompting import PromptFormat
+from workbench.inference.destination import staged
+from workbench.inference.export_record import ExportRecord, export_record
+from workbench.inference.logits_check import LogitsCheck, compare_logits
+from workbench.inference.serving import transformers_command
 from workbench.inference.stored_model import StoredModel
 from workbench.models.adapters import adapter_config
-from workbench.models.config import model_config, model_limits
+from workbench.models.config import model_config
 from workbench.models.quantization import MERGE_INTO_ORIGINAL, can_unpack, stored_format
 from workbench.nn.allocator import releasing_freed_memory
 from workbench.nn.saving import save_model
 from workbench.nn.score_head import ScoreHead
 
-CHECK_TEXT = (
-    "The river rose by 3.5 metres overnight, so the ferry stayed in port. Why did nobody warn the village? "
-    "First measure the depth, then divide by 12:\n\ndef mean(values):\n    return sum(values) / len(values)\n"
-)
-"""The text on which the export's logits are compared with the source's."""
-MAX_CHECK_TOKENS = 64
-EXPORT_TOLERANCE = {"fp32": 1e-3, "bf16": 0.2, "fp16": 0.05}
-"""By dtype: the relative difference in logits that draws a warning. It is several times rounding's."""
+Say = Callable[[str], None]
+"""Shows what the export is doing."""
 _MAX_NAMED_WEIGHTS = 5
 
 
 @dataclass(frozen=True)
-class LogitsCheck:
-    """How the export's logits, in its own dtype, differ from the source's in fp32.
+class ExportOptions:
+    """What the flags of `wb export` ask for, besides the model and its settings."""
 
-    A classifier has only `max_difference`.
-    """
-
-    max_difference: float
-    relative_difference: float | None = None
-    """‖export - source‖₂ / ‖source‖₂, after each position's mean logit is subtracted."""
-    same_top_token: float | None = None
-    """The share of positions at which both find the same token likeliest."""
-    tokens: int | None = None
-    """How many positions were compared."""
+    name: str
+    """The folder as the user wrote it, for messages and for the command that serves it."""
+    with_check: bool = True
 
 
 @dataclass(frozen=True)
@@ -69,6 +54,10 @@ class ExportResult:
     """The size of the weights' files."""
     check: LogitsCheck | None
     """None if the check was skipped."""
+    system_prompt: str | None
+    """The one that every training row has, which a server must be sent."""
+    serve: str | None
+    """The command that serves the export. None for a reward model."""
 
 
 def _export_dtype(source: StoredModel) -> str:
@@ -99,8 +88,11 @@ def _refuse_not_finite(model: Any, source: StoredModel, dtype: str) -> None:
     raise WorkbenchError(message, where=source.name, fix=fix)
 
 
-def _write(source: StoredModel, prompt_format: PromptFormat, dtype: str, folder: Path) -> int:
-    """Save the model into `folder`, and return its number of parameters."""
+def _write_model(source: StoredModel, record: ExportRecord, dtype: str, folder: Path, name: str) -> int:
+    """Save the model into `folder`, which is new or empty, and return its number of parameters.
+
+    `name` is what messages call that folder.
+    """
     method = stored_format(model_config(source.project, source.model))
     if not can_unpack(method) and (source.checkpoint or adapter_config(source.model)):
         message = f"an adapter cannot be merged into weights stored in {method}"
@@ -120,68 +112,47 @@ def _write(source: StoredModel, prompt_format: PromptFormat, dtype: str, folder:
     free = shutil.disk_usage(folder.parent).free
     if needed > free:
         message = f"not enough disk space: it needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free"
-        raise WorkbenchError(message, where=folder.parent, fix="Free some, or export to another disk.")
-    with loading.explaining("write the export", folder.parent):
-        save_model(model, folder, None, prompt_format.tokenizer, prompt_format.stop_token_ids())
+        raise WorkbenchError(message, where=name, fix="Free some, or export to another disk.")
+    with loading.explaining("write the export", name):
+        save_model(model, folder, None, record.prompt_format.tokenizer, record.stop_token_ids)
     return model.num_parameters()
 
 
-def _logits(source: StoredModel, tokenizer: Any, dtype: str) -> torch.Tensor:
-    gc.collect()  # free the previous model before this one is loaded
-    context_size, _ = model_limits(source.project, source.model)
-    max_tokens = min(context_size or MAX_CHECK_TOKENS, MAX_CHECK_TOKENS)
-    ids = tokenizer(CHECK_TEXT, truncation=True, max_length=max_tokens).input_ids
-    # Unmerged, so that the merging of an adapter is checked too.
-    model = loading.load(source, dtype, merged=False, unpack=True)
-    with loading.explaining("run it", source.name):
-        return model(input_ids=torch.tensor([ids])).logits[0].float()
-
-
-def _compare(source: StoredModel, tokenizer: Any, folder: Path, dtype: str) -> LogitsCheck:
-    written = StoredModel("the export", source.project, str(folder))
-    actual = _logits(written, own_tokenizer(source.project, written.model), dtype)
-    if not actual.isfinite().all():
-        fix = "Use a --dtype with more range. `wb doctor` finds the layer that overflows."
-        raise WorkbenchError(f"its logits are not finite in {dtype}", where=source.name, fix=fix, exit_code=1)
-    expected = _logits(source, tokenizer, "fp32")
-    max_difference = float((actual - expected).abs().max())
-    if source.is_classifier:
-        return LogitsCheck(max_difference)
-    # A constant added to a position's logits changes no probability, but would inflate the norm.
-    actual = actual - actual.mean(-1, keepdim=True)
-    expected = expected - expected.mean(-1, keepdim=True)
-    relative_difference = float((actual - expected).norm() / expected.norm())
-    if not relative_difference <= EXPORT_TOLERANCE[dtype]:  # which includes NaN
-        message = f"the export's logits are further from the source's than rounding to {dtype} usually leaves"
-        source.findings.append(Finding("warning", source.name, message, "Compare the two with `wb eval`."))
-    same_top_token = float((actual.argmax(-1) == expected.argmax(-1)).float().mean())
-    return LogitsCheck(max_difference, relative_difference, same_top_token, len(actual))
+def _check_logits(
+    source: StoredModel, record: ExportRecord, dtype: str, folder: Path, parameters: int
+) -> LogitsCheck | None:
+    """Compare the logits of `folder` with the source's, or warn that too little memory is free for that."""
+    gc.collect()
+    fp32_bytes = 4 * parameters
+    if fp32_bytes > psutil.virtual_memory().available:
+        message = f"not checked: the source in fp32 needs {fp32_bytes / 1e9:.1f} GB of memory"
+        source.findings.append(Finding("warning", source.name, message))
+        return None
+    return compare_logits(source, record.prompt_format.tokenizer, folder, dtype)
 
 
 @releasing_freed_memory()
-def export(source: StoredModel, target: Path, with_check: bool, say: Callable[[str], None]) -> ExportResult:
+def export(source: StoredModel, target: Path, options: ExportOptions, say: Say) -> ExportResult:
     """Write `source` to the folder `target`, which appears complete or not at all.
 
-    `say` shows progress. Warnings go to `source.findings`.
+    Warnings go to `source.findings`.
     """
     dtype = _export_dtype(source)
-    prompt_format = PromptFormat(source)
+    record = export_record(source)
     if source.checkpoint:
         verify_checksums(open_masters(source.checkpoint))
     source = prefer_masters(source, dtype)
     gc.freeze()  # so that each collection of a model need not search the libraries' objects
-    check = None
-    with atomic(target) as folder:
+
+    with staged(target) as staging:
         say(f"Writing {target.name} in {dtype}")
-        parameters = _write(source, prompt_format, dtype, folder)
-        gc.collect()
-        fp32_bytes = 4 * parameters
-        if with_check and fp32_bytes > psutil.virtual_memory().available:
-            message = f"not checked: the source in fp32 needs {fp32_bytes / 1e9:.1f} GB of memory"
-            source.findings.append(Finding("warning", target.name, message))
-        elif with_check:
+        parameters = _write_model(source, record, dtype, staging.folder, options.name)
+        size = sum(file.stat().st_size for file in staging.folder.glob("*.safetensors"))
+
+        check = None
+        if options.with_check:
             say("Comparing its logits with the source's")
-            check = _compare(source, prompt_format.tokenizer, folder, dtype)
-        size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    sync(target.parent)
-    return ExportResult(str(target), source.name, dtype, parameters, size, check)
+            check = _check_logits(source, record, dtype, staging.folder, parameters)
+
+    serve = transformers_command(options.name, record)
+    return ExportResult(str(target), source.name, dtype, parameters, size, check, record.system_prompt, serve)

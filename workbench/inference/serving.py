@@ -1,0 +1,21 @@
+"""Writes the command lines with which other programs serve an export."""
+
+import json
+import shlex
+
+from workbench.inference.export_record import ExportRecord
+
+
+def _as_argument(path: str) -> str:
+    """Keep a relative path from being taken for a flag."""
+    return f"./{path}" if path.startswith("-") else path
+
+
+def transformers_command(folder: str, record: ExportRecord) -> str | None:
+    """Return the command that serves a Hugging Face folder. A reward model has none: it writes no text."""
+    if record.source.is_classifier:
+        return None
+    words = ["transformers", "serve", _as_argument(folder)]
+    if record.template_kwargs:
+        words += ["--chat-template-kwargs", json.dumps(record.template_kwargs, default=str)]
+    return shlex.join(words)
