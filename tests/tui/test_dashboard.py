@@ -27,7 +27,7 @@ def test_it_follows_a_run_from_empty_to_failed_and_resumed(tmp_path):
 
     async def script(user):
         await user.sees("starting", "fp16 (emulated)", "Waiting for the first step")
-        await user.after("2 3 4 5 6 7 8 1 s enter left plus x home", "Waiting for the first step")
+        await user.after("2 3 4 5 6 7 8 9 1 s enter left plus x home", "Waiting for the first step")
         add_steps(attempt, [5.5, 4.25])
         lines.append(attempt.records, {"kind": "eval", "step": 2, "eval_loss": 4.75})
         add_parameters(attempt)
@@ -64,7 +64,7 @@ def test_odd_text_resizing_and_a_deleted_folder(tmp_path):
             await user.after(keys, SPELT if keys != "4" else "not finite")
         await user.after("escape 7", r"[link=x]\x1b]0;title\x07")
         await user.pilot.resize_terminal(12, 6)
-        await user.press(*"12345678")
+        await user.press(*"123456789")
         await user.pilot.resize_terminal(100, 30)
         shutil.rmtree(attempt.run.path)
         await user.after("3", "lost", "1 not finite")
@@ -123,7 +123,7 @@ def test_another_trainers_run_has_gaps_and_no_known_end(tmp_path):
 
     async def script(user):
         await user.sees("Net · external", "step 35 S save E eval X stop", "eval loss 3 2.5")
-        await user.after("x x down", "bleu by step")
+        await user.after("x x down down", "bleu by step")
         await user.after("L", "its scheduler decides")
         await user.after("enter", "Another trainer wrote this run")
         await user.after("escape 2 3 6 8", "objective external")

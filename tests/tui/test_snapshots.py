@@ -4,6 +4,7 @@ import pytest
 
 from tests.folders import busy_run
 from tests.tui.driving import drive
+from tests.tui.scored import scored_run, trial
 from workbench.runs.outcome import Outcome
 
 
@@ -37,6 +38,27 @@ def test_the_screens_of_a_small_terminal(tmp_path, utc):
             await user.matches(name)
 
     drive(script, first)
+
+
+def test_the_scores_the_rows_and_a_sweep_in_a_small_terminal(tmp_path):
+    single = scored_run(tmp_path, "a", {0: range(11), 10: [2, 3, 4, 7, 9], 20: [3, 7], 30: [3, 5, 7]})
+    trials = [
+        trial(tmp_path, 1, 1e-5, {0: range(11), 10: range(2, 9)}, "it was behind"),
+        trial(tmp_path, 2, 1e-3, {0: range(11), 10: [1, 2, 3], 20: [1, 2], 30: [1, 2]}),
+    ]
+
+    async def one_run(user):
+        for key, name in [("2", "scores"), ("9", "evals")]:
+            await user.press(key)
+            await user.matches(name)
+
+    async def sweep(user):
+        await user.matches("sweep")
+        await user.press("9")
+        await user.matches("flips")
+
+    drive(one_run, single)
+    drive(sweep, *trials, sweep="grid")
 
 
 def test_the_overview_of_a_large_terminal(tmp_path):

@@ -9,7 +9,7 @@ from workbench.tui.canvas import Canvas, Line, clickable, left_and_right
 from workbench.tui.keybar import hint
 from workbench.tui.steering import STEERING_KEYS, RequestSender, can_steer, is_stopping
 from workbench.tui.watched import WatchedRuns
-from workbench.views import runs
+from workbench.views import runs, trials
 from workbench.views.bars import bar
 from workbench.views.palette import Palette
 from workbench.views.text import duration, inline
@@ -23,7 +23,6 @@ _STATUS_GLYPHS = {
     "stalled": "!",
 }
 _SUPERSCRIPTS = "¹²³⁴⁵⁶⁷⁸⁹"
-_MIN_WIDTH_FOR_TAB_NAMES = 76
 _MIN_WIDTH_FOR_WIDE_TABS = 110
 
 
@@ -60,6 +59,8 @@ class Banner(Canvas):
         name = inline(reader.run.name, f"bold {colour}")
         name.truncate(max(width // 2 - 12, 8), overflow="ellipsis")
         title = Text.assemble(name, "  ", status_text(reader, self.palette))
+        if values := trials.assignments(watched.run):
+            title.append("  ").append_text(inline(values, colour))
 
         model = runs.model_of(reader).rstrip("/").rpartition("/")[2]  # without its owner or folders
         about = inline(
@@ -107,12 +108,13 @@ class Banner(Canvas):
     def _tabs_line(self, width: int) -> Text:
         palette = self.palette
         tabs = []
+        spare = width - sum(len(view) + 1 for view in self.views)
+        gap = min(spare // (len(self.views) - 1), 4 if width >= _MIN_WIDTH_FOR_WIDE_TABS else 2)
         for digit, view in zip(_SUPERSCRIPTS, self.views, strict=False):
             tab = Text.assemble((digit, palette.orange))
             if view == self.view:
                 tab.append(view, f"bold underline {palette.blue}")
-            elif width >= _MIN_WIDTH_FOR_TAB_NAMES:
+            elif gap > 0:
                 tab.append(view, palette.muted)
             tabs.append(clickable(tab, f"screen.view({view!r})"))
-        gap = 4 if width >= _MIN_WIDTH_FOR_WIDE_TABS else 2
-        return Text(" " * gap).join(tabs)
+        return Text(" " * (gap if gap > 0 else 2)).join(tabs)

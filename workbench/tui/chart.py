@@ -10,7 +10,7 @@ from textual.message import Message
 
 from workbench.tui.canvas import Canvas, Line
 from workbench.tui.watched import WatchedRuns
-from workbench.views import charts, metrics
+from workbench.views import charts, evaluations, metrics
 from workbench.views.plot import DrawnPlot, has_room
 from workbench.views.text import inline
 
@@ -81,6 +81,9 @@ class Chart(Canvas):
         else:
             value = watched.value(watched.run, metric)
             colour = palette.series(watched.front_index) if watched.is_overlay else palette.of_metric(metric)
+            baseline = evaluations.baseline(watched.run, metric)
+            if baseline is not None and metric in watched.run.names:
+                title.append(f" {metrics.formatted(metric, baseline)} →", palette.muted)
             title.append(f" {metrics.formatted(metric, value)}", palette.of_value(value, colour))
         if metric in options.log and self.drawn:
             notes.append("log axis" if self.drawn.log else "no log axis: not all positive")

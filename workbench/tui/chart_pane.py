@@ -11,6 +11,7 @@ from workbench.tui.canvas import DrawnWidget
 from workbench.tui.chart import Chart
 from workbench.tui.pane import Pane
 from workbench.tui.step_rows import StepRowsScreen
+from workbench.views import evaluations
 from workbench.views.charts import AXES, SMOOTHING
 
 MIN_STEPS_IN_VIEW = 8
@@ -40,7 +41,13 @@ class ChartPane(Pane, can_focus=True):
         ),
         Binding("end", f"nudge({_ALL_THE_WAY})", show=False),
         Binding("s", "spike", "spike", tooltip="Go to the largest spike, then the next"),
-        Binding("enter", "rows", "rows", key_display="⏎", tooltip="Show the step's data rows"),
+        Binding(
+            "enter",
+            "rows",
+            "rows",
+            key_display="⏎",
+            tooltip="Show the step's data rows, or an evaluation's rows",
+        ),
         Binding("plus,equals_sign", "zoom(0.5)", "zoom", key_display="+-", tooltip="Zoom around the cursor"),
         Binding("minus", "zoom(2)", show=False),
         Binding("m", "smooth", "smooth", tooltip="Smooth more, then not at all"),
@@ -119,11 +126,26 @@ class ChartPane(Pane, can_focus=True):
                 return chart
         return None
 
+    def _move_to_evaluation(self, direction: int) -> None:
+        """Put the cursor on the next or the previous evaluation. The first entry stands for the baseline."""
+        watched = self.watched
+        stops = np.append(0, watched.run.column(watched.metric)[0])
+        if watched.cursor is None:
+            self._put_cursor(int(stops[-1]))
+            return
+        index = watched.run.index_of(watched.cursor)
+        ahead = stops[stops > index] if direction > 0 else stops[stops < index][::-1]
+        if len(ahead):
+            self._put_cursor(int(ahead[0]))
+
     def action_move(self, direction: int) -> None:
-        """Move the cursor by one column of the main chart, and by at least one entry."""
+        """Move the cursor by one column of the main chart and at least one entry, or by one evaluation."""
         watched = self.watched
         chart = self._main_chart()
-        if not chart or not chart.drawn:
+        if not chart or not chart.drawn or not len(self._x):
+            return
+        if evaluations.is_evaluation(watched.metric) and watched.metric in watched.run.names:
+            self._move_to_evaluation(direction)
             return
         edges = chart.drawn.edges()
         x = watched.cursor_x
@@ -159,7 +181,8 @@ class ChartPane(Pane, can_focus=True):
         not_finite = ~np.isfinite(values)
         follows_not_finite = np.append(False, not_finite[:-1])
         positions = np.flatnonzero(not_finite & ~follows_not_finite)[:MAX_NON_FINITE_STOPS].tolist()
-        if watched.metric in _HIGHER_IS_BETTER:  # its trouble is a dip
+        is_score = evaluations.is_result(watched.metric) and not watched.metric.endswith("loss")
+        if is_score or watched.metric in _HIGHER_IS_BETTER:  # its trouble is a dip
             values = -values
         positions += [spike.index for spike in spikes(values)[:MAX_SPIKE_STOPS]]
         stops = [int(indices[position]) for position in positions]
@@ -172,9 +195,13 @@ class ChartPane(Pane, can_focus=True):
         else:
             self._put_cursor(stops[0])
 
-    def action_rows(self) -> None:
-        """Open the data rows of the step under the cursor, or of the newest step."""
-        if len(self.watched.run.steps):
+    async def action_rows(self) -> None:
+        """Open the rows of the step under the cursor, or of the newest: held-out ones for an evaluation."""
+        watched = self.watched
+        if evaluations.is_evaluation(watched.metric):
+            watched.evaluated_step = np.inf if watched.cursor is None else watched.cursor
+            await self.run_action("screen.view('evals')")
+        elif len(watched.run.steps):
             self.action_nudge(0)
             self.app.push_screen(StepRowsScreen(self.watched))
 

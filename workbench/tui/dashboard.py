@@ -68,11 +68,13 @@ class Dashboard(App[None]):
         exit_when_done: bool = False,
         interrupt: Callable[[], None] | None = None,
         folder: Path | None = None,
+        sweep: str | None = None,
     ) -> None:
         """Open on these runs, or with none on the list of the runs in `folder`.
 
-        The other two arguments are for a command that has started the first run itself: the dashboard then
-        closes when that run ends, and Ctrl-C calls `interrupt` to stop it.
+        `exit_when_done` and `interrupt` are for a command that has started the first run itself: the
+        dashboard then closes when that run ends, and Ctrl-C calls `interrupt` to stop it. `sweep` names the
+        sweep whose trials the runs are, so that its later trials join them.
         """
         super().__init__()
         self.runs = [Curves(reader) for reader in readers]
@@ -80,6 +82,7 @@ class Dashboard(App[None]):
         self.launcher = Launcher(self, folder or readers[0].run.path.parent, self._run_has_started)
         self.animation_level = "none"
         self._interrupt = interrupt
+        self._sweep = sweep
         self._first_run = self.runs[0] if self.runs else None
         self._exit_after = self._first_run if exit_when_done else None
         self._last_poll_error: object = None
@@ -88,7 +91,7 @@ class Dashboard(App[None]):
     def on_mount(self) -> None:
         self.run_list = RunListScreen(self.launcher, self.runs, self.open_runs)
         self.install_screen(self.run_list, "runs")  # an installed screen keeps its state while it is closed
-        self.main_screen = RunScreen(self.runs, self.requests) if self.runs else self.run_list
+        self.main_screen = RunScreen(self.runs, self.requests, self._sweep) if self.runs else self.run_list
         self.push_screen(self.main_screen)
         self._poll_timer = self.set_interval(POLL_SECONDS, self._poll)
         self.theme_changed_signal.subscribe(self, self._recolour)
@@ -102,9 +105,9 @@ class Dashboard(App[None]):
         self.main_screen = screen
         self.switch_screen(screen)
 
-    def open_runs(self, runs: Sequence[Curves]) -> None:
-        """Show one run, or several overlaid."""
-        self._switch_to(RunScreen(runs, self.requests))
+    def open_runs(self, runs: Sequence[Curves], sweep: str | None = None) -> None:
+        """Show one run, or several overlaid, which may be the trials of `sweep`."""
+        self._switch_to(RunScreen(runs, self.requests, sweep))
 
     def action_runs(self) -> None:
         """Show the list of runs."""

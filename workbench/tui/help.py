@@ -7,6 +7,7 @@ from rich.table import Table
 from textual.binding import Binding, BindingType
 
 from workbench.tui.chart_pane import ChartPane
+from workbench.tui.evals import EvalsPane, HeldOutTable
 from workbench.tui.keybar import key_label
 from workbench.tui.layers import LayersPane
 from workbench.tui.log import LogPane
@@ -31,6 +32,7 @@ _SECTIONS: dict[type, tuple[str, list[BindingType]]] = {
     SamplesPane: ("Samples", SamplesPane.BINDINGS),
     LogPane: ("Log", [*LogPane.BINDINGS, SEARCH]),
     SettingsPane: ("Settings", [*SettingsPane.BINDINGS, SEARCH]),
+    EvalsPane: ("Evals", [*EvalsPane.BINDINGS, *HeldOutTable.BINDINGS, SEARCH]),
     RunListPane: ("The list of runs", [*RunTable.BINDINGS, *RunListPane.BINDINGS, SEARCH]),
 }
 

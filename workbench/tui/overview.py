@@ -10,6 +10,7 @@ from textual.app import ComposeResult
 from textual.containers import Grid, Horizontal, Vertical
 
 from workbench.runs.curves import Curves
+from workbench.runs.sweeps import TrialRecord
 from workbench.tui.banner import status_text
 from workbench.tui.canvas import Canvas, Line, clickable, left_and_right
 from workbench.tui.chart import Chart
@@ -17,7 +18,7 @@ from workbench.tui.chart_pane import ChartPane
 from workbench.tui.log import LogLines
 from workbench.tui.parameters import ParameterTable
 from workbench.tui.table import CursorTable, TableColumn
-from workbench.views import metrics
+from workbench.views import evaluations, metrics, trials
 from workbench.views.alerts import alerts, as_text
 from workbench.views.palette import Palette
 from workbench.views.runs import step_events
@@ -25,11 +26,10 @@ from workbench.views.settings import differing
 from workbench.views.text import inline
 
 SIDE_CHARTS = 3
-HEADLINE_METRICS = (
-    "reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy",
-    "grad_norm", "lr", "speed", "loss_scale",
-)  # fmt: skip
-"""The metrics whose values stand above the charts. On a narrow screen the last are left out."""
+HEADLINE_METRICS = ("reward", "eval_reward", "kl", "loss", "eval_loss", "accuracy", "eval_accuracy")
+"""The metrics whose values stand above the charts, before the scores."""
+HEADLINE_SETUP = ("grad_norm", "lr", "speed", "loss_scale")
+"""Those that follow the scores. On a narrow screen the last are left out."""
 MIN_GRID_CHART_WIDTH = 38
 MIN_GRID_CHART_HEIGHT = 9
 MAX_GRID_SIDE = 4
@@ -59,8 +59,10 @@ class MetricValues(Canvas):
 
         hidden = ("loss", "eval_loss") if metrics.leads_with_reward(run) else ()
         wanted = [watched.metric, f"eval_{watched.metric}"]
-        wanted += [name for name in HEADLINE_METRICS if name not in hidden]
-        recorded = [name for name in dict.fromkeys(wanted) if name in run.names]
+        charted = filter(evaluations.is_result, watched.metrics)
+        scores = [name for name in charted if name not in HEADLINE_METRICS]
+        wanted += [name for name in (*HEADLINE_METRICS, *scores, *HEADLINE_SETUP) if name not in hidden]
+        recorded = [name for name in dict.fromkeys(wanted) if evaluations.has_values(run, name)]
         for name in recorded or [watched.metric]:
             value = watched.value(run, name)
             colour = palette.of_value(value, palette.of_metric(name))
@@ -83,17 +85,44 @@ class MetricValues(Canvas):
         yield values[:width]
 
 
+def _is_dropped(run: Curves) -> bool:
+    # A sweep drops a trial after it has stopped, so the record is read anew.
+    trial = trials.trial_of(run) and TrialRecord.read(run.reader.run)
+    return bool(trial and trial.dropped)
+
+
 class RunComparison(CursorTable, can_focus=False):
     """A line for each overlaid run, with its values and the settings in which it differs from the others."""
 
     FOLLOWS_CURSOR = True
 
     def on_mount(self) -> None:
-        self.styles.height = len(self.watched.runs) + 1
-        self.settings = differing([run.reader for run in self.watched.runs])
+        self._take_runs()
+
+    def _take_runs(self) -> None:
+        """Fit the table to the runs, which grow in number as a sweep starts its trials."""
+        runs = self.watched.runs
+        self._run_count = len(runs)
+        self.styles.height = len(runs) + 1
+        self.varied = list(trials.varied_values(runs[0])) if trials.shared_sweep(runs) else []
+        self.settings = {
+            key: [trials.varied_values(run).get(key, "-") for run in runs] for key in self.varied
+        }
+        for key, values in differing([run.reader for run in runs]).items():
+            self.settings.setdefault(key, values)
+
+    def change_key(self) -> object:
+        return [_is_dropped(run) for run in self.watched.runs]
 
     def draw(self, width: int, height: int) -> Sequence[Curves]:
-        return self.watched.runs
+        if self._run_count != len(self.watched.runs):
+            self._take_runs()
+        return list(self.watched.runs)
+
+    def redraw(self, width: int, height: int) -> None:
+        super().redraw(width, height)
+        self.cursor = self.watched.front_index
+        self.call_after_refresh(self.scroll_to_cursor)  # not all the runs may fit
 
     def columns(self) -> Sequence[TableColumn]:
         watched = self.watched
@@ -104,14 +133,15 @@ class RunComparison(CursorTable, can_focus=False):
             TableColumn("status", "status", 10, dispensability=2),
             self.number_column("step", step_heading, 7),
         ]
-        for metric in (watched.metric, f"eval_{watched.metric}"):
-            if any(metric in run.names for run in watched.runs):
+        deciding = watched.run.reader.best_key
+        for metric in dict.fromkeys([watched.metric, f"eval_{watched.metric}", deciding]):
+            if metric in watched.metrics or any(metric in run.names for run in watched.runs):
                 label = metrics.label(metric)
                 columns.append(self.number_column(metric, label, max(len(label), 7)))
         for index, (key, values) in enumerate(self.settings.items()):
             width = min(max(map(len, [key, *values])), 30)
-            # The first setting that differs matters more than the status, and the others less.
-            dispensability = 1 if index == 0 else 3
+            # A sweep's own settings, or else the first that differs, matter more than the status.
+            dispensability = 1 if index == 0 or key in self.varied else 3
             columns.append(TableColumn(_SETTING_PREFIX + key, key, width, dispensability=dispensability))
         return columns
 
@@ -124,6 +154,8 @@ class RunComparison(CursorTable, can_focus=False):
                 return inline(f"▸ {row.reader.run.name}", f"bold {colour}")
             return inline(f"━ {row.reader.run.name}", colour)
         if key == "status":
+            if row.reader.status == "stopped" and _is_dropped(row):
+                return Text("■ dropped", self.palette.muted)
             return status_text(row.reader, self.palette)
         if key.startswith(_SETTING_PREFIX):
             return inline(self.settings[key.removeprefix(_SETTING_PREFIX)][index])
@@ -193,7 +225,8 @@ class OverviewPane(ChartPane):
 
     def compose(self) -> ComposeResult:
         watched = self.watched
-        yield RunComparison(watched) if watched.is_overlay else MetricValues(watched)
+        is_comparison = watched.is_overlay or watched.sweep
+        yield RunComparison(watched) if is_comparison else MetricValues(watched)
         yield AlertLines(watched)
         with Horizontal(id="charts"):
             yield Chart(watched, has_legend=True, id="main-chart")

@@ -1,6 +1,7 @@
 """The screen that lists a project's runs, from which they are opened, overlaid, started and resumed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,22 +21,22 @@ from workbench.tui.chart import Chart
 from workbench.tui.keybar import KeyBar
 from workbench.tui.launching import Launcher
 from workbench.tui.pane import SearchablePane
+from workbench.tui.run_screen import POLLS_PER_RESCAN
 from workbench.tui.table import CursorTable, TableColumn
 from workbench.tui.watched import WatchedRuns
-from workbench.views import metrics
+from workbench.views import evaluations, metrics, trials
 from workbench.views.bars import sparkline
 from workbench.views.runs import lead_headings, model_of, started, steps_of
 from workbench.views.text import counted, inline, printable
 
-POLLS_PER_RESCAN = 6
-"""At every so many polls, the folder is searched for new runs, and ended runs are checked for a resume."""
-
-OpenRuns = Callable[[Sequence[Curves]], None]
+OpenRuns = Callable[[Sequence[Curves], str | None], None]
+"""Opens runs. Its second argument names the sweep, if they are to be shown as one."""
 
 
 def _column_values(run: Curves) -> dict[str, Any]:
     """Return what a run is sorted by in each column."""
     reader = run.reader
+    best = reader.best
     return {
         "name": reader.run.name,
         "status": reader.status,
@@ -43,9 +44,11 @@ def _column_values(run: Curves) -> dict[str, Any]:
         "step": reader.step,
         "lead": run.last(reader.lead_metric),
         "eval": run.last(f"eval_{reader.lead_metric}"),
+        "best": best[reader.best_key] if best else None,
         "dtype": reader.job.plan.get("dtype") or "-",
         "started": reader.created,
         "model": model_of(reader),
+        "trial": trials.assignments(run),
     }
 
 
@@ -57,6 +60,7 @@ class RunTable(CursorTable):
             "enter", "choose", "open", key_display="⏎", tooltip="Open this run, or overlay the marked ones"
         ),
         Binding("space", "mark", "mark", tooltip="Mark a run, to compare it"),
+        Binding("w", "sweep", "sweep", tooltip="Overlay all the trials of this run's sweep"),
         Binding("s", "next_sort", "sort", show=False, tooltip="Sort by start, name, loss or evaluation"),
     ]
     sort_key = "started"
@@ -116,7 +120,8 @@ class RunTable(CursorTable):
         name = self._longest("name")
         model = self._longest("model")
         lead_heading, eval_heading = lead_headings(run.reader for run in self._values)
-        return [
+        trial = self._longest("trial")
+        columns = [
             TableColumn("name", "  name", min(max(name, 5), 22) + 2, max_width=name + 2),
             TableColumn("status", "status", 10),
             TableColumn("objective", "objective", 10, dispensability=2),
@@ -128,6 +133,11 @@ class RunTable(CursorTable):
             TableColumn("model", "model", min(max(model, 6), 24), dispensability=4, max_width=model),
             TableColumn("curve", "", 12, dispensability=3, max_width=60),
         ]
+        if any(run.reader.best_key != "eval_loss" for run in self._values):
+            columns.insert(6, replace(self.number_column("best", "best", 5), dispensability=1))
+        if trial:
+            columns.insert(1, TableColumn("trial", "trial", min(max(trial, 6), 18), max_width=trial))
+        return columns
 
     def cell(self, row: Curves, key: str, width: int) -> Text:
         palette = self.palette
@@ -143,6 +153,10 @@ class RunTable(CursorTable):
                 return Text(steps_of(reader))
             case "lead" | "eval":
                 return Text(metrics.formatted(reader.lead_metric, self._values[row][key]))
+            case "best":
+                value = self._values[row][key]
+                name = reader.best_key.removeprefix(evaluations.PREFIX)
+                return Text("-") if value is None else inline(f"{name} {metrics.formatted(name, value)}")
             case "started":
                 return Text(started(reader), palette.muted)
             case "curve":
@@ -153,9 +167,18 @@ class RunTable(CursorTable):
     def action_choose(self) -> None:
         """Overlay the marked runs, or else open the one under the cursor."""
         if self.marked:
-            self.open_runs(self.marked)
+            self.open_runs(self.marked, None)
         elif self.row:
-            self.open_runs([self.row])
+            self.open_runs([self.row], None)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "sweep" or bool(self.row and trials.trial_of(self.row))
+
+    def action_sweep(self) -> None:
+        """Overlay the trials of the sweep that the run under the cursor belongs to."""
+        sweep = trials.shared_sweep([self.row])
+        runs = [run for run in self.runs.values() if trials.shared_sweep([run]) == sweep]
+        self.open_runs(sorted(runs, key=lambda run: (run.reader.created, run.reader.run.name)), sweep)
 
     def action_mark(self) -> None:
         """Mark or unmark the run under the cursor, and move down."""
@@ -217,6 +240,7 @@ class RunListPane(SearchablePane):
         self.watched.runs = runs
         self.watched.front_index = runs.index(under_cursor) if under_cursor else 0
         self.query_one(Chart).show()
+        self.refresh_bindings()  # only a trial has the sweep's key
 
     def action_new(self) -> None:
         """Open the form that starts a run."""

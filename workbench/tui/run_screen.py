@@ -9,8 +9,11 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from workbench.runs.curves import Curves
+from workbench.runs.reader import RunReader
+from workbench.runs.sweeps import TrialRecord, sweep_runs
 from workbench.tui.banner import Banner
 from workbench.tui.dialogs import TextScreen
+from workbench.tui.evals import EvalsPane
 from workbench.tui.keybar import KeyBar
 from workbench.tui.layers import LayersPane
 from workbench.tui.log import LogPane
@@ -22,6 +25,9 @@ from workbench.tui.settings import SettingsPane
 from workbench.tui.steering import STEERING_KEYS, RequestSender
 from workbench.tui.system import SystemPane
 from workbench.tui.watched import WatchedRuns
+
+POLLS_PER_RESCAN = 6
+"""At every so many polls, the folder of runs is searched for new ones."""
 
 # The CSS class that the screen has from each size up.
 WIDTH_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]
@@ -36,6 +42,7 @@ VIEWS: dict[str, type[Pane]] = {
     "system": SystemPane,
     "log": LogPane,
     "settings": SettingsPane,
+    "evals": EvalsPane,
 }
 """The views by name, in the order of their tabs and number keys."""
 
@@ -53,6 +60,16 @@ def _class_at(size: int, breakpoints: list[tuple[int, str]]) -> str:
     return reached[-1]
 
 
+def _leading_trial(runs: Sequence[Curves]) -> int:
+    """Return the index of the trial that has come furthest and is not dropped: in the end, the winner."""
+
+    def progress(index: int) -> tuple[bool, int]:
+        trial = TrialRecord.read(runs[index].reader.run)
+        return not (trial and trial.dropped), runs[index].reader.step
+
+    return max(range(len(runs)), key=progress)
+
+
 class RunScreen(Screen[None]):
     """Shows runs in one of the `VIEWS`, and draws it again whenever a poll finds a change."""
 
@@ -68,9 +85,14 @@ class RunScreen(Screen[None]):
         *STEERING_KEYS,
     ]
 
-    def __init__(self, runs: Sequence[Curves], requests: RequestSender) -> None:
+    def __init__(self, runs: Sequence[Curves], requests: RequestSender, sweep: str | None = None) -> None:
+        """With `sweep`, the runs are its trials, and the main chart is the one by which it judges them."""
         super().__init__()
-        self.watched = WatchedRuns(list(runs))
+        self.watched = WatchedRuns(list(runs), sweep=sweep)
+        if sweep:
+            self.watched.front_index = _leading_trial(runs)
+            self.watched.chosen_metric = self.watched.run.reader.best_key
+        self._poll_count = 0
         self.requests = requests
         self.banner = Banner(self.watched, list(VIEWS), requests)
         self.panes: dict[str, Pane] = {self.banner.view: OverviewPane(self.watched)}
@@ -113,6 +135,16 @@ class RunScreen(Screen[None]):
             run.poll()  # also once it has ended, since it may be resumed
         if self.pane.is_mounted and self._shown_state != self._current_state():
             self.show()
+        self._poll_count += 1
+        if self.watched.sweep and self._poll_count % POLLS_PER_RESCAN == 0:
+            self._add_new_trials(self.watched.sweep)
+
+    def _add_new_trials(self, sweep: str) -> None:
+        known = {run.reader.run.name for run in self.watched.runs}
+        for run in sweep_runs(self.watched.reader.run.path.parent, sweep):
+            if run.name not in known:
+                self.watched.runs.append(Curves(RunReader(run)))
+                self.refresh_bindings()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "next_run" or self.watched.is_overlay

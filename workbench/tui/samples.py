@@ -1,7 +1,8 @@
 """The samples view: the completions that the model wrote as training went on.
 
 A record of samples.jsonl is of the kind `fixed`, for prompts that are the same all through the run, or
-`rollout`, for completions that were trained on. A sample's completion is stored under the key `answer`.
+`rollout`, for completions that were trained on. A sample's completion is stored under the key `answer`,
+and `cut` is true if it hit the token limit.
 """
 
 import math
@@ -20,7 +21,7 @@ from workbench.runs import step_files
 from workbench.runs.lines import size_of
 from workbench.tui.canvas import Line, ScrollingCanvas
 from workbench.tui.pane import Pane
-from workbench.views.text import literal, number
+from workbench.views.text import cut_note, literal, number
 
 MAX_CHARACTERS = 4000
 MIN_WIDTH_TO_COMPARE = 130
@@ -38,7 +39,8 @@ def _is_fixed(record: SampleRecord) -> bool:
 def _excerpt(value: object, style: str = "") -> Text:
     text = str(value).strip("\n")
     if len(text) > MAX_CHARACTERS:
-        text = text[:MAX_CHARACTERS] + "…"
+        rest = f"… ({len(text) - MAX_CHARACTERS:,} more characters are not shown)"
+        return literal(text[:MAX_CHARACTERS], style).append(rest, "italic")
     return literal(text, style)
 
 
@@ -110,6 +112,13 @@ class SampleList(ScrollingCanvas):
         rule = Rule(title, align="left", style=self.palette.line)
         return Group(rule, self._table(record, earliest, has_rewards), Text())
 
+    def _completion(self, sample: dict[str, Any], style: str = "") -> Text:
+        text = _excerpt(sample["answer"], style) or Text("nothing", f"italic {self.palette.muted}")
+        if not sample.get("cut"):
+            return text
+        cause = "to save time; see samples.every" if sample.get("limit") == "time" else "at the token limit"
+        return Text.assemble(text, " ", cut_note(self.palette.yellow, cause))
+
     def _table(self, record: SampleRecord, earliest: SampleRecord | None, has_rewards: bool) -> Table:
         """Make a row for each sample: any reward, the prompt, any earliest completion, and its own."""
         palette = self.palette
@@ -119,7 +128,7 @@ class SampleList(ScrollingCanvas):
         table.add_column(ratio=2, overflow="fold")
         earliest_completions = {}
         if earliest:
-            earliest_completions = {sample["prompt"]: sample["answer"] for sample in earliest["samples"]}
+            earliest_completions = {sample["prompt"]: sample for sample in earliest["samples"]}
             table.add_column(ratio=3, overflow="fold")
         table.add_column(ratio=3, overflow="fold")
 
@@ -132,8 +141,9 @@ class SampleList(ScrollingCanvas):
             # A group of completions to one prompt shows it once.
             cells.append(_excerpt("" if prompt == previous_prompt else prompt, palette.blue))
             if earliest:
-                cells.append(_excerpt(earliest_completions.get(prompt, ""), palette.muted))
-            cells.append(_excerpt(sample["answer"]) or Text("nothing", f"italic {palette.muted}"))
+                first = earliest_completions.get(prompt)
+                cells.append(self._completion(first, palette.muted) if first else Text())
+            cells.append(self._completion(sample))
             table.add_row(*cells)
             previous_prompt = prompt
         return table

@@ -94,14 +94,17 @@ class CursorTable(ScrollingCanvas, CursorList):
         """The row under the cursor, or None if there are no rows."""
         return self.lines[self.cursor] if self.cursor < len(self.lines) else None
 
+    def row_to_follow(self) -> Any:
+        """Return the row that the cursor is to stay with when the order changes, or None to stay in place."""
+        return self.row
+
     def redraw(self, width: int, height: int) -> None:
-        previous_row = self.row
+        previous_row = self.row_to_follow()
         self._row_strips: dict[int, Strip] = {}
         self.lines = self.draw(self.text_width, height)
         self._widths = _fit(self.columns(), self.text_width - 1)  # one cell is for the cursor's mark
         self._empty_notice = [] if self.lines else self.notice(self.empty_message(), self.text_width, height)
         self.repaint(len(self.lines) + 1)
-        # The cursor stays with its row when the order changes.
         index = self.cursor
         if previous_row is not None and previous_row in self.lines:
             index = self.lines.index(previous_row)

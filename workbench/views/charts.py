@@ -1,7 +1,7 @@
 """Decide what the chart of a metric shows, for one run or several. `plot` then draws it.
 
 A chart has each run's raw and smoothed curve, its evaluations as dots, and marks on the x-axis for events
-such as checkpoints.
+such as checkpoints. The chart of an evaluation metric has only the dots, joined by a line.
 """
 
 from collections.abc import Sequence
@@ -11,16 +11,17 @@ import numpy as np
 from rich.text import Text
 
 from workbench.runs.curves import Curves
-from workbench.views import metrics
+from workbench.views import evaluations, metrics, trials
 from workbench.views.palette import Palette
 from workbench.views.plot import NOT_FINITE, AxisMarks, Plot, Series
 from workbench.views.raster import smooth
-from workbench.views.text import literal
+from workbench.views.text import inline
 
 AXES = ("steps", "tokens", "time")
 SMOOTHING = (0, 0.01, 0.03, 0.08, 0.2)
 """The levels of smoothing, each as the share of the steps in view that is averaged."""
 EVALUATION = "●"
+BEST = "★"
 MAX_EVALUATION_DOTS = 40
 """With more evaluations than this in view, they are drawn as a line."""
 
@@ -48,7 +49,7 @@ class ChartOptions:
 
     def smoothing_width(self, metric: str, runs: Sequence[Curves]) -> int:
         """Return how many values the smoothed curve averages, the same for every run. 1 means none."""
-        if metric in metrics.NEVER_SMOOTHED:
+        if metric in metrics.NEVER_SMOOTHED or evaluations.is_evaluation(metric):
             return 1
         in_view = max(_count_within(run.axis(self.axis), self.window(runs)) for run in runs)
         return int(in_view * self.smoothing + 1) // 2 * 2 + 1  # odd, so that the mean is centred
@@ -86,9 +87,12 @@ def _events(run: Curves, palette: Palette) -> list[_Events]:
     return [kind for kind in kinds if len(kind.steps)]
 
 
-def _shows_evaluations(metric: str, run: Curves) -> bool:
+def _evaluation_points(metric: str, run: Curves, axis: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the evaluations that belong on a metric's chart, as `evaluations.points` does."""
     # For a run that learns from rewards, the evaluation loss is another quantity than the training loss.
-    return metric != "loss" or not metrics.leads_with_reward(run)
+    if metric == "loss" and metrics.leads_with_reward(run):
+        return np.empty(0), np.empty(0), np.empty(0)
+    return evaluations.points(run, metric if evaluations.is_evaluation(metric) else f"eval_{metric}", axis)
 
 
 def _smoothed(series: Series, width: int, window: tuple[float, float]) -> Series:
@@ -101,17 +105,32 @@ def _smoothed(series: Series, width: int, window: tuple[float, float]) -> Series
 def chart(
     metric: str, runs: Sequence[Curves], front: Curves, options: ChartOptions, palette: Palette
 ) -> Plot:
-    """Lay out the chart of a metric. Of `runs`, `front` is drawn on top and has its events marked."""
+    """Lay out a metric's chart. Of `runs`, `front` is drawn on top with its events and best step marked."""
     window = options.window(runs)
     width = options.smoothing_width(metric, runs)
     is_overlay = len(runs) > 1
     faded: list[Series] = []
     curves: list[Series] = []
-    evaluations: list[Series] = []
+    dots: list[Series] = []
     for index, run in sorted(enumerate(runs), key=lambda pair: pair[1] is front):
         colour = palette.series(index) if is_overlay else palette.of_metric(metric)
-        axis = run.axis(options.axis)
+        steps, x, y = _evaluation_points(metric, run, options.axis)
+        dot_colour = colour if is_overlay else palette.orange
+        marker = EVALUATION if _count_within(x, window) <= MAX_EVALUATION_DOTS else ""
+        dots.append(Series(x, y, dot_colour, marker))
+        if run is front:
+            is_best = steps == evaluations.best_step(run)
+            dots.append(
+                Series(x[is_best], y[is_best], f"bold {colour if is_overlay else palette.green}", BEST)
+            )
+        if evaluations.is_evaluation(metric):
+            curves.append(Series(x, y, colour))
+            continue
+        # A faint line joins the dots, but only on a known background, where it can be made faint.
+        if marker and not is_overlay and palette.background:
+            faded.append(Series(x, y, palette.faded(dot_colour)))
 
+        axis = run.axis(options.axis)
         indices, y = run.column(metric)
         x = axis if len(indices) == len(axis) else axis[indices]  # saves a copy when no step lacks the metric
         curve = Series(x, y, colour)
@@ -120,28 +139,30 @@ def chart(
             curve = _smoothed(curve, width, window)
         curves.append(curve)
 
-        if _shows_evaluations(metric, run):
-            indices, y = run.column(f"eval_{metric}")
-            x = axis[indices]
-            marker = EVALUATION if _count_within(x, window) <= MAX_EVALUATION_DOTS else ""
-            evaluations.append(Series(x, y, colour if is_overlay else palette.orange, marker))
-            # A faint line joins the dots, but only on a known background, where it can be made faint.
-            if marker and not is_overlay and palette.background:
-                faded.insert(0, Series(x, y, palette.faded(palette.orange)))
-
     marks = []
     if len(front.steps):
         for kind in _events(front, palette):
             x = np.interp(kind.steps, front.steps, front.axis(options.axis))
             marks.append(AxisMarks(x, kind.glyph, kind.style))
     return Plot(
-        faded + curves + evaluations,
+        faded + curves + dots,
         window,
         palette,
         log=metric in options.log,
         x_is_time=options.axis == "time",
         marks=marks,
     )
+
+
+def _best_key(metric: str, run: Curves, step: int | None, palette: Palette) -> tuple[str, str, str]:
+    """Explain the star. One step is the best on all charts, so another metric's chart says what chose it."""
+    label = f"best, step {step:,}"
+    deciding = run.reader.best_key
+    if deciding not in (metric, f"eval_{metric}"):
+        label = f"best by {metrics.label(deciding.removeprefix('eval_'))}, step {step:,}"
+    if evaluations.is_evaluation(metric) and run.reader.baseline_is_best:
+        label += ", but no better than step 0"
+    return BEST, palette.green, label
 
 
 def legend(
@@ -151,15 +172,24 @@ def legend(
     colour = palette.of_metric(metric)
     width = options.smoothing_width(metric, runs)
     keys: list[tuple[str, str, str]] = []  # each a glyph, its style and its label
+    heading = ""
     if len(runs) > 1:
-        keys += [("━", palette.series(index), run.reader.run.name) for index, run in enumerate(runs)]
+        heading, labels = trials.legend_labels(runs)
+        keys += [("━", palette.series(index), label) for index, label in enumerate(labels)]
     elif width > 1:
         keys += [("━", palette.faded(colour), "raw"), ("━", colour, f"mean of {width:,}")]
-    if f"eval_{metric}" in front.names and _shows_evaluations(metric, front):
+    steps, _, _ = _evaluation_points(metric, front, options.axis)
+    if len(steps) and not evaluations.is_evaluation(metric):
         keys.append((EVALUATION, palette.orange if len(runs) == 1 else palette.muted, "eval"))
+    if (best := evaluations.best_step(front)) in steps:
+        keys.append(
+            (BEST, palette.muted, "best") if len(runs) > 1 else _best_key(metric, front, best, palette)
+        )
     if any(not np.isfinite(run.values(metric)).all() for run in runs):
         keys.append((NOT_FINITE, palette.bad, "not finite"))
     keys += [(kind.glyph, kind.style, kind.label) for kind in _events(front, palette)]
-    return Text("  ").join(
-        Text.assemble((glyph, style), " ", literal(label, palette.muted)) for glyph, style, label in keys
-    )
+    space = "" if heading else " "  # a sweep has many trials to fit in
+    parts = [
+        Text.assemble((glyph, style), space, inline(label, palette.muted)) for glyph, style, label in keys
+    ]
+    return Text("  ").join([inline(heading, palette.muted), *parts] if heading else parts)

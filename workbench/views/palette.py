@@ -16,6 +16,9 @@ _HEAT_RAMP = (
     "#5fafaf", "#5fd7af", "#87d787", "#afd787", "#d7d787", "#ffff5f",
 )  # fmt: skip
 HEAT_LEVELS = 24
+# These two show on a dark background and on a light one.
+_VIOLET = "#875fff"
+_OLIVE = "#5f8700"
 
 
 @cache
@@ -54,7 +57,9 @@ class Palette:
 
     def series(self, index: int) -> str:
         """Return the colour of the run, GPU or node at this position among several."""
-        colours = self.blue, self.orange, self.green, self.purple, self.yellow, self.text
+        colours = [self.blue, self.orange, self.green, self.purple, self.yellow, self.text]
+        if self.background:  # a sweep often has eight trials or more
+            colours += [self.bad, _VIOLET, _OLIVE, self.muted]
         return colours[index % len(colours)]
 
     def of_metric(self, name: str) -> str:

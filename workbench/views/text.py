@@ -11,6 +11,8 @@ from rich.text import Text
 
 LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 """The style of each level of finding, the gravest first."""
+CUT = "✂"
+"""The mark of a completion that was cut short."""
 # C0 and C1 controls but tab and newline, bidirectional overrides, and surrogates, which cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -28,6 +30,11 @@ def literal(text: object, style: str = "") -> Text:
 def inline(text: object, style: str = "") -> Text:
     """Like `literal`, but on one line: a line break is shown as `↵`."""
     return literal(str(text).replace("\n", "↵").replace("\t", " "), style)
+
+
+def cut_note(colour: str, cause: str = "at the token limit") -> Text:
+    """Write the note that follows a completion which the model did not get to finish."""
+    return Text(f"{CUT} cut short {cause}", f"italic {colour}")
 
 
 def number(value: float | None, digits: int = 4) -> str:
