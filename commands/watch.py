@@ -13,7 +13,7 @@ from workbench.config.root import find_root, runs_folder
 from workbench.runs.layout import Run, find_run, lookup_run
 from workbench.runs.reader import RunReader
 from workbench.runs.sweeps import TrialRecord, sweep_runs
-from workbench.views.runs import listing
+from workbench.views.run_table import listing
 
 app = command_app()
 
