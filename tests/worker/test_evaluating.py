@@ -1,6 +1,7 @@
 """Evaluation during training: the baseline, the scores, the best step, the early end, and kills."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ from workbench.runs.layout import Run, list_runs
 from workbench.runs.outcome import Outcome
 from workbench.runs.reader import RunReader
 from workbench.scoring.rows import mean_loss, read_rows
+from workbench.worker.checkpoints import METADATA_BYTES
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +78,8 @@ RUNS = {
     "patient": PATIENT,
     "paused": PATIENT,
     "harmful": {"train.lr": 3.0, "train.steps": 2, "train.eval_every": 1},
+    "no-space": {},
+    "no-space-best-is-saved": {"train.save_every": 2},
     "picky": SCORED | {"eval.metrics": ["score.py:picky"], "train.save_every": 0, "launch.nproc": 2},
     **{name: SHORT | BY_FLAT | changes for name, changes in UNDISTURBED.items()},
     **{f"unevaluated-{name}": SHORT | UNEVALUATED | changes for name, changes in UNDISTURBED.items()},
@@ -102,7 +106,8 @@ def root(tmp_path_factory):
     save_gpt2(root, "gpt2-small", n_embd=33, n_layer=1)
     attempts = {name: create(project_at(root, BASE | changes), name) for name, changes in RUNS.items()}
     stopping_at(attempts["paused"], 11)
-    train(list(attempts.values()), root, {"patient": Faults(copies_to=root / "kills")})
+    faults = {name: Faults(disk_full=True) for name in RUNS if name.startswith("no-space")}
+    train(list(attempts.values()), root, faults | {"patient": Faults(copies_to=root / "kills")})
     return root
 
 
@@ -186,6 +191,16 @@ def test_a_best_step_with_a_checkpoint_keeps_that_and_has_no_second_copy(root):
     assert not reader.run.weights_folder.exists()
 
 
+def test_the_disk_check_counts_the_weights_of_a_best_step_that_has_no_checkpoint(root):
+    with_weights, without = (
+        int(re.search(r"needs (\d+) MB", read(root, name).outcome.error)[1])
+        for name in ("no-space", "no-space-best-is-saved")
+    )
+    size = (read(root, "scored").run.weights(10) / "model.safetensors").stat().st_size
+    assert with_weights - without == pytest.approx((size + METADATA_BYTES) / 1e6, abs=1)
+    assert with_weights > without
+
+
 @pytest.mark.parametrize("name", UNDISTURBED)
 def test_evaluating_and_keeping_the_best_change_nothing_that_is_learnt(root, name):
     evaluated, unevaluated = read(root, name), read(root, f"unevaluated-{name}")
@@ -236,6 +251,18 @@ def test_every_command_takes_the_best_step(root, wb):
     assert "yes" in wb("chat", "scored", "--step", "best", "--prompt", "e", "--temperature", "0")[0]
     assert "weights/step-10" in wb("inspect", "scored", "--step", "10")[0]
     assert "no step beat the model" in wb("export", "harmful", "harmed", "--step", "best")[1]
+
+
+@pytest.mark.parametrize("name", ["lora", "zero3", "by-exact"])
+def test_the_best_step_loads_from_an_adapter_from_two_ranks_and_from_a_checkpoint(root, wb, name):
+    reader = read(root, name)
+    assert reader.best["step"] < reader.step
+    wb("export", f"run:{name}", f"best-of-{name}", "--step", "best", "--dtype", "fp32")
+    losses, tokens, _ = zip(*plain_rows(root, root / f"best-of-{name}"), strict=True)
+    tolerance = 1e-2 if reader.job.plan["dtype"] == "bf16" else 1e-4
+    loss = sum(map(float.__mul__, losses, tokens)) / sum(tokens)
+    assert loss == pytest.approx(reader.best["eval_loss"], rel=tolerance)
+    assert "step-2" in wb("inspect", name, "--step", "best")[0]
 
 
 @pytest.fixture(scope="module")
@@ -314,28 +341,52 @@ def test_a_fork_inherits_the_baseline_the_rows_and_the_best(continued):
     assert continued["second-wind"].step == 14  # a fork's patience starts anew
 
 
-def test_every_objective_keeps_its_rows_and_a_best_that_disturbs_nothing(tmp_path):
-    root = post.write_post_training_project(tmp_path)
-    objectives = ["reward", "dpo", "ppo", "grpo"]
-    attempts = [
-        create(
-            project_at(
-                root, post.BASE | post.OBJECTIVES[name] | {"objective": name, "train.eval_every": every}
-            ),
-            f"{name}-{every}",
-        )
-        for name in objectives
-        for every in (0, 1)
-    ]
-    runs = train_all(attempts, root)
-    for name in objectives:
-        reader = runs[f"{name}-1"]
-        assert learnt(reader) == learnt(runs[f"{name}-0"])
-        assert list(reader.evaluation_files()) == [0, 1, 2, 3] and best_weights(reader)
-        for step, path in reader.evaluation_files().items():
-            rows, values = read_rows(path), reader.evaluations[step]
-            assert all(row.prompt.startswith("q") for row in rows)
-            assert mean_loss(rows) == pytest.approx(values["eval_loss"], rel=1e-6)
-            if reader.spec.samples:
-                assert sum(row.scores["reward"] for row in rows) / 3 == pytest.approx(values["eval_reward"])
-                assert sum(not row.cut for row in rows) / 3 == pytest.approx(values["eval_finished"])
+OBJECTIVES = {
+    "pretrain": {"objective": "pretrain", "data.train": "text.txt", "data.block_size": 32},
+    **{name: post.case(name) for name in ("reward", "dpo", "ppo", "grpo")},
+}
+VOWELS = {"eval.metrics": ["rewards.py:vowels"], "eval.max_new_tokens": 4, "eval.best_by": "vowels"}
+SCORED_OBJECTIVES = {"dpo": {"lora.rank": 2}, "ppo": {}, "grpo": {}}
+
+
+@pytest.fixture(scope="module")
+def objectives(tmp_path_factory):
+    root = post.write_post_training_project(tmp_path_factory.mktemp("objectives"))
+    cases = {}
+    for name, changes in OBJECTIVES.items():
+        plain = post.BASE | changes | SCORED_OBJECTIVES.get(name, {})
+        cases[name] = plain
+        cases[f"evaluated-{name}"] = plain | {"train.eval_every": 1}
+        if name in SCORED_OBJECTIVES:
+            cases[f"scored-{name}"] = plain | VOWELS | {"train.eval_every": 1}
+    return train_all(post.create_all(root, cases), root)
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_every_objective_keeps_its_rows_and_a_best_that_disturbs_nothing(objectives, name):
+    reader = objectives[f"evaluated-{name}"]
+    assert learnt(reader) == learnt(objectives[name])
+    assert list(reader.evaluation_files()) == [0, 1, 2, 3] and best_weights(reader)
+    for step, path in reader.evaluation_files().items():
+        rows, values = read_rows(path), reader.evaluations[step]
+        assert name == "pretrain" or all(row.prompt.startswith("q") for row in rows)
+        assert mean_loss(rows) == pytest.approx(values["eval_loss"], rel=1e-6)
+        if reader.spec.samples:
+            assert sum(row.scores["reward"] for row in rows) / 3 == pytest.approx(values["eval_reward"])
+            assert sum(not row.cut for row in rows) / 3 == pytest.approx(values["eval_finished"])
+
+
+@pytest.mark.parametrize("name", SCORED_OBJECTIVES)
+def test_every_objective_that_writes_is_scored(objectives, name):
+    reader, unscored = objectives[f"scored-{name}"], objectives[f"evaluated-{name}"]
+    assert learnt(reader) == learnt(unscored)
+    assert list(reader.evaluation_files()) == [0, 1, 2, 3] and best_weights(reader)
+    for step, path in reader.evaluation_files().items():
+        rows, values = read_rows(path), reader.evaluations[step]
+        scores = [
+            sum(map(row.completion.count, "aeiou")) + len(row.completion) / 10 + len(row.prompt) / 100
+            for row in rows
+        ]
+        assert [row.scores["vowels"] for row in rows] == pytest.approx(scores)
+        assert values["eval_vowels"] == pytest.approx(sum(scores) / 3)
+        assert mean_loss(rows) == pytest.approx(unscored.evaluations[step]["eval_loss"])
