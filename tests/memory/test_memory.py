@@ -230,6 +230,43 @@ def test_auto_samples_for_as_many_prompts_as_the_cache_allows(tmp_path, gib, pro
     assert (sampling.plan.micro_batch_size, sampling.plan.accumulation_steps) == (prompts, 64 // prompts)
 
 
+# A completion of 1,024 + 256 tokens caches 1280 x 33 x 2 x 4096 x 2 = 0.69e9 bytes, and its prefill takes
+# 0.18e9. The limit on tokens allows 51 of them, which with the 13.56e9 above need a GPU of 60.8 GiB.
+@pytest.mark.parametrize(("gib", "completions"), [(62, 51), (60, 25), (28, 12)])
+def test_an_evaluation_generates_in_the_memory_that_training_leaves(tmp_path, gib, completions):
+    with_model(tmp_path)
+    plain = option(tmp_path, LORA_7B, gib=gib)
+    scored = option(tmp_path, LORA_7B | {"eval.metrics": ["exact"]}, gib=gib)
+    assert scored.fits
+    assert scored.plan == replace(plain.plan, eval_completions=completions)
+
+
+def test_a_small_micro_batch_neither_slows_an_evaluation_nor_hides_its_cache(tmp_path):
+    changes = {"train.micro_batch_size": 1, "train.gradient_checkpointing": True, "eval.metrics": ["exact"]}
+    scored = option(with_model(tmp_path), LORA_7B | changes, gib=80)
+    assert scored.plan.eval_completions == 51
+    assert scored.estimate.device_bytes == pytest.approx(13.56e9 + 51 * 0.874e9, rel=0.01)
+    endless = option(tmp_path, LORA_7B | changes | {"eval.max_new_tokens": 200_000}, gib=80)
+    assert (endless.fits, endless.plan.eval_completions) == (False, 1)
+
+
+def test_long_held_out_prompts_are_completed_in_smaller_batches(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    root = write_project(tmp_path)
+    changes = {"data.eval": "eval.jsonl", "data.block_size": 512, "eval.metrics": ["exact"]}
+    counts = []
+    for letters in (1, 400):
+        (root / "eval.jsonl").write_text(json.dumps({"prompt": "a" * letters, "completion": "b"}) + "\n")
+        job = json.loads(create(project_at(root, changes), f"run-{letters}").job.read_text())
+        counts.append(job["plan"]["eval_completions"])
+    assert counts == [15, 6]  # 4,096 tokens, over the example with its template and 256 new ones
+
+
+def test_the_best_step_takes_the_weights_alone(tmp_path):
+    assert option(with_model(tmp_path), {}).estimate.model_bytes == 2 * COUNT_7B
+    assert option(tmp_path, LORA_7B).estimate.model_bytes == 2 * 8 * 32 * (4 * 8192 + 3 * (4096 + 11008))
+
+
 def test_training_uses_that_choice_and_warns_when_nothing_fits(tmp_path, monkeypatch):
     project = project_at(write_project(tmp_path))
     real = psutil.virtual_memory()

@@ -34,6 +34,8 @@ class Plan:
     """How many micro-batches of that size cover a rank's part of a step."""
     pass_tokens: int | None
     """The most tokens in a micro-batch of several examples. None if `train.micro_batch_size` is a number."""
+    eval_completions: int = 0
+    """How many completions a rank generates at a time for `eval.metrics`. 0 if there are no metrics."""
 
 
 def ranks_per_node(project: Project, hardware: Hardware) -> int:
@@ -70,6 +72,7 @@ def make_plan(project: Project, hardware: Hardware, nodes: int = 1) -> tuple[Pla
         micro_batch_size=micro_batch_size,
         accumulation_steps=math.ceil(examples_per_rank / micro_batch_size),
         pass_tokens=max_tokens,
+        eval_completions=micro_batch_size if project.settings.eval.metrics else 0,
     )
     return plan, [*dtype_findings, *_waste_warnings(project, hardware, plan), *stage_findings]
 

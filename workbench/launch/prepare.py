@@ -194,6 +194,9 @@ def _fit_to_memory(
         if plan.pass_tokens:
             plan = replace(plan, pass_tokens=4 * MIN_MICRO_BATCH_TOKENS)
         return plan, []
+    held_out = [part for examples in dataset.eval.values() for part in examples.parts]
+    held_out_lengths = [int(store.index["length"][indices].max(initial=0)) for store, indices in held_out]
+    workload = replace(workload, longest_held_out=max(held_out_lengths, default=None))
     option = fit(project, plan, workload, hardware, deepspeed["zero_optimization"])
     if option.fits:
         return option.plan, []

@@ -42,6 +42,8 @@ class Estimate:
     """What a rank with a GPU keeps in host memory besides."""
     checkpoint_bytes: int
     """The size of one checkpoint, over all ranks."""
+    model_bytes: int
+    """The size of the saved policy or its adapter, which is also what keeping the best step takes."""
     micro_batch_tokens: int
     """The tokens in the largest micro-batch."""
 
@@ -73,6 +75,7 @@ def estimate(workload: Workload, settings: Settings, plan: Plan, zero: dict[str,
         parts={name: round(size) for name, size in parts.items()},
         offloaded_bytes=round(offloaded),
         checkpoint_bytes=terms.checkpoint(),
+        model_bytes=terms.saved_model(),
         micro_batch_tokens=terms.micro_batch_tokens,
     )
 
@@ -176,19 +179,27 @@ class _Terms:
         return self.policy.logit_bytes(self.micro_batch_tokens, self.plan.device)
 
     def rollouts(self) -> float:
-        """The peak while completions are sampled: the KV cache, the prompts' prefill, and the sampler.
+        """The peak while completions are sampled, for the objective or for the scores of an evaluation."""
+        scored, prompt_tokens = self.plan.eval_completions, self.workload.eval_prompt_tokens
+        peak = self._sampling(
+            scored, prompt_tokens, scored, prompt_tokens + self.settings.eval.max_new_tokens
+        )
+        if self.settings.spec.samples:  # its completions have to fit in the block
+            prompts = self.plan.micro_batch_size
+            completions = prompts * self.sequences_per_example
+            peak = max(peak, self._sampling(prompts, self.block_size, completions, self.block_size))
+        return peak
 
-        The cache holds a key and a value for each completion, token and layer: 2 w S (L + 1) key_width per
-        completion. The one layer more is the copy that is made when a layer's cache grows.
+    def _sampling(self, prompts: int, prompt_tokens: int, completions: int, length: int) -> float:
+        """The KV cache, the prompts' prefill, and the sampler. `length` counts a prompt and its completion.
+
+        The cache holds a key and a value for each completion, token and layer: 2 w (L + 1) key_width per
+        token. The one layer more is the copy that is made when a layer's cache grows.
         """
-        if not self.settings.spec.samples:
-            return 0
         shape = self.policy.shape
-        prompts = self.plan.micro_batch_size
-        completions = prompts * self.sequences_per_example
-        cache = completions * self.block_size * 2 * shape.key_width * self.dtype_bytes * (shape.layers + 1)
-        scores = self.block_size if self.policy.is_eager else 0  # prompts are padded, whatever the window
-        prefill = prompts * self.block_size * self.policy.layer_bytes(self.dtype_bytes, scores)
+        cache = completions * length * 2 * shape.key_width * self.dtype_bytes * (shape.layers + 1)
+        scores = prompt_tokens if self.policy.is_eager else 0  # prompts are padded, whatever the window
+        prefill = prompts * prompt_tokens * self.policy.layer_bytes(self.dtype_bytes, scores)
         sampler = completions * shape.vocabulary * _SAMPLING_BYTES_PER_LOGIT
         return cache + prefill + sampler
 
@@ -251,6 +262,11 @@ class _Terms:
         if self.stage < 3:  # stage 3 saves only the master copy of the weights
             size += self.trained * self.dtype_bytes
         return size
+
+    def saved_model(self) -> int:
+        """w bytes for each parameter of the policy, or of its adapter alone."""
+        policy = self.policy
+        return self.dtype_bytes * (policy.trained_parameters if policy.lora_rank else policy.base_parameters)
 
 
 def _cpu_buffers(terms: _Terms) -> float:

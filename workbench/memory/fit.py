@@ -15,6 +15,9 @@ from workbench.memory.workload import Workload
 GIB = 1 << 30
 MIN_MICRO_BATCH_TOKENS = 256
 """The smallest token limit that `train.micro_batch_size: auto` gives a micro-batch."""
+MAX_EVAL_COMPLETIONS = 128
+_MAX_EVAL_TOKENS = {"cpu": 4096, "cuda": 65536}
+"""By device, the most tokens in the prompts and completions that an evaluation generates at a time."""
 _RUNTIME_BYTES = GIB // 2
 """Set aside for each rank: for its libraries in host memory, and again for its CUDA context on a GPU."""
 _USABLE_FRACTION = 0.9
@@ -43,7 +46,26 @@ def fit(
     `zero` is the `zero_optimization` section of DeepSpeed's JSON; nothing is rendered here. If nothing fits,
     the result is the smallest plan. The choice depends on the machine's total memory, not on what is free,
     so that a resumed run splits its steps as before.
+
+    The batches of `eval.metrics` are sized last, to the memory that is left. So adding a metric never changes
+    how a step is split, nor therefore its rounding.
     """
+    settings = project.settings
+    option = _fit_training(project, replace(plan, eval_completions=0), workload, machine, zero)
+    if not settings.eval.metrics:
+        return option
+    length = workload.eval_prompt_tokens + settings.eval.max_new_tokens
+    completions = max(1, min(_MAX_EVAL_TOKENS[plan.device] // length, MAX_EVAL_COMPLETIONS))
+    while True:
+        option = _assess(project, replace(option.plan, eval_completions=completions), workload, machine, zero)
+        if option.fits or completions == 1:
+            return option
+        completions //= 2
+
+
+def _fit_training(
+    project: Project, plan: Plan, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> MemoryOption:
     if plan.pass_tokens is None:
         return _assess(project, plan, workload, machine, zero)
     plan = replace(plan, pass_tokens=MAX_MICRO_BATCH_TOKENS[plan.device])

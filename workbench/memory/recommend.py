@@ -165,4 +165,5 @@ def _option_as_json(option: MemoryOption) -> dict[str, Any]:
         "parts": option.estimate.parts,
         "pass_tokens": option.estimate.micro_batch_tokens,
         "checkpoint_bytes": option.estimate.checkpoint_bytes,
+        "model_bytes": option.estimate.model_bytes,
     }

@@ -155,6 +155,13 @@ class Workload:
     """The policy comes first."""
     block_size: int
     """The length of the longest sequence, in tokens."""
+    longest_held_out: int | None = None
+    """The length of the longest held-out example, if the data is known."""
+
+    @property
+    def eval_prompt_tokens(self) -> int:
+        """A bound on the length of a prompt that an evaluation completes."""
+        return self.longest_held_out or self.block_size
 
     @property
     def policy(self) -> Network:

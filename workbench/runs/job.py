@@ -33,6 +33,7 @@ class PlanRecord(TypedDict, total=False):
     micro_batch_size: int
     accumulation_steps: int
     pass_tokens: int | None
+    eval_completions: int
 
 
 class SourceRecord(TypedDict, total=False):

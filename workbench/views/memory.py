@@ -89,6 +89,11 @@ def _unit_for(size: int) -> tuple[int, str]:
     return (GIB, "GiB") if size >= GIB else (_MIB, "MiB")
 
 
+def _size(size: int) -> str:
+    unit, unit_name = _unit_for(size)
+    return f"{size / unit:,.1f} {unit_name}"
+
+
 def _cell(size: int, unit: int) -> str:
     decimals = 1 if size < 100 * unit else 0
     return f"{size / unit:,.{decimals}f}"
@@ -134,9 +139,9 @@ def _table(advice: Advice, options: list[MemoryOption]) -> Table:
 
 
 def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
-    checkpoint = (advice.fastest or advice.current).estimate.checkpoint_bytes
-    unit, unit_name = _unit_for(checkpoint)
-    yield Text(f"A checkpoint takes {checkpoint / unit:,.1f} {unit_name}.")
+    estimate = (advice.fastest or advice.current).estimate
+    yield Text(f"A checkpoint takes {_size(estimate.checkpoint_bytes)}.")
+    yield Text(f"The final model takes {_size(estimate.model_bytes)}, and so do the best step's weights.")
     if advice.fastest is None:
         yield Text(_nothing_fits(advice), "bold red")
         return

@@ -22,11 +22,6 @@ from workbench.scoring.scorers import Scorers
 from workbench.worker.metrics import Metrics, Totals, means
 from workbench.worker.objectives.base import Objective, RewardError
 
-MAX_COMPLETIONS = 128
-"""The most completions that one rank samples at once."""
-CACHED_PER_TRAINED_TOKEN = 4
-"""A KV cache of this many tokens is smaller than the activations that training keeps for one."""
-
 
 class Evaluation(NamedTuple):
     """The result of one evaluation. It is the same on every rank."""
@@ -158,16 +153,6 @@ class Evaluator:
         scores = {"reward": reward} if math.isfinite(reward) else {}
         return replace(row, completion=text, scores=scores, cut=not stopped)
 
-    def _completions_at_once(self) -> int:
-        """Size the batches so that sampling needs no more memory than a micro-batch of training."""
-        plan = self.context.plan
-        factor = 1 if self.settings.train.gradient_checkpointing else CACHED_PER_TRAINED_TOKEN
-        count = factor * plan.micro_batch_size
-        if plan.pass_tokens:
-            longest = max(len(case.prompt_ids) for case in self._cases) + self.settings.eval.max_new_tokens
-            count = factor * plan.pass_tokens // longest
-        return max(1, min(count, MAX_COMPLETIONS))
-
     def _complete(self) -> dict[int, Prediction]:
         """Complete this rank's share of the held-out prompts greedily."""
         predictions: dict[int, Prediction] = {}
@@ -175,7 +160,7 @@ class Evaluator:
             self._cases,
             self.objective.policy.sample,
             self.settings.eval.max_new_tokens,
-            self._completions_at_once(),
+            self.context.plan.eval_completions,
             dist.get_rank(),
             dist.get_world_size(),
         ):
