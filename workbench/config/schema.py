@@ -170,7 +170,7 @@ class Train(Section):
     save_every: Annotated[Count, MAY_CHANGE_ON_RESUME] = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
     keep_checkpoints: Annotated[Count, MAY_CHANGE_ON_RESUME] = 3
-    """How many of the newest checkpoints are kept, beside the best by evaluation loss. 0: all."""
+    """How many of the newest checkpoints are kept, beside that of the best step. 0: all."""
     stats_every: Annotated[Count, MAY_CHANGE_ON_RESUME] = 10
     """Steps between parameter statistics. 0: off."""
     max_skipped_steps: Annotated[PositiveCount, MAY_CHANGE_ON_RESUME] = 20
