@@ -35,7 +35,7 @@ def test_the_extract_recipe_scores_json_on_rows_that_it_does_not_train_on(run, m
     assert run("init", "--recipe", "extract", "--model", model)[0] == 0
     assert run("config", "get", "eval.best_by")[1] == "json\n"
     stats = json.loads(run("data", "stats", "--json", "--model", "tiny")[1])
-    assert [stats[key] for key in ("train_examples", "eval_examples", "overlap")] == [540, 60, 0]
+    assert [stats[key] for key in ("train_examples", "eval_examples", "overlap")] == [450, 50, 0]
 
 
 @pytest.mark.parametrize("model", ["tiny", "owner/real"])

@@ -127,7 +127,7 @@ def orders() -> str:
     """Return chats as JSON Lines, each of a sentence with an order and of that order as JSON."""
     rng = random.Random(0)
     rows = {}  # by sentence, so that no held-out sentence is also trained on
-    while len(rows) < 600:
+    while len(rows) < 500:
         name, other_name = rng.sample(_CUSTOMERS, 2)
         (item, items), (_, other_items) = rng.sample(_ITEMS, 2)
         count, other_count = rng.sample(list(_COUNTS), 2)
