@@ -17,6 +17,7 @@ from workbench.runs.layout import Run, find_run, lookup_run
 from workbench.runs.outline import RunOutline
 from workbench.runs.removal import delete_runs, erase, leftovers
 from workbench.runs.sizes import DiskUsage
+from workbench.runs.sweeps import sweep_runs
 from workbench.views.text import counted, literal, size_text
 
 
@@ -27,6 +28,9 @@ def _find_ended(references: Sequence[str]) -> list[Run]:
     for reference in references:
         if not reference:  # as from an unset variable in a script. It would mean the current folder
             raise WorkbenchError("a run's name is empty", fix="`wb runs list` shows the runs.")
+        if not lookup_run(reference, folder) and (trials := sweep_runs(folder, reference)):
+            fix = f"Name its runs: {' '.join(trial.name for trial in trials)}"
+            raise WorkbenchError("is a sweep, and not a run", where=reference, fix=fix)
         found = find_run(reference, folder)
         run = Run(found.path.resolve())  # runs/ itself may be a link to another disk
         for path in (found.path, folder / reference, Path(reference)):

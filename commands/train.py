@@ -23,7 +23,7 @@ from workbench.launch.pipeline.state import Pipeline
 from workbench.launch.queued import Submission
 from workbench.models.lazy_transformers import forgo_torch
 from workbench.objectives import DEFAULT_OBJECTIVE
-from workbench.runs.removal import further_training_advice
+from workbench.runs.removal import further_training_advice, was_pruned
 from workbench.views.text import literal
 
 app = command_app()
@@ -158,7 +158,7 @@ def train(
     resumed = asked.earlier if isinstance(asked, Start) and asked.kind is LaunchKind.RESUME else None
     if resumed and resumed.status == "finished":
         advice = "To train further, fork it with --name and more --steps."
-        if resumed.checkpoints_were_deleted and resumed.run.model.is_dir():
+        if was_pruned(resumed.run) or (resumed.checkpoints_were_deleted and resumed.run.model.is_dir()):
             advice = further_training_advice(resumed.run)
         err.print(literal(f"It has finished. {advice}"))
         display.conclude(resumed)

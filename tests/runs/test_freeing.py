@@ -26,7 +26,7 @@ from workbench.launch.queued import Submission
 from workbench.runs.checkpoints import damage
 from workbench.runs.layout import Run, list_runs
 from workbench.runs.liveness import Heartbeat
-from workbench.runs.outcome import Outcome
+from workbench.runs.outcome import Outcome, resume_advice
 from workbench.runs.reader import RunReader
 from workbench.runs.removal import delete_runs, was_pruned
 from workbench.runs.sweeps import TrialRecord
@@ -337,6 +337,33 @@ def test_the_model_of_a_live_run_is_not_deleted_even_on_another_disk(tmp_path, r
     runs("prune", "a", "--yes")
 
 
+def test_a_run_that_was_moved_away_and_linked_back_still_has_its_dependants_here(tmp_path, root, runs):
+    link = ended_run(root, "p-one").path
+    (tmp_path / "disk").mkdir()
+    moved = link.rename(tmp_path / "disk/moved")
+    link.symlink_to(moved)
+    attempt = live_run(root, "b", model=str(link / "model"))
+    assert "run b: is starting, and depends on p-one" in runs("delete", moved, "--yes", expect=2)
+    Outcome("stopped").write(attempt.outcome)
+    pipeline = Pipeline(root, "p", runs={"one": "p-one"})
+    pipeline.claim(Cluster())
+    Outcome("stopped").write(pipeline.folder.outcome)
+    assert warned(runs, "prune", moved) == {}
+    assert list(warned(runs, "delete", moved)) == ["run b", "pipeline p"]
+
+
+@pytest.mark.parametrize("status", ["stopped", "failed", "lost"])
+def test_no_report_of_a_pruned_run_advises_a_resume(root, runs, status):
+    run = ended_run(root, status=status)
+    if status != "stopped":
+        Outcome(status, "it was killed", resume_advice(run)).write(run.attempts()[0].outcome)
+    assert "--resume a" in runs("show", "a")
+    runs("prune", "a", "--yes")
+    for said in (runs("show", "a"), runs("stop", "a", expect=2)):
+        assert "It was pruned" in said and "--resume" not in said
+    assert runs("list", "--json")[0]["pruned"] is True
+
+
 def test_a_pipeline_is_named_and_while_it_runs_keeps_what_it_needs(root, runs):
     ended_run(root, "p-one")
     ended_run(root, "p-two", "stopped")
@@ -358,6 +385,7 @@ def test_a_sweep_is_named_for_a_trial_that_it_has_not_dropped(root, runs, verb):
     with FileLock(root / "runs/.sweeps/s/claim.lock"):
         assert warned(runs, verb, "s-1") == {}
         assert "sweep s: is running" in runs(verb, "s-2", "--yes", expect=2)
+    assert "s-2" in runs(verb, "s", "--yes", expect=2).partition("Name its runs")[2]
     assert list(warned(runs, verb, "s-2")) == ["sweep s"]
 
 

@@ -1,19 +1,20 @@
 """Find what uses the runs that are to be pruned or deleted: other runs, pipelines, sweeps and Slurm jobs.
 
 An error means that something under way would break, so nothing may be deleted. A warning names what could no
-longer be loaded or continued, and a note what is related but unharmed. Other projects are not searched.
+longer be loaded or continued, and a note what is related but unharmed. The run's own project is searched,
+and the current one if its `runs/` has a link to the run.
 """
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from workbench.config.project import file_settings
-from workbench.config.root import FILE_NAME
+from workbench.config.root import FILE_NAME, runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.launch.decide import project_root_of
@@ -42,7 +43,7 @@ class Removal:
     @property
     def is_whole(self) -> bool:
         """Whether the run is deleted, and not pruned."""
-        return self.run.path in self.paths
+        return self.run.path.resolve() in self.paths
 
     def covers(self, path: str | Path) -> bool:
         """Return whether `path` would lead nowhere afterwards."""
@@ -153,7 +154,7 @@ def _other_runs(removal: Removal, reader: RunReader | None, others: list[_Neighb
     name = removal.run.name
     for neighbour in others:
         other, where = neighbour.reader, f"run {neighbour.reader.run.name}"
-        if other.run == removal.run:
+        if other.run.path.resolve() == removal.run.path.resolve():
             continue
         loss = next((loss for route, loss in neighbour.uses if not route.isdisjoint(removal.paths)), None)
         if loss and other.is_live:
@@ -258,6 +259,17 @@ def _read_queue(readers: Sequence[RunReader]) -> tuple[list[QueuedJob], list[Fin
     return queue, []
 
 
+def _under_linked_names(removals: Sequence[Removal]) -> list[Removal]:
+    """Repeat each removal for each link to its run in this project's `runs/`, as to a run on another disk."""
+    links = [run for run in list_runs(runs_folder()) if run.path.is_symlink()]
+    return [
+        replace(removal, run=link)
+        for removal in removals
+        for link in links
+        if link.path.resolve() == removal.run.path
+    ]
+
+
 def find_dependants(removals: Sequence[Removal]) -> list[Finding]:
     """Return a finding for each thing that uses what would go, unless it is deleted too."""
     removals = [removal for removal in removals if removal.paths]
@@ -267,8 +279,9 @@ def find_dependants(removals: Sequence[Removal]) -> list[Finding]:
     queue, findings = _read_queue([reader for reader in readers.values() if reader])
     deleted = {removal.run.path for removal in removals if removal.is_whole}
     neighbours: dict[Path, list[_Neighbour]] = {}
-    for removal in removals:
-        run, reader = removal.run, readers[removal.run]
+    for removal in [*removals, *_under_linked_names(removals)]:
+        run = removal.run
+        reader = readers[Run(run.path.resolve())]
         root = project_root_of(run)
         if root not in neighbours:
             staying = [other for other in list_runs(run.path.parent) if other.path.resolve() not in deleted]
@@ -279,4 +292,4 @@ def find_dependants(removals: Sequence[Removal]) -> list[Finding]:
         findings += _sweep(removal, is_finished)
         findings += _settings_file(removal, root)
         findings += _slurm(removal, root, reader, queue)
-    return findings
+    return [finding for index, finding in enumerate(findings) if finding not in findings[:index]]

@@ -86,6 +86,8 @@ def no_checkpoint_error(run: Run) -> WorkbenchError:
 
 def weights_at(run: Run, step: StepChoice, needs_optimizer: bool = False) -> Path:
     """Return the folder with the weights of the step that `--step` names, or raise if there is none."""
+    if needs_optimizer and was_pruned(run):
+        raise no_checkpoint_error(run)
     if step == "best":
         reader = RunReader(run)
         folder = _require_best_weights(reader)
