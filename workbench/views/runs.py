@@ -1,11 +1,10 @@
-"""Describe runs in text: a line for each step, the report of one run, and the table of several."""
+"""Describe runs in text: a line for each step, and the report of one run."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from workbench.runs.evaluations import BASELINE_STEP
@@ -25,7 +24,6 @@ _STEP_LINE_FORMATS = {
     "kl": "kl {:z.4f}",
     "lr": "lr {:.2e}",
 }
-_MIN_WIDTH_FOR_MODEL = 110
 
 
 def _status(reader: RunReader) -> Text:
@@ -199,27 +197,3 @@ def lead_headings(readers: Iterable[RunReader]) -> tuple[str, str]:
     if len(leads) == 1:
         return leads[0], f"eval {leads[0]}"
     return "/".join(leads), "eval"  # "eval loss/reward" would crowd a narrow terminal
-
-
-def listing(readers: Sequence[RunReader], width: int) -> Table:
-    """Make the table of `wb runs list`, for a console of this width."""
-    shows_model = width >= _MIN_WIDTH_FOR_MODEL
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column("name", overflow="fold")
-    table.add_column("status", no_wrap=True)
-    for heading in ("step", *lead_headings(readers), "dtype", "started"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    if shows_model:
-        table.add_column("model", overflow="fold")
-    for reader in readers:
-        cells = [
-            steps_of(reader),
-            number(reader.last(reader.lead_metric)),
-            number(reader.last(f"eval_{reader.lead_metric}")),
-            reader.job.plan.get("dtype") or "-",
-            started(reader),
-        ]
-        if shows_model:
-            cells.append(model_of(reader))
-        table.add_row(literal(reader.run.name, "bold"), _status(reader), *map(literal, cells))
-    return table
