@@ -265,6 +265,24 @@ def test_the_best_step_loads_from_an_adapter_from_two_ranks_and_from_a_checkpoin
     assert "step-2" in wb("inspect", name, "--step", "best")[0]
 
 
+def test_starting_from_a_run_says_that_its_last_step_is_not_its_best(root):
+    def notes(name):
+        attempt = create(project_at(root, BASE | {"model": f"run:{name}"}), f"after-{name}")
+        return [note for note in Job.read(attempt).notes if "its best" in note]
+
+    (note,) = notes("scored")
+    assert "last step of run scored, but step 10 is its best" in note
+    assert not notes("unevaluated-bf16")
+
+
+def test_a_fork_inherits_no_best_from_a_score_that_it_measures_otherwise(root):
+    same = RunReader(resumed(root, "by-exact", name="same-score").run)
+    other = RunReader(resumed(root, "by-exact", "eval.max_new_tokens=2", name="other-score").run)
+    assert same.best == read(root, "by-exact").best and best_weights(same)
+    assert other.best is None and list(other.run.checkpoints()) == [6]
+    assert other.baseline == {name: value for name, value in same.baseline.items() if name != "eval_exact"}
+
+
 @pytest.fixture(scope="module")
 def kills(root):
     """What a kill would have left of the run `patient` before each of its writes, renames and deletions."""

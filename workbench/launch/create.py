@@ -6,10 +6,12 @@ import os
 import shutil
 import signal
 from contextlib import suppress
+from typing import Any
 
 from workbench.files import write_text
 from workbench.launch.decide import LaunchKind
 from workbench.launch.prepare import PreparedLaunch
+from workbench.launch.resume.settings import outdated_score
 from workbench.runs import lines
 from workbench.runs.best import best_stored_step, stored_steps
 from workbench.runs.checkpoints import point_latest_at, prune
@@ -64,11 +66,13 @@ def _tidy_resumed_run(prepared: PreparedLaunch, earlier: RunReader, attempt: Att
 def _copy_into_fork(prepared: PreparedLaunch, earlier: RunReader, attempt: Attempt) -> None:
     """Give a fork its own checkpoint and history up to that step, so that the earlier run can be deleted."""
     step = prepared.starting_point.step
+    # A score that now means something else is not inherited, or it could stay the best for ever.
+    outdated = outdated_score(prepared.spec.project, earlier.job)
     if step:
         checkpoint = attempt.run.checkpoint(step)
         shutil.copytree(earlier.run.checkpoint(step), checkpoint, copy_function=_link_or_copy)
         point_latest_at(checkpoint)
-        _copy_evaluations(prepared, earlier, attempt)
+        _copy_evaluations(prepared, earlier, attempt, outdated)
         # It keeps the earlier run's path. A run of the first release recorded none.
         (earlier.self_check or RunCheck(path_settings(earlier.job.settings))).write(attempt.run)
 
@@ -80,17 +84,24 @@ def _copy_into_fork(prepared: PreparedLaunch, earlier: RunReader, attempt: Attem
     if lr_has_changed or ("train", "lr") in project.origins:
         requests = [record for record in requests if record.get("action") != "set-lr"]
     for kind, records in {"step": earlier.metrics, "request": requests, "checkpoint": earlier.saves}.items():
-        kept = [{"kind": kind, **record} for record in records if record["step"] <= step]
+        kept = [{"kind": kind, **_without(record, outdated)} for record in records if record["step"] <= step]
         lines.append(attempt.records, *kept)
     _copy_rows(earlier, attempt, step)
 
 
-def _copy_evaluations(prepared: PreparedLaunch, earlier: RunReader, attempt: Attempt) -> None:
+def _without(record: dict[str, Any], key: str | None) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name != key}
+
+
+def _copy_evaluations(
+    prepared: PreparedLaunch, earlier: RunReader, attempt: Attempt, outdated: str | None
+) -> None:
     """Give a fork the baseline, the held-out rows and the best weights that there were at its checkpoint."""
     run = attempt.run
-    evaluations = up_to(earlier.evaluations, prepared.starting_point.step)
-    if earlier.baseline:
-        lines.append(attempt.records, {"kind": "baseline", "step": BASELINE_STEP, **earlier.baseline})
+    inherited = up_to(earlier.evaluations, prepared.starting_point.step)
+    evaluations = {step: _without(values, outdated) for step, values in inherited.items()}
+    if baseline := evaluations.get(BASELINE_STEP):
+        lines.append(attempt.records, {"kind": "baseline", "step": BASELINE_STEP, **baseline})
     for step, path in earlier.evaluation_files().items():
         if step in evaluations:
             run.evaluation_folder.mkdir(exist_ok=True)

@@ -1,9 +1,16 @@
-"""The checks of the `eval` section, against the objective and then against the held-out rows."""
+"""A launch's checks that concern evaluation: of the `eval` section, and of the runs that it builds on."""
+
+from contextlib import suppress
+from pathlib import Path
 
 from workbench.config.project import Project
 from workbench.data.dataset import Dataset, Example, with_references
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding
+from workbench.runs.best import best_weights
+from workbench.runs.evaluations import merit
+from workbench.runs.layout import Run
+from workbench.runs.reader import RunReader
 from workbench.scoring.checks import check_scorers, reference_warnings, require_references
 from workbench.scoring.rows import LOSS
 
@@ -70,3 +77,25 @@ def eval_remarks(project: Project, dataset: Dataset) -> list[Finding]:
         message = "a weight has no effect here: each score is reported by itself"
         findings.append(Finding.at("note", project.where("eval.metrics"), message))
     return findings
+
+
+def better_step_notes(project: Project, models: dict[str, str]) -> list[Finding]:
+    """Say where a setting names a run's final model, though the run has kept a better step.
+
+    `models` maps each setting that names a model to its located folder.
+    """
+    notes = []
+    for key, located in models.items():
+        run = Run(Path(located).parent)
+        if Path(located) != run.model or not run.marker.is_file():
+            continue
+        with suppress(WorkbenchError):  # its model serves even if its records are damaged
+            reader = RunReader(run)
+            best, metric = reader.best, reader.best_key
+            if not best or not best_weights(reader):
+                continue
+            if merit(reader.evaluations[max(reader.evaluations)], metric) < merit(best, metric):
+                message = f"this is the last step of run {run.name}, but step {best['step']} is its best"
+                fix = f"To use that, run `wb export {run.name} FOLDER --step best`, and name the folder."
+                notes.append(Finding.at("note", project.where(key), message, fix))
+    return notes

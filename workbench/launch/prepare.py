@@ -23,6 +23,7 @@ from workbench.launch import preflight
 from workbench.launch.adapters import adapter_notes, check_adapters
 from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchKind, LaunchSpec
+from workbench.launch.eval_checks import better_step_notes
 from workbench.launch.inputs import RunInputs, config_digest, gather_extras
 from workbench.launch.resume.checkpoint import StartingPoint, choose_checkpoint, require_checkpoints_kept
 from workbench.launch.resume.compare import compare_inputs
@@ -154,6 +155,7 @@ def resolve_inputs(
             *memory_findings,
             *preflight.remarks(project, model, dataset),
             *adapter_notes(project, model),
+            *([] if spec.earlier else better_step_notes(project, models)),
             *untrained_token_warnings(project, model, dataset),
         ],
     )

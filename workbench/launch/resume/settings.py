@@ -80,6 +80,16 @@ def _redefining_best(before: EvalSettings, now: EvalSettings) -> set[str]:
     return {"eval.max_new_tokens", "eval.metrics"}
 
 
+def outdated_score(project: Project, job: Job) -> str | None:
+    """Return `eval_NAME` if a fork picks its best step by a score that `job` measured in another way."""
+    before, now = Settings.model_validate(job.settings).eval, project.settings.eval
+    rule = named_rules(now.metrics).get(now.best_by)
+    is_same = (
+        named_rules(before.metrics).get(now.best_by) == rule and before.max_new_tokens == now.max_new_tokens
+    )
+    return None if rule is None or is_same else f"eval_{now.best_by}"
+
+
 def differences(project: Project, job: Job, is_fork: bool = False) -> tuple[list[Finding], dict[str, str]]:
     """Compare the project's settings with the job's.
 
