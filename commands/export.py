@@ -1,4 +1,4 @@
-"""`wb export`: writes a run or a checkpoint as a Hugging Face folder."""
+"""`wb export`: writes a run or a checkpoint as a Hugging Face folder or a GGUF file."""
 
 import os
 import signal
@@ -14,7 +14,10 @@ from workbench.commands.common.group import command_app
 from workbench.commands.common.options import Json, Set, Step, overrides
 from workbench.commands.common.output import out, print_findings, print_json
 from workbench.commands.common.progress import working
+from workbench.dtypes import canonical
+from workbench.errors import WorkbenchError
 from workbench.inference.destination import export_folder
+from workbench.inference.gguf.quantization import GgufOptions, gguf_options
 from workbench.inference.stored_model import EMA_KEYS, find_stored_model
 from workbench.views.text import compact, literal, number
 
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 app = command_app()
 
 _EMA_HELP = f"The moving average of the weights, from a run with {EMA_KEYS}."
+_QUANTIZE_HELP = "For gguf: f16 (default), bf16, q8_0, q4_0, or with llama-quantize a K-quant such as q4_k_m."
+_CHECKOUT_HELP = "For gguf of another family: a checkout of llama.cpp, whose converter is run."
 
 
 def _unwind_on_signals() -> None:
@@ -32,6 +37,24 @@ def _unwind_on_signals() -> None:
     for signal_number in (signal.SIGHUP, signal.SIGTERM):
         if signal.getsignal(signal_number) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
             signal.signal(signal_number, lambda received, _: sys.exit(128 + received))
+
+
+def _gguf_options(
+    file_format: str, quantize: str | None, dtype: str | None, checkout: str | None
+) -> GgufOptions | None:
+    """Check the flags that choose the format. Return None for a Hugging Face folder."""
+    if file_format.lower() == "gguf":
+        if quantize is not None and dtype is not None:
+            raise WorkbenchError("says what --quantize does", where="--dtype", fix="Leave it out.")
+        return gguf_options(quantize if dtype is None else canonical(dtype), checkout)
+    if file_format.lower() != "hf":
+        raise WorkbenchError(
+            f"there is no format {file_format[:40]!r}", where="--format", fix="Use hf or gguf."
+        )
+    for flag, value in (("--quantize", quantize), ("--llama-cpp", checkout)):
+        if value is not None:
+            raise WorkbenchError("is only for GGUF", where=flag, fix="Add --format gguf, or leave it out.")
+    return None
 
 
 def _print_check(check: "LogitsCheck") -> None:
@@ -60,6 +83,11 @@ def _print_serving(result: "ExportResult") -> None:
 def export(
     run: Annotated[str, Argument(metavar="RUN", help="A run, latest, a checkpoint, an adapter or a model.")],
     folder: Annotated[str, Argument(metavar="OUT", help="A folder that is new or empty.")],
+    file_format: Annotated[
+        str, Option("--format", metavar="F", help="hf, or gguf for llama.cpp and Ollama.")
+    ] = "hf",
+    quantize: Annotated[str | None, Option("--quantize", metavar="Q", help=_QUANTIZE_HELP)] = None,
+    checkout: Annotated[str | None, Option("--llama-cpp", metavar="DIR", help=_CHECKOUT_HELP)] = None,
     dtype: Annotated[
         str | None, Option("--dtype", metavar="D", help="fp32, bf16 or fp16. Default: that of training.")
     ] = None,
@@ -75,18 +103,19 @@ def export(
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Turn a run or checkpoint into a Hugging Face folder, then reload it and compare its logits.
+    """Turn a run or checkpoint into a Hugging Face folder or a GGUF file, and check it.
 
     Example: wb export latest my-model --dtype bf16
     """
     source = find_stored_model(run, overrides(assignments, dtype=dtype), step=step, ema=ema, base=base)
+    gguf = _gguf_options(file_format, quantize, dtype, checkout)
     target = export_folder(folder)
     _unwind_on_signals()
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving imports DeepSpeed, which would look for a GPU
     with working(f"Reading {source.name}") as say:
         from workbench.inference import exporting
 
-        options = exporting.ExportOptions(os.path.expanduser(folder), with_check=not skips_check)
+        options = exporting.ExportOptions(os.path.expanduser(folder), with_check=not skips_check, gguf=gguf)
         result = exporting.export(source, target, options, say)
     print_findings(source.findings)
     if as_json:

@@ -17,8 +17,9 @@ from workbench.inference import loading
 from workbench.inference.checkpoints import open_masters, prefer_masters, verify_checksums
 from workbench.inference.destination import staged
 from workbench.inference.export_record import ExportRecord, export_record
+from workbench.inference.gguf.quantization import FILE_NAME, GgufOptions
 from workbench.inference.logits_check import LogitsCheck, compare_logits
-from workbench.inference.serving import transformers_command
+from workbench.inference.serving import llama_server_command, transformers_command
 from workbench.inference.stored_model import StoredModel
 from workbench.models.adapters import adapter_config
 from workbench.models.config import model_config
@@ -39,6 +40,8 @@ class ExportOptions:
     name: str
     """The folder as the user wrote it, for messages and for the command that serves it."""
     with_check: bool = True
+    gguf: GgufOptions | None = None
+    """None for a Hugging Face folder."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class ExportResult:
     source: str
     """The model or checkpoint that the weights came from."""
     dtype: str
+    """Of a GGUF file, its quantization."""
     parameters: int
     bytes: int
     """The size of the weights' files."""
@@ -58,6 +62,7 @@ class ExportResult:
     """The one that every training row has, which a server must be sent."""
     serve: str | None
     """The command that serves the export. None for a reward model."""
+    format: str = "hf"
 
 
 def _export_dtype(source: StoredModel) -> str:
@@ -131,12 +136,45 @@ def _check_logits(
     return compare_logits(source, record.prompt_format.tokenizer, folder, dtype)
 
 
+def _export_gguf(
+    source: StoredModel, target: Path, options: ExportOptions, gguf: GgufOptions, say: Say
+) -> ExportResult:
+    from workbench.inference.gguf.exporting import export_gguf, plan_gguf  # needs the gguf extra
+
+    record = export_record(source)
+    plan = plan_gguf(record, gguf)
+    if source.checkpoint:
+        verify_checksums(open_masters(source.checkpoint))
+    source = prefer_masters(source, "fp32")
+
+    def write_folder(folder: Path, dtype: str) -> int:
+        return _write_model(source, record, dtype, folder, options.name)
+
+    with staged(target) as staging:
+        parameters = export_gguf(source, plan, staging, write_folder, say)
+        size = (staging.folder / FILE_NAME).stat().st_size
+
+    return ExportResult(
+        path=str(target),
+        source=source.name,
+        dtype=gguf.quantization,
+        parameters=parameters,
+        bytes=size,
+        check=None,
+        system_prompt=record.system_prompt,
+        serve=llama_server_command(options.name, record),
+        format="gguf",
+    )
+
+
 @releasing_freed_memory()
 def export(source: StoredModel, target: Path, options: ExportOptions, say: Say) -> ExportResult:
     """Write `source` to the folder `target`, which appears complete or not at all.
 
     Warnings go to `source.findings`.
     """
+    if options.gguf:
+        return _export_gguf(source, target, options, options.gguf, say)
     dtype = _export_dtype(source)
     record = export_record(source)
     if source.checkpoint:

@@ -1,9 +1,11 @@
 """Writes the command lines with which other programs serve an export."""
 
 import json
+import os
 import shlex
 
 from workbench.inference.export_record import ExportRecord
+from workbench.inference.gguf.quantization import FILE_NAME
 
 
 def _as_argument(path: str) -> str:
@@ -16,6 +18,14 @@ def transformers_command(folder: str, record: ExportRecord) -> str | None:
     if record.source.is_classifier:
         return None
     words = ["transformers", "serve", _as_argument(folder)]
+    if record.template_kwargs:
+        words += ["--chat-template-kwargs", json.dumps(record.template_kwargs, default=str)]
+    return shlex.join(words)
+
+
+def llama_server_command(folder: str, record: ExportRecord) -> str:
+    """Return the command that serves the GGUF file in a folder, with the chat template that it holds."""
+    words = ["llama-server", "--model", _as_argument(os.path.join(folder, FILE_NAME)), "--jinja"]
     if record.template_kwargs:
         words += ["--chat-template-kwargs", json.dumps(record.template_kwargs, default=str)]
     return shlex.join(words)
