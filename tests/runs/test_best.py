@@ -72,6 +72,23 @@ def test_a_baseline_that_no_step_beats_is_named(tmp_path, monkeypatch, capsys):
     assert "no step beat the baseline, which has 1.5" in report and "not the best" not in report
 
 
+@pytest.mark.parametrize(
+    ("losses", "baseline", "is_labelled", "remark"),
+    [
+        ([2.5, 2.0], 3.0, True, "best step 2, with eval loss 2 "),
+        ([2.5, 2.0], 1.5, False, "no step beat the baseline"),
+        ([2.0], 3.0, False, "no other step was evaluated"),
+        ([2.0, 2.0], 3.0, False, "the last step is as good"),
+    ],
+)
+def test_a_checkpoint_is_labelled_best_only_if_it_beat_something(
+    tmp_path, monkeypatch, capsys, losses, baseline, is_labelled, remark
+):
+    evaluated_run(tmp_path, losses, baseline)
+    report = " ".join(shown(monkeypatch, capsys, tmp_path, "show", "a").split())
+    assert ("(best)" in report, remark in report) == (is_labelled, True)
+
+
 def test_a_diverged_step_is_not_the_best_whatever_it_scores(tmp_path):
     evaluations = {1: {"eval_loss": math.nan, "eval_exact": 0.5}, 2: {"eval_loss": 9.0, "eval_exact": 0.0}}
     assert best_step(evaluations, "eval_exact") == 2

@@ -80,6 +80,14 @@ def test_rising_evaluations_count_only_when_they_last(tmp_path):
     assert (headlines(rising), headlines(blip)) == (["Evaluation loss is rising: 2 at step 2, 2.2 now"], [])
 
 
+@pytest.mark.parametrize(("last", "advice"), [(0.7, "eval exact is at its best, 0.7"), (0.5, "overfitting")])
+def test_a_rising_loss_is_set_against_the_score_that_decides(tmp_path, last, advice):
+    attempt = live_run(tmp_path, changes={"eval.metrics": ["exact"], "eval.best_by": "exact"})
+    add_steps(attempt, [1.0] * 4, eval_loss=[3, 2, 2.1, 2.2], eval_exact=[0.1, 0.4, 0.6, last])
+    (alert,) = alerts(Curves(RunReader(attempt.run)))
+    assert advice in alert.advice
+
+
 @pytest.mark.parametrize(("later", "count"), [(-0.2499, 0), (-0.2, 1)])
 def test_a_reward_that_has_hardly_moved_is_not_said_to_fall(tmp_path, later, count):
     evaluate(attempt := live_run(tmp_path, changes=WITH_REWARDS), [-0.25, later, later], reward=[0.25])

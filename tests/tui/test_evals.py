@@ -74,7 +74,30 @@ def test_only_the_same_rows_are_compared_and_only_a_share_is_called_wrong():
     assert listing.flips().startswith("1 lost, 0 gained of 1 shared")
     assert held_out.list_rows(rows, [], ["loss"]).rows[0].row.line == 3
     points = held_out.list_rows([row(1, scores={"stars": 5}), row(2, scores={"stars": 0})], [], [])
-    assert (points.counts(), points.outcome(points.rows[0]), points.rows[0].row.line) == ("2 rows", "", 2)
+    assert (points.counts(), points.outcome(points.rows[0]), points.rows[0].row.line) == (["2 rows"], "", 2)
+
+
+@pytest.mark.parametrize("filler", ["so ", "猫", "\x1b", "é"])
+def test_a_cell_shows_the_difference_however_wide_the_characters_before_it(filler):
+    for count in range(60):
+        cell = held_out.glimpse(filler * count + " 1 more", filler * count + " 2 more", "red", DARK, 20)
+        cell.truncate(20, overflow="ellipsis")
+        assert "⟦1" in cell.plain
+
+
+def test_long_names_and_a_shared_instruction_give_way_to_what_tells_rows_apart(tmp_path):
+    attempts = [live_run(tmp_path, f"a-run-with-a-name-that-goes-on-and-on-{end}") for end in ("one", "two")]
+    for score, attempt in enumerate(attempts):
+        scores = {"exact": score} | {f"score_{index}": 0.123 for index in range(6)}
+        prompts = {line: f"Reply with the person's age and city. Ada{line} is here" for line in (1, 2)}
+        evaluate(attempt, 0, [row(line, prompt=prompt, scores=scores) for line, prompt in prompts.items()])
+
+    async def script(user):
+        await user.after("9", "▼ lost …Ada1 is here", "-two at step 0: 2 lost, 0 gained · -1 · within noise")
+        await user.sees("people.jsonl:1 · exact 0 · score_0 0.123 · score_1 0.123 · …")
+        await user.after("enter", "score_5 0.123 · loss 0.125")
+
+    drive(script, *attempts)
 
 
 @pytest.mark.parametrize("axis", charts.AXES)
@@ -98,7 +121,7 @@ def test_the_view_follows_a_run_from_its_baseline_and_through_a_resume(tmp_path)
         await user.press("9")
         add_steps(attempt, [2.0, 1.0])
         evaluate(attempt, 2, [row(1), row(2), row(3, False, cut=True)])
-        await user.sees("step 2 ★ best", "1 of 3 wrong · 1 cut short", "jsonl:3", "✂ cut short at the token")
+        await user.sees("step 2 · exact", "1 of 3 wrong · 1 cut short", "jsonl:3", "✂ cut short at the token")
         await user.after("c", "against baseline: 0 lost, 1 gained", 'baseline {"age": ⟦99⟧')
         await user.after("down left", "baseline · exact", "no rows to compare with", "jsonl:3")
         await user.after("escape c c slash l i m a enter", "step 2", "1 found", "jsonl:1", but="Kobe")
@@ -162,10 +185,24 @@ def test_a_sweep_opens_from_the_list_and_takes_in_new_trials(tmp_path):
         await user.sees("2 runs", "train.lr=1e-5")
         await user.after("home w", "eval exact by step", "grid-1 ■ dropped 10 0.2 1e-5", but="other")
         trial(tmp_path, 2, 1e-3, {0: range(11), 10: [1, 10]})
-        await user.sees("grid-2 ✓ finished 10 0.8 0.001", "train.lr ━1e-5 ━0.001")
-        await user.after("n 9", "against train.lr=1e-5 at step 10: 1 lost, 7 gained", "▌▼ lost Ada10")
+        await user.sees("▸ grid-2 ✓ finished 10 0.8 0.001", "train.lr ━1e-5 ━0.001")
+        await user.after("9", "against train.lr=1e-5 at step 10: 1 lost, 7 gained", "▌▼ lost Ada10")
 
     drive(script, folder=tmp_path / "runs")
+
+
+def test_a_diverged_trial_does_not_flatten_the_others_and_a_flat_score_has_no_star(tmp_path):
+    diverged = trial(tmp_path, 1, 9.0, dict.fromkeys((0, 10, 20), range(11)), "it diverged")
+    add_steps(diverged, [1e5], first=21)
+    runs = [Curves(RunReader(each.run)) for each in (diverged, trial(tmp_path, 2, 1e-3, HISTORY))]
+
+    def shown(front):
+        arguments = "loss", runs, front, charts.ChartOptions(), DARK
+        rows = DrawnPlot(charts.chart(*arguments), 60, 12).lines()
+        return "".join(segment.text for line in rows for segment in line) + charts.legend(*arguments).plain
+
+    assert [text in shown(runs[1]) for text in ("100k", "1.5┤", "9 (off scale)", "★")] == [0, 1, 1, 1]
+    assert [text in shown(runs[0]) for text in ("100k", "1.5┤", "off scale", "★")] == [1, 0, 0, 0]
 
 
 def test_watch_takes_a_sweeps_name_and_a_dropped_trial_is_no_failure(tmp_path, monkeypatch, capsys):

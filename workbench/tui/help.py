@@ -7,7 +7,8 @@ from rich.table import Table
 from textual.binding import Binding, BindingType
 
 from workbench.tui.chart_pane import ChartPane
-from workbench.tui.evals import EvalsPane, HeldOutTable
+from workbench.tui.evals import EvalsPane
+from workbench.tui.held_out_table import HeldOutTable
 from workbench.tui.keybar import key_label
 from workbench.tui.layers import LayersPane
 from workbench.tui.log import LogPane

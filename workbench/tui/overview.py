@@ -10,7 +10,6 @@ from textual.app import ComposeResult
 from textual.containers import Grid, Horizontal, Vertical
 
 from workbench.runs.curves import Curves
-from workbench.runs.sweeps import TrialRecord
 from workbench.tui.banner import status_text
 from workbench.tui.canvas import Canvas, Line, clickable, left_and_right
 from workbench.tui.chart import Chart
@@ -85,12 +84,6 @@ class MetricValues(Canvas):
         yield values[:width]
 
 
-def _is_dropped(run: Curves) -> bool:
-    # A sweep drops a trial after it has stopped, so the record is read anew.
-    trial = trials.trial_of(run) and TrialRecord.read(run.reader.run)
-    return bool(trial and trial.dropped)
-
-
 class RunComparison(CursorTable, can_focus=False):
     """A line for each overlaid run, with its values and the settings in which it differs from the others."""
 
@@ -112,7 +105,7 @@ class RunComparison(CursorTable, can_focus=False):
             self.settings.setdefault(key, values)
 
     def change_key(self) -> object:
-        return [_is_dropped(run) for run in self.watched.runs]
+        return [trials.is_dropped(run) for run in self.watched.runs]
 
     def draw(self, width: int, height: int) -> Sequence[Curves]:
         if self._run_count != len(self.watched.runs):
@@ -154,7 +147,7 @@ class RunComparison(CursorTable, can_focus=False):
                 return inline(f"▸ {row.reader.run.name}", f"bold {colour}")
             return inline(f"━ {row.reader.run.name}", colour)
         if key == "status":
-            if row.reader.status == "stopped" and _is_dropped(row):
+            if row.reader.status == "stopped" and trials.is_dropped(row):
                 return Text("■ dropped", self.palette.muted)
             return status_text(row.reader, self.palette)
         if key.startswith(_SETTING_PREFIX):

@@ -10,7 +10,7 @@ from textual.screen import Screen
 
 from workbench.runs.curves import Curves
 from workbench.runs.reader import RunReader
-from workbench.runs.sweeps import TrialRecord, sweep_runs
+from workbench.runs.sweeps import sweep_runs
 from workbench.tui.banner import Banner
 from workbench.tui.dialogs import TextScreen
 from workbench.tui.evals import EvalsPane
@@ -25,6 +25,7 @@ from workbench.tui.settings import SettingsPane
 from workbench.tui.steering import STEERING_KEYS, RequestSender
 from workbench.tui.system import SystemPane
 from workbench.tui.watched import WatchedRuns
+from workbench.views import trials
 
 POLLS_PER_RESCAN = 6
 """At every so many polls, the folder of runs is searched for new ones."""
@@ -62,12 +63,8 @@ def _class_at(size: int, breakpoints: list[tuple[int, str]]) -> str:
 
 def _leading_trial(runs: Sequence[Curves]) -> int:
     """Return the index of the trial that has come furthest and is not dropped: in the end, the winner."""
-
-    def progress(index: int) -> tuple[bool, int]:
-        trial = TrialRecord.read(runs[index].reader.run)
-        return not (trial and trial.dropped), runs[index].reader.step
-
-    return max(range(len(runs)), key=progress)
+    progress = [(not trials.is_dropped(run), run.reader.step) for run in runs]
+    return progress.index(max(progress))
 
 
 class RunScreen(Screen[None]):
@@ -93,6 +90,7 @@ class RunScreen(Screen[None]):
             self.watched.front_index = _leading_trial(runs)
             self.watched.chosen_metric = self.watched.run.reader.best_key
         self._poll_count = 0
+        self._user_chose_front = False
         self.requests = requests
         self.banner = Banner(self.watched, list(VIEWS), requests)
         self.panes: dict[str, Pane] = {self.banner.view: OverviewPane(self.watched)}
@@ -138,6 +136,16 @@ class RunScreen(Screen[None]):
         self._poll_count += 1
         if self.watched.sweep and self._poll_count % POLLS_PER_RESCAN == 0:
             self._add_new_trials(self.watched.sweep)
+            self._leave_dropped_trial()
+
+    def _leave_dropped_trial(self) -> None:
+        """Bring the leading trial to the front, unless the user is looking into the one that is there."""
+        watched = self.watched
+        is_in_use = self._user_chose_front or watched.cursor is not None or not self.is_current
+        if is_in_use or self.banner.view not in ("overview", "curves") or not trials.is_dropped(watched.run):
+            return
+        watched.front_index = _leading_trial(watched.runs)
+        self.show()
 
     def _add_new_trials(self, sweep: str) -> None:
         known = {run.reader.run.name for run in self.watched.runs}
@@ -169,6 +177,7 @@ class RunScreen(Screen[None]):
     def action_next_run(self) -> None:
         """Bring the next overlaid run to the front, and move the cursor to a step that it has."""
         watched = self.watched
+        self._user_chose_front = True
         watched.front_index = (watched.front_index + 1) % len(watched.runs)
         if watched.cursor is not None:
             steps = watched.run.steps

@@ -13,7 +13,7 @@ from rich.text import Text
 from workbench.runs.curves import Curves
 from workbench.runs.reader import RunReader
 from workbench.runs.spikes import spikes
-from workbench.views.metrics import leads_with_reward
+from workbench.views.metrics import label, leads_with_reward
 from workbench.views.palette import Palette
 from workbench.views.text import counted, literal, number
 
@@ -88,6 +88,15 @@ def _climbing_loss(curves: Curves) -> Iterator[Alert]:
         yield Alert(f"The loss has climbed since step {end_of_best:,}, {change}", advice)
 
 
+def _score_at_its_best(curves: Curves) -> str:
+    """Say so if the score that picks the best step is at its best now. A rising loss then matters less."""
+    reader = curves.reader
+    best, key = reader.best, reader.best_key
+    if key == "eval_loss" or not best or reader.baseline_is_best or reader.last(key) != best[key]:
+        return ""
+    return f"But {label(key)} is at its best, {number(best[key], 3)}."
+
+
 def _rising_eval_loss(curves: Curves) -> Iterator[Alert]:
     losses = curves.values("eval_loss")
     if len(losses) < 3 or not np.isfinite(losses[-2:]).all():
@@ -105,7 +114,9 @@ def _rising_eval_loss(curves: Curves) -> Iterator[Alert]:
     if last_two_are_worse and not is_falling_again:
         step = int(curves.steps_of("eval_loss")[best])
         change = f"{number(losses[best], 3)} at step {step:,}, {number(losses[-1], 3)} now"
-        yield Alert(f"Evaluation loss is rising: {change}", f"The model {cause}.")
+        yield Alert(
+            f"Evaluation loss is rising: {change}", _score_at_its_best(curves) or f"The model {cause}."
+        )
 
 
 def _collapsing_loss_scale(curves: Curves) -> Iterator[Alert]:

@@ -1,7 +1,7 @@
 """Puts a run's best step into words, and sets it against the last step and the baseline."""
 
 from workbench.runs.best import best_weights
-from workbench.runs.evaluations import merit
+from workbench.runs.evaluations import BASELINE_STEP, merit
 from workbench.runs.reader import RunReader
 from workbench.views.text import number
 
@@ -17,22 +17,39 @@ def score_keys(reader: RunReader) -> list[str]:
     return [key for key in keys if key.removeprefix("eval_") not in (*RESERVED_NAMES, "reward_truncated")]
 
 
+def _has_rivals(reader: RunReader) -> bool:
+    return len(reader.evaluations.keys() - {BASELINE_STEP}) > 1
+
+
+def proven_best_step(reader: RunReader) -> int | None:
+    """Return the best step, if it deserves the label with no explanation beside it.
+
+    It does not if it is the only step that was evaluated, or if the model was as good before it trained.
+    """
+    best = reader.best
+    return best["step"] if best and _has_rivals(reader) and not reader.baseline_is_best else None
+
+
 def best_lines(reader: RunReader) -> list[str]:
     """Name the best step, and say if the last step or the untrained model compares badly or well with it."""
     best, key = reader.best, reader.best_key
     if best is None:
         return []
     lines = [f"step {best['step']}, with {key.replace('_', ' ', 1)} {number(best[key])}"]
+    if not _has_rivals(reader):
+        lines[0] += "; no other step was evaluated"
     last_step = max(reader.evaluations)
     last = reader.evaluations[last_step]
+    which = "the last step" if last_step == reader.step else f"the last evaluated step, {last_step},"
     if merit(last, key) < merit(best, key):
-        which = "the last step" if last_step == reader.step else f"the last evaluated step, {last_step},"
         line = f"{which} is not the best: it has {number(last.get(key))}"
         if best_weights(reader):
             line += ". Add `--step best` to wb eval, chat or export"
         elif not reader.is_external:
             line += ". The best step's weights were not kept"
         lines.append(line)
+    elif last_step != best["step"]:
+        lines.append(f"{which} is as good; of equal steps, the earliest counts as the best")
     if reader.baseline and reader.baseline_is_best:
         lines.append(f"no step beat the baseline, which has {number(reader.baseline[key])}")
     return lines

@@ -5,7 +5,7 @@ such as checkpoints. The chart of an evaluation metric has only the dots, joined
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from rich.text import Text
@@ -24,6 +24,7 @@ EVALUATION = "●"
 BEST = "★"
 MAX_EVALUATION_DOTS = 40
 """With more evaluations than this in view, they are drawn as a line."""
+_BLOWS_UP = ("loss", "eval_loss", "grad_norm")
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,19 @@ def _evaluation_points(metric: str, run: Curves, axis: str) -> tuple[np.ndarray,
     return evaluations.points(run, metric if evaluations.is_evaluation(metric) else f"eval_{metric}", axis)
 
 
+def _is_off_scale(metric: str, run: Curves, runs: Sequence[Curves], front: Curves) -> bool:
+    """Return whether this is a sweep's trial whose loss blew up, and would flatten the others' curves."""
+    if run is front or metric not in _BLOWS_UP or metrics.leads_with_reward(run):
+        return False
+    losses = run.cached("finite losses", lambda: run.values("loss")[np.isfinite(run.values("loss"))])
+    return bool(len(losses) and losses[-1] > 2 * abs(losses[0]) + 1 and trials.shared_sweep(runs))
+
+
 def _smoothed(series: Series, width: int, window: tuple[float, float]) -> Series:
     """Smooth only the part of a series that is in view, with the neighbours that its means need."""
     start, end = np.searchsorted(series.x, window)
     part = slice(max(start - width, 0), end + width + 1)
-    return Series(series.x[part], smooth(series.y[part], width), series.colour)
+    return replace(series, x=series.x[part], y=smooth(series.y[part], width))
 
 
 def chart(
@@ -117,14 +126,15 @@ def chart(
         steps, x, y = _evaluation_points(metric, run, options.axis)
         dot_colour = colour if is_overlay else palette.orange
         marker = EVALUATION if _count_within(x, window) <= MAX_EVALUATION_DOTS else ""
-        dots.append(Series(x, y, dot_colour, marker))
+        sets_range = not _is_off_scale(metric, run, runs, front)
+        dots.append(Series(x, y, dot_colour, marker, sets_range))
         if run is front:
-            is_best = steps == evaluations.best_step(run)
+            is_best = steps == evaluations.starred_step(run)
             dots.append(
                 Series(x[is_best], y[is_best], f"bold {colour if is_overlay else palette.green}", BEST)
             )
         if evaluations.is_evaluation(metric):
-            curves.append(Series(x, y, colour))
+            curves.append(Series(x, y, colour, sets_range=sets_range))
             continue
         # A faint line joins the dots, but only on a known background, where it can be made faint.
         if marker and not is_overlay and palette.background:
@@ -133,9 +143,9 @@ def chart(
         axis = run.axis(options.axis)
         indices, y = run.column(metric)
         x = axis if len(indices) == len(axis) else axis[indices]  # saves a copy when no step lacks the metric
-        curve = Series(x, y, colour)
+        curve = Series(x, y, colour, sets_range=sets_range)
         if width > 1 and len(y) > 2:
-            faded.append(Series(x, y, palette.faded(colour)))
+            faded.append(replace(curve, colour=palette.faded(colour)))
             curve = _smoothed(curve, width, window)
         curves.append(curve)
 
@@ -160,8 +170,6 @@ def _best_key(metric: str, run: Curves, step: int | None, palette: Palette) -> t
     deciding = run.reader.best_key
     if deciding not in (metric, f"eval_{metric}"):
         label = f"best by {metrics.label(deciding.removeprefix('eval_'))}, step {step:,}"
-    if evaluations.is_evaluation(metric) and run.reader.baseline_is_best:
-        label += ", but no better than step 0"
     return BEST, palette.green, label
 
 
@@ -175,13 +183,15 @@ def legend(
     heading = ""
     if len(runs) > 1:
         heading, labels = trials.legend_labels(runs)
-        keys += [("━", palette.series(index), label) for index, label in enumerate(labels)]
+        for index, (run, label) in enumerate(zip(runs, labels, strict=True)):
+            note = " (off scale)" if _is_off_scale(metric, run, runs, front) else ""
+            keys.append(("━", palette.series(index), label + note))
     elif width > 1:
         keys += [("━", palette.faded(colour), "raw"), ("━", colour, f"mean of {width:,}")]
     steps, _, _ = _evaluation_points(metric, front, options.axis)
     if len(steps) and not evaluations.is_evaluation(metric):
         keys.append((EVALUATION, palette.orange if len(runs) == 1 else palette.muted, "eval"))
-    if (best := evaluations.best_step(front)) in steps:
+    if (best := evaluations.starred_step(front)) in steps:
         keys.append(
             (BEST, palette.muted, "best") if len(runs) > 1 else _best_key(metric, front, best, palette)
         )

@@ -4,6 +4,7 @@ import numpy as np
 
 from workbench.runs.curves import Curves
 from workbench.views import metrics
+from workbench.views.best import proven_best_step
 
 PREFIX = "eval_"
 _CUT = "eval_cut"
@@ -33,10 +34,10 @@ def has_values(run: Curves, metric: str) -> bool:
     return metric in run.names or baseline(run, metric) is not None
 
 
-def best_step(run: Curves) -> int | None:
-    """Return the step of the run's best evaluation, if it has one."""
-    best = run.cached("best", lambda: run.reader.best)
-    return int(best["step"]) if best else None
+def starred_step(run: Curves) -> int | None:
+    """Return the step to mark as the best, if one deserves it."""
+    step: int | None = run.cached("starred step", lambda: proven_best_step(run.reader))
+    return step
 
 
 def points(run: Curves, metric: str, axis: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,20 +1,24 @@
 """Put an evaluation's held-out rows in the order in which they are worth reading, and write one out."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from workbench.scoring.comparison import Comparison, compare
 from workbench.scoring.rows import LOSS, ScoredRow, mean_loss, mean_scores, paired
 from workbench.views.differences import Span, differences, marked, shared_start
 from workbench.views.palette import Palette
-from workbench.views.text import counted, cut_note, number
+from workbench.views.text import counted, cut_note, inline, number
 
 WRONG, PARTLY_RIGHT, RIGHT = "✗ wrong", "~ partly", "✓ right"
 LOST, GAINED = "▼ lost", "▲ gained"
+MIN_PREAMBLE = 12
+"""A shorter start that all prompts share is not worth leaving out."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class RowListing:
     is_graded: bool
     """Whether the measure runs from 0 to 1, so that a row can be called right or wrong."""
     comparison: Comparison | None
+    preamble: int
+    """How many characters all the prompts begin with, such as an instruction. They tell no rows apart."""
 
     def outcome(self, listed: ListedRow) -> str:
         """Return a mark and a word for how a row did, or "" if its value has to speak for itself."""
@@ -52,8 +58,8 @@ class RowListing:
             return ""
         return {0.0: WRONG, 1.0: RIGHT}.get(value, PARTLY_RIGHT)
 
-    def counts(self) -> str:
-        """Count the rows, as in `12 of 50 wrong · 3 cut short`."""
+    def counts(self) -> list[str]:
+        """Count the rows, as in `12 of 50 wrong` and `3 cut short`."""
         values = [listed.row.value(self.measure) for listed in self.rows]
         parts = [counted(len(values), "row")]
         if self.is_graded:
@@ -62,7 +68,7 @@ class RowListing:
                 parts.append(f"{partly:,} partly")
         if cut := sum(listed.row.cut for listed in self.rows):
             parts.append(f"{cut:,} cut short")
-        return " · ".join(parts)
+        return parts
 
     def flips(self) -> str:
         """Describe the comparison, as in `2 lost, 9 gained · +0.14 · better`."""
@@ -106,6 +112,18 @@ def _shared_rows(
     ]
 
 
+def _preamble(rows: Sequence[ScoredRow]) -> int:
+    prompts = {row.prompt for row in rows}
+    if len(prompts) < 2:
+        return 0
+    first, last = min(prompts), max(prompts)  # what these two share, all that sort between them share too
+    shared = first[: shared_start(first, last)]
+    # The word in which the prompts part ways stays whole.
+    start = max(len(shared) - MIN_PREAMBLE, 0)
+    length = start + len(re.sub(r"\S*\Z", "", shared[start:]))
+    return length if length >= MIN_PREAMBLE else 0
+
+
 def list_rows(rows: Sequence[ScoredRow], against: Sequence[ScoredRow], wanted: Sequence[str]) -> RowListing:
     """Order `rows` by the first of the `wanted` measures that they have, or else by their first score."""
     means = mean_scores(rows)
@@ -133,7 +151,7 @@ def list_rows(rows: Sequence[ScoredRow], against: Sequence[ScoredRow], wanted: S
         comparison = compare([row for row, _ in pairs], [other for _, other in pairs], measure)
     is_graded = measure != LOSS and all(0 <= row.scores.get(measure, 0) <= 1 for row in rows)
     mean = mean_loss(rows) if measure == LOSS else means[measure]
-    return RowListing(listed, measures, measure, mean, is_graded, comparison)
+    return RowListing(listed, measures, measure, mean, is_graded, comparison, _preamble(rows))
 
 
 def matches(row: ScoredRow, search: str) -> bool:
@@ -142,10 +160,20 @@ def matches(row: ScoredRow, search: str) -> bool:
     return any(search.lower() in text.lower() for text in texts)
 
 
-def values_of_row(row: ScoredRow) -> str:
-    """Write a row's scores and its loss, as in `exact 0 · loss 1.25`."""
+def values_of_row(row: ScoredRow, first: str) -> list[str]:
+    """Write a row's scores and its loss, each as in `exact 0`. The one named `first` leads."""
     values = row.scores | ({} if row.loss is None else {LOSS: row.loss})
-    return " · ".join(f"{name} {number(value, 3)}" for name, value in values.items())
+    return [f"{name} {number(values[name], 3)}" for name in sorted(values, key=lambda name: name != first)]
+
+
+def joined_to_fit(parts: Sequence[str], width: int) -> str:
+    """Join as many whole parts as fit into `width` cells, since a number that is cut is another number."""
+    kept = [inline(part).plain for part in parts]
+    text = " · ".join(kept)
+    while cell_len(text) > width and kept:
+        kept.pop()
+        text = " · ".join([*kept, "…"])
+    return text
 
 
 @dataclass(frozen=True)
@@ -218,5 +246,8 @@ def glimpse(text: str, against: str | None, colour: str, palette: Palette, width
     end = shared + 4 * width
     spans = [(start + a, start + b) for a, b in differences(text[start:end], against[start:end])[0]]
     focus = 0 if text == against else min(shared, spans[0][0] if spans else shared)
-    # Three cells are for the brackets and the ellipsis.
-    return RowPart("", text, colour, spans, focus).written(palette, max(width - 3, 1), one_line=True)
+    room = max(width - 3, 1)  # three cells are for the brackets and the ellipsis
+    # A Chinese character takes two cells, and an escaped control character four.
+    if nearby := text[max(focus - room, 0) : focus + 1]:
+        room = max(room * len(nearby) // max(inline(nearby).cell_len, len(nearby)), 1)
+    return RowPart("", text, colour, spans, focus).written(palette, room, one_line=True)

@@ -32,6 +32,8 @@ class Series:
     colour: str
     marker: str = ""
     """A glyph to draw at each point, in place of a line through them."""
+    sets_range: bool = True
+    """Whether the y-axis makes room for it. If not, what lies beyond the axis is drawn along the edge."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ class DrawnPlot:
 
     def _y_range(self, visible: list[Series]) -> tuple[float, float]:
         extremes = []
-        for series in visible:
+        for series in (each for each in visible if each.sets_range):
             y = series.y
             if not series.marker:  # a line counts only as far as the window's edges
                 y = np.concatenate(raster.spans(series.x, y, np.array(self.plot.window, float)))

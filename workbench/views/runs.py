@@ -11,7 +11,7 @@ from workbench.runs.evaluations import BASELINE_STEP
 from workbench.runs.job import PlanRecord
 from workbench.runs.reader import RunReader
 from workbench.runs.removal import was_pruned
-from workbench.views.best import best_lines, early_end, score_keys
+from workbench.views.best import best_lines, early_end, proven_best_step, score_keys
 from workbench.views.palette import TERMINAL
 from workbench.views.text import compact, counted, duration, literal, number
 
@@ -140,7 +140,7 @@ def _checkpoints(reader: RunReader) -> str:
     if was_pruned(reader.run):
         kept = ", ".join(path.name for path in reader.run.kept_weights().values())
         return f"pruned, but for the weights of {kept}" if kept else "pruned"
-    best_step = (reader.best or {}).get("step")
+    best_step = proven_best_step(reader)
     return ", ".join(
         f"{path.name} (best)" if step == best_step else path.name
         for step, path in reader.run.checkpoints().items()

@@ -14,6 +14,12 @@ def trial_of(run: Curves) -> TrialRecord | None:
     return trial
 
 
+def is_dropped(run: Curves) -> bool:
+    """Return whether the run's sweep has dropped it. That comes after its stop, so this is not cached."""
+    trial = trial_of(run) and TrialRecord.read(run.reader.run)
+    return bool(trial and trial.dropped)
+
+
 def _value_text(value: object) -> str:
     if isinstance(value, float):
         return number(value, 12)
