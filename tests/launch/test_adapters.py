@@ -23,7 +23,7 @@ from workbench.launch.adapters import check_adapters
 from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchSpec
 from workbench.launch.prepare import resolve_inputs
-from workbench.models.adapters import recorded_base_digest
+from workbench.models.adapters import read_adapter_config, recorded_base_digest
 from workbench.nn import lora
 from workbench.nn.loading import load_base
 
@@ -200,3 +200,18 @@ def test_ppos_plain_text_has_the_added_tokens(root):
     project = project_at(root, changes | {"ppo": changes["ppo"] | {"pretrain_data": "marked.txt"}})
     extras = resolve_inputs(LaunchSpec(project, None), Cluster()).extras
     assert ADDED in reopen_dataset(project, extras["pretrain"]).train[0].input_ids
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ('"r": 8,', "is damaged: .* line 2"),
+        ('"r": 8.0', "its r is 8.0, not a whole number"),
+        ('"lora_alpha": "16"', "its lora_alpha is '16', not a number"),
+        ('"peft_type": "lora"', "its peft_type is 'lora', and wb reads only 'LORA'"),
+    ],
+)
+def test_a_slip_in_an_adapters_config_is_named(tmp_path, entry, message):
+    (tmp_path / "adapter_config.json").write_text(f'{{"base_model_name_or_path": "tiny",\n{entry}}}')
+    with pytest.raises(WorkbenchError, match=message):
+        read_adapter_config(tmp_path)

@@ -13,6 +13,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from workbench.errors import WorkbenchError
+from workbench.library_errors import first_line
 from workbench.runs.layout import Run
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -44,16 +45,19 @@ def adapter_config(model: str | Path) -> dict[str, Any] | None:
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Read the folder's adapter_config.json, and refuse an adapter that wb cannot serve."""
+    path, restore = folder / ADAPTER_CONFIG, "Correct it, or restore it from a copy."
     try:
-        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    except (ValueError, RecursionError):
-        config = None
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise WorkbenchError(f"is damaged: {first_line(error)}", where=path, fix=restore) from None
     if not isinstance(config, dict) or not isinstance(config.get("base_model_name_or_path"), str):
-        raise WorkbenchError(
-            "is damaged, or names no base model", where=folder / ADAPTER_CONFIG, fix="Restore it from a copy."
-        )
+        raise WorkbenchError("names no base model in base_model_name_or_path", where=path, fix=restore)
     if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise WorkbenchError(f"is a {kind} adapter, not LoRA", where=folder, fix="Merge it with peft first.")
+        message = f"its peft_type is {kind!r}, and wb reads only 'LORA'"
+        raise WorkbenchError(message, where=path, fix="Merge another kind of adapter with peft first.")
+    for key, types, what in (("r", int, "a whole number"), ("lora_alpha", (int, float), "a number")):
+        if key in config and not isinstance(config[key], types):
+            raise WorkbenchError(f"its {key} is {config[key]!r}, not {what}", where=path, fix=restore)
     for option, why in _UNSERVED_OPTIONS.items():
         if config.get(option):
             raise WorkbenchError(
