@@ -248,6 +248,6 @@ def glimpse(text: str, against: str | None, colour: str, palette: Palette, width
     focus = 0 if text == against else min(shared, spans[0][0] if spans else shared)
     room = max(width - 3, 1)  # three cells are for the brackets and the ellipsis
     # A Chinese character takes two cells, and an escaped control character four.
-    if nearby := text[max(focus - room, 0) : focus + 1]:
+    if nearby := text[max(focus - room, 0) : focus]:
         room = max(room * len(nearby) // max(inline(nearby).cell_len, len(nearby)), 1)
     return RowPart("", text, colour, spans, focus).written(palette, room, one_line=True)
