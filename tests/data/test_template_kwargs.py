@@ -48,6 +48,20 @@ def test_a_variable_that_the_template_lacks_is_reported(tmp_path, model):
     assert "rows.jsonl: the model's chat template has no variable 'lod'" in findings
 
 
+@pytest.mark.parametrize("text", ["no", "False", "off"])
+def test_a_switch_that_is_written_as_text_is_reported(tmp_path, model, text):
+    rows = [{"messages": TURNS, "chat_template_kwargs": {"mood": text}}]
+    findings = findings_of(prepared(tmp_path, rows, model=model, chat_template_kwargs={"loud": text}))
+    assert f"data.chat_template_kwargs: loud is the text {text!r}" in findings
+    assert f"rows.jsonl: mood is the text {text!r}" in findings
+
+
+def test_a_text_that_the_template_compares_with_is_not_reported(tmp_path):
+    model = write_model(tmp_path / "model", "{{ '!' if mode != 'off' }}" + unmarked_template("chatml"))
+    dataset = prepared(tmp_path, [{"messages": TURNS}], model=model, chat_template_kwargs={"mode": "off"})
+    assert "warning" not in findings_of(dataset)
+
+
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [

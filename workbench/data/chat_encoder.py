@@ -53,7 +53,7 @@ class ChatEncoder:
         self._escapes_special_tokens = getattr(tokenizer, "sanitize_control_tokens", False)
         self._special = special_token_pattern(tokenizer, without=project.settings.data.add_tokens)
         report.fixes |= self._fixes()
-        self._warn_of_unread(template.kwargs, template_kwargs.SETTING)
+        self._warn_of_variables(template.kwargs, template_kwargs.SETTING)
 
     def render(self, row: Row) -> tuple[list[str], list[Rendering]]:
         """Return the text of each sequence of a row, and each one's rendering, which has its completions."""
@@ -131,16 +131,19 @@ class ChatEncoder:
         if key not in self._renderers:
             if len(self._renderers) == _MAX_RENDERERS:
                 self._renderers.clear()
-            self._warn_of_unread(kwargs, self._report.name)
+            self._warn_of_variables(kwargs, self._report.name)
             template = self._template.with_kwargs(kwargs)
             self._renderers[key] = PromptedRenderer(template, self._as_prompted, self._is_scored)
         return self._renderers[key]
 
-    def _warn_of_unread(self, kwargs: template_kwargs.TemplateKwargs, where: str) -> None:
-        for name in kwargs:
+    def _warn_of_variables(self, kwargs: template_kwargs.TemplateKwargs, where: str) -> None:
+        for name, value in kwargs.items():
             if not self._template.reads(name):
                 message = f"{self._template.name} has no variable {name[:40]!r}, so it has no effect"
                 self._report.note(where, message, "warning", "Correct the name, or take it out.")
+            elif template_kwargs.is_switch_as_text(value) and not self._template.knows_value(value):
+                message = f"{name[:40]} is the text {value.strip()!r}, and a template takes any text for true"
+                self._report.note(where, message, "warning", "Write true or false, without quotes.")
 
     def _fixes(self) -> dict[str, str]:
         """Say what cures each warning about the template, for this kind of data."""

@@ -117,6 +117,7 @@ class Template:
             self._compiled.globals["strftime_now"] = day.strftime
         syntax = self._compiled.environment.parse(source)
         self._names = {name.name for name in syntax.find_all(nodes.Name)}
+        self._constants = {constant.value for constant in syntax.find_all(nodes.Const)}
         self.sought = _any_of(_sought_texts(syntax))
 
     def with_kwargs(self, kwargs: TemplateKwargs) -> "Template":
@@ -128,6 +129,10 @@ class Template:
     def reads(self, variable: str) -> bool:
         """Tell whether the template mentions a variable."""
         return variable in self._names
+
+    def knows_value(self, text: str) -> bool:
+        """Tell whether the template has this text as a constant, as in `mode == "off"`."""
+        return text in self._constants
 
     def _set_kwargs(self, kwargs: TemplateKwargs) -> None:
         """Take these variables, and probe afresh, since they may change any header or ending."""

@@ -20,6 +20,12 @@ RESERVED_NAMES = frozenset({
     "sanitize_control_tokens", "self", "tokenize", "tokenizer_kwargs", "tools", "truncation",
 })  # fmt: skip
 """The names that transformers would take for its own options, or that hold the conversation."""
+_SWITCH_WORDS = frozenset({"true", "false", "yes", "no", "on", "off"})
+
+
+def is_switch_as_text(value: Any) -> bool:
+    """Whether a value is text that reads as true or false. To Jinja, even the text "false" is true."""
+    return isinstance(value, str) and value.strip().lower() in _SWITCH_WORDS
 
 
 def of_project(project: Project) -> TemplateKwargs:
