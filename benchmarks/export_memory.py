@@ -1,10 +1,11 @@
 """Measures how the peak memory of `wb export` and `wb inspect` grows with a ZeRO checkpoint. Linux only.
 
-    python benchmarks/export_memory.py
+    python benchmarks/export_memory.py [WORD]     # with WORD, only the rows whose names have it
 
 DeepSpeed saves Llamas of 10M and 50M parameters under ZeRO-3 in bf16, 12 bytes a parameter. Each figure is a
 whole process's peak resident memory, mapped files included. The growth is the difference between the two
-models, divided by their difference in parameters.
+models, divided by their difference in parameters. The adapters are of rank 8, on every linear layer of the
+same models stored in bf16.
 """
 
 import os
@@ -29,12 +30,16 @@ COMMANDS = {
     ],
     "export, bf16": ["export", "{size}/zero", "{out}", "--model={size}", "--dtype=bf16"],
     "export, fp32": ["export", "{size}/zero", "{out}", "--model={size}", "--dtype=fp32"],
+    "adapter, bf16, --no-check": ["export", "{size}-adapter", "{out}", "--dtype=bf16", "--no-check"],
+    "adapter, bf16": ["export", "{size}-adapter", "{out}", "--dtype=bf16"],
+    "adapter, fp16": ["export", "{size}-adapter", "{out}", "--dtype=fp16"],
 }
 
 
 def save_checkpoints(root: Path) -> None:
     """Train each model for one step, and save its checkpoint. This runs in a process of its own."""
     import deepspeed
+    import peft
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -57,6 +62,13 @@ def save_checkpoints(root: Path) -> None:
         engine.step()
         engine.save_checkpoint(root / size / "zero")
 
+        base = root / f"{size}-base"
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(base)
+        AutoTokenizer.from_pretrained(tiny).save_pretrained(base)
+        lora = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+        adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(str(base)), lora)
+        adapted.save_pretrained(root / f"{size}-adapter")
+
 
 def peak_bytes(arguments: list[str], root: Path) -> int:
     """Run `wb` with these arguments, and return its peak resident memory."""
@@ -69,13 +81,15 @@ def peak_bytes(arguments: list[str], root: Path) -> int:
     return usage.ru_maxrss * 1024  # Linux gives KiB
 
 
-def main(root: Path) -> None:
+def main(root: Path, word: str) -> None:
     """Have the checkpoints saved in `root`, and print a row for each command."""
     environment = local_environment(0, 1, "cpu", root / "store")
     subprocess.run([sys.executable, __file__, root], env=environment, check=True, stdout=subprocess.DEVNULL)
     few, many = (int((root / size / "parameters").read_text()) for size in LAYERS)
     print(f"{'':26}{few / 1e6:7.1f}M {many / 1e6:8.1f}M")
     for number, (name, command) in enumerate(COMMANDS.items()):
+        if word not in name:
+            continue
         low, high = (
             peak_bytes([word.format(size=size, out=f"{size}-{number}") for word in command], root)
             for size in LAYERS
@@ -90,4 +104,4 @@ if "WB_STORE" in os.environ:  # this is the process that `main` started as a Dee
     save_checkpoints(Path(sys.argv[1]))
 else:
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), "".join(sys.argv[1:]))

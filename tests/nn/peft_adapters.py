@@ -39,10 +39,11 @@ def save_base(folder, tied, **settings):
     return save_small("llama", folder, tie_word_embeddings=tied, attention_bias=True, **settings)
 
 
-def save_adapter(base, kind, folder):
+def save_adapter(base, kind, folder, **options):
     """Write an adapter of this kind with random weights. Return the PEFT model that it was saved from."""
     torch.manual_seed(1)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    model = AutoModelForCausalLM.from_pretrained(base, **options)
+    tokenizer = AutoTokenizer.from_pretrained(base)
     if kind.startswith("grown"):
         tokenizer.add_tokens(NEW_TOKENS, special_tokens=True)
         tokenizer.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """An adapter with any of peft's options computes here what it does in peft."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from tests.nn.peft_adapters import OPTIONS, save_adapter, save_base
 from workbench.errors import WorkbenchError
 from workbench.nn import lora
 from workbench.nn.adapted import load_model
-from workbench.nn.loading import load_base
+from workbench.nn.loading import load_base, torch_dtype
+from workbench.nn.merging import compute_in_fp32, lossless_dtype
 
 IDS = torch.tensor([[97, 98, 256, 3, 99, 258, 97]])
 
@@ -77,3 +79,22 @@ def test_what_cannot_be_served_is_refused(change, message, tmp_path):
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(WorkbenchError, match=message):
         load_model(str(file.parent), "fp32")
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+@torch.no_grad()
+def test_a_16_bit_base_gives_what_it_would_if_it_were_loaded_in_fp32(base, kind, tmp_path):
+    narrow = shutil.copytree(base, tmp_path / "base")
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(narrow)
+    folder = str(tmp_path / "adapter")
+    wrapped = save_adapter(narrow, kind, folder, dtype=torch.float32)
+    assert lossless_dtype(folder) == ("fp32" if kind in ("pissa", "olora") else "bf16")
+
+    exact = load_model(folder, "fp32")
+    assert_computes(exact, wrapped(input_ids=IDS).logits)
+    for dtype in ("bf16", "fp16"):
+        rounded = {name: weight.to(torch_dtype(dtype)) for name, weight in exact.state_dict().items()}
+        torch.testing.assert_close(load_model(folder, dtype).state_dict(), rounded, rtol=0, atol=0)
+
+    unmerged = lora.with_saved_adapter(load_base(folder, lossless_dtype(folder)), folder, in_fp32=True)
+    assert_computes(compute_in_fp32(unmerged.get_base_model()), wrapped(input_ids=IDS).logits)

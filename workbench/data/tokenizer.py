@@ -14,6 +14,8 @@ from workbench.models.lazy_transformers import import_transformers
 
 BUILT_IN = ("plain", "raw")
 """The chat templates that come with wb, as `.jinja` files in this package."""
+ORIGINAL_EOS = "original_eos"
+"""A key of a saved tokenizer_config.json, which maps its EOS to the one that the model came with."""
 _TOKENIZER_FILE_PATTERNS = (
     "config.json", "*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json",
     "chat_template.*", "additional_chat_templates/*",
@@ -47,13 +49,23 @@ def chosen_template(project: Project) -> str | None:
     return read_settings_text(project.path(name)).replace("\r\n", "\n")
 
 
+def read_tokenizer(model: str) -> Any:
+    """Load the tokenizer of a folder or a Hugging Face name, and let transformers' errors through."""
+    transformers = import_transformers()
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    # A saved model names its end-of-turn token as EOS, for servers. Documents still end with the original.
+    replaced = tokenizer.init_kwargs.get(ORIGINAL_EOS)
+    if isinstance(replaced, dict) and tokenizer.eos_token in replaced:
+        tokenizer.eos_token = replaced[tokenizer.eos_token]
+    return tokenizer
+
+
 def own_tokenizer(project: Project, model: str) -> Any:
     """Load the tokenizer as the model ships it, with the model's own chat template or none."""
     model = tokenizer_source(model)
     with explaining_load_errors(project, model, "tokenizer"):
-        transformers = import_transformers()
-        transformers.logging.disable_progress_bar()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = read_tokenizer(model)
         if not tokenizer.is_fast:
             raise ValueError("it has no tokenizer.json, which is needed to map tokens to text")
         # Given no vocabulary file, transformers builds an empty tokenizer and does not complain.

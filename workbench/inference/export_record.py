@@ -1,8 +1,10 @@
 """Gathers what an export knows about its model besides the weights: all that a server must be told."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from workbench.data import template_kwargs
@@ -34,6 +36,21 @@ class ExportRecord:
     """The system prompt that every training row has. None if they differ, have none, or are gone."""
     template_kwargs: dict[str, Any]
     """The chat template's variables in training, from `data.chat_template_kwargs`."""
+
+    @property
+    def origin(self) -> str | None:
+        """The run's base, whose files the export follows, unless it has been written to since the launch.
+
+        The run's own model/ would not do: an earlier wb saved it in the spelling of transformers 5.
+        """
+        run = self.source.run
+        if not (run and self.source.job and self.base):
+            return None
+        if not os.path.isdir(self.base):
+            return self.base
+        launched = run.attempts()[0].job.stat().st_mtime
+        is_as_it_was = all(path.stat().st_mtime <= launched for path in Path(self.base).glob("*.json"))
+        return self.base if is_as_it_was else None
 
 
 def _base(source: StoredModel) -> str | None:

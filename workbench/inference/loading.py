@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from workbench.ds.plan import Plan, make_plan
 from workbench.errors import WorkbenchError
+from workbench.files import scratch_folder
 from workbench.hardware import detect
 from workbench.inference.checkpoints import open_masters, refuse_damaged_model
 from workbench.inference.stored_model import StoredModel
@@ -35,6 +36,7 @@ from workbench.nn.loading import (
     with_head_exposed,
 )
 from workbench.nn.lora import saved_beside_matrices, with_saved_adapter
+from workbench.nn.merging import compute_in_fp32, lossless_dtype
 from workbench.nn.quantized import take_quantization
 from workbench.nn.tokens import make_room, set_vocabulary_size
 from workbench.tensors.checkpoint import Tensor
@@ -182,11 +184,16 @@ def _from_checkpoint(
     return with_head_exposed(model, head)
 
 
-def _from_folder(name: str, dtype: str, head: LoadAs, merged: bool, options: dict[str, Any]) -> Any:
+def _from_folder(
+    name: str, dtype: str, head: LoadAs, merged: bool, widen: bool, options: dict[str, Any]
+) -> Any:
     for part in {name, base_of(name)}:
         refuse_damaged_model(part)
     if merged or not adapter_config(name):
         return load_model(name, dtype, head, **options)
+    if widen and (stored := lossless_dtype(name)) != "fp32":
+        wrapped = with_saved_adapter(load_base(name, stored, head, **options), name, in_fp32=True)
+        return compute_in_fp32(wrapped.get_base_model())
     return with_saved_adapter(load_base(name, dtype, head, **options), name).get_base_model()
 
 
@@ -202,21 +209,29 @@ def _write_adapter(checkpoint: Path, model: str, folder: Path) -> None:
     save_file(weights, folder / "adapter_model.safetensors")
 
 
-def load(source: StoredModel, dtype: str, merged: bool = True, unpack: bool = False, **options: Any) -> Any:
+def load(
+    source: StoredModel,
+    dtype: str,
+    merged: bool = True,
+    unpack: bool = False,
+    widen: bool = False,
+    **options: Any,
+) -> Any:
     """Load the model on the CPU, frozen and in evaluation mode. `options` go to from_pretrained.
 
     With `merged=False`, or on a base that cannot be unpacked, an adapter's layers stay beside the base's, as
     they were in training. With `unpack`, weights that are stored quantised become ordinary ones, as they
-    always do when an adapter is merged.
+    always do when an adapter is merged. `widen` is for an unmerged adapter in fp32: a 16-bit base is then
+    held as it is stored and widened a layer at a time, which is slower and takes half the memory.
     """
     head: LoadAs = "classifier" if source.is_classifier else "lm"
     with explaining("load it", source.name):
         if source.checkpoint is None:
-            model = _from_folder(source.model, dtype, head, merged, options | {"unpack": unpack})
+            model = _from_folder(source.model, dtype, head, merged, widen, options | {"unpack": unpack})
         elif (source.checkpoint / ADAPTER_CONFIG).is_file():
-            with tempfile.TemporaryDirectory() as scratch:
-                _write_adapter(source.checkpoint, source.model, Path(scratch))
-                model = _from_folder(scratch, dtype, head, merged, options | {"unpack": unpack})
+            with scratch_folder(Path(tempfile.gettempdir()).absolute()) as scratch:
+                _write_adapter(source.checkpoint, source.model, scratch)
+                model = _from_folder(str(scratch), dtype, head, merged, widen, options | {"unpack": unpack})
         else:
             model = _from_checkpoint(source, source.checkpoint, dtype, head, options)
         # In these two cases from_pretrained has not read the stop tokens that are in `source.model`.

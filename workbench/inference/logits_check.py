@@ -43,13 +43,13 @@ class LogitsCheck:
     """How many positions were compared."""
 
 
-def _logits(source: StoredModel, tokenizer: Any, dtype: str) -> torch.Tensor:
+def _logits(source: StoredModel, tokenizer: Any, dtype: str, widen: bool = False) -> torch.Tensor:
     gc.collect()  # free the previous model before this one is loaded
     context_size, _ = model_limits(source.project, source.model)
     max_tokens = min(context_size or MAX_CHECK_TOKENS, MAX_CHECK_TOKENS)
     ids = tokenizer(CHECK_TEXT, truncation=True, max_length=max_tokens).input_ids
     # Unmerged, so that the merging of an adapter is checked too.
-    model = loading.load(source, dtype, merged=False, unpack=True)
+    model = loading.load(source, dtype, merged=False, unpack=True, widen=widen)
     with loading.explaining("run it", source.name):
         return model(input_ids=torch.tensor([ids])).logits[0].float()
 
@@ -61,7 +61,7 @@ def compare_logits(source: StoredModel, tokenizer: Any, folder: Path, dtype: str
     if not actual.isfinite().all():
         fix = "Use a --dtype with more range. `wb doctor` finds the layer that overflows."
         raise WorkbenchError(f"its logits are not finite in {dtype}", where=source.name, fix=fix, exit_code=1)
-    expected = _logits(source, tokenizer, "fp32")
+    expected = _logits(source, tokenizer, "fp32", widen=dtype != "fp32")
     max_difference = float((actual - expected).abs().max())
     if source.is_classifier:
         return LogitsCheck(max_difference)

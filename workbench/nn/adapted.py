@@ -12,6 +12,7 @@ from workbench.models.experts import lora_in_effect
 from workbench.models.quantization import can_unpack, stored_format
 from workbench.nn import lora, tokens
 from workbench.nn.loading import LoadAs, attention_for, load_base, read_config, torch_dtype
+from workbench.nn.merging import lossless_dtype
 from workbench.nn.quantized import join_experts
 
 
@@ -28,10 +29,10 @@ def load_model(
     if not can_unpack(stored_format(read_config(name).to_dict())):
         base = load_base(name, dtype, head, dropout, **options)
         return lora.with_saved_adapter(base, name).get_base_model().eval()
-    base = load_base(name, "fp32", head, dropout, **options | {"unpack": True})
-    model = join_experts(lora.merged(lora.with_saved_adapter(base, name), name))
-    for weight in model.parameters():  # `model.to` would also round the rotary frequencies, a buffer
-        weight.data = weight.data.to(torch_dtype(dtype))
+    base_dtype = "fp32" if dtype == "fp32" else lossless_dtype(name)
+    base = load_base(name, base_dtype, head, dropout, **options | {"unpack": True})
+    wrapped = lora.with_saved_adapter(base, name, in_fp32=True)
+    model = join_experts(lora.merged(wrapped, name, torch_dtype(dtype)))
     model.config.dtype = torch_dtype(dtype)
     return model.requires_grad_().eval()
 

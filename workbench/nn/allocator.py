@@ -1,11 +1,14 @@
-"""Tells glibc's allocator when to give the memory of freed CPU tensors back to the system.
+"""Gives the memory of freed CPU tensors back to the system, or keeps it, through glibc and Linux.
 
-With another C library, these functions do nothing.
+Elsewhere, these functions do nothing.
 """
 
 import ctypes
+import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 # The parameter numbers of mallopt(3).
 _M_TRIM_THRESHOLD = -1
@@ -46,3 +49,31 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     """Give all the freed memory that the process has kept back to the system, once."""
     _malloc_trim(0)
+
+
+class MappedWeights:
+    """The safetensors files that this process has mapped into memory, as from_pretrained does.
+
+    A file is one mapping, so the pages of a tensor that was replaced stay in memory until all of them are.
+    """
+
+    def __init__(self) -> None:
+        self._ranges: list[range] = []
+        with suppress(OSError):
+            for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+                if line.endswith(".safetensors") or "/blobs/" in line:  # Hugging Face's cache has no suffixes
+                    start, stop = line.split()[0].split("-")
+                    self._ranges.append(range(int(start, 16), int(stop, 16)))
+
+    def release(self, tensor: Any) -> None:
+        """Give back the pages of a tensor that is no longer needed, if it lies in one of the files."""
+        address = tensor.data_ptr()
+        # A tensor that torch allocated is resizable. It may lie where a file was, which has been unmapped.
+        is_view_of_file = not tensor.untyped_storage().resizable() and tensor.is_contiguous()
+        if not is_view_of_file or not any(address in mapping for mapping in self._ranges):
+            return
+        # The pages at either end are shared with the tensor's neighbours.
+        start = address + -address % mmap.PAGESIZE
+        length = (address + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if length > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

@@ -25,6 +25,7 @@ from workbench.models.identity import weights_digest
 from workbench.nn import tokens
 from workbench.nn.adapter_targets import adaptable_layers as adaptable_layers
 from workbench.nn.adapter_targets import adapts_towers, new_config
+from workbench.nn.merging import merge_and_round
 
 # The names of the adapters inside a PEFT model.
 TRAINED_ADAPTER = "default"
@@ -144,11 +145,14 @@ def _refuse_missing(names: list[str], folder: str) -> None:
         raise WorkbenchError(message, where=folder, fix="Restore it from a copy.")
 
 
-def with_saved_adapter(model: Any, folder: str, keep_reference: bool = False, dropout: float = 0.0) -> Any:
+def with_saved_adapter(
+    model: Any, folder: str, keep_reference: bool = False, dropout: float = 0.0, in_fp32: bool = False
+) -> Any:
     """Wrap `model` in a PEFT model with the adapter from `folder`, ready to be trained further.
 
     `model` may have a scoring head though the adapter was trained without one. With `keep_reference`, a
-    frozen copy of the adapter is added, for `as_reference`.
+    frozen copy of the adapter is added, for `as_reference`. With `in_fp32`, whatever the adapter holds is
+    loaded in fp32, and not in the model's dtype.
     """
     import peft
 
@@ -160,6 +164,10 @@ def with_saved_adapter(model: Any, folder: str, keep_reference: bool = False, dr
         _fit_vocabulary(model, config, folder)
         wrapped = _wrap(model, config)
         _replicate_layer_types(model.config, config.layer_replication)
+        if in_fp32:
+            for name, weight in wrapped.named_parameters(remove_duplicate=False):
+                if weight.requires_grad or name in saved or ".lora_" in name:
+                    weight.data = weight.data.float()
 
         # peft may rename LoRA's own matrices as it loads them, so those are checked afterwards.
         initial = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
@@ -237,9 +245,10 @@ def _unshare(model: Any, modules: list[Any]) -> None:
                 setattr(module, name, torch.nn.Parameter(weight.data.clone(), weight.requires_grad))
 
 
-def merged(wrapped: Any, folder: str) -> Any:
+def merged(wrapped: Any, folder: str, dtype: torch.dtype | None = None) -> Any:
     """Return the plain model that computes what the PEFT model from `folder` does, which is used up.
 
+    With a `dtype`, each layer is merged in fp32 and then rounded to it.
     A tied head stays tied only if the adapter has left it equal to the embeddings.
     """
     from peft.tuners.tuners_utils import BaseTunerLayer
@@ -250,6 +259,8 @@ def merged(wrapped: Any, folder: str) -> Any:
     adapted = [layer.get_base_layer() for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
     _unshare(model, list(model.modules()) if wrapped.active_peft_config.layer_replication else adapted)
     with _explaining("merge this adapter", folder, "Use an adapter without that option."):
+        if dtype:
+            merge_and_round(model, dtype)
         model = wrapped.merge_and_unload()
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied and head is not None:

@@ -39,11 +39,6 @@ def _stored_file(model: Any, file: str) -> Path | None:
     return Path(name, file) if name and os.path.isfile(Path(name, file)) else None
 
 
-def processor_files(model: Any) -> list[Path]:
-    """List the processor files that the model came with."""
-    return [path for file in PROCESSOR_FILES if (path := _stored_file(model, file))]
-
-
 def stored_config(model: Any) -> dict[str, Any]:
     """Return the config.json that the model came with, or nothing if it is gone."""
     path = _stored_file(model, "config.json")
