@@ -7,6 +7,7 @@ from filelock import FileLock
 
 from tests.cli import call
 from tests.data.model_folders import unmarked_template
+from tests.inference.fine_tune import fine_tune as fine_tune
 from tests.inference.support import CHATS, PAIRS, load, write_llama, write_rows
 from tests.projects import create, project_at, write_project
 from tests.worker.faults import Faults

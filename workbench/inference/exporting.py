@@ -119,7 +119,7 @@ def _write_model(source: StoredModel, record: ExportRecord, dtype: str, folder: 
         message = f"not enough disk space: it needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free"
         raise WorkbenchError(message, where=name, fix="Free some, or export to another disk.")
     with loading.explaining("write the export", name):
-        save_model(model, folder, None, record.prompt_format.tokenizer, record.stop_token_ids)
+        save_model(model, folder, None, record.prompt_format.tokenizer, record.stop_token_ids, record.origin)
     return model.num_parameters()
 
 
