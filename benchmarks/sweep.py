@@ -24,6 +24,10 @@ def sweep(project: Path, name: str, *flags: str) -> dict[str, Any]:
     return json.loads(wb(project, "sweep", "--name", name, "--json", *SETTINGS, *flags))
 
 
+def weights(project: Path, run: str) -> bytes:
+    return (project / "runs" / run / "model/model.safetensors").read_bytes()
+
+
 def make_project(project: Path, recipe: str) -> None:
     """The last tenth of the starter data becomes `data.eval`, so that the seed does not choose the rows."""
     project.mkdir(parents=True)
@@ -54,7 +58,10 @@ def main(work: Path, recipe: str) -> None:
     steps, full_steps = (sum(trial["steps"] for trial in each["trials"]) for each in (halved, full))
     print(f"winner: {found['values']['train.lr']:g}; the full grid's: {best['values']['train.lr']:g}")
     print(f"gap {gap:.4f}, noise {noise:.4f}; {steps} of {full_steps} steps ({steps / full_steps:.0%})")
-    if gap > noise or 2 * steps >= full_steps:
+    unbroken = next(trial for trial in full["trials"] if trial["values"] == found["values"])
+    is_identical = weights(project, found["name"]) == weights(project, unbroken["name"])
+    print(f"the winner's weights are those of its run with no stop: {is_identical}")
+    if gap > noise or 2 * steps >= full_steps or not is_identical:
         sys.exit("The target is missed.")
 
 
