@@ -18,11 +18,12 @@ from workbench.data.report import DROPPED, ReadingReport
 from workbench.data.rows import BadRow, Row, checked
 from workbench.data.sources import DataSource
 from workbench.data.store import FACTS_FILE, StoreWriter
+from workbench.data.stored_tokenizer import stored_tokenizer
 from workbench.data.template import Template
 from workbench.data.text_encoder import TextEncoder
 from workbench.data.tokenizer import built_in_template, load_tokenizer, opening_ids
 from workbench.errors import WorkbenchError
-from workbench.models.config import model_limits
+from workbench.models.config import model_folder, model_limits
 from workbench.models.lazy_transformers import rare_garbage_collection
 from workbench.objectives import DataKind
 
@@ -60,6 +61,7 @@ class Encoder:
         )
         self._block_size = self._block_size_choice[0]
         self._opening = opening_ids(self._tokenizer)  # needs the post-processor, which is removed below
+        self._stored = stored_tokenizer(self._tokenizer, model_folder(project, model))
         self.backend = self._tokenizer.backend_tokenizer
         """The `tokenizers.Tokenizer`, set to add nothing to a text and to cut nothing from it."""
         # Special tokens are the template's to add, and a post-processor may trim the offsets that masks need.
@@ -76,11 +78,14 @@ class Encoder:
             encoder = self._row_encoder(reader.kind, report, writer)
             # The tokenizer releases the GIL, so it works on one batch while this thread renders the next.
             pending: list[tuple[list[_RenderedRow], Future[list[Any]]]] = []
+            stored = self._stored
             for batch in reader.batches():
                 rendered = _render_batch(encoder, batch, report)
                 texts = [text for row in rendered for text in row.texts]
                 tokenized = pool.submit(self.backend.encode_batch, texts, add_special_tokens=False)
                 pending.append((rendered, tokenized))
+                if stored and _warn_of_other_ids(stored, rendered, tokenized, report):
+                    stored = None  # one example is enough, and comparing doubles the work
                 if len(pending) > 1:
                     _write_batch(encoder, *pending.pop(0), report)
                 if progress:
@@ -159,6 +164,25 @@ def _render_batch(encoder: RowEncoder, batch: list[Row], report: ReadingReport) 
         except BadRow as error:
             report.reject(row, error)
     return rendered
+
+
+def _warn_of_other_ids(
+    stored: Any, rendered: list[_RenderedRow], tokenized: Future[list[Any]], report: ReadingReport
+) -> bool:
+    """Warn of the first row to which tokenizer.json gives other ids, and return whether there is one."""
+    rows = [row for row, texts, _ in rendered for _ in texts]
+    expected = stored.encode_batch_fast(
+        [text for row in rendered for text in row.texts], add_special_tokens=False
+    )
+    for row, of_file, found in zip(rows, expected, tokenized.result(), strict=True):
+        if of_file.ids != found.ids:
+            message = (
+                f"transformers splits some text otherwise than the model's tokenizer.json says, first at "
+                f"{row.place}. wb trains on transformers' ids; llama.cpp and transformers 4 give the file's"
+            )
+            report.note(report.name, message, "warning")
+            return True
+    return False
 
 
 def _write_batch(

@@ -67,6 +67,8 @@ def _pieces():
 
 def sentencepiece(style):
     pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *_pieces()]
+    if style == "gemma":
+        pieces.remove("<0x09>")
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     merges = generate_merges(vocabulary, {piece: -index for piece, index in vocabulary.items()})
     tokenizer = Tokenizer(

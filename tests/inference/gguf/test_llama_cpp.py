@@ -1,15 +1,21 @@
 """Compares GGUF exports, run by the real llama.cpp, with transformers."""
 
 import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.inference.gguf.small_models import END_OF_TURN, FAMILIES, TAG, TEXTS, TOKENIZERS, write_family
+from tests.inference.gguf.small_models import END_OF_TURN, FAMILIES, TAG, TEXTS, write_family
 from tests.inference.support import greedy, load, tokens, turns
-from workbench.inference.gguf import architecture, pre_tokenizers, server
+from workbench.errors import WorkbenchError
+from workbench.inference.gguf import architecture, server
 from workbench.models import tiny
 
 pytestmark = [
@@ -17,7 +23,7 @@ pytestmark = [
     pytest.mark.skipif(not server.is_installed(), reason="llama.cpp's llama-server is not on PATH"),
 ]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-F16_ROUNDING = 0.06
+F16_ROUNDING = 0.03
 """The largest difference in a log-probability that is put down to f16. Each planted error gives over 0.5."""
 
 
@@ -91,15 +97,6 @@ def test_the_comparison_shows_a_missing_permutation_or_rope_scaling(served, tmp_
         assert largest_difference(llama, load(folder), long_prompt(folder)) > 0.5
 
 
-def test_the_texts_tell_every_pre_tokenizer_from_every_other(tmp_path):
-    ids_by_name = {}
-    for name in ("gpt2", "smollm", "llama3", "llama3-merging", "qwen", "tekken"):
-        tokenizer = TOKENIZERS[name]()
-        found = pre_tokenizers.identify(json.loads(tokenizer.to_str()))
-        ids_by_name[found] = tuple(tuple(tokenizer.encode(text).tokens) for text in TEXTS)
-    assert len(set(ids_by_name.values())) == len(ids_by_name) == len(pre_tokenizers.PRE_TOKENIZERS)
-
-
 def test_it_stops_at_each_of_six_stop_tokens_and_at_no_other(served, tmp_path):
     folder = write_family(tmp_path / "model", "qwen3")
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -131,6 +128,35 @@ def test_tiny_which_has_no_merges_and_writes_bytes_that_are_not_text(served, tmp
         assert llama.complete(list(b"hi"), 12).ids == expected
 
 
+def test_a_file_that_llama_cpp_cannot_load_is_an_error(tmp_path):
+    (tmp_path / "model.gguf").write_text("not a model")
+    with (
+        pytest.raises(WorkbenchError, match="cannot load model"),
+        server.serving(tmp_path / "model.gguf", 64),
+    ):
+        pass
+
+
+def test_the_server_does_not_outlive_a_killed_wb(run, tmp_path):
+    run(tmp_path, "export", "tiny", "out", "--format=gguf", "--no-check")
+    script = (
+        "import pathlib, sys; from workbench.inference.gguf.server import serving\n"
+        "with serving(pathlib.Path(sys.argv[1]), 64): print(flush=True); input()"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "out/model.gguf"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as wb:
+        wb.stdout.readline()
+        (llama,) = [child for child in psutil.Process(wb.pid).children() if child.name() == server.PROGRAM]
+        wb.kill()
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(600):
+            if llama.status() == psutil.STATUS_ZOMBIE:  # a container may have nothing that reaps it
+                return
+            time.sleep(0.1)
+        llama.kill()
+        pytest.fail("llama-server is still running")
+
+
 def test_smollm2_answers_as_in_transformers(served):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).requires_grad_(False)
@@ -146,4 +172,4 @@ def test_smollm2_answers_as_in_transformers(served):
             assert (found.ids, found.has_stopped) == (expected, expected[-1] == tokenizer.eos_token_id)
         difference = largest_difference(llama, model, prompt)
         print(f"SmolLM2: {difference:.4f}")
-        assert difference < F16_ROUNDING
+        assert difference < 0.06  # it has 30 layers

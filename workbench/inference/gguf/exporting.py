@@ -10,6 +10,7 @@ from pathlib import Path
 import transformers
 from gguf import GGMLQuantizationType as TensorType
 
+from workbench.data.stored_tokenizer import stored_tokenizer
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference import loading
@@ -90,10 +91,14 @@ def plan_gguf(record: ExportRecord, options: GgufOptions) -> GgufPlan:
         stops = [*record.stop_token_ids, *stated]
         prompt = prompt_format.encode([{"role": "user", "content": "a"}])
         prompting = prompting_metadata(tokenizer, stops, prompt)
+        folder = model_folder(source.project, source.model)
+        if stored_tokenizer(tokenizer, folder):
+            message = "transformers splits some text otherwise than tokenizer.json, and so than llama.cpp"
+            source.findings.append(Finding("note", FILE_NAME, message))
         if options.converter:
             return GgufPlan(options, prompting)
         architecture = describe(read_config(source.model))
-        definition = tokenizer_json(tokenizer, model_folder(source.project, source.model))
+        definition = tokenizer_json(tokenizer, folder)
         printed = set(source.project.settings.data.add_tokens) - set(tokenizer.convert_ids_to_tokens(stops))
         vocabulary = describe_vocabulary(tokenizer, definition, prompt, prompt_format.is_text, printed)
     source.findings += [*architecture.findings, *vocabulary.findings]

@@ -110,7 +110,9 @@ def _refuse_unless_sentencepiece(definition: Json) -> None:
     if not is_known:
         refuse_tokenizer("pre-tokenizer", splits)
     model = definition["model"]
-    if not model["byte_fallback"] or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+    # Gemma has a token for the tab in place of that for its byte.
+    spellings = [{f"<0x{byte:02X}>", chr(byte) if byte < 128 else None} for byte in range(256)]
+    if not model["byte_fallback"] or any(model["vocab"].keys().isdisjoint(either) for either in spellings):
         refuse_tokenizer("lack of a token for every byte", {"byte_fallback": model["byte_fallback"]})
 
 
