@@ -54,7 +54,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.installed
-	$(INSTALL) ".[dev,hub,4bit,math,tensorboard]"
+	$(INSTALL) ".[dev,hub,4bit,gguf,math,tensorboard]"
 	touch $@
 
 # A .pth file, unlike --system-site-packages, also reaches the packages of a Python that is itself in a venv.
