@@ -25,17 +25,27 @@ def root(tmp_path_factory):
     root = write_project(tmp_path_factory.mktemp("gptq"), CHATS)
     for method in METHODS:
         write_for_gptqmodel(root / method, method)
-    models = [*METHODS, "gptq-plain"]
-    finished([create(project_at(root, COMMON | LORA | {"model": it}), f"lora-{it}") for it in models], root)
+    runs = {f"lora-{method}": method for method in METHODS}
+    # A new adapter on GPTQ gets other random matrices than on its twin, so these start from a saved one.
+    adapted = peft.get_peft_model(
+        load(root / "gptq-plain"), peft.LoraConfig(r=LORA["lora.rank"], target_modules="all-linear")
+    )
+    for base in [*METHODS, "gptq-plain"]:
+        adapted.active_peft_config.base_model_name_or_path = str(root / base)
+        adapted.save_pretrained(root / f"start-{base}")
+        runs[f"further-{base}"] = f"start-{base}"
+    finished(
+        [create(project_at(root, COMMON | LORA | {"model": it}), name) for name, it in runs.items()], root
+    )
     return root
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_adapter_learns_as_on_the_twin_and_takes_chat_and_eval(root, run, method):
     name = f"lora-{method}"
-    loss = pytest.approx(last_evaluation(root, "lora-gptq-plain"), rel=1e-4)
-    assert last_evaluation(root, name) == loss
-    assert run(root, "eval", name, "--json")["loss"] == loss
+    on_twin = last_evaluation(root, "further-gptq-plain")
+    assert last_evaluation(root, f"further-{method}") == pytest.approx(on_twin, rel=1e-4)
+    assert run(root, "eval", name, "--json")["loss"] == pytest.approx(last_evaluation(root, name), rel=1e-4)
     adapted = peft.PeftModel.from_pretrained(load(root / f"{method}-plain"), root / "runs" / name / "model")
     assert_first_token(run, root, name, adapted)
 
