@@ -160,7 +160,8 @@ def test_each_run_is_prompted_in_its_own_way_and_one_that_saw_the_rows_is_named(
         AutoTokenizer.from_pretrained(root / "runs/other/model"),
     )
     for line in lines[4:]:
-        log_probs = completion_log_probs(model, tokenizer, line["prompt"], line["reference"])
+        # ChatML ends a turn with a line break after its stop token, which is outside the loss mask.
+        log_probs = completion_log_probs(model, tokenizer, line["prompt"], line["reference"])[:-1]
         assert line["loss"] == pytest.approx(-log_probs.mean().item(), rel=1e-5)
 
 
