@@ -20,12 +20,13 @@ from workbench.library_errors import is_out_of_memory
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
 from workbench.nn import forward, four_bit
-from workbench.nn.batches import MicroBatch, collate, split_micro_batches
+from workbench.nn.batches import collate, split_micro_batches
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.generation import Completion, sample
 from workbench.nn.loading import attention_for
 from workbench.nn.predictions import Prediction, Predictor, PromptCase
 from workbench.nn.self_check import check_model
+from workbench.nn.shared_start import SharedStartModel
 from workbench.runs.self_check import FastPath
 
 BATCH_ROWS = {"cpu": 64, "cuda": 256}
@@ -68,6 +69,7 @@ class Replica:
             path = FastPath(packed=packed)
             checked = check_model(self._model, source.name, path, longest, samples=bool(generation))
         self._path = checked.path
+        self._sharing = SharedStartModel(self._model, self._path)
         self.findings = [Finding("warning", source.name, f"self-check: {text}") for text in checked.warnings]
 
     @contextmanager
@@ -76,31 +78,28 @@ class Replica:
             yield
 
     def _read(
-        self, examples: Sequence[Example], read_out: Callable[[MicroBatch], torch.Tensor]
+        self, examples: Sequence[Example], read_out: Callable[[list[Example]], torch.Tensor], packed: bool
     ) -> Iterator[dict[int, list]]:
         """Yield for each example what `read_out` gives for its sequences: one, or a pair's two."""
-        for indices in split_micro_batches(examples, self._plan, 0, self._path.packed):
+        for indices in split_micro_batches(examples, self._plan, 0, packed):
             with self._running():
-                batch = collate([examples[index] for index in indices], self._model.device, self._path.packed)
-                values = [part.tolist() for part in read_out(batch).cpu().chunk(len(indices))]
-            yield dict(zip(indices, values, strict=True))
+                values = read_out([examples[index] for index in indices]).cpu().chunk(len(indices))
+            yield {index: part.tolist() for index, part in zip(indices, values, strict=True)}
 
     def log_probs(self, examples: Sequence[Example]) -> Iterator[dict[int, list]]:
         """Yield each sequence's log-probability over its loss mask, with the number of those tokens."""
-
-        def read_out(batch: MicroBatch) -> torch.Tensor:
-            predicted = forward.predict(self._model, batch, chunked=self._path.chunked)
-            sums = batch.sequence_sums(predicted.log_probs)
-            return torch.stack([sums, sums.new_tensor(batch.label_counts)], 1)
-
-        return self._read(examples, read_out)
+        # What follows a shared start is padded, so a micro-batch should then hold examples of like length.
+        packed = self._path.packed and not self._sharing.would_share(examples)
+        return self._read(examples, self._sharing.log_probs, packed)
 
     def scores(self, examples: Sequence[Example], preferred_class: int) -> Iterator[dict[int, list]]:
         """Yield a classifier's score of each sequence."""
-        return self._read(
-            examples,
-            lambda batch: forward.log_odds(forward.scores(self._model, batch).double(), preferred_class),
-        )
+
+        def read_out(some: list[Example]) -> torch.Tensor:
+            logits = forward.scores(self._model, collate(some, self._model.device, self._path.packed))
+            return forward.log_odds(logits.double(), preferred_class)
+
+        return self._read(examples, read_out, self._path.packed)
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -117,7 +116,7 @@ class Replica:
         if len(completions) <= 1 or tokens <= self._batch_tokens:
             try:
                 stops = self._predictor.stop_token_ids
-                sample(self._model, completions, stops, self._model.device, cached=self._path.cached)
+                sample(self._sharing, completions, stops, self._model.device, cached=self._path.cached)
                 return
             except (RuntimeError, MemoryError) as error:
                 if len(completions) <= 1 or not is_out_of_memory(error):
