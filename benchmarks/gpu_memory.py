@@ -84,7 +84,7 @@ def train(project: Project) -> dict[str, float]:
     with (
         patch("shutil.disk_usage", return_value=Mock(free=1 << 50)),
         patch("torch.save", lambda _, path, **__: Path(path).touch()),
-        patch("workbench.worker.model.save_model"),
+        patch("transformers.modeling_utils.safe_save_file", lambda _, path, **__: Path(path).touch()),
     ):
         attempt = Start(project, "case").attempt(Cluster())
         os.environ.update(local_environment(0, 1, "cuda" if detect().gpus else "cpu", project.runs / "store"))

@@ -188,3 +188,20 @@ def test_a_format_whose_reader_is_missing_names_the_packages(tmp_path, monkeypat
 def test_codes_of_an_unknown_format_are_not_read_as_weights(tmp_path):
     with pytest.raises(WorkbenchError, match="stored in exl3, which transformers cannot read"):
         load_base(quantised(tmp_path, "exl3"), "fp32")
+
+
+@pytest.mark.parametrize(("switch", "is_allowed"), [(None, False), ("NO", False), ("yes", True)])
+def test_kernels_come_from_the_hub_only_when_asked(tmp_path, monkeypatch, switch, is_allowed):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    if switch:
+        monkeypatch.setenv("USE_HUB_KERNELS", switch)
+    save_small("llama", tmp_path / "llama")
+    real, asked = AutoModelForCausalLM.from_pretrained, []
+
+    def from_pretrained(*arguments, use_kernels, **options):
+        asked.append(use_kernels)
+        return real(*arguments, use_kernels=False, **options)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", from_pretrained)
+    load_base(str(tmp_path / "llama"), "fp32")
+    assert asked == [is_allowed]

@@ -209,3 +209,5 @@ def plain_transformers(model: torch.nn.Module) -> Iterator[None]:
 
 AttentionInterface.register(PACKED, _attend)
 AttentionMaskInterface.register(PACKED, _mask)
+# On an H100 SDPA would choose cuDNN, which makes a new plan for each new shape, and few shapes come twice.
+torch.backends.cuda.enable_cudnn_sdp(False)

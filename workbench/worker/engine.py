@@ -15,7 +15,8 @@ from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
 from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
-from workbench.worker.gradient_norm import take_norm_in_pieces
+from workbench.worker.gradient_norm import find_overflow_by_norm, take_norm_in_pieces
+from workbench.worker.one_rank import add_gradients_directly
 from workbench.worker.phases import Phases
 
 T = TypeVar("T")
@@ -135,6 +136,9 @@ class Engine(InferenceEngine):
         super().__init__(module, config, _parameter_groups(lr_shares or {module: 1.0}))
         self.optimizer = self._engine.optimizer
         take_norm_in_pieces(self.optimizer)
+        find_overflow_by_norm(self.optimizer)
+        add_gradients_directly(self.optimizer)
+        self._engine.tput_timer.config.synchronized = False  # it would wait for the GPU in each micro-batch
         self.phases = Phases(self.device)
         # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
         # it knows. So each share went in as the group's `lr`, and is read back from there.

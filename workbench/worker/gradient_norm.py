@@ -1,6 +1,7 @@
-"""Keeps ZeRO from copying a whole gradient to float64 in order to take its norm.
+"""Makes ZeRO's stages 1 and 2 read the gradient once for its norm, and copy none of it.
 
-For the embeddings of a large vocabulary, that copy would set the peak memory of a step.
+They would copy each gradient to float64, which for the embeddings of a large vocabulary sets the peak memory
+of a step. Before that they would search each for values that are not finite, which the norm shows anyway.
 """
 
 from collections.abc import Sequence
@@ -31,3 +32,12 @@ def take_norm_in_pieces(optimizer: Any) -> None:
         return norm_of(pieces, owners, *rest, **options)
 
     optimizer.get_grad_norm_direct = in_pieces
+
+
+def find_overflow_by_norm(optimizer: Any) -> None:
+    """Leave out DeepSpeed's search for an overflow, where it also skips a step whose norm is not finite."""
+    is_stage_1_or_2 = hasattr(optimizer, "bit16_groups")
+    if not is_stage_1_or_2 or optimizer.cpu_offload or not optimizer.compute_grad_norm:
+        return
+    if type(optimizer.optimizer) in (torch.optim.Adam, torch.optim.AdamW):  # Muon's norm is of its update
+        optimizer.check_overflow = lambda partition_gradients=True: None

@@ -52,6 +52,22 @@ def _qlora_options(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _off_the_gpu(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copy to host memory the weights that are views of ZeRO's flat tensor. Tied weights stay tied.
+
+    transformers would clone each such view where it lies, and so need room for a second model on the GPU.
+    """
+    copies: dict[tuple[int, torch.Size], torch.Tensor] = {}
+    moved = dict(weights)
+    for name, weight in weights.items():
+        if weight.is_cuda and weight.untyped_storage().nbytes() > weight.nbytes:
+            key = (weight.data_ptr(), weight.shape)
+            if key not in copies:
+                copies[key] = weight.cpu()
+            moved[name] = copies[key]
+    return moved
+
+
 class Model:
     """Offers the functions of `workbench.nn` for one model, each run inside the model's engine."""
 
@@ -150,6 +166,7 @@ class Model:
         original = {key: rate for _, key, rate in loading.dropout_rates(loading.read_config(self.name))}
         for holder, key, rate in list(loading.dropout_rates(self.network.config)):
             vars(holder)[key] = original.get(key, rate)
+        weights = _off_the_gpu(weights)
         save_model(self.module, folder, weights, self.context.tokenizer, self.context.dataset.stop_token_ids)
 
 
