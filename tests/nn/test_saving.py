@@ -22,7 +22,8 @@ STALE = [
     "README.md", "pytorch_model.bin", "pytorch_model.bin.index.json", "model-00001-of-00002.safetensors",
     "q4.gguf", "onnx/model.onnx", "onnx/config.json", "original/consolidated.00.pth", "original/params.json",
     "trainer_state.json", "training_args.bin", "eval_results.json", "runs/a/events.out.tfevents.1",
-    "quantize_config.json", "Modelfile", ".git/config", ".gitattributes",
+    "quantize_config.json", "Modelfile", ".git/config", ".gitattributes", "predictions.jsonl",
+    "project/wb.yaml", "project/rows.txt",
 ]  # fmt: skip
 SAMPLING = {"temperature": 0.6, "repetition_penalty": 1.1, "max_new_tokens": 77, "top_k": 50, "own": [1]}
 
@@ -73,6 +74,13 @@ def test_every_file_and_key_is_kept_but_stale_weights_and_the_card(source, tmp_p
     assert read(out / "generation_config.json") == read(source / "generation_config.json")
     for name in files(out) - {"config.json", "generation_config.json", "model.safetensors"}:
         assert (out / name).read_bytes() == (source / name).read_bytes(), name
+
+
+def test_a_damaged_generation_config_does_not_cost_the_trained_model(source, tmp_path):
+    (source / "generation_config.json").write_text("{")
+    tokenizer = read_tokenizer(str(source))
+    save_model(load_base(str(source), "fp32"), tmp_path / "out", None, tokenizer, [tokenizer.eos_token_id])
+    assert read(tmp_path / "out/generation_config.json")["eos_token_id"] == tokenizer.eos_token_id
 
 
 def test_a_large_file_is_taken_for_weights():

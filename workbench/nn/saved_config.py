@@ -18,8 +18,15 @@ _NOT_SETTINGS = {"transformers_version", "_name_or_path", "_commit_hash", *_DTYP
 
 
 def read_json(path: Path) -> Json:
-    """Return the object in a JSON file, or an empty one if there is no such file."""
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+    """Return the object in a JSON file, or an empty one if the file is missing or holds none.
+
+    transformers loads a model whose generation_config.json is damaged, so saving must not fail on it either.
+    """
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def write_json(path: Path, content: Json) -> None:

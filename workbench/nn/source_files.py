@@ -21,16 +21,17 @@ from workbench.models.locate import HUB_NAME
 _WEIGHTS = (
     "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.ggml", "*.onnx",
     "*.onnx_data", "*.h5", "*.keras", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.npz", "*.npy", "*.pkl",
-    "*.pb", "*.nemo", "*.pte", "*.engine", "*.llamafile", "*.ckpt.*", "*.tfevents.*",
+    "*.pb", "*.nemo", "*.pte", "*.engine", "*.llamafile", "*.ckpt.*", "*.tfevents.*", FILE_NAME,
 )  # fmt: skip
-"""Weights, pickles and training logs. A subfolder that holds any is left out whole."""
+"""Weights, pickles, training logs and the mark of a project. A subfolder that holds any is left out whole."""
 _ABOUT_OTHER_WEIGHTS = (
     "*.index.json", "params.json", "adapter_config.json", "*quant*config.json", "recipe.yaml", "*.chk",
     "*.sha256", "*.md5", "sha256sums*", "*.sig", "readme*", "model_card*", "modelcard*", "modelfile",
-    "trainer_state.json", "trainer_log.jsonl", "*_results.json", "latest", "zero_to_fp32.py",
+    "trainer_state.json", "*_results.json", "latest", "zero_to_fp32.py",
     "*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.mp4",
+    "*.jsonl", "*.csv", "*.parquet", "*.arrow", "*.log",
 )  # fmt: skip
-"""Indexes, checksums, settings of other formats, scores, and the model card with its pictures."""
+"""Indexes, checksums, settings of other formats, scores, the model card's files, data and logs."""
 _REWRITTEN = ("config.json", "generation_config.json")
 _STANDARD = ("*processor_config.json", "licen[cs]e*", "notice*")
 MAX_FILE_BYTES = 100_000_000
@@ -87,7 +88,7 @@ def is_own_file(path: Path, folder: Path) -> bool:
     real = Path(os.path.realpath(path))
     is_in_hub_cache = real.parent.name == "blobs"
     is_own = real.name == path.name or is_in_hub_cache or real.is_relative_to(folder.resolve())
-    return is_own and real.is_file() and os.access(real, os.R_OK)
+    return is_own and os.access(real, os.R_OK) and real.is_file()
 
 
 def _sizes(folder: Path) -> dict[PurePath, int]:
