@@ -41,7 +41,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     a session of its own waits on a pipe from this process, and deletes the folder when the pipe closes.
     """
     folder = temporary_beside(parent / "wb")
-    command = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read -r _; command -p rm -rf -- "$0"', folder]
+    command = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read -r _; command -p rm -rf -- "$0"', str(folder)]
     silent = subprocess.DEVNULL
     shell = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
