@@ -252,7 +252,8 @@ def test_samples_are_the_greedy_completions_of_the_model_at_that_step(runs):
     prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(**prompt, do_sample=False, max_new_tokens=5)[0, prompt["input_ids"].shape[1] :]
     short, too_long = lines[-1]["samples"]
-    assert short == {"prompt": "Hi", "answer": tokenizer.decode(ids, skip_special_tokens=True)}
+    answer = tokenizer.decode(ids, skip_special_tokens=True)
+    assert short == {"prompt": "Hi", "answer": answer, "cut": True, "limit": "tokens"}
     assert 100 < too_long["prompt"].count("q") < 128
     held_out = read_lines(runs["steered"].attempt.samples)[-1]
     assert (held_out["step"], [sample["prompt"].count("q") for sample in held_out["samples"]]) == (
