@@ -1,0 +1,1 @@
+"""Tells Ollama how a GGUF export was prompted in training."""
