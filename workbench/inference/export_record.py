@@ -36,6 +36,8 @@ class ExportRecord:
     """The system prompt that every training row has. None if they differ, have none, or are gone."""
     template_kwargs: dict[str, Any]
     """The chat template's variables in training, from `data.chat_template_kwargs`."""
+    dataset: Dataset | None = None
+    """What the run was trained on, if it is still cached or could be read again."""
 
     @property
     def origin(self) -> str | None:
@@ -108,4 +110,5 @@ def export_record(source: StoredModel) -> ExportRecord:
         context_length=context_length,
         system_prompt=common_system_prompt(dataset.train) if dataset else None,
         template_kwargs=dict(template_kwargs.of_project(source.project)),
+        dataset=dataset or source.dataset,
     )

@@ -1,4 +1,4 @@
-"""Uploads a finished export to a repository on Hugging Face, which is private unless the user says otherwise."""
+"""Uploads a finished export to a repository on Hugging Face, which is private unless told otherwise."""
 
 import shlex
 from collections.abc import Iterator
@@ -90,14 +90,23 @@ def check_repository(name: str, is_public: bool) -> Repository:
 def push(folder: Path, repository: Repository) -> str:
     """Upload the folder, and return the repository's address. The folder stays, whatever happens."""
     api = HfApi()
-    again = ["hf", "upload", repository.name, str(folder), ".", *([] if repository.is_public else ["--private"])]
+    again = [
+        "hf",
+        "upload",
+        repository.name,
+        str(folder),
+        ".",
+        *([] if repository.is_public else ["--private"]),
+    ]
     fix = f"The export is complete in {folder}. To upload it: {shlex.join(again)}"
     with _explaining(f"the upload to {repository.name} failed", fix, exit_code=1):
         address = api.create_repo(repository.name, private=not repository.is_public, exist_ok=True)
         try:
             info = _existing(api, repository)  # again, since the export may have taken a long time
         except WorkbenchError as error:
-            raise WorkbenchError(error.message, fix=f"Nothing was uploaded. The export is in {folder}.") from None
+            raise WorkbenchError(
+                error.message, fix=f"Nothing was uploaded. The export is in {folder}."
+            ) from None
         earlier = [file.rfilename for file in info.siblings or []] if info else []
         stale = [name for name in earlier if any(fnmatch(name, pattern) for pattern in _LOADED_FIRST)]
         api.upload_folder(

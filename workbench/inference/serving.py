@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import shlex
 
 from workbench.inference.export_record import ExportRecord
 from workbench.inference.gguf.quantization import FILE_NAME
+
+MODELFILE = "Modelfile"
 
 
 def _as_argument(path: str) -> str:
@@ -29,3 +32,11 @@ def llama_server_command(folder: str, record: ExportRecord) -> str:
     if record.template_kwargs:
         words += ["--chat-template-kwargs", json.dumps(record.template_kwargs, default=str)]
     return shlex.join(words)
+
+
+def ollama_command(folder: str) -> str:
+    """Return the commands that give Ollama the Modelfile in a folder, under the folder's name, and chat."""
+    words = re.findall(r"[a-z0-9]+", os.path.basename(os.path.normpath(folder)).lower())
+    name = "-".join(words)[:80] or "my-model"
+    create = ["ollama", "create", name, "--file", _as_argument(os.path.join(folder, MODELFILE))]
+    return f"{shlex.join(create)} && ollama run {name}"

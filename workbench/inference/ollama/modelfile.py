@@ -15,8 +15,8 @@ from workbench.inference.gguf.quantization import FILE_NAME
 from workbench.inference.ollama.go_template import AS_TYPED
 from workbench.inference.ollama.layout import Render
 from workbench.inference.ollama.template import REASONING, translate
+from workbench.inference.serving import MODELFILE
 
-MODELFILE = "Modelfile"
 USUAL_CONTEXT = 8192
 """Ollama allocates the whole context at once, which for a model with 128k positions takes many gigabytes."""
 _USE_LLAMA_SERVER = "llama-server runs the chat template itself."
@@ -68,7 +68,10 @@ def _template(record: ExportRecord, plan: GgufPlan, report: Callable[[Level, str
         report("warning", message, _USE_LLAMA_SERVER)
     if not translation.takes_system_prompt:
         report("note", "the chat template takes no system prompt, so Ollama will ignore one", "")
-    if "tools" in record.prompt_format.tokenizer.get_chat_template():
+    source = record.prompt_format.tokenizer.get_chat_template()
+    if "strftime_now" in source:
+        report("note", "the date in its prompt stays that of today", "")
+    if "tools" in source:
         report("note", "its template has no tools, so Ollama refuses requests with any", _USE_LLAMA_SERVER)
     return translation.text
 

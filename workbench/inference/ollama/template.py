@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from workbench.inference.ollama.go_template import go_template, string
 from workbench.inference.ollama.layout import SYSTEM, Layout, Render, conversation, find_layout
 
-_QUESTION = "What is 2 + 2? Say \"four\" & <b>why</b>, in 中文.\nIt's {{ urgent }}."
+_QUESTION = 'What is 2 + 2? Say "four" & <b>why</b>, in 中文.\nIt\'s {{ urgent }}.'
 _EXCHANGE = [_QUESTION, "It is 4.\n\nCount them."]
-_SYSTEM_PROMPT = "Be brief.\nUse \"plain\" words & <b>no</b> lists."
+_SYSTEM_PROMPT = 'Be brief.\nUse "plain" words & <b>no</b> lists.'
 REASONING = "an earlier answer with <think> in it"
 _CHECKS = {
     "a single question": [[_QUESTION]],
