@@ -66,7 +66,10 @@ def completed_rows(
 ) -> Iterator[tuple[dict[int, ScoredRow], bool]]:
     """Complete and score the examples. Yield each batch's rows by index, and whether it was all finite."""
     for batch in replicas.map(Replica.complete, examples, max(PROMPT_WINDOW, task.batch_size or 0)):
-        rows = {index: scored_row(*result, task.scorers, source.name) for index, result in batch.items()}
+        rows = {
+            index: scored_row(case, prediction, task.scorers, source.name)
+            for index, (case, prediction) in batch.items()
+        }
         yield rows, all(prediction.is_finite for _, prediction in batch.values())
 
 
