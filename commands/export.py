@@ -19,6 +19,7 @@ from workbench.errors import WorkbenchError
 from workbench.inference.destination import export_folder
 from workbench.inference.gguf.quantization import GgufOptions, gguf_options
 from workbench.inference.stored_model import EMA_KEYS, find_stored_model
+from workbench.views.survival import gguf_lines, survival_report
 from workbench.views.text import compact, literal, number
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def export(
         Option("--model", metavar="MODEL", help="The base of an adapter, or of a checkpoint outside a run."),
     ] = None,
     skips_check: Annotated[
-        bool, Option("--no-check", help="Skip comparing logits, which needs the memory of the model in fp32.")
+        bool, Option("--no-check", help="Skip the check of its logits, ids, stop tokens and held-out rows.")
     ] = False,
     assignments: Set = None,
     as_json: Json = False,
@@ -123,6 +124,10 @@ def export(
         return
     size = f"{compact(result.parameters)} parameters in {result.dtype}, {decimal(result.bytes)}"
     out.print(literal(f"{folder}: {size}, from {result.source}"), soft_wrap=True)
+    for line in gguf_lines(result.gguf_check) if result.gguf_check else []:
+        out.print(line, soft_wrap=True)
     if result.check:
         _print_check(result.check)
+    if result.survival:
+        out.print(survival_report(result.survival))
     _print_serving(result)

@@ -163,7 +163,7 @@ def held_out(source: StoredModel, data_is_overridden: bool, progress: Progress) 
         source.findings += dataset.findings
     if source.job and dataset.manifest["fingerprint"] != source.job.data["fingerprint"]:
         message = "the data or its tokens are not those of training, so these rows may have been trained on"
-        source.findings.append(Finding("warning", source.name, message))
+        source.findings.append(Finding("warning", source.name, message, code="other_data"))
     if not dataset.eval:
         raise WorkbenchError("no rows are held out", where=project.where("data.eval"), fix=_GIVE_DATA)
 

@@ -3,7 +3,7 @@
 import gc
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from workbench.inference import loading
 from workbench.inference.checkpoints import open_masters, prefer_masters, verify_checksums
 from workbench.inference.destination import staged
 from workbench.inference.export_record import ExportRecord, export_record
+from workbench.inference.folder_check import check_folder
 from workbench.inference.gguf.quantization import FILE_NAME, GgufOptions
 from workbench.inference.logits_check import LogitsCheck, compare_logits
 from workbench.inference.serving import llama_server_command, transformers_command
 from workbench.inference.stored_model import StoredModel
+from workbench.inference.survival import GgufCheck, Survival
 from workbench.models.adapters import adapter_config
 from workbench.models.config import model_config
 from workbench.models.quantization import MERGE_INTO_ORIGINAL, can_unpack, stored_format
@@ -63,6 +65,9 @@ class ExportResult:
     serve: str | None
     """The command that serves the export. None for a reward model."""
     format: str = "hf"
+    survival: Survival | None = None
+    """None if the check was skipped, or there are no held-out rows of a run to make it on."""
+    gguf_check: GgufCheck | None = None
 
 
 def _export_dtype(source: StoredModel) -> str:
@@ -139,7 +144,8 @@ def _check_logits(
 def _export_gguf(
     source: StoredModel, target: Path, options: ExportOptions, gguf: GgufOptions, say: Say
 ) -> ExportResult:
-    from workbench.inference.gguf.exporting import export_gguf, plan_gguf  # needs the gguf extra
+    from workbench.inference.gguf.check import GgufChecks, check_gguf  # these need the gguf extra
+    from workbench.inference.gguf.exporting import export_gguf, plan_gguf
 
     record = export_record(source)
     plan = plan_gguf(record, gguf)
@@ -153,6 +159,9 @@ def _export_gguf(
     with staged(target) as staging:
         parameters = export_gguf(source, plan, staging, write_folder, say)
         size = (staging.folder / FILE_NAME).stat().st_size
+        checks = GgufChecks()
+        if options.with_check:
+            checks = check_gguf(record, source, plan, staging, parameters, write_folder, say)
 
     return ExportResult(
         path=str(target),
@@ -160,10 +169,12 @@ def _export_gguf(
         dtype=gguf.quantization,
         parameters=parameters,
         bytes=size,
-        check=None,
+        check=checks.logits,
         system_prompt=record.system_prompt,
         serve=llama_server_command(options.name, record),
         format="gguf",
+        survival=checks.survival,
+        gguf_check=checks.file,
     )
 
 
@@ -182,15 +193,29 @@ def export(source: StoredModel, target: Path, options: ExportOptions, say: Say) 
     source = prefer_masters(source, dtype)
     gc.freeze()  # so that each collection of a model need not search the libraries' objects
 
+    def write_trial(folder: Path, dtype: str) -> int:
+        return _write_model(replace(source, findings=[]), record, dtype, folder, options.name)
+
     with staged(target) as staging:
         say(f"Writing {target.name} in {dtype}")
         parameters = _write_model(source, record, dtype, staging.folder, options.name)
         size = sum(file.stat().st_size for file in staging.folder.glob("*.safetensors"))
 
-        check = None
+        check, survival = None, None
         if options.with_check:
             say("Comparing its logits with the source's")
             check = _check_logits(source, record, dtype, staging.folder, parameters)
+            survival = check_folder(record, staging, dtype, parameters, write_trial, say)
 
     serve = transformers_command(options.name, record)
-    return ExportResult(str(target), source.name, dtype, parameters, size, check, record.system_prompt, serve)
+    return ExportResult(
+        str(target),
+        source.name,
+        dtype,
+        parameters,
+        size,
+        check,
+        record.system_prompt,
+        serve,
+        survival=survival,
+    )

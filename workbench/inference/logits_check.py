@@ -42,35 +42,51 @@ class LogitsCheck:
     tokens: int | None = None
     """How many positions were compared."""
 
+    def is_within(self, tolerance: float) -> bool:
+        """Whether the relative difference is at most `tolerance`. NaN is not."""
+        return self.relative_difference is not None and self.relative_difference <= tolerance
 
-def _logits(source: StoredModel, tokenizer: Any, dtype: str, widen: bool = False) -> torch.Tensor:
-    gc.collect()  # free the previous model before this one is loaded
+
+def check_ids(source: StoredModel, tokenizer: Any) -> list[int]:
+    """Return the tokens of `CHECK_TEXT` on which logits are compared."""
     context_size, _ = model_limits(source.project, source.model)
     max_tokens = min(context_size or MAX_CHECK_TOKENS, MAX_CHECK_TOKENS)
-    ids = tokenizer(CHECK_TEXT, truncation=True, max_length=max_tokens).input_ids
+    return tokenizer(CHECK_TEXT, truncation=True, max_length=max_tokens).input_ids
+
+
+def logits_of(source: StoredModel, tokenizer: Any, dtype: str, widen: bool = False) -> torch.Tensor:
+    """Load the model as `loading.load` does, and return its logits after each of `check_ids`."""
+    gc.collect()  # free the previous model before this one is loaded
+    ids = check_ids(source, tokenizer)
     # Unmerged, so that the merging of an adapter is checked too.
     model = loading.load(source, dtype, merged=False, unpack=True, widen=widen)
     with loading.explaining("run it", source.name):
         return model(input_ids=torch.tensor([ids])).logits[0].float()
 
 
-def compare_logits(source: StoredModel, tokenizer: Any, folder: Path, dtype: str) -> LogitsCheck:
-    """Run the export in its `dtype`, and `source` in fp32. A warning goes to `source.findings`."""
-    written = StoredModel("the export", source.project, str(folder))
-    actual = _logits(written, own_tokenizer(source.project, written.model), dtype)
-    if not actual.isfinite().all():
-        fix = "Use a --dtype with more range. `wb doctor` finds the layer that overflows."
-        raise WorkbenchError(f"its logits are not finite in {dtype}", where=source.name, fix=fix, exit_code=1)
-    expected = _logits(source, tokenizer, "fp32", widen=dtype != "fp32")
+def difference_of(actual: torch.Tensor, expected: torch.Tensor) -> LogitsCheck:
+    """Compare a language model's logits with those `expected`."""
     max_difference = float((actual - expected).abs().max())
-    if source.is_classifier:
-        return LogitsCheck(max_difference)
     # A constant added to a position's logits changes no probability, but would inflate the norm.
     actual = actual - actual.mean(-1, keepdim=True)
     expected = expected - expected.mean(-1, keepdim=True)
     relative_difference = float((actual - expected).norm() / expected.norm())
-    if not relative_difference <= EXPORT_TOLERANCE[dtype]:  # which includes NaN
-        message = f"the export's logits are further from the source's than rounding to {dtype} usually leaves"
-        source.findings.append(Finding("warning", source.name, message, "Compare the two with `wb eval`."))
     same_top_token = float((actual.argmax(-1) == expected.argmax(-1)).float().mean())
     return LogitsCheck(max_difference, relative_difference, same_top_token, len(actual))
+
+
+def compare_logits(source: StoredModel, tokenizer: Any, folder: Path, dtype: str) -> LogitsCheck:
+    """Run the export in its `dtype`, and `source` in fp32. A warning goes to `source.findings`."""
+    written = StoredModel("the export", source.project, str(folder))
+    actual = logits_of(written, own_tokenizer(source.project, written.model), dtype)
+    if not actual.isfinite().all():
+        fix = "Use a --dtype with more range. `wb doctor` finds the layer that overflows."
+        raise WorkbenchError(f"its logits are not finite in {dtype}", where=source.name, fix=fix, exit_code=1)
+    expected = logits_of(source, tokenizer, "fp32", widen=dtype != "fp32")
+    if source.is_classifier:
+        return LogitsCheck(float((actual - expected).abs().max()))
+    check = difference_of(actual, expected)
+    if not check.is_within(EXPORT_TOLERANCE[dtype]):
+        message = f"the export's logits are further from the source's than rounding to {dtype} usually leaves"
+        source.findings.append(Finding("warning", source.name, message, "Compare the two with `wb eval`."))
+    return check

@@ -126,7 +126,8 @@ def classes_table(report: ClassReport) -> RenderableType:
     return Group(classes, "", confusions)
 
 
-def _shortened(text: str) -> Text:
+def shortened(text: str) -> Text:
+    """Put a text on one line, without its middle if it is long."""
     if len(text) <= MAX_CHARACTERS:
         return inline(text)
     half = MAX_CHARACTERS // 2
@@ -146,9 +147,9 @@ def wrong_cases(rows: Sequence[ScoredRow], metric: str, limit: int) -> Renderabl
         texts = Table.grid(padding=(0, 2))
         texts.add_column(style="dim", no_wrap=True)
         texts.add_column(overflow="fold")
-        texts.add_row("  prompt", _shortened(row.prompt))
+        texts.add_row("  prompt", shortened(row.prompt))
         if row.reference is not None:
-            texts.add_row("  reference", _shortened(row.reference))
-        texts.add_row("  completion", _shortened(row.completion or ""))
+            texts.add_row("  reference", shortened(row.reference))
+        texts.add_row("  completion", shortened(row.completion or ""))
         parts += [inline(f"{row.file}:{row.line}" + (", cut at the token limit" if row.cut else "")), texts]
     return Group(*parts)
