@@ -93,7 +93,7 @@ def plan_gguf(record: ExportRecord, options: GgufOptions) -> GgufPlan:
         prompting = prompting_metadata(tokenizer, stops, prompt)
         folder = model_folder(source.project, source.model)
         if stored_tokenizer(tokenizer, folder):
-            message = "transformers splits some text otherwise than tokenizer.json, and so than llama.cpp"
+            message = "llama.cpp follows tokenizer.json, and transformers gives some text other ids than that"
             source.findings.append(Finding("note", FILE_NAME, message))
         if options.converter:
             return GgufPlan(options, prompting)

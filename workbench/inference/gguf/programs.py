@@ -13,16 +13,8 @@ from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metada
 from workbench.errors import WorkbenchError
 from workbench.inference.gguf.architecture import Metadata
 from workbench.inference.gguf.quantization import CONVERTER
+from workbench.inference.gguf.server import last_words
 from workbench.inference.gguf.writing import value_type
-
-_CONVERTER_FIX = "A newer checkout may know the model. It runs in wb's Python, which needs its packages."
-
-
-def last_words(output: str) -> str:
-    """Return the end of a program's output, which says why it failed."""
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
-    errors = [line for line in lines[-12:] if "error" in line.lower() or "failed" in line.lower()]
-    return " ".join(errors[-2:] or lines[-1:])[-400:] or "it printed nothing"
 
 
 def _run(command: Sequence[str | Path], name: str, fix: str) -> None:
@@ -43,16 +35,19 @@ def llama_quantize(unrounded: Path, target: Path, quantization: str) -> None:
     _run(["llama-quantize", unrounded, target, quantization.upper()], "llama-quantize", fix)
 
 
+def _run_converter(converter: Path, *arguments: str | Path) -> None:
+    fix = "A newer checkout may know the model. It runs in wb's Python, which needs its packages."
+    _run([sys.executable, converter, *arguments], CONVERTER, fix)
+
+
 def try_converter(converter: Path, folder: Path, scratch: Path) -> None:
     """Raise unless the converter knows the family and the tokenizer in `folder`. No weights are converted."""
-    command = [sys.executable, converter, folder, "--vocab-only", "--outfile", scratch / "vocabulary.gguf"]
-    _run(command, CONVERTER, _CONVERTER_FIX)
+    _run_converter(converter, folder, "--vocab-only", "--outfile", scratch / "vocabulary.gguf")
 
 
 def convert(converter: Path, folder: Path, target: Path, quantization: str) -> None:
     """Convert a Hugging Face folder with llama.cpp's converter."""
-    command = [sys.executable, converter, folder, "--outtype", quantization, "--outfile", target]
-    _run(command, CONVERTER, _CONVERTER_FIX)
+    _run_converter(converter, folder, "--outtype", quantization, "--outfile", target)
 
 
 def copy_with_metadata(source: Path, target: Path, metadata: Metadata) -> None:

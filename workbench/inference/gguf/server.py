@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.inference.gguf.programs import last_words
 from workbench.inference.gguf.quantization import INSTALL_LLAMA_CPP
 
 PROGRAM = "llama-server"
@@ -137,6 +136,13 @@ class LlamaServer:
 def is_installed() -> bool:
     """Whether `llama-server` is on PATH."""
     return shutil.which(PROGRAM) is not None
+
+
+def last_words(output: str) -> str:
+    """Return the end of a program's output, which says why it failed."""
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    errors = [line for line in lines[-12:] if "error" in line.lower() or "failed" in line.lower()]
+    return " ".join(errors[-2:] or lines[-1:])[-400:] or "it printed nothing"
 
 
 def _free_port() -> int:
