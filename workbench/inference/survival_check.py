@@ -66,11 +66,9 @@ def _run_base(rows: CheckedRows, parameters: int) -> list[ScoredRow]:
 
 
 def _base_rows(rows: CheckedRows, parameters: int, say: Say) -> list[ScoredRow] | None:
-    if recorded := recorded_rows(rows, BASELINE_STEP):
-        return recorded
     say("Running the base on the held-out rows")
     try:
-        return _run_base(rows, parameters)
+        return recorded_rows(rows, BASELINE_STEP) or _run_base(rows, parameters)
     except WorkbenchError as error:
         source = rows.record.source
         source.findings.append(not_measured(source, f"its base cannot be run: {error.message}"))

@@ -12,7 +12,7 @@ import torch
 
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.inference import logits_check
+from workbench.inference import loading, logits_check
 from workbench.inference.checked_rows import Say, checked_rows, not_measured
 from workbench.inference.destination import Staging
 from workbench.inference.export_record import ExportRecord
@@ -90,10 +90,10 @@ class _Checker:
         if not (folder / "config.json").is_file():
             if 4 * self.parameters > shutil.disk_usage(self.scratch).free:
                 raise WorkbenchError(f"its weights in fp32 need {4 * self.parameters / 1e9:.1f} GB of disk")
-            folder.mkdir()
             reader = self.reader if is_export else gguf.GGUFReader(path)
-            write_dequantized(reader, self.plan.architecture, self.source, folder)
-            self.record.prompt_format.tokenizer.save_pretrained(folder)
+            with loading.explaining("dequantise it", FILE_NAME):
+                self.record.prompt_format.tokenizer.save_pretrained(folder)
+                write_dequantized(reader, self.plan.architecture, self.source, folder)  # config.json is last
         return StoredModel(FILE_NAME, self.source.project, str(folder))
 
     def _check_ids(self, prompter: Prompter) -> int:
