@@ -7,6 +7,7 @@ from typer import Option
 
 from workbench.commands.common import options
 from workbench.commands.common.output import out, print_json
+from workbench.commands.common.progress import working
 from workbench.config.project import Project, file_settings
 from workbench.config.schema import Settings
 from workbench.ds.plan import make_plan
@@ -17,6 +18,7 @@ from workbench.hardware import Hardware, detect
 from workbench.memory.fit import GIB
 from workbench.memory.networks import workload_of
 from workbench.memory.recommend import Advice, advise
+from workbench.memory.simulate import Scenario, simulate
 from workbench.memory.workload import Network
 from workbench.models.locate import locate_model
 from workbench.views.memory import report
@@ -59,14 +61,16 @@ def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | No
     return machine
 
 
+def _node_count(gpus: int | None) -> int:
+    return gpus // _GPUS_PER_NODE if gpus and gpus % _GPUS_PER_NODE == 0 else 1
+
+
 def _advice(project: Project, machine: Hardware, gpus: int | None) -> Advice:
     """Plan one project or stage. `gpus` is the total over all nodes, if --gpus gave one."""
     from workbench.launch.preflight import check_stored_format  # it imports numpy
 
-    nodes = 1
+    nodes = _node_count(gpus)
     if gpus:
-        if gpus % _GPUS_PER_NODE == 0:
-            nodes = gpus // _GPUS_PER_NODE
         project = project.changed({"launch.nproc": gpus // nodes})
     # Settings that `wb train` would refuse are refused here too. The JSON itself is not needed.
     render(project, make_plan(project, machine, nodes)[0])
@@ -74,6 +78,12 @@ def _advice(project: Project, machine: Hardware, gpus: int | None) -> Advice:
         raise WorkbenchError("needs an adapter", where=project.where("lora.base_4bit"), fix="Set lora.rank.")
     check_stored_format(project, locate_model(project))
     return advise(project, workload_of(project, count=_count_parameters), machine, nodes)
+
+
+def _with_simulations(advices: list[Advice], nodes: int) -> list[Advice]:
+    with working("Simulating a run"):
+        results = simulate([Scenario.of(advice.current.project, advice.machine, nodes) for advice in advices])
+    return [replace(advice, simulation=result) for advice, result in zip(advices, results, strict=True)]
 
 
 def _as_in_file(project: Project) -> Project:
@@ -110,6 +120,9 @@ def plan(
         Option(metavar="GIB", help=f"Memory of each GPU. Default: this machine's, or {_ASSUMED_GPU_GIB}."),
     ] = None,
     host_memory: Annotated[float | None, Option(metavar="GIB", help="Memory of each node.")] = None,
+    simulates: Annotated[
+        bool, Option("--simulate", help="Also run two steps of what is set, on imaginary GPUs.")
+    ] = False,
     model: options.Model = None,
     dtype: options.Dtype = None,
     stage: options.Stage = None,
@@ -123,6 +136,8 @@ def plan(
     machine = _machine(gpus, gpu_memory, host_memory)
     projects = options.load_stages(assignments, required=not model, stage=stage, model=model, dtype=dtype)
     advices = [_advice(project, machine, gpus) for project in projects]
+    if simulates:
+        advices = _with_simulations(advices, _node_count(gpus))
     if as_json:
         _print_document(advices)
     else:

@@ -74,12 +74,15 @@ def imports():
     return {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
 
 
-def test_nothing_outside_the_worker_imports_it(imports):
-    def is_worker(module):
-        return f"{module}.".startswith("workbench.worker.")
+@pytest.mark.parametrize(
+    ("package", "allowed"), [("worker", {"worker", "simulation"}), ("simulation", {"simulation"})]
+)
+def test_what_is_started_as_a_process_is_not_imported(imports, package, allowed):
+    def is_inside(module):
+        return f"{module}.".startswith(f"workbench.{package}.")
 
-    importers = {module for module, imported in imports.items() if any(map(is_worker, imported))}
-    assert importers and {module for module in importers if not is_worker(module)} == set()
+    importers = {module for module, imported in imports.items() if any(map(is_inside, imported))}
+    assert {module.split(".")[1] for module in importers} == allowed
 
 
 def test_no_modules_import_each_other_in_a_cycle(imports):

@@ -129,6 +129,13 @@ def _assess(
     return MemoryOption(project, plan, needs, host_bytes, fits=fits_gpu and fits_host)
 
 
+def fits_device(plan: Plan, machine: Hardware, rank_bytes: int) -> bool:
+    """Say whether each rank's `rank_bytes` fit in its GPU or, on a CPU, all of them in host memory."""
+    if plan.device == "cpu":
+        return _fits_in(machine.host_memory, plan.world_size * (rank_bytes + _RUNTIME_BYTES))
+    return _fits_in(machine.gpu_memory, rank_bytes + _RUNTIME_BYTES)
+
+
 def _fits_in(total_memory: int, needed: int) -> bool:
     """Say whether `needed` bytes fit. A total of 0 is unknown, and anything is assumed to fit in it."""
     return not total_memory or needed <= _USABLE_FRACTION * total_memory

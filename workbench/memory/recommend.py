@@ -1,13 +1,14 @@
 """Try every way to shard a project, and recommend the fastest that fits."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from workbench.config.project import Project
 from workbench.ds.plan import LOWEST_STAGE
 from workbench.hardware import Hardware
-from workbench.memory.fit import MemoryOption, option_for
+from workbench.memory.fit import MemoryOption, fits_device, option_for
+from workbench.memory.simulate import UNSEEN, NotSimulated, Simulation
 from workbench.memory.workload import Workload
 from workbench.models.quantization import UNPACKABLE
 
@@ -37,6 +38,8 @@ class Advice:
     """The project under each ZeRO stage and offload, without and with gradient checkpointing."""
     fastest: MemoryOption | None
     """The recommendation, or None if nothing fits."""
+    simulation: Simulation | NotSimulated | None = None
+    """A simulated run of `current`, if one was asked for."""
 
     def commands(self, in_file: Project) -> list[str]:
         """List the `wb config set` commands that turn `in_file`, what wb.yaml says, into the recommendation.
@@ -81,7 +84,7 @@ class Advice:
             "device": self.current.plan.device,
             "world_size": self.current.plan.world_size,
             "block_size": self.workload.block_size,
-            "current": _option_as_json(self.current),
+            "current": _option_as_json(self.current) | self._simulation_as_json(),
             "options": [option for option in options if option["gradient_checkpointing"] == checkpointing],
             "other_options": [
                 option for option in options if option["gradient_checkpointing"] != checkpointing
@@ -89,6 +92,16 @@ class Advice:
             "fastest": _option_as_json(self.fastest) if self.fastest else None,
             "commands": self.commands(in_file),
         }
+
+    def _simulation_as_json(self) -> dict[str, Any]:
+        result = self.simulation
+        if result is None:
+            return {}
+        if isinstance(result, NotSimulated):
+            return {"simulated_bytes": None, "simulation": None, "simulation_note": result.note}
+        details = asdict(result) | {"fits": fits_device(self.current.plan, self.machine, result.peak_bytes)}
+        details["unseen"] = list(UNSEEN)
+        return {"simulated_bytes": details.pop("peak_bytes"), "simulation": details, "simulation_note": None}
 
 
 def advise(project: Project, workload: Workload, machine: Hardware, nodes: int = 1) -> Advice:

@@ -3,6 +3,7 @@
 Throughout, `dtype_bytes` is the size of one number in the training dtype.
 """
 
+import math
 from dataclasses import dataclass
 
 from workbench.config.schema import Settings
@@ -18,6 +19,11 @@ _MIN_QUERIES = 256
 """The fewest queries that packed attention takes at a time under a sliding window."""
 NF4_BYTES = 0.5 + FP32_BYTES / 64
 """One QLoRA weight: four bits, and its part of the fp32 scale that 64 weights share."""
+
+
+def pinned_bytes(size: float) -> int:
+    """Return the host memory that a pinned buffer takes: torch rounds each up to a power of two."""
+    return 1 << (math.ceil(size) - 1).bit_length() if size else 0
 
 
 @dataclass(frozen=True)

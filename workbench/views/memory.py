@@ -7,8 +7,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from workbench.memory.fit import GIB, MemoryOption
+from workbench.memory.fit import GIB, MemoryOption, fits_device
 from workbench.memory.recommend import Advice
+from workbench.memory.simulate import UNSEEN, NotSimulated, Simulation
 from workbench.memory.workload import Network
 from workbench.views.text import compact, counted, literal
 
@@ -32,6 +33,9 @@ def report(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
     yield Text()
     yield _table(advice, [option for option in advice.options if _is_worth_a_row(option, advice)])
     yield Text()
+    if advice.simulation:
+        yield from _simulation(advice, advice.simulation)
+        yield Text()
     yield from _verdict(advice, commands)
 
 
@@ -136,6 +140,43 @@ def _table(advice: Advice, options: list[MemoryOption]) -> Table:
             Text("yes", "green") if option.fits else Text("no", "red"),
         )
     return table
+
+
+def _simulation(advice: Advice, result: Simulation | NotSimulated) -> Iterator[RenderableType]:
+    if isinstance(result, NotSimulated):
+        yield literal(result.note, "yellow")
+        return
+    current = advice.current
+    fits = fits_device(current.plan, advice.machine, result.peak_bytes)
+    peak = Text(f"{_size(result.peak_bytes)}, estimated {_size(current.estimate.device_bytes)}: ")
+    peak.append_text(Text("it fits", "green") if fits else Text("it does not fit", "red"))
+    rows = {
+        "peak": peak,
+        "falls in": literal(f"{result.peak_phase}, at {result.peak_place}"),
+        "by phase": Text(", ".join(_largest_phases(result))),
+        "sends": Text(f"{_size(result.sent_bytes)} a step, to the other ranks"),
+    }
+    if current.plan.device == "cuda":
+        waits, inside = sum(result.waits.values()), sum(result.micro_batch_waits.values())
+        rows["host copies"] = Text(f"{_size(result.copied_bytes)} a step, to and from the GPU")
+        rows["host waits"] = Text(
+            f"{counted(waits, 'synchronisation')} a step, {inside:,} inside micro-batches"
+        )
+    if result.mixed_devices:
+        rows["would fail"] = literal(f"GPU and host tensors meet in {result.mixed_devices[0]}", "red")
+    rows["cannot see"] = Text("; ".join(UNSEEN), "dim")
+    table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(name, value)
+    yield Text("What is set, simulated for one rank:", "bold")
+    yield table
+
+
+def _largest_phases(result: Simulation) -> list[str]:
+    ranked = sorted(result.phase_peaks.items(), key=lambda item: -item[1])
+    return [f"{phase} {_size(size)}" for phase, size in ranked[:3]]
 
 
 def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
