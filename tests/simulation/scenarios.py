@@ -132,12 +132,14 @@ def describe(text, option: MemoryOption, result: Simulation | NotSimulated):
         frames = [line for line in result.traceback.splitlines() if line.startswith("  File")]
         return "\n".join([f"{text}: {result.cause}", *frames[-8:]])
     estimate = option.estimate
+    held = {place.rpartition("/")[2]: size for place, size in result.held_at_peak.items()}
     return (
         f"{text}: simulated {result.peak_bytes / GIB:.2f}, estimated {estimate.device_bytes / GIB:.2f} "
-        f"({estimate.device_bytes / result.peak_bytes - 1:+.1%}), in {result.peak_phase} at {result.peak_place}\n"
+        f"({estimate.device_bytes / result.peak_bytes - 1:+.1%}), "
+        f"in {result.peak_phase} at {result.peak_place}\n"
         f"  estimate: {_in_gib(estimate.parts)}; {estimate.micro_batch_tokens} tokens, fits: {option.fits}\n"
         f"  phases: {_in_gib(result.phase_peaks)}\n"
-        f"  held: {_in_gib({place.rpartition('/')[2]: size for place, size in result.held_at_peak.items()})}\n"
+        f"  held: {_in_gib(held)}\n"
         f"  host {result.host_bytes / GIB:.1f} (estimated {estimate.offloaded_bytes / GIB:.1f}), "
         f"sent {result.sent_bytes / GIB:.1f}, copied {result.copied_bytes / GIB:.1f}, "
         f"waits {sum(result.waits.values())}, in micro-batches {result.micro_batch_waits}, "

@@ -96,15 +96,14 @@ class ImaginaryDevice(TorchDispatchMode):
 
     def _check_devices(self, func: Any, args: Any, tensors: list[torch.Tensor]) -> None:
         """CUDA takes a host tensor beside its own only if it is a single number, or an index."""
-        if func in _INDEXING and args[0].device == META:
-            if any(index.device != META for index in tensors_in(args[1])):
-                self.ledger.wait()  # the index is copied over first
-        elif any(tensor.device != META and tensor.dim() for tensor in tensors):
+        is_indexing = func in _INDEXING and args[0].device == META
+        if not is_indexing and any(tensor.device != META and tensor.dim() for tensor in tensors):
             self.ledger.mixed_devices.add(f"{func} at {current_place()}")
 
     def _run_on_device(self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
-        is_masked = func in _INDEXING and any(index.dtype == torch.bool for index in tensors_in(args[1]))
-        if is_masked or func in (aten.nonzero.default, aten.lift_fresh.default):
+        indices = tensors_in(args[1]) if func in _INDEXING else []
+        is_slow_index = any(index.dtype == torch.bool or not self.ledger.knows(index) for index in indices)
+        if is_slow_index or func in (aten.nonzero.default, aten.lift_fresh.default):
             self.ledger.wait()  # for the size of the result, or for a list to be copied over
         result = self._shapes.run(func, args, kwargs)
         if inputs and self._known:

@@ -55,9 +55,9 @@ class ShapeCache:
         """Return what `func` does on `meta`."""
         if func is aten._grouped_mm.default:
             return _grouped_product(*args, **kwargs)
-        if func in _IN_PLACE_WITHIN and (node := torch._C._current_autograd_node()):
-            if node.name() == _IN_PLACE_WITHIN[func]:
-                return args[0]
+        node = torch._C._current_autograd_node() if func in _IN_PLACE_WITHIN else None
+        if node and node.name() == _IN_PLACE_WITHIN[func]:
+            return args[0]
         if torch.Tag.inplace_view in func.tags or "out" in kwargs:  # these change their argument's shape
             return func(*args, **kwargs)
         key = (func, _describe(args), _describe(list(kwargs.items())))

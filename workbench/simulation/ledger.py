@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -43,6 +43,10 @@ def current_place() -> str:
     return "torch"
 
 
+def _most_first(counts: dict[str, float]) -> dict[str, int]:
+    return {place: round(counts[place]) for place in sorted(counts, key=counts.__getitem__, reverse=True)}
+
+
 class Ledger:
     """Memory is followed through the whole run. Traffic and waits are counted in `measured_step` alone."""
 
@@ -52,6 +56,8 @@ class Ledger:
         self.step: int | None = None
         """The step that is being trained. None between steps."""
         self.phase = "start"
+        self.is_updating = False
+        """Whether the engine is working through an update's micro-batches, or stepping after them."""
         self.repeats = 1.0
         """How many times a real run would do what is being done once."""
         self.live_bytes = 0
@@ -64,7 +70,8 @@ class Ledger:
         self._peak_at: tuple[str, str, dict[str, int]] = ("", "", {})
         self._host_bytes = self._host_peak = 0
         self._sent = self._copied = 0.0
-        self._waits: dict[tuple[str, str], float] = {}
+        self._waits: dict[str, float] = defaultdict(float)
+        self._micro_batch_waits: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:
@@ -91,6 +98,10 @@ class Ledger:
         self.live_bytes += size
         weakref.finalize(storage, self._free, key)
         self.borrow(0)
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor's storage is being counted on the device."""
+        return tensor.untyped_storage()._cdata in self._storages
 
     def _free(self, key: int) -> None:
         size, place = self._storages.pop(key)
@@ -131,15 +142,9 @@ class Ledger:
     def wait(self) -> None:
         """Count a moment at which the host stops until the device has caught up."""
         if self._weight and self.is_gpu:
-            key = (self.phase, current_place())
-            self._waits[key] = self._waits.get(key, 0) + self._weight
-
-    def _waits_in(self, phases: tuple[str, ...] | None = None) -> dict[str, int]:
-        by_place: Counter[str] = Counter()
-        for (phase, place), count in self._waits.items():
-            if phases is None or phase in phases:
-                by_place[place] += round(count)
-        return dict(by_place.most_common())
+            self._waits[current_place()] += self._weight
+            if self.is_updating and self.phase in _PASSES:
+                self._micro_batch_waits[current_place()] += self._weight
 
     def result(self) -> Simulation:
         """Sum up the run."""
@@ -154,8 +159,8 @@ class Ledger:
             host_bytes=self._host_peak,
             sent_bytes=round(self._sent),
             copied_bytes=round(self._copied),
-            waits=self._waits_in(),
-            micro_batch_waits=self._waits_in(_PASSES),
+            waits=_most_first(self._waits),
+            micro_batch_waits=_most_first(self._micro_batch_waits),
             mixed_devices=sorted(self.mixed_devices),
             micro_batches=self.micro_batches,
         )

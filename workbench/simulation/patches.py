@@ -290,7 +290,7 @@ def _hold_in_4_bits(model: Any, config: Any) -> None:
 
 
 def _models_without_weights(world: _World) -> None:
-    """from_pretrained builds the model on the device, sharded or in 4 bits if it would be, and reads nothing."""
+    """from_pretrained reads nothing. It builds the model on the device, sharded or in 4 bits as asked."""
 
     def from_pretrained(kind: Any, name: str, *, config: Any, dtype: torch.dtype, **options: Any) -> Any:
         attention = options.get("attn_implementation")
@@ -401,7 +401,10 @@ def _three_micro_batches(world: _World) -> None:
         if len(whole) > 3:
             kept = ((whole[0], 1), (whole[1], len(whole) - 2), (whole[-1], 1))
             batch = replace(batch, micro_batches=[partial(counted, *each) for each in kept])
-        return real(engine, batch, *args)
+        ledger.is_updating = True
+        result = real(engine, batch, *args)
+        ledger.is_updating = False
+        return result
 
     _wrap(Engine, "update", update)
 
