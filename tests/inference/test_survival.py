@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
+from tests.inference.fine_tune import MODEL
 from tests.inference.gguf.small_models import END_OF_TURN, FAMILIES, TURN, write_family
 from tests.inference.support import completion_log_probs, generated, load, read_lines, turns
 from tests.projects import create, project_at, write_project
@@ -310,3 +312,18 @@ def test_every_other_pre_tokenizer_is_caught_without_any_rows(run, tmp_path, mon
     for wrong in {known.name for known in pre_tokenizers.PRE_TOKENIZERS} - {right}:
         monkeypatch.setattr(vocabulary, "identify", lambda _, wrong=wrong: wrong)
         assert "gives other ids" in run(tmp_path, "export", "model", "out", "--format=gguf", expect=1)[1]
+
+
+@pytest.mark.real
+def test_smollm2s_own_tokenizer_passes_and_the_nearest_pre_tokenizer_does_not(
+    run, tmp_path, monkeypatch, engine
+):
+    """Its vocabulary has no token of several digits, so GPT-2's differs only at spaces before a digit."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
+    folder = write_family(tmp_path / "model", "smollm2", **ids)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download(MODEL, name), folder)
+    assert run(tmp_path, "export", "model", "right", "--format=gguf", "--json")["gguf_check"]["texts"] > 50
+    monkeypatch.setattr(vocabulary, "identify", lambda _: "gpt-2")
+    assert "gives other ids" in run(tmp_path, "export", "model", "wrong", "--format=gguf", expect=1)[1]

@@ -159,7 +159,7 @@ def checked_rows(record: ExportRecord, context_length: int | None) -> CheckedRow
         return None
     try:
         reading = replace(source, findings=[])  # training has shown the data's own warnings
-        data = held_out(reading, False, None)
+        data = held_out(reading, False, lambda name, done: None)
         if any(finding.code == "other_data" for finding in reading.findings):
             raise WorkbenchError("the data has changed since training, and its tokens are no longer cached")
         rows = CheckedRows(record, data, context_length)

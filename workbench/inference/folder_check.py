@@ -8,7 +8,7 @@ from workbench.inference.checked_rows import CheckedRows, Say, checked_rows
 from workbench.inference.destination import Staging
 from workbench.inference.export_record import ExportRecord
 from workbench.inference.prompt_check import Prompter, check_prompts, check_stopping
-from workbench.inference.stopping import generation_config
+from workbench.inference.stopping import stated_stop_tokens
 from workbench.inference.stored_model import StoredModel
 from workbench.inference.survival import Survival
 from workbench.inference.survival_check import Formats, check_survival, require_memory
@@ -28,8 +28,7 @@ def _check_prompting(export: StoredModel, record: ExportRecord, rows: CheckedRow
         return chat_prompt(tokenizer, messages, record.template_kwargs)
 
     check_prompts(Prompter(export.name, encode, encode_chat), record, rows)
-    stated = generation_config(export).eos_token_id
-    declared = {*([stated] if isinstance(stated, int) else stated or []), tokenizer.eos_token_id}
+    declared = {*stated_stop_tokens(export), tokenizer.eos_token_id}
     stops = {token for token in declared if token is not None and 0 <= token < len(tokenizer)}
     check_stopping(export.name, stops.__contains__, stops, record, rows)
 

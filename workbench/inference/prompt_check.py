@@ -98,7 +98,7 @@ def check_prompts(prompter: Prompter, record: ExportRecord, rows: CheckedRows | 
     for what, messages in _prompts(record, rows):
         expected = None
         with suppress(WorkbenchError):  # a template may refuse a system prompt
-            expected = record.prompt_format.encode(messages)  # type: ignore[arg-type]
+            expected = record.prompt_format.encode(messages)
         if expected is None:
             continue
         if is_text:
@@ -108,7 +108,7 @@ def check_prompts(prompter: Prompter, record: ExportRecord, rows: CheckedRows | 
             found = prompter.encode(text, adds_bos)
         else:
             adds_bos = False
-            text = render_chat(tokenizer, messages, None, True, record.template_kwargs)  # type: ignore[arg-type]
+            text = render_chat(tokenizer, messages, None, True, record.template_kwargs)
             if prompter.encode_chat and _is_plain_chat(messages):
                 found = prompter.encode_chat(messages)
             else:

@@ -20,6 +20,12 @@ def generation_config(source: StoredModel) -> transformers.GenerationConfig:
     return transformers.GenerationConfig.from_model_config(read_config(source.model))
 
 
+def stated_stop_tokens(source: StoredModel) -> list[int]:
+    """Return the tokens at which transformers would stop the model."""
+    stated = generation_config(source).eos_token_id
+    return [stated] if isinstance(stated, int) else stated or []
+
+
 def predictor_for(record: ExportRecord) -> Predictor:
     """Make the predictor that `wb eval` would. It reads nothing of a model but its two configs."""
     source = record.source

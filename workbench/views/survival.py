@@ -96,7 +96,10 @@ def survival_report(survival: Survival) -> RenderableType:
     rows = counted(survival.held_out, "held-out row")
     if survival.rows < survival.held_out:
         rows = f"{survival.rows:,} of {rows}"
-    parts = [literal(f"On {rows}, {_ENGINES[survival.engine]}:"), _measures_table(survival.measures)]
+    parts: list[RenderableType] = [
+        literal(f"On {rows}, {_ENGINES[survival.engine]}:"),
+        _measures_table(survival.measures),
+    ]
     if survival.flipped:
         return Group(*parts, *_flips(survival.flipped))
     if any(measure.metric != "loss" for measure in survival.measures):

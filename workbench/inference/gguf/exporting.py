@@ -3,11 +3,9 @@
 import math
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import transformers
 from gguf import GGMLQuantizationType as TensorType
 
 from workbench.data.stored_tokenizer import stored_tokenizer
@@ -28,6 +26,7 @@ from workbench.inference.gguf.vocabulary import (
 )
 from workbench.inference.gguf.weights import open_weights
 from workbench.inference.gguf.writing import PlannedTensor, plan_tensors, write_gguf
+from workbench.inference.stopping import stated_stop_tokens
 from workbench.inference.stored_model import StoredModel
 from workbench.models.adapters import base_of
 from workbench.models.config import model_folder
@@ -66,19 +65,6 @@ class GgufPlan:
         return dtypes.get(self.options.quantization, "fp32")
 
 
-def _generation_config(source: StoredModel) -> transformers.GenerationConfig:
-    for model in (source.model, base_of(source.model)):
-        with suppress(OSError):  # it has no generation_config.json
-            return transformers.GenerationConfig.from_pretrained(model)
-    return transformers.GenerationConfig.from_model_config(read_config(source.model))
-
-
-def _stated_stop_tokens(source: StoredModel) -> list[int]:
-    """Return the tokens at which transformers would stop the model."""
-    stated = _generation_config(source).eos_token_id
-    return [stated] if isinstance(stated, int) else stated or []
-
-
 def plan_gguf(record: ExportRecord, options: GgufOptions) -> GgufPlan:
     """Describe the model and its tokenizer to llama.cpp, or raise. No weights are read."""
     source, prompt_format = record.source, record.prompt_format
@@ -87,7 +73,7 @@ def plan_gguf(record: ExportRecord, options: GgufOptions) -> GgufPlan:
         message = "scores text, and GGUF is only for models that write it"
         raise WorkbenchError(message, where=source.name, fix="Use --format hf.")
     with loading.explaining("describe it to llama.cpp", source.name):
-        stated = [token for token in _stated_stop_tokens(source) if 0 <= token < len(tokenizer)]
+        stated = [token for token in stated_stop_tokens(source) if 0 <= token < len(tokenizer)]
         stops = [*record.stop_token_ids, *stated]
         prompt = prompt_format.encode([{"role": "user", "content": "a"}])
         prompting = prompting_metadata(tokenizer, stops, prompt)
