@@ -5,6 +5,7 @@ import signal
 import sys
 import textwrap
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.filesize import decimal
@@ -25,12 +26,14 @@ from workbench.views.text import compact, literal, number
 if TYPE_CHECKING:
     from workbench.inference.exporting import ExportResult
     from workbench.inference.logits_check import LogitsCheck
+    from workbench.inference.pushing import Repository
 
 app = command_app()
 
 _EMA_HELP = f"The moving average of the weights, from a run with {EMA_KEYS}."
 _QUANTIZE_HELP = "For gguf: f16 (default), bf16, q8_0, q4_0, or with llama-quantize a K-quant such as q4_k_m."
 _CHECKOUT_HELP = "For gguf of another family: a checkout of llama.cpp, whose converter is run."
+_PUSH_HELP = "Upload the export to this repository on Hugging Face, which is private unless --public."
 
 
 def _unwind_on_signals() -> None:
@@ -58,6 +61,25 @@ def _gguf_options(
     return None
 
 
+def _checked_repository(name: str | None, is_public: bool) -> "Repository | None":
+    """Check the flags of an upload, before any slow work."""
+    if name is None:
+        if is_public:
+            raise WorkbenchError("is only for an upload", where="--public", fix="Add --push REPO.")
+        return None
+    from workbench.inference.pushing import check_repository
+
+    with working("Asking Hugging Face about the repository"):
+        return check_repository(name, is_public)
+
+
+def _upload(folder: Path, repository: "Repository") -> str:
+    from workbench.inference.pushing import push
+
+    with working(f"Uploading to {repository.name}"):
+        return push(folder, repository)
+
+
 def _print_check(check: "LogitsCheck") -> None:
     if check.max_difference == 0:
         out.print("Reloaded, its logits equal the source's in fp32.")
@@ -75,6 +97,9 @@ def _print_serving(result: "ExportResult") -> None:
     if result.system_prompt is not None:
         out.print("Every training row has this system prompt, so each request needs it too:")
         out.print(literal(textwrap.indent(result.system_prompt, "  ")), soft_wrap=True)
+    if result.ollama:
+        out.print("Run it in Ollama with:")
+        out.print(literal(f"  {result.ollama}"), soft_wrap=True)
     if result.serve:
         out.print("Serve it with:")
         out.print(literal(f"  {result.serve}"), soft_wrap=True)
@@ -101,6 +126,8 @@ def export(
     skips_check: Annotated[
         bool, Option("--no-check", help="Skip the check of its logits, ids, stop tokens and held-out rows.")
     ] = False,
+    push: Annotated[str | None, Option("--push", metavar="REPO", help=_PUSH_HELP)] = None,
+    is_public: Annotated[bool, Option("--public", help="With --push: let anyone download it.")] = False,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
@@ -111,6 +138,7 @@ def export(
     source = find_stored_model(run, overrides(assignments, dtype=dtype), step=step, ema=ema, base=base)
     gguf = _gguf_options(file_format, quantize, dtype, checkout)
     target = export_folder(folder)
+    repository = _checked_repository(push, is_public)
     _unwind_on_signals()
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving imports DeepSpeed, which would look for a GPU
     with working(f"Reading {source.name}") as say:
@@ -119,8 +147,9 @@ def export(
         options = exporting.ExportOptions(os.path.expanduser(folder), with_check=not skips_check, gguf=gguf)
         result = exporting.export(source, target, options, say)
     print_findings(source.findings)
+    address = _upload(target, repository) if repository else None
     if as_json:
-        print_json(asdict(result))
+        print_json(asdict(result) | {"pushed": address})
         return
     size = f"{compact(result.parameters)} parameters in {result.dtype}, {decimal(result.bytes)}"
     out.print(literal(f"{folder}: {size}, from {result.source}"), soft_wrap=True)
@@ -130,4 +159,6 @@ def export(
         _print_check(result.check)
     if result.survival:
         out.print(survival_report(result.survival))
+    if address:
+        out.print(literal(f"Uploaded as {'public' if is_public else 'private'}: {address}"), soft_wrap=True)
     _print_serving(result)

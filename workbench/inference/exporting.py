@@ -20,7 +20,8 @@ from workbench.inference.export_record import ExportRecord, export_record
 from workbench.inference.folder_check import check_folder
 from workbench.inference.gguf.quantization import FILE_NAME, GgufOptions
 from workbench.inference.logits_check import LogitsCheck, compare_logits
-from workbench.inference.serving import llama_server_command, transformers_command
+from workbench.inference.model_card import write_card
+from workbench.inference.serving import llama_server_command, ollama_command, transformers_command
 from workbench.inference.stored_model import StoredModel
 from workbench.inference.survival import GgufCheck, Survival
 from workbench.models.adapters import adapter_config
@@ -68,6 +69,8 @@ class ExportResult:
     survival: Survival | None = None
     """None if the check was skipped, or there are no held-out rows of a run to make it on."""
     gguf_check: GgufCheck | None = None
+    ollama: str | None = None
+    """The commands that run a GGUF export in Ollama."""
 
 
 def _export_dtype(source: StoredModel) -> str:
@@ -146,6 +149,7 @@ def _export_gguf(
 ) -> ExportResult:
     from workbench.inference.gguf.check import GgufChecks, check_gguf  # these need the gguf extra
     from workbench.inference.gguf.exporting import export_gguf, plan_gguf
+    from workbench.inference.ollama.modelfile import write_modelfile
 
     record = export_record(source)
     plan = plan_gguf(record, gguf)
@@ -162,6 +166,8 @@ def _export_gguf(
         checks = GgufChecks()
         if options.with_check:
             checks = check_gguf(record, source, plan, staging, parameters, write_folder, say)
+        write_modelfile(staging.folder, record, plan)
+        write_card(staging.folder, record, gguf.quantization, parameters, checks.survival)
 
     return ExportResult(
         path=str(target),
@@ -175,6 +181,7 @@ def _export_gguf(
         format="gguf",
         survival=checks.survival,
         gguf_check=checks.file,
+        ollama=ollama_command(options.name),
     )
 
 
@@ -206,6 +213,7 @@ def export(source: StoredModel, target: Path, options: ExportOptions, say: Say) 
             say("Comparing its logits with the source's")
             check = _check_logits(source, record, dtype, staging.folder, parameters)
             survival = check_folder(record, staging, dtype, parameters, write_trial, say)
+        write_card(staging.folder, record, dtype, parameters, survival)
 
     serve = transformers_command(options.name, record)
     return ExportResult(
