@@ -4,11 +4,13 @@ import json
 import re
 from dataclasses import replace
 
+import peft
 import pytest
 from huggingface_hub import ModelCard, constants
 from markdown_it import MarkdownIt
 
-from tests.inference.support import CHATS, write_llama
+from tests.inference.gguf.small_models import write_family
+from tests.inference.support import CHATS, load, write_llama
 from workbench.inference.export_record import export_record
 from workbench.inference.model_card import write_card
 from workbench.inference.stored_model import find_stored_model
@@ -35,26 +37,29 @@ def cells(text, name):
     return [row.split(" | ") for row in rows]
 
 
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [("sft", []), ("lora", ["--format=gguf"]), ("text", []), ("lora-reward", []), ("dpo", []), ("ppo", [])],
-)
-def test_no_file_has_a_local_path_or_a_row(trained, run, tmp_path, tmp_path_factory, name, flags):
-    run(trained, "export", name, tmp_path / "out", "--no-check", *flags)
-    folder = tmp_path_factory.getbasetemp()
-    private = [
-        str(folder),
-        str(folder.parent),
-        "runs/",
-        ".jsonl",
-        "text.txt",
-        "llama3.jinja",
-        "the user and the",
-    ]
-    private += [row["prompt"] for row in CHATS]
-    files = {path.name: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
-    assert [(file, text) for file in files for text in private if text.encode() in files[file]] == []
-    assert cells(files["README.md"].decode(), "train.lr") == [["0.01"]]
+def found_in(folder, private):
+    files = {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return [(name, text) for name in files for text in private if text.encode() in files[name]]
+
+
+@pytest.mark.parametrize("name", ["sft", "lora", "text", "lora-reward", "dpo", "ppo"])
+def test_no_file_has_a_local_path_or_a_row(trained, run, tmp_path, name):
+    run(trained, "export", name, tmp_path / "out", "--no-check")
+    paths = [str(trained.parent.parent), "runs/", ".jsonl", "text.txt", "llama3.jinja"]
+    rows = ["the user and the", *(row["prompt"] for row in CHATS)]
+    assert found_in(tmp_path / "out", paths + rows) == []
+    assert cells((tmp_path / "out/README.md").read_text("utf-8"), "train.lr") == [["0.01"]]
+
+
+@pytest.mark.parametrize("file_format", ["hf", "gguf"])
+def test_an_adapters_export_has_its_bases_licence_but_not_its_path(run, tmp_path, file_format):
+    base = write_family(tmp_path / "secret-base", "qwen2")
+    (base / "README.md").write_text("---\nlicense: mit\n---\n")
+    peft.get_peft_model(load(str(base)), peft.LoraConfig(r=2)).save_pretrained(tmp_path / "secret-adapter")
+    assert found_in(tmp_path / "secret-adapter", [str(base)])
+    run(tmp_path, "export", tmp_path / "secret-adapter", "out", "--format", file_format, "--no-check")
+    assert found_in(tmp_path / "out", [str(tmp_path), "secret"]) == []
+    assert ModelCard.load(tmp_path / "out/README.md").data.license == "mit"
 
 
 def test_it_has_the_settings_the_datas_size_and_the_scores(trained, run, tmp_path):

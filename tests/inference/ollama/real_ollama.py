@@ -55,12 +55,11 @@ class Ollama:
     def prompt(self, model, messages):
         return self.chat(model, messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
 
-    def generate(self, model, text, max_tokens):
+    def generate(self, model, text, max_tokens, **more):
         """Its `context` has the ids of the prompt and the answer, without the BOS that Ollama adds."""
         options = ONE_THREAD | {"num_predict": max_tokens}
-        return self.post(
-            "/api/generate", {"model": model, "prompt": text, "stream": False, "options": options}
-        )
+        body = {"model": model, "prompt": text, "stream": False, "options": options}
+        return self.post("/api/generate", body | more)
 
     def is_listening(self):
         with socket.socket() as probe:

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard, constants
 from jinja2 import TemplateError
+from tokenizers import models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from tests.cli import wb_json
-from tests.inference.fine_tune import MAX_NEW_TOKENS, PROMPTS
+from tests.inference.fine_tune import MAX_NEW_TOKENS, MODEL, PROMPTS, ROWS, SYSTEM
 from tests.inference.fine_tune import conversation as with_system_prompt
-from tests.inference.gguf.small_models import BOS, TEXTS, write_family
+from tests.inference.gguf.small_models import BOS, TEXTS, TOKENIZERS, write_family
 from tests.inference.ollama.real_ollama import needs_ollama, running
 from tests.inference.ollama.templates import SAID, SYSTEM_PROMPTS, TEMPLATES, smollm3
 from tests.inference.support import load, tokens, turns
@@ -106,29 +108,42 @@ def test_an_answer_that_is_begun_is_continued(ollama, created):
     assert ollama.prompt(model, turns("Count.", "1, 2")) == jinja(tokenizer, turns("Count.")) + "1, 2"
 
 
+def merged_within_words():
+    """Like Qwen's own, its merges lead to every token. Ollama's engine for Qwen 3 counts on that."""
+    tokenizer = TOKENIZERS["qwen"]()
+    tokenizer.model = models.BPE()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(TEXTS, trainer)
+    return tokenizer
+
+
 @needs_ollama
 @pytest.mark.parametrize(
     "family", ["llama3", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "no template"]
 )
 def test_each_family_gets_its_ids_with_one_bos_and_predicts_as_in_transformers(ollama, run, tmp_path, family):
     is_text = family == "no template"
-    folder = write_family(
-        tmp_path / "model", "llama3" if is_text else family, template="" if is_text else None
-    )
+    folder = tmp_path / "model"
+    if is_text:
+        write_family(folder, "llama3", template="")
+    else:
+        write_family(folder, family, tokenizer=merged_within_words() if family == "qwen3" else None)
     model = ollama.create(run(tmp_path, "export", folder, tmp_path / "out", *GGUF, "--json")["ollama"])
     tokenizer, reference = AutoTokenizer.from_pretrained(folder), load(folder)
     differences = []
-    for text in TEXTS:
+    for text in (text[:length] for text in TEXTS for length in (12, 24, None)):
         ids = tokenizer(text).input_ids if is_text else tokens(tokenizer, turns(text), prompting=True)
-        # The random model may write half a character, which Ollama holds back until more has come.
-        found = ollama.generate(model, text, 8)
+        found = ollama.generate(model, text, 1, logprobs=True)
         assert found["prompt_eval_count"] == len(ids)
         without_bos = ids[1:] if ids[0] == tokenizer.bos_token_id else ids
-        assert found["context"][: len(without_bos) - 2] == without_bos[:-2]  # the answer may join the last
-        largest = float(reference(torch.tensor([ids])).logits[0, -1].log_softmax(-1).max())
-        if scored := ollama.chat(model, turns(text), 8, logprobs=True).get("logprobs"):
-            differences.append(abs(scored[0]["logprob"] - largest))
-    print(f"{family}: {differences}")
+        if not is_text:  # whose end could join the answer in one token
+            assert found["context"][: len(without_bos) - 1] == without_bos[:-1]
+        largest, token = reference(torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(-1)
+        # Ollama does not report a stop token, or one that ends inside a character.
+        if found.get("logprobs") and "\ufffd" not in tokenizer.decode([token]):
+            differences.append(abs(found["logprobs"][0]["logprob"] - float(largest)))
+    print(f"{family}: {len(differences)} prompts, {max(differences):.4f}")
     assert len(differences) >= 3 and max(differences) < F16_ROUNDING
 
 
@@ -163,3 +178,14 @@ def test_a_fine_tune_answers_in_llama_server_as_in_wb_chat(fine_tune, exported):
             assert found["usage"]["prompt_tokens"] == len(reply["prompt_ids"])
             assert found["choices"][0]["message"]["content"] == reply["answer"]
             assert found["choices"][0]["finish_reason"] == reply["ended_by"]
+
+
+def test_its_export_names_the_base_and_licence_but_no_path_or_row(fine_tune, exported):
+    folder = Path(exported["path"])
+    card = ModelCard.load(folder / "README.md")
+    assert (card.data.base_model, card.data.license) == (MODEL, "apache-2.0")
+    assert SYSTEM in card.text
+    private = [str(fine_tune.project), str(folder.parent), constants.HF_HOME, *ROWS[0].values()]
+    for file in folder.iterdir():
+        content = file.read_bytes()
+        assert [text for text in private if text != SYSTEM and text.encode() in content] == []

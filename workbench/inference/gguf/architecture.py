@@ -136,6 +136,7 @@ def _add_gemma_attention(model: Architecture, config: Any) -> None:
         _refuse("RoPE scaling in the layers with a sliding window")
     _add_rope(model, config.rope_parameters["full_attention"])
     model.metadata["rope.freq_base_swa"] = float(local_rope["rope_theta"])
+    model.metadata["rope.local.freq_base"] = model.metadata["rope.freq_base_swa"]  # Ollama's name for it
     model.metadata["attention.sliding_window"] = config.sliding_window
     if period != 6:  # which is what llama.cpp and Ollama assume
         model.metadata["attention.sliding_window_pattern"] = period
