@@ -44,6 +44,7 @@ class Comparison:
 
 
 UNCHECKPOINTED = {"gradient_checkpointing": False}
+ONE_BY_ONE = UNCHECKPOINTED | {"per_device_train_batch_size": 1}
 COMPARISONS = {
     "sft": Comparison(
         "sft",
@@ -51,7 +52,17 @@ COMPARISONS = {
             "wb": [],
             "TRL, defaults": {},
             "TRL, no padding": UNCHECKPOINTED | {"padding_free": True, "max_length": None},
-            "TRL, micro-batches of 1": UNCHECKPOINTED | {"per_device_train_batch_size": 1},
+            "TRL, micro-batches of 1": ONE_BY_ONE,
+        },
+    ),
+    "memory": Comparison(
+        "sft", {"wb, micro-batches of 1": ["train.micro_batch_size=1"], "TRL, micro-batches of 1": ONE_BY_ONE}
+    ),
+    "memory-lora": Comparison(
+        "sft",
+        {
+            "wb, micro-batches of 1": ["train.micro_batch_size=1", "lora.rank=16"],
+            "TRL, micro-batches of 1": ONE_BY_ONE | {"lora_rank": 16},
         },
     ),
     "dpo": Comparison("dpo", {"wb": [], "TRL, defaults": {}}),

@@ -14,6 +14,8 @@ from typing import Any
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
+LARGE_BLOCK = 128 << 20
+"""From this many bytes up, a block is never kept for reuse."""
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda *_: None)
 
@@ -41,7 +43,7 @@ def keep_freed_memory() -> None:
     that the previous step gave back. The largest blocks, such as the gradient of a large vocabulary's
     embeddings, are seldom reused: small ones settle in their holes, and the heap grows at every step.
     """
-    if not _mallopt(_M_MMAP_THRESHOLD, 128 << 20):  # an older glibc refuses a threshold above 32 MiB
+    if not _mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK):  # an older glibc refuses a threshold above 32 MiB
         _mallopt(_M_MMAP_MAX, 0)
     _mallopt(_M_TRIM_THRESHOLD, -1)
 
@@ -49,6 +51,21 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     """Give all the freed memory that the process has kept back to the system, once."""
     _malloc_trim(0)
+
+
+def release_before_gradient(embeddings: Any) -> None:
+    """Give freed memory back whenever a backward pass reaches these embeddings, if they are a large block.
+
+    Their gradient sets the peak of a step, and cannot use the memory that the activations have just left.
+    """
+
+    def after_forward(_module: Any, _inputs: Any, output: Any) -> None:
+        if getattr(output, "requires_grad", False):
+            output.register_hook(lambda _: release_freed_memory())
+
+    size = embeddings.num_embeddings * embeddings.embedding_dim * embeddings.weight.element_size()
+    if embeddings.weight.requires_grad and size >= LARGE_BLOCK:
+        embeddings.register_forward_hook(after_forward)
 
 
 class MappedWeights:

@@ -7,7 +7,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # documented, though its module is private
 
 from workbench.ds.plan import Plan
-from workbench.nn.allocator import release_freed_memory
 
 _aten = torch.ops.aten
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -33,9 +32,6 @@ def _embedding_gradient(
     tokens, places = ids.unique(return_inverse=True)
     rows = _aten.embedding_dense_backward(gradient.float(), places, len(tokens), -1, by_frequency)
     rows[tokens == padding_id] = 0
-    if vocabulary * rows.shape[1] > 2 * MAX_BLOCK:
-        # The step's peak comes next, when ZeRO copies this gradient to fp32. Activations are freed by now.
-        release_freed_memory()
     return gradient.new_zeros(vocabulary, rows.shape[1]).index_copy_(0, tokens, rows.to(gradient.dtype))
 
 

@@ -78,10 +78,26 @@ def _replaced(model: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Module
         model.set_submodule(name, old)
 
 
+def _sum_gradients_in_place(logits: torch.Tensor) -> None:
+    """Let autograd add in place to the gradient of the head that computed these logits.
+
+    A linear layer's gradient is a transposed view, and autograd never adds to a view. The gradient of the
+    next chunk, or of the tied embeddings, would therefore take a third matrix of the vocabulary's size.
+    """
+
+    def without_base(gradients: Any, _: Any) -> Any:
+        return tuple(None if gradient is None else gradient.data for gradient in gradients)
+
+    for node, _ in getattr(logits.grad_fn, "next_functions", ()):
+        if node is not None and node.name() == "TBackward0":
+            node.register_hook(without_base)
+
+
 def _replay(operations: list[_Operation], first: Any, last: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return the function that does to real logits what turned `first` into `last`."""
 
     def after_head(logits: torch.Tensor) -> torch.Tensor:
+        _sum_gradients_in_place(logits)
         real = {id(first): logits[None]}
         for function, arguments, options, result in operations:
             real[id(result)] = function(

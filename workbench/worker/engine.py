@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
+from workbench.nn.allocator import release_before_gradient
 from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
 from workbench.worker.gradient_norm import find_overflow_by_norm, take_norm_in_pieces
-from workbench.worker.one_rank import add_gradients_directly
+from workbench.worker.one_rank import add_gradients_directly, step_weights_in_place
 from workbench.worker.phases import Phases
 
 T = TypeVar("T")
@@ -137,7 +138,11 @@ class Engine(InferenceEngine):
         self.optimizer = self._engine.optimizer
         take_norm_in_pieces(self.optimizer)
         find_overflow_by_norm(self.optimizer)
-        add_gradients_directly(self.optimizer)
+        step_weights_in_place(self.optimizer)
+        self._adds_directly = add_gradients_directly(self.optimizer)
+        for part in module.modules():
+            if isinstance(part, torch.nn.Embedding) and self.device.type == "cpu":
+                release_before_gradient(part)
         self._engine.tput_timer.config.synchronized = False  # it would wait for the GPU in each micro-batch
         self.phases = Phases(self.device)
         # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
@@ -151,12 +156,13 @@ class Engine(InferenceEngine):
     def _can_reduce_once(self) -> bool:
         """Whether ZeRO-2 may skip its reduction after each micro-batch.
 
-        That reduction shards the gradients and adds them up in fp32. One rank in fp32 needs neither.
+        That reduction shards the gradients and adds them up in fp32. One rank in fp32 needs neither. It
+        matters only where the gradients are not added directly, as under Muon.
         """
         engine = self._engine
         is_fp32 = not (engine.fp16_enabled() or engine.bfloat16_enabled())
         is_alone = dist.get_world_size() == 1 and not engine.zero_use_cpu_optimizer()
-        return engine.zero_optimization_stage() == 2 and is_fp32 and is_alone
+        return engine.zero_optimization_stage() == 2 and is_fp32 and is_alone and not self._adds_directly
 
     @property
     def _scaler(self) -> Any:
