@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.integrations import sdpa_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -30,6 +31,8 @@ MIN_QUERIES = 256
 """Under a sliding window, the fewest queries in one call. Smaller calls would save less than they cost."""
 
 _BEYOND_SDPA = ("softcap", "s_aux", "sinks")  # soft-capping, and two names for attention sinks
+_NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_transformers_shares_keys = sdpa_attention.use_gqa_in_sdpa
 _longest: ContextVar[int | None] = ContextVar("longest", default=None)
 
 
@@ -53,16 +56,20 @@ def _needs_eager(options: dict[str, Any]) -> bool:
     return any(options.get(name) is not None for name in _BEYOND_SDPA)
 
 
+def _has_flash(states: torch.Tensor) -> bool:
+    """FlashAttention needs an Ampere or newer GPU, and 16 bits."""
+    is_half = states.element_size() == 2
+    return states.is_cuda and is_half and torch.cuda.get_device_capability(states.device) >= (8, 0)
+
+
 def _can_use_flash(query: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> bool:
-    """FlashAttention needs an Ampere or newer GPU, 16 bits, and one head size that is a multiple of 8."""
+    """Its variable-length kernel also needs one head size that is a multiple of 8."""
     return (
-        query.is_cuda
-        and query.element_size() == 2
+        _has_flash(query)
         and not options.get("dropout")
         and not _needs_eager(options)
         and query.shape[-1] in range(8, 257, 8)
         and query.shape[-1] == value.shape[-1]  # under latent attention they differ
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
     )
 
 
@@ -157,7 +164,7 @@ def _mask(**options: Any) -> torch.Tensor | None:
     """Build SDPA's mask or, for a packed micro-batch, one of the two that this module's docstring has."""
     longest = _longest.get()
     if longest is None:
-        return sdpa_mask(**options)
+        return _mask_without_waiting(**options)
     # transformers allows the skip only for a causal mask, perhaps local, with nothing laid over it.
     if options.get("allow_is_causal_skip"):
         size = options.get("local_size") or 0
@@ -166,8 +173,26 @@ def _mask(**options: Any) -> torch.Tensor | None:
             window = size if size < longest else 0
             return torch.empty(1, 1, 0, window, dtype=torch.bool, device=options["device"])
     one_sequence = {"q_length": longest, "kv_length": longest, "attention_mask": None}
-    never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return sdpa_mask(**options | one_sequence | never_skipped)
+    return sdpa_mask(**options | one_sequence | _NEVER_SKIPPED)
+
+
+def _mask_without_waiting(**options: Any) -> torch.Tensor | None:
+    """Build SDPA's mask. `collate` says whether there is any padding, or the host would ask the GPU."""
+    padding = options.get("attention_mask")
+    has_padding = getattr(padding, "has_padding", None)
+    if padding is None or has_padding is None or padding.shape[1] != options.get("kv_length"):
+        return sdpa_mask(**options)
+    if has_padding:
+        return sdpa_mask(**options | _NEVER_SKIPPED)
+    return sdpa_mask(**options | {"attention_mask": None})
+
+
+def _can_share_keys(mask: torch.Tensor | None, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether SDPA is given grouped-query attention's keys as they are, and not a copy for each query head.
+
+    On CUDA only FlashAttention takes them so. Without it, SDPA would fall to a kernel that stores every score.
+    """
+    return _transformers_shares_keys(mask, key, value) and (not key.is_cuda or _has_flash(key))
 
 
 def _own_attention(module: torch.nn.Module, default: str = "eager") -> Iterator[tuple[Any, str]]:
@@ -209,5 +234,7 @@ def plain_transformers(model: torch.nn.Module) -> Iterator[None]:
 
 AttentionInterface.register(PACKED, _attend)
 AttentionMaskInterface.register(PACKED, _mask)
+AttentionMaskInterface.register("sdpa", _mask_without_waiting)
+sdpa_attention.use_gqa_in_sdpa = _can_share_keys
 # On an H100 SDPA would choose cuDNN, which makes a new plan for each new shape, and few shapes come twice.
 torch.backends.cuda.enable_cudnn_sdp(False)

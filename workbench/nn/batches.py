@@ -157,6 +157,7 @@ def collate(examples: Sequence[Example], device: torch.device, packed: bool = Fa
         padded = np.zeros(is_token.shape, np.int64)
         padded[is_token] = ids
         inputs = {"input_ids": on_device(padded), "attention_mask": on_device(is_token)}
+        inputs["attention_mask"].has_padding = not is_token.all()  # which `attention.py` reads
 
     loss_positions, targets = [], []
     for sequence, start in zip(sequences, starts, strict=True):

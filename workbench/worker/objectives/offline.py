@@ -60,7 +60,8 @@ class ReferenceCache:
         sums = torch.zeros(len(new), sequences, dtype=torch.float64, device=self.policy.engine.device)
         for indices in self.policy.split_micro_batches(new):
             batch = self.policy.collate(new, indices)
-            sums[indices] = batch.sequence_sums(self.reference.log_probs(batch)).view(-1, sequences)
+            rows = torch.tensor(indices, dtype=torch.long).to(sums.device, non_blocking=True)
+            sums[rows] = batch.sequence_sums(self.reference.log_probs(batch)).view(-1, sequences)
         dist.all_reduce(sums)  # each row was filled on one rank, and is zero on the others
         self._values.update(zip([digests[index] for index in unseen], sums.tolist(), strict=True))
 
