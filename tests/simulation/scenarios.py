@@ -65,6 +65,7 @@ SHORT_KEYS = {
     "ckpt": "train.gradient_checkpointing",
     "block": "data.block_size",
     "batch": "train.batch_size",
+    "bucket": "deepspeed.overrides.zero_optimization.reduce_bucket_size",
     "layers": None,  # of the model
 }
 

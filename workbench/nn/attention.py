@@ -190,7 +190,7 @@ def _mask_without_waiting(**options: Any) -> torch.Tensor | None:
 def _can_share_keys(mask: torch.Tensor | None, key: torch.Tensor, value: torch.Tensor) -> bool:
     """Whether SDPA is given grouped-query attention's keys as they are, and not a copy for each query head.
 
-    On CUDA only FlashAttention takes them so. Without it, SDPA would fall to a kernel that stores every score.
+    On CUDA only FlashAttention takes them so. Without it, SDPA falls to a kernel that stores every score.
     """
     return _transformers_shares_keys(mask, key, value) and (not key.is_cuda or _has_flash(key))
 
