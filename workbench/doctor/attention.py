@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from workbench.doctor.report import TORCH_ATTENTION, AttentionProbe, ProbeResult
 from workbench.doctor.trial import is_constant_overflow
@@ -29,7 +30,6 @@ TORCH_ATTENTION_CODE = "torch-attention"
 # Rows of four tokens, in which 1 is a real token and 0 is padding.
 _UNPADDED = [1, 1, 1, 1]
 _PADDED = {"right": [1, 1, 0, 0], "left": [0, 0, 1, 1], "all": [0, 0, 0, 0]}
-_GPU_IMPLEMENTATIONS = ("flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 _CUSTOMARY_FILL = -1e9
 
 _RESULT_PHRASES = {
@@ -130,6 +130,20 @@ def _try_to_switch(model: Any, implementation: str) -> None:
         model.set_attn_implementation(implementation)
 
 
+def installed_flash_attention(model: Any) -> list[str]:
+    """List the versions of flash attention that are installed, and that the model would really use.
+
+    Asked for any other, transformers would download a kernel from the Hub in its place, and run it.
+    """
+    is_installed = {
+        "flash_attention_2": transformers.utils.is_flash_attn_2_available(),
+        "flash_attention_3": transformers.utils.is_flash_attn_3_available(),
+        "flash_attention_4": transformers.utils.is_flash_attn_4_available(),
+    }
+    accepted = getattr(model, "_compatible_flash_implementations", None) or is_installed
+    return [name for name in is_installed if is_installed[name] and name in accepted]
+
+
 def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[AttentionProbe]:
     """Probe each implementation that the model can switch to, on the first few of `ids`.
 
@@ -139,7 +153,7 @@ def probe_model(model: Any, dtype: str, ids: np.ndarray) -> Iterator[AttentionPr
     tokens = torch.tensor(np.resize(ids, (1, len(_UNPADDED))), device=model.device)
     implementations = [in_use, "sdpa", "eager"]
     if tokens.is_cuda:
-        implementations += _GPU_IMPLEMENTATIONS
+        implementations += ["flex_attention", *installed_flash_attention(model)]
     for name in dict.fromkeys(implementations):
         _try_to_switch(model, name)
         if implementation_of(model) != name:

@@ -10,15 +10,17 @@ The loss is the class that the objective's row in `workbench.objectives` names. 
 import gc
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import transformers
 
 from workbench.data.dataset import Example
+from workbench.data.stats import lengths
+from workbench.doctor import memory
 from workbench.doctor.case import Case
 from workbench.doctor.trial import LossScaleRange, TrialBatch
 from workbench.ds.plan import Plan, make_plan
@@ -27,9 +29,10 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import detect
 from workbench.library_errors import first_line, is_out_of_memory
+from workbench.memory.workload import CHUNK_LOGITS
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import adapted, forward, four_bit, loading
+from workbench.nn import adapted, forward, four_bit, tokens
 from workbench.nn.batches import collate
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.losses import Outputs, loss_for
@@ -50,13 +53,18 @@ class TrainingSetup:
         self.case = case
         self.settings = case.project.settings
         self.hardware = detect()
+        self.hardware.require_usable()
         self.loss = loss_for(self.settings)
-        self.plan = plan or make_plan(case.project, self.hardware)[0]
         self.device = torch.device("cuda" if self.hardware.gpus else "cpu")
         if case.dataset:
             block_size = case.dataset.block_size
+            longest = int(lengths(case.dataset).max(initial=2))
         else:
-            block_size = self.settings.data.block_size or DEFAULT_BLOCK_SIZE
+            longest = block_size = self.settings.data.block_size or DEFAULT_BLOCK_SIZE
+        if plan is None:
+            plan = make_plan(case.project, self.hardware)[0]
+            plan = memory.fitted_plan(case, plan, self.hardware, min(longest, block_size))
+        self.plan = plan
         config = model_config(case.project, case.model)
         self.path = path or FastPath(packed=not why_padded(config, self.settings.train, block_size))
         """The shortcuts that training takes. Unless it was given, the first load of the model settles it."""
@@ -95,6 +103,8 @@ class TrainingSetup:
             if self.hardware.gpus:
                 fix += " With CUDA_VISIBLE_DEVICES= it runs on the CPU."
             message = f"memory ran out in {dtype} ({first_line(error)})"
+            if dtype == "fp32" and self.plan.dtype != "fp32":
+                message += f". The doctor compares with fp32, and training in {self.plan.dtype} needs less"
             raise WorkbenchError(message, where=self.case.name, fix=fix) from None
         del model
         # A collection is slow, so run one only if a reference cycle is keeping weights alive.
@@ -118,28 +128,13 @@ class TrainingSetup:
         if checked.differences:  # or else the outputs are not finite, which the examination itself reports
             self.findings += [Finding("warning", name, f"self-check: {text}") for text in checked.warnings]
 
-    def _refuse_if_too_large(self) -> None:
-        """On a CPU, the kernel would kill the process without a message, and only after the download."""
-        config = loading.read_config(self.case.model)
-        if self.hardware.gpus or not loading.is_causal(config):
-            return
-        with torch.device("meta"):
-            skeleton = loading.auto_class("lm", config).from_config(config, trust_remote_code=False)
-        needed = 4 * skeleton.num_parameters()
-        total = psutil.virtual_memory().total
-        if needed > total:
-            message = (
-                f"takes {needed / 1e9:,.1f} GB in fp32, and this machine has {total / 1e9:,.1f} GB of memory"
-            )
-            raise WorkbenchError(message, where=self.case.name, fix="Run the doctor on a larger machine.")
-
     def _load(self, name: str, dtype: str) -> Any:
         """Load a transformers model in evaluation mode, with LoRA's layers inside it if the run has them."""
         has_adapter = self.settings.lora.rank > 0
         transformers.logging.disable_progress_bar()
         try:
             if dtype == "fp32":
-                self._refuse_if_too_large()
+                memory.require_room_for_fp32(self.case, self.hardware)
             model = adapted.load_for_run(
                 name,
                 dtype,
@@ -164,13 +159,18 @@ class TrainingSetup:
         batch = collate(examples, self.device, self.path.packed)
         if self.settings.spec.head == "score":
             return Outputs(scores=forward.scores(model, batch)[:, 0])
-        # Not in chunks, since the hooks that watch for overflow have to see the head's output.
-        outputs = Outputs.of_predictions(batch, forward.predict(model, batch, chunked=False), model.training)
+        # Logits that fit in one chunk come from the model's own forward, so that all of it is watched.
+        logit_count = batch.inputs["input_ids"].numel() * tokens.row_count(model)
+        chunked = self.path.chunked and logit_count > CHUNK_LOGITS[self.device.type]
+        predictions = forward.predict(model, batch, chunked=chunked, is_watched=True)
+        outputs = Outputs.of_predictions(batch, predictions, model.training)
         return replace(outputs, reference_log_probs=outputs.log_probs.detach())
 
     def loss_sum(self, examples: Sequence[Example], model: Any) -> torch.Tensor:
         """Compute the objective's loss, or its stand-in, for one micro-batch."""
-        return self.loss(self.outputs(examples, model)).total
+        recomputes = memory.recomputes(self.case, self.hardware)
+        with memory.recomputing_layers(model) if recomputes else nullcontext():
+            return self.loss(self.outputs(examples, model)).total
 
     def trial_batch(self, examples: Sequence[Example], step: Sequence[Example]) -> TrialBatch:
         """Prepare a micro-batch for a trial. `step` holds the examples of its whole step, on all ranks."""

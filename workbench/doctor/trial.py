@@ -114,6 +114,7 @@ def run_trial(
             trial.watches.append(watch)
             try:
                 loss = batch.loss_sum(model)
+                watch.end_forward()
                 trial.loss += loss.item() / term_count
                 is_finite = bool(loss.isfinite())
                 if is_finite:

@@ -74,16 +74,21 @@ class TensorWatch(ExitStack):
         """In the order of computation."""
         self._counts: Counter[tuple[str, TensorKind]] = Counter()
         self._call_stack: list[str] = []
+        self._forward_hooks = self.enter_context(ExitStack())
         for name, module in model.named_modules():
             before = partial(self._before_forward, name or ROOT)
             after = partial(self._after_forward, name or ROOT)
-            self.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            self.enter_context(module.register_forward_hook(after))
+            self._forward_hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            self._forward_hooks.enter_context(module.register_forward_hook(after))
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 module_name = name.rpartition(".")[0] or ROOT
                 hook = partial(self._read_and_free, self._next_key(module_name, "weight_gradient"))
                 self.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+
+    def end_forward(self) -> None:
+        """Read no more activations, since the backward pass may compute some of them a second time."""
+        self._forward_hooks.close()
 
     @property
     def running_module(self) -> str:

@@ -96,7 +96,7 @@ def _router_loss(model: Any, output: Any) -> torch.Tensor | None:
 
 
 def _in_chunks(
-    head: Any, headless: Headless, batch: MicroBatch, temperature: float, entropy: bool
+    head: Any, headless: Headless, batch: MicroBatch, temperature: float, entropy: bool, is_watched: bool
 ) -> list[torch.Tensor]:
     """Apply the head at the loss positions, a chunk at a time."""
     after_head = headless.after_head
@@ -108,7 +108,8 @@ def _in_chunks(
         return _log_probs_and_entropy(logits, batch.targets, temperature, entropy)
 
     def one_chunk(states: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
-        return _log_probs_and_entropy(after_head(head.forward(states)), targets, temperature, entropy)
+        logits = head(states) if is_watched else head.forward(states)
+        return _log_probs_and_entropy(after_head(logits), targets, temperature, entropy)
 
     def all_chunks(states: torch.Tensor) -> list[torch.Tensor]:
         # The backward pass recomputes every chunk but the last, so the short chunk goes first.
@@ -124,24 +125,30 @@ def _in_chunks(
         results.append(one_chunk(*last))
         return [torch.cat(column) for column in zip(*results, strict=True)]
 
-    return as_forward_of(head, head, all_chunks, headless.hidden[batch.loss_positions])
+    states = headless.hidden[batch.loss_positions]
+    return all_chunks(states) if is_watched else as_forward_of(head, head, all_chunks, states)
 
 
 def predict(
-    model: Any, batch: MicroBatch, temperature: float = 1.0, entropy: bool = False, chunked: bool = True
+    model: Any,
+    batch: MicroBatch,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    chunked: bool = True,
+    is_watched: bool = False,
 ) -> Predictions:
     """Compute the log-probability of every token in the loss mask.
 
     The logits are computed only at the loss positions, a chunk at a time, so no more than a chunk of the
-    tokens-by-vocabulary matrix exists. With `chunked=False` the model's own forward computes all of it, so
-    that forward hooks see it.
+    tokens-by-vocabulary matrix exists. With `chunked=False` the model's own forward computes all of it. With
+    `is_watched` each chunk is a call of the head, so that forward hooks see its logits. ZeRO-3 forbids that.
     """
     with _inputs(model, batch) as inputs:
         headless = without_head(model, inputs) if chunked else None
         output = headless.output if headless else model.forward(**inputs, use_cache=False)
     if headless:
         log_probs, entropies = _in_chunks(
-            model.get_output_embeddings(), headless, batch, temperature, entropy
+            model.get_output_embeddings(), headless, batch, temperature, entropy, is_watched
         )
     else:
         logits = output.logits.flatten(0, 1)[batch.loss_positions]
