@@ -23,8 +23,8 @@ def root(tmp_path):
     return tmp_path
 
 
-def test_a_killed_run_resumes_on_the_curve_of_an_unbroken_one(root, record_property):
-    settings = [*SETTINGS, "train.steps=150", "train.save_every=10"]
+def test_a_killed_run_with_deterministic_kernels_ends_bit_for_bit_as_an_unbroken_one(root):
+    settings = [*SETTINGS, "train.steps=150", "train.save_every=10", "train.deterministic=true"]
     unbroken, killed = (start(root, *settings, name=name) for name in ("unbroken", "killed"))
     reaches(killed, 25)
     for process in processes_of(killed.run.path):
@@ -32,9 +32,9 @@ def test_a_killed_run_resumes_on_the_curve_of_an_unbroken_one(root, record_prope
     assert ends(killed).step < 150
     resumed = ends(start(root, resume="killed"))
     assert (resumed.status, resumed.job.start_step >= 20) == ("finished", True), resumed.outcome
-    expected = column(ends(unbroken), "loss")
-    record_property("bit for bit", column(resumed, "loss") == expected)
-    assert column(resumed, "loss") == pytest.approx(expected, rel=2 * torch.finfo(torch.bfloat16).eps)
+    assert column(resumed, "loss") == column(ends(unbroken), "loss")
+    ours, theirs = ((run.run.model / "model.safetensors").read_bytes() for run in (resumed, unbroken))
+    assert ours == theirs
 
 
 @no_stand_in

@@ -36,6 +36,8 @@ class Faults:
     """When the sampler's batch changes, each row gets the KV cache of its neighbour."""
     failing_packing: bool = False
     """Attention raises an error in packed micro-batches."""
+    failing_samples: str | None = None
+    """Sampling raises an error, on `all` ranks or on the `last`."""
     no_self_check: bool = False
     copies_to: Path | None = None
     """Before each record and rename, the run's folder is copied into this one, as a kill would leave it."""
@@ -159,6 +161,8 @@ def planted(faults, attempt):
             patches.enter_context(leaky_packing())
         if faults.failing_packing:
             patches.enter_context(changed_packed_attention(Mock(side_effect=TypeError("planted"))))
+        if faults.failing_samples == "all" or (faults.failing_samples and is_last_rank):
+            patches.enter_context(patch.object(Model, "sample", side_effect=TypeError("planted")))
         if faults.no_self_check:
             patches.enter_context(patch("workbench.worker.loop.check_run"))
         if faults.copies_to:

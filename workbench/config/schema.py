@@ -162,6 +162,8 @@ class Train(Section):
     """true: a micro-batch's examples are packed end to end if the model allows it. false: padded."""
     compile: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """true: torch.compile fuses each layer's MLP and norms. It needs a compiler, and delays step 1."""
+    deterministic: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
+    """true: only deterministic kernels run, so that on a GPU too a resume is exact. They are slower."""
     gradient_checkpointing: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """true: activations are recomputed, which saves memory and costs a second forward pass."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
@@ -266,7 +268,8 @@ class _SharedSettings(Section):
         DEFAULT_OBJECTIVE.name, description=f"The training objective: one of {', '.join(OBJECTIVES)}."
     )
     model: Annotated[Name, PATH] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """The model to start from: a Hugging Face name, a folder, run:NAME, or tiny."""
+    """The model to start from: a Hugging Face name, which may end in @REVISION, a folder, run:NAME,
+    or tiny."""
     dtype: DtypeName = "auto"
     """fp32, bf16, fp16 or auto: bf16 where it is native, else fp16 on a GPU and fp32 on a CPU."""
     seed: Annotated[Count, Field(lt=2**32)] = 0

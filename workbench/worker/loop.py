@@ -11,17 +11,20 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from workbench.config.schema import Settings
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
 from workbench.nn.allocator import keep_freed_memory
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.failed_step import FailedStep, step_seed
 from workbench.runs.evaluations import BASELINE_STEP
+from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.schedule import is_evaluated, is_saved, learning_rate
 from workbench.worker.best import BestModel
 from workbench.worker.checkpoints import Checkpoints
 from workbench.worker.context import Context
+from workbench.worker.determinism import deterministic_kernels
 from workbench.worker.engine import Update
 from workbench.worker.evaluation import Evaluator
 from workbench.worker.guard import SkipGuard, keep_for_replay
@@ -36,7 +39,8 @@ from workbench.worker.steering import Steering
 
 def train(attempt: Attempt) -> None:
     """Run this rank's part of one attempt, until the run finishes or is asked to stop."""
-    with RunWriter(attempt) as writer:
+    settings = Settings.model_validate(Job.read(attempt).settings)
+    with RunWriter(attempt) as writer, deterministic_kernels(settings.train.deterministic):
         trainer = Trainer(attempt, writer)
         if trainer.plan.device == "cpu":
             keep_freed_memory()

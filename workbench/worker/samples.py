@@ -6,9 +6,12 @@ are fewer of them, and they may be shorter than `samples.max_new_tokens`.
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 
 from workbench.data.dataset import IGNORED, Example
 from workbench.nn.generation import Completion
@@ -27,6 +30,8 @@ MIN_TOKENS = 8
 """The time budget never makes a completion shorter than this."""
 SHARE_OF_RUN = 0.004
 MIN_BUDGET_SECONDS = 0.25
+FAILURE_WAIT = timedelta(seconds=60)
+"""Under ZeRO-3, how long a rank on which sampling failed waits to learn that it failed on the others too."""
 
 
 def _prompt_of(example: Example) -> np.ndarray:
@@ -41,8 +46,7 @@ def _prompt_of(example: Example) -> np.ndarray:
 class FixedSamples:
     """Decides when to sample, and records the samples.
 
-    Every rank samples the same prompts. ZeRO-3 needs all ranks in each forward pass, and an error then
-    reaches all of them at once, so that none waits for another.
+    Every rank samples the same prompts, since ZeRO-3 needs all ranks in each forward pass.
     """
 
     def __init__(self, objective: Objective, writer: RunWriter) -> None:
@@ -85,10 +89,12 @@ class FixedSamples:
         budget = max(SHARE_OF_RUN * step_seconds * self.context.job.steps, MIN_BUDGET_SECONDS)
         return (budget - self._seconds_spent) / self._seconds_per_round
 
-    def _has_time(self, step_seconds: float) -> bool:
+    def _has_time(self, step: int, step_seconds: float) -> bool:
         """Whether every rank has time for a round now and for another at the last step."""
-        ranks_without_time = self.objective.engine.sum_over_ranks(self._rounds_left(step_seconds) < 2)
-        return ranks_without_time == 0
+        lacks_time = True
+        with self._surviving_failure(step):  # a rank that fails must still take part in the sum
+            lacks_time = self._rounds_left(step_seconds) < 2
+        return self.objective.engine.sum_over_ranks(lacks_time) == 0
 
     def _max_tokens(self, step_seconds: float) -> int:
         wanted = self.settings.max_new_tokens
@@ -107,7 +113,7 @@ class FixedSamples:
             return step % every == 0
         if not is_evaluated(self.context.settings.train, step, steps):
             return False
-        return bool(self.settings.prompts) or self._has_time(step_seconds)
+        return bool(self.settings.prompts) or self._has_time(step, step_seconds)
 
     def _sample(self, max_tokens: int) -> list[dict[str, Any]]:
         block_size = self.context.dataset.block_size
@@ -131,11 +137,39 @@ class FixedSamples:
     def _decode(self, ids: np.ndarray | list[int]) -> str:
         return str(self.context.tokenizer.decode(ids, skip_special_tokens=True))
 
-    def sample_if_due(self, step: int, step_seconds: float, is_last: bool) -> None:
-        """Sample and record, if it is time to. Call it on every rank. A failure is logged, and no more."""
+    def _has_failed_on_all_ranks(self, step: int) -> bool:
+        """Report this rank's failure, and wait for the others' reports.
+
+        They go through the ranks' key-value store. A collective operation would be paired with whichever one
+        the other ranks are waiting in.
+        """
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        keys = [f"no samples/{self.writer.attempt.path}/{step}/{n}" for n in range(dist.get_world_size())]
+        store.set(keys[dist.get_rank()], "")
         try:
-            if self._is_due(step, step_seconds, is_last):
-                self.writer.samples(step, "fixed", self._sample(self._max_tokens(step_seconds)))
+            store.wait(keys, FAILURE_WAIT)
+        except RuntimeError:
+            return False
+        return True
+
+    @contextmanager
+    def _surviving_failure(self, step: int, runs_model: bool = True) -> Iterator[None]:
+        """Log an error in the block and go on, unless other ranks would wait for this one for ever."""
+        try:
+            yield
         except Exception as error:  # some models train well, yet cannot be sampled in this way
+            needs_all_ranks = runs_model and self.context.plan.zero_stage == 3
+            if needs_all_ranks and not self._has_failed_on_all_ranks(step):
+                raise
             self.objective.module.train()
             print(f"step {step}: no samples: {type(error).__name__}: {error}")
+
+    def sample_if_due(self, step: int, step_seconds: float, is_last: bool) -> None:
+        """Sample and record, if it is time to. Call it on every rank."""
+        if not self._is_due(step, step_seconds, is_last):
+            return
+        samples = []
+        with self._surviving_failure(step):
+            samples = self._sample(self._max_tokens(step_seconds))
+        with self._surviving_failure(step, runs_model=False):
+            self.writer.samples(step, "fixed", samples)

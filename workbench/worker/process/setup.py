@@ -5,14 +5,33 @@ import os
 import warnings
 from datetime import timedelta
 from importlib import import_module
+from typing import Any
 from unittest.mock import patch
 
 import deepspeed
+import pynvml
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
+from torch.distributed import distributed_c10d
+
+TIMEOUT = timedelta(days=1)
+"""How long ranks wait for each other. NCCL would end the rest after ten minutes of rank 0 writing a model."""
+
+
+def _ask_cuda_where_nvml_refuses(accelerator: Any) -> None:
+    """ZeRO asks NVML for the free memory, which raises under MIG and for a GPU that shares the host's."""
+    by_nvml = accelerator.available_memory
+
+    def available_memory(device_index: int | None = None) -> int:
+        try:
+            return by_nvml(device_index)
+        except pynvml.NVMLError:
+            return torch.cuda.mem_get_info(device_index)[0]
+
+    accelerator.available_memory = available_memory
 
 
 def join_ranks() -> None:
@@ -31,6 +50,9 @@ def join_ranks() -> None:
         accelerator.is_fp16_supported = lambda: True  # torch computes fp16 on any CPU
     else:
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
+        _ask_cuda_where_nvml_refuses(accelerator)
+    # DeepSpeed makes process groups of its own, and gives them no timeout.
+    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = TIMEOUT
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = os.environ.get("WB_STORE")  # a file through which the ranks meet; torchrun has its own way
     torch.distributed.init_process_group(
@@ -38,6 +60,6 @@ def join_ranks() -> None:
         store=torch.distributed.FileStore(store, world_size) if store else None,
         rank=rank,
         world_size=world_size,
-        timeout=timedelta(days=1),  # NCCL would end the others after ten minutes of rank 0 writing a model
+        timeout=TIMEOUT,
     )
     deepspeed.init_distributed(auto_mpi_discovery=False)
