@@ -72,8 +72,9 @@ def _run_or_pipeline(
 
 def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, display: Display) -> None:
     """Submit a Slurm job or print its script. Check the launch first, so that no error waits in the queue."""
+    cluster = Cluster(is_queued=True)
     if isinstance(asked, Pipeline):
-        checked = staging.check_stages(asked, Cluster())
+        checked = staging.check_stages(asked, cluster)
         if not checked.launches:
             staging.conclude_finished(checked.pipeline, display)
             return
@@ -82,7 +83,7 @@ def _submit(asked: Start | Pipeline, nodes: int, print_only: bool, display: Disp
         launches = list(checked.launches.values())
         script = slurm.render_pipeline_script(checked.pipeline, nodes)
     else:
-        prepared = asked.prepare(Cluster())
+        prepared = asked.prepare(cluster)
         print_launch(prepared)
         launches = [prepared]
         resume = asked.earlier.run.name if asked.earlier else None

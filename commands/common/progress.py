@@ -1,11 +1,13 @@
 """A spinner on a terminal's stderr while a command works."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
 from workbench.commands.common.output import err
+from workbench.models.hub import reporting_downloads
 from workbench.views.text import literal
 
 if TYPE_CHECKING:
@@ -13,13 +15,32 @@ if TYPE_CHECKING:
 
 Say = Callable[[str], None]
 """A function that replaces the text beside a spinner."""
+LOG_SECONDS = 10
+"""With no terminal, the least time between two lines about a download."""
+
+
+def _logging_now_and_then() -> Say:
+    due = 0.0
+
+    def log(words: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + LOG_SECONDS
+            err.print(literal(words))
+
+    return log
 
 
 @contextmanager
 def working(first: str) -> Iterator[Say]:
     """Show a spinner with the text `first` while the block runs. Yield a function that changes the text."""
     with err.status(literal(first)) as status, redirect_stdout(sys.stderr):  # libraries log to stdout
-        yield lambda words: status.update(literal(words))
+
+        def say(words: str) -> None:
+            status.update(literal(words))
+
+        with reporting_downloads(say if err.is_terminal else _logging_now_and_then()):
+            yield say
 
 
 def tokenizing(say: Say) -> "Progress":

@@ -11,6 +11,7 @@ from tests.projects import project_at, write_project
 from workbench.commands.common.options import overrides
 from workbench.config.project import build, read_document
 from workbench.errors import WorkbenchError
+from workbench.hardware import Hardware
 from workbench.launch.cluster import Cluster
 from workbench.launch.slurm import render_script
 
@@ -90,3 +91,38 @@ def test_slurms_variables_place_the_node(monkeypatch):
     assert Cluster.find(1, None, None) == Cluster()
     with pytest.raises(WorkbenchError, match="no node 3 among 2"):
         Cluster.find(2, None, None)
+
+
+@pytest.mark.parametrize(("given", "passed_on"), [({}, "unset"), ({"SLURM_CPUS_PER_TASK": "64"}, "64")])
+def test_srun_is_never_held_to_fewer_cpus_than_the_job_has(tmp_path, given, passed_on):
+    (tmp_path / "srun").write_text('#!/bin/bash\necho "${SRUN_CPUS_PER_TASK-unset}"')
+    (tmp_path / "srun").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", **given}
+    script = render_script(project_at(tmp_path), "a", 1, None)
+    result = subprocess.run(["bash"], input=script, env=env, capture_output=True, text=True)
+    assert result.stdout.strip() == passed_on
+
+
+@pytest.mark.parametrize(
+    ("options", "is_added"),
+    [
+        ({"gpus-per-node": 8}, True),
+        ({"gres": "tmp:10G,gpu:a100:8"}, True),
+        ({"gpus-per-node": 8, "cpus-per-task": 64}, False),
+        ({"gpus": 8, "exclusive": True}, False),
+        ({"gres": "tmp:10G"}, False),
+    ],
+)
+def test_a_job_that_asks_for_gpus_gets_cpus_for_them(tmp_path, options, is_added):
+    script = render_script(project_at(tmp_path, {"launch.slurm": options}), "a", 1, None)
+    assert ('--cpus-per-gpu="4"' in script) == is_added
+
+
+def test_the_login_nodes_hardware_is_neither_described_nor_a_reason_to_refuse(root, monkeypatch, capsys):
+    login = Hardware(("old",), frozenset({"fp32"}), gpu_memory=1, host_memory=1, mismatch=("too old", ""))
+    monkeypatch.setattr("workbench.launch.prepare.detect", lambda: login)
+    flags = ["--dtype=bf16", "--nproc=4", "--set=launch.slurm={gpus-per-node: 4}"]
+    code, _, err = call(monkeypatch, capsys, root, "train", "--slurm", "--print", *flags)
+    assert code == 0, err
+    assert "when the job starts" in " ".join(err.split())
+    assert "warning" not in err and "emulated" not in err

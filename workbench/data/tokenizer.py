@@ -10,6 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 from workbench.models.added_tokens import add_tokens
 from workbench.models.config import explaining_load_errors, tokenizer_source
+from workbench.models.hub import from_pretrained
 from workbench.models.lazy_transformers import import_transformers
 
 BUILT_IN = ("plain", "raw")
@@ -53,7 +54,8 @@ def read_tokenizer(model: str) -> Any:
     """Load the tokenizer of a folder or a Hugging Face name, and let transformers' errors through."""
     transformers = import_transformers()
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    tokenizer = from_pretrained(transformers.AutoTokenizer, model, trust_remote_code=False)
+    tokenizer.name_or_path = model  # with its revision, from which saving takes the files
     # A saved model names its end-of-turn token as EOS, for servers. Documents still end with the original.
     replaced = tokenizer.init_kwargs.get(ORIGINAL_EOS)
     if isinstance(replaced, dict) and tokenizer.eos_token in replaced:

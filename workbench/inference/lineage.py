@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.repocard import metadata_load
 
 from workbench.errors import WorkbenchError
 from workbench.inference.export_record import ExportRecord
 from workbench.models.adapters import base_of
-from workbench.models.locate import HUB_NAME
+from workbench.models.hub import HUB_NAME, cached_file, download, split_revision
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
 
@@ -55,7 +54,7 @@ def _card_metadata(model: str, name: str | None) -> dict[str, Any]:
     with suppress(Exception):
         path: Any = Path(model, CARD)
         if name and not path.is_file():
-            path = try_to_load_from_cache(name, CARD) or hf_hub_download(name, CARD)
+            path = cached_file(name, CARD) or download(name, CARD)
         return dict(metadata_load(path) or {})
     return {}
 
@@ -81,4 +80,4 @@ def find_lineage(record: ExportRecord) -> Lineage:
         for key, pattern in _LICENCE_KEYS.items()
         if isinstance(stated.get(key), str) and re.fullmatch(pattern, stated[key])
     }
-    return Lineage(name, earlier_runs, licence)
+    return Lineage(name and split_revision(name)[0], earlier_runs, licence)

@@ -22,7 +22,14 @@ from workbench.hardware import detect
 from workbench.inference.checkpoints import open_masters, refuse_damaged_model
 from workbench.inference.stored_model import StoredModel
 from workbench.library_errors import is_out_of_memory
-from workbench.models.adapters import ADAPTER_CONFIG, adapter_config, base_of, saved_vocabulary_size
+from workbench.models.adapters import (
+    ADAPTER_CONFIG,
+    adapter_config,
+    base_entries,
+    base_of,
+    saved_vocabulary_size,
+)
+from workbench.models.hub import from_pretrained
 from workbench.nn.adapted import load_model
 from workbench.nn.loading import (
     LoadAs,
@@ -47,7 +54,9 @@ CHUNK_ELEMENTS = 1 << 18
 
 def plan_for(source: StoredModel) -> Plan:
     """Decide the device, dtype and micro-batch size for running the model in one process."""
-    plan, _ = make_plan(source.project.changed({"launch.nproc": 1}), detect())
+    hardware = detect()
+    hardware.require_usable()
+    plan, _ = make_plan(source.project.changed({"launch.nproc": 1}), hardware)
     return plan
 
 
@@ -200,7 +209,7 @@ def _from_folder(
 def _write_adapter(checkpoint: Path, model: str, folder: Path) -> None:
     """Write a LoRA run's checkpoint into `folder` as a PEFT adapter in fp32, for the base of `model`."""
     base = base_of(model)
-    config = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": base}
+    config = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes()) | base_entries(base)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
     tensors = open_masters(checkpoint).tensors
     weights = {name: _read_tensor(tensor, torch.float32) for name, tensor in tensors.items()}
@@ -237,5 +246,5 @@ def load(
         # In these two cases from_pretrained has not read the stop tokens that are in `source.model`.
         if head == "lm" and (source.checkpoint or adapter_config(source.model)):
             with suppress(OSError):  # it has no generation_config.json
-                model.generation_config = transformers.GenerationConfig.from_pretrained(source.model)
+                model.generation_config = from_pretrained(transformers.GenerationConfig, source.model)
     return model.eval().requires_grad_(False)

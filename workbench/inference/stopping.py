@@ -8,6 +8,7 @@ import transformers
 from workbench.inference.export_record import ExportRecord
 from workbench.inference.stored_model import StoredModel
 from workbench.models.adapters import base_of
+from workbench.models.hub import from_pretrained
 from workbench.nn.loading import read_config
 from workbench.nn.predictions import Predictor
 
@@ -16,7 +17,7 @@ def generation_config(source: StoredModel) -> transformers.GenerationConfig:
     """Return the settings with which transformers would make the model generate."""
     for model in (source.model, base_of(source.model)):
         with suppress(OSError):  # it has no generation_config.json
-            return transformers.GenerationConfig.from_pretrained(model)
+            return from_pretrained(transformers.GenerationConfig, model)
     return transformers.GenerationConfig.from_model_config(read_config(source.model))
 
 

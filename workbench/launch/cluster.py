@@ -33,6 +33,8 @@ class Cluster:
     """This node's number."""
     endpoint: str | None = None
     """HOST:PORT, at which the ranks meet. None: node 0 chooses its own host name and a free port."""
+    is_queued: bool = False
+    """Whether the launch is only being checked, on a login node, and Slurm will make it on other machines."""
 
     @classmethod
     def find(cls, nodes: int | None, node: int | None, endpoint: str | None) -> "Cluster":

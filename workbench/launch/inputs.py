@@ -38,6 +38,8 @@ class RunInputs:
     extras: Extras
     environment: EnvironmentRecord
     findings: list[Finding]
+    is_for_other_machine: bool = False
+    """Whether `plan` and `environment` only stand in for those of the nodes that Slurm has yet to choose."""
 
 
 def config_digest(project: Project, model: str) -> str:

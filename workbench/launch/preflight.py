@@ -69,6 +69,9 @@ def check_project(project: Project, hardware: Hardware, world_size: int | None =
         except WorkbenchError as error:
             findings.extend(error.findings)
 
+    if not world_size:
+        with collecting_errors():
+            hardware.require_usable()
     with collecting_errors():
         if world_size:  # planned as that many nodes of one rank each
             plan, choices = make_plan(project.changed({"launch.nproc": 1}), hardware, nodes=world_size)
@@ -191,7 +194,7 @@ def check_gpu_count(project: Project, hardware: Hardware, ranks_per_node: int) -
 def check_model_files(project: Project, key: str, model: str) -> None:
     """Refuse a local model, or an adapter's local base, that has a missing or truncated file.
 
-    Only the headers of the weights are read. A model on Hugging Face is left to the Hub's client.
+    Only the headers of the weights are read. A model on Hugging Face is left to `hub_models`.
     """
     if not os.path.isabs(model):
         return

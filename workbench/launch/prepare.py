@@ -19,8 +19,9 @@ from workbench.ds.render import render
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import Hardware, detect, environment
-from workbench.launch import preflight
+from workbench.launch import hub_models, preflight
 from workbench.launch.adapters import adapter_notes, check_adapters
+from workbench.launch.allocation import findings_for_any_node, stand_in_hardware
 from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchKind, LaunchSpec
 from workbench.launch.eval_checks import better_step_notes
@@ -76,7 +77,10 @@ def prepare_launch(
             findings += compare_inputs(earlier, inputs)
             if say:
                 say("Checking the checkpoint")
-        starting_point, checkpoint_findings = choose_checkpoint(earlier, project, inputs.dataset.steps)
+        # A login node is no place to read a whole checkpoint, and the job reads it anyway.
+        starting_point, checkpoint_findings = choose_checkpoint(
+            earlier, project, inputs.dataset.steps, in_full=not cluster.is_queued
+        )
         findings += checkpoint_findings
 
     job = Job(
@@ -109,12 +113,21 @@ def resolve_inputs(
     run's, so the models' weights need not be there.
     """
     project = spec.project
-    hardware = detect()
+    hardware = stand_in_hardware(project) if cluster.is_queued else detect()
+    if will_train:
+        hardware.require_usable()
     plan, plan_findings = make_plan(project, hardware, cluster.nodes)
+    if cluster.is_queued:
+        plan_findings = findings_for_any_node(project, plan_findings)
+    elif hardware.gpus and not hardware.gpu_memory:
+        message = "the GPU does not tell the size of its memory, so wb cannot check that the run fits"
+        fix = "`wb config plan --gpu-memory GIB` does, and train.micro_batch_size sets a micro-batch's size."
+        plan_findings.append(Finding("warning", "", message, fix))
     preflight.check_settings(project.changed({"dtype": plan.dtype}))
     preflight.check_gpu_count(project, hardware, plan.world_size // cluster.nodes)
 
-    earlier_model = recorded_model(spec.earlier.job, project) if spec.earlier else None
+    earlier_job = spec.earlier.job if spec.earlier else None
+    earlier_model = recorded_model(earlier_job, project) if earlier_job else None
     render_for = partial(
         render,
         project,
@@ -126,6 +139,7 @@ def resolve_inputs(
 
     models = {"model": earlier_model or locate_model(project)}
     models |= {key: locate_model(project, key) for key in project.settings.named_models}
+    models = {key: hub_models.at_commit(project, key, name, earlier_job) for key, name in models.items()}
     if will_train:
         for key, located in models.items():
             preflight.check_model_files(project, key, located)
@@ -138,6 +152,9 @@ def resolve_inputs(
     fitted, memory_findings = _fit_to_memory(project, plan, model, dataset, hardware, deepspeed)
     if _render_is_outdated(project, plan, fitted):
         deepspeed, deepspeed_findings = render_for(fitted, steps=dataset.steps)
+    if will_train:  # last, so that no other error waits for a download
+        for key, located in models.items():
+            hub_models.fetch(project, key, located)
 
     return RunInputs(
         project=project,
@@ -158,6 +175,7 @@ def resolve_inputs(
             *([] if spec.earlier else better_step_notes(project, models)),
             *untrained_token_warnings(project, model, dataset),
         ],
+        is_for_other_machine=cluster.is_queued,
     )
 
 

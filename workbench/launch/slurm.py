@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.findings import Place
+from workbench.launch.allocation import default_cpus
 from workbench.launch.pipeline.state import Pipeline
 
 WARNING_SECONDS = 300
@@ -115,6 +116,7 @@ def _sbatch_options(project: Project, name: str | None, nodes: int) -> dict[str,
         "open-mode": "append",  # a requeued job adds to its log
         "requeue": True,
         "signal": f"B:USR1@{WARNING_SECONDS}",  # `B:` signals only the batch script, and not the ranks
+        **default_cpus(project),
         **asked,
     }
     if not str(options["signal"]).startswith("B:USR1"):

@@ -14,6 +14,7 @@ from platformdirs import user_cache_path
 
 from workbench.errors import WorkbenchError
 from workbench.library_errors import first_line
+from workbench.models.hub import COMMIT, at_revision, split_revision
 from workbench.runs.layout import Run
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -96,7 +97,15 @@ def base_of(model: str) -> str:
             where=Path(model) / ADAPTER_CONFIG,
             fix="Put it back, or correct base_model_name_or_path. `wb export` also takes --model BASE.",
         )
-    return base  # a Hugging Face name
+    # A Hugging Face name. Some trainers put a word of their own in `revision`, so only a commit counts.
+    revision = str(config.get("revision"))
+    return at_revision(base, revision) if COMMIT.fullmatch(revision) else base
+
+
+def base_entries(base: str) -> dict[str, str | None]:
+    """Return the entries by which an adapter's configuration names this base."""
+    name, revision = split_revision(base)
+    return {"base_model_name_or_path": name, "revision": revision}
 
 
 def trainable_token_ids(config: dict[str, Any]) -> set[int]:
@@ -141,6 +150,6 @@ def on_base(adapter: Path, base: str) -> str:
     for path in adapter.iterdir():
         if path.name != ADAPTER_CONFIG:
             (folder / path.name).symlink_to(path)
-    config = (adapter_config(adapter) or {}) | {"base_model_name_or_path": base}
+    config = (adapter_config(adapter) or {}) | base_entries(base)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
     return str(folder)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.models.config import tokenizer_source
+from workbench.models.hub import from_pretrained
 from workbench.models.lazy_transformers import import_transformers
 
 
@@ -17,7 +18,7 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
 def added_token_ids(model: str, tokens: Sequence[str]) -> tuple[list[int], list[int]]:
     """Return the ids of `tokens` in two lists: those that are new to the model's tokenizer, and the rest."""
     auto_class = import_transformers().AutoTokenizer
-    tokenizer = auto_class.from_pretrained(tokenizer_source(model), trust_remote_code=False)
+    tokenizer = from_pretrained(auto_class, tokenizer_source(model), trust_remote_code=False)
     old_ids = set(tokenizer.get_vocab().values())
     add_tokens(tokenizer, tokens)
     ids = set(tokenizer.convert_tokens_to_ids(list(tokens)))

@@ -13,18 +13,23 @@ from typing import Any
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.library_errors import first_line
+from workbench.models import hub
 from workbench.models.adapters import base_of, saved_vocabulary_size
 from workbench.models.lazy_transformers import import_transformers, rare_garbage_collection
 
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 """The names under which different families state their context length."""
+_GENERAL_FIX = (
+    "Check the name and the network; a gated model needs `hf auth login`. "
+    "A model that brings its own code is not run. `tiny` needs no download."
+)
 
 
 @contextmanager
-def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[None]:
+def explaining_load_errors(project: Project, model: str, what: str, key: str = "model") -> Iterator[None]:
     """Silence Hugging Face's libraries in the block, and turn anything they raise into a `WorkbenchError`.
 
-    `what` is the part of the model that the block loads, such as "tokenizer".
+    `what` is the part of the model that the block loads, such as "tokenizer". `key` names the model.
     """
     previous_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -32,12 +37,9 @@ def explaining_load_errors(project: Project, model: str, what: str) -> Iterator[
         with warnings.catch_warnings(action="ignore"), rare_garbage_collection():
             yield
     except Exception as error:  # Hugging Face's libraries raise many kinds, a bare Exception among them
-        raise WorkbenchError(
-            f"cannot load the {what} of {model}: {first_line(error)}",
-            where=project.where("model"),
-            fix="Check the name and the network; a gated model needs `hf auth login`. "
-            "A model that brings its own code is not run. `tiny` needs no download.",
-        ) from None
+        cause, fix = hub.explain(error, model) or (first_line(error), _GENERAL_FIX)
+        message = f"cannot load the {what} of {model}: {cause}"
+        raise WorkbenchError(message, where=project.where(key), fix=fix) from None
     finally:
         logging.disable(previous_level)
 
@@ -49,19 +51,18 @@ def tokenizer_source(model: str) -> str:
 
 @cache  # each call would ask the Hub for the newest revision
 def _snapshot_folder(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    return Path(hf_hub_download(name, "config.json")).parent
+    return hub.download(name, "config.json").parent
 
 
-def model_folder(project: Project, model: str) -> Path:
+def model_folder(project: Project, model: str, key: str = "model") -> Path:
     """Return the folder that holds the model's tokenizer, or will once transformers has downloaded it."""
     model = tokenizer_source(model)
     if Path(model).is_absolute():
         return Path(model)
-    with explaining_load_errors(project, model, "configuration"):
+    with explaining_load_errors(project, model, "configuration", key):
         return _snapshot_folder(model)
 
 
@@ -79,7 +80,7 @@ def model_limits(project: Project, model: str) -> tuple[int | None, int | None]:
     """
     base = base_of(model)
     with explaining_load_errors(project, base, "configuration"):
-        config = import_transformers().AutoConfig.from_pretrained(base, trust_remote_code=False)
+        config = hub.from_pretrained(import_transformers().AutoConfig, base, trust_remote_code=False)
         config = config.get_text_config()  # a multimodal model nests its language model's
     stated = (getattr(config, key, None) for key in POSITION_KEYS)
     positions = next((value for value in stated if isinstance(value, int) and value > 0), None)

@@ -1,17 +1,14 @@
 """Resolves the name of a model: `tiny`, `run:NAME`, a folder, or a model on Hugging Face."""
 
 import os
-import re
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
 from workbench.findings import Place
 from workbench.models.adapters import ADAPTER_CONFIG
+from workbench.models.hub import HUB_NAME
 from workbench.runs.layout import Run, find_run
 from workbench.runs.reader import RunReader
-
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-"""The form of a name on Hugging Face: NAME or OWNER/NAME."""
 
 
 def locate_model(project: Project, key: str = "model") -> str:

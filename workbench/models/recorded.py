@@ -14,7 +14,9 @@ from typing import Any
 from workbench.config.document import Document
 from workbench.config.project import Override, Project, build
 from workbench.config.root import FILE_NAME
+from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
+from workbench.models.hub import at_revision
 from workbench.models.locate import locate_model
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
@@ -46,8 +48,9 @@ def _project_folder(run: Run, job: Job) -> Path:
 
 def starting_model(project: Project, job: Job) -> str:
     """Return the model that the run started from, looking in the project if its recorded folder is gone."""
-    is_hub_name = not os.path.isabs(job.model)
-    if is_hub_name or os.path.isdir(job.model):
+    if not os.path.isabs(job.model):
+        return _at_recorded_commit(job, "model", job.model)
+    if os.path.isdir(job.model):
         return job.model
     if project.settings.model == "tiny" or project.path(project.settings.model).is_dir():
         return locate_model(project)
@@ -69,6 +72,23 @@ def recorded_model(job: Job, project: Project) -> str | None:
         return job.model
     run_name = Path(job.model).parent.name
     return str(project.runs / run_name / "model")  # the project has moved
+
+
+def recorded_hub_model(job: Job, project: Project, key: str) -> str | None:
+    """Return the Hugging Face model that the setting `key` meant at the launch, with its commit.
+
+    Return None if the setting named a folder, or was changed since the launch.
+    """
+    model = job.model if key == "model" else job.model_of(project.settings.named_models[key])
+    at_launch = Project(project.root, Settings.model_validate(job.settings))
+    if not model or os.path.isabs(model) or at_launch.value(key) != project.value(key):
+        return None
+    return _at_recorded_commit(job, key, model)
+
+
+def _at_recorded_commit(job: Job, key: str, model: str) -> str:
+    """A job of the first release has the bare name, and a commit only among its frozen models."""
+    return at_revision(model, job.extras.get("frozen", {}).get(key, {}).get("revision"))
 
 
 def with_recorded_reading(project: Project, job: Job) -> Project:

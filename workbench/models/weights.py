@@ -8,6 +8,7 @@ from pathlib import Path
 
 from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError, nearest
+from workbench.models import hub
 from workbench.runs.layout import Run, StepChoice, find_run, list_runs, lookup_run
 
 _WHAT_TO_GIVE = "Give a checkpoint's file or folder, a run, a Hugging Face name, or tiny."
@@ -34,36 +35,18 @@ def weights_of_run(run: Run, step: StepChoice | None, needs_optimizer: bool = Fa
 
 def _download(name: str, fix: str) -> Path:
     """Download only a Hub model's weight files. Return the single file, or the index of the shards."""
-    from huggingface_hub import errors, hf_hub_download
+    from workbench.tensors.shards import WEIGHT_FILES
 
-    from workbench.tensors.shards import WEIGHT_FILES, weight_map
-
-    is_offline = False
     try:
-        for file_name in WEIGHT_FILES:
-            try:
-                path = Path(hf_hub_download(name, file_name, local_files_only=is_offline))
-            except errors.EntryNotFoundError as error:
-                is_offline = isinstance(error, errors.LocalEntryNotFoundError)  # do not wait for it again
-                continue
-            if path.suffix == ".json":
-                commit = path.parent.name  # so that the shards land beside their index
-                for shard in sorted(set(weight_map(path).values())):
-                    hf_hub_download(name, shard, revision=commit)
+        if path := hub.download_weights(name, WEIGHT_FILES):
             return path
-        if is_offline:
-            cause = "Hugging Face cannot be reached or refused it"
-        else:
-            cause = "its repository has no weights that wb reads"
-    except errors.GatedRepoError:
-        cause = "the model is gated"
-        fix = "Accept its licence on Hugging Face, then run `hf auth login`."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "Hugging Face has no such model"
+        cause = "its repository has no weights that wb reads"
     except WorkbenchError:
         raise
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
         cause = "the download failed: " + " ".join(str(error).split())[:300]
+        if explained := hub.explain(error, name):
+            cause, fix = explained[0], f"{fix} {explained[1]}"
     raise WorkbenchError(f"not a file, folder or run, and {cause}", where=name, fix=fix)
 
 
@@ -71,7 +54,7 @@ def _find_by_name(name: str) -> Run | Path:
     """Resolve a name that is not an existing path."""
     # Imported here: a path needs no project, and the settings' schema is slow to import.
     from workbench.config import project
-    from workbench.models.locate import HUB_NAME, locate_model
+    from workbench.models.locate import locate_model
 
     runs = runs_folder()
     if name == "tiny":
@@ -85,7 +68,7 @@ def _find_by_name(name: str) -> Run | Path:
     match = nearest(name, [run.name for run in list_runs(runs)])
     fix = f"Did you mean the run {match}?" if match else _WHAT_TO_GIVE
     looks_like_path = name.endswith(_FILE_SUFFIXES) or name.startswith("runs/")
-    if looks_like_path or not HUB_NAME.fullmatch(name):
+    if looks_like_path or not hub.HUB_NAME.fullmatch(name):
         raise WorkbenchError("no such file, folder or run", where=name or "''", fix=fix)
     return _download(name, fix)
 

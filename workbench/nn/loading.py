@@ -19,12 +19,12 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from workbench.config.schema import Train
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
+from workbench.models import hub
 from workbench.models.adapters import adapter_config, base_of, read_adapter_config
 from workbench.models.kinds import names_classifier
 from workbench.nn import quantized
 from workbench.nn.attention import PACKED
 from workbench.nn.score_head import lacks_classifier, lacks_score_class, score_class
-from workbench.nn.untouched import download_processor
 from workbench.tensors.opening import open_checkpoint
 
 LoadAs = Literal["lm", "score", "classifier"]
@@ -53,7 +53,7 @@ def uses_hub_kernels() -> bool:
 
 def read_config(name: str) -> Any:
     """Return the transformers config of a model, or of an adapter's base."""
-    return transformers.AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
+    return hub.from_pretrained(transformers.AutoConfig, base_of(name), trust_remote_code=False)
 
 
 def dropout_rates(config: Any) -> Iterator[tuple[Any, str, float]]:
@@ -286,16 +286,19 @@ def load_base(
             )
         return with_head_exposed(model, head)
     # from_pretrained hands an adapter that lies beside the weights to peft, so it needs the same checks.
-    if beside := transformers.utils.find_adapter_config_file(base_of(name)):
+    base = base_of(name)
+    repository, revision = hub.split_revision(base)
+    if beside := transformers.utils.find_adapter_config_file(repository, revision=revision):
         read_adapter_config(Path(beside).parent)
-    if is_multimodal(config):
-        download_processor(base_of(name))
+    if is_multimodal(config) and not os.path.isdir(base):
+        hub.download_optional(base, hub.PROCESSOR_FILES)  # so that saving needs no network
     must_unpack = quantized.prepare(config, name, unpack)
     if must_unpack and not is_deepspeed_zero3_enabled():
         options.setdefault("device_map", {"": "cpu"})  # transformers would choose a GPU, and may fill it
     with without_warnings():  # it would warn of the new head
-        model, report = auto_class(head, config, text_only).from_pretrained(
-            base_of(name),
+        model, report = hub.from_pretrained(
+            auto_class(head, config, text_only),
+            base,
             config=config,
             dtype=torch_dtype(dtype),
             trust_remote_code=False,
@@ -303,6 +306,7 @@ def load_base(
             use_kernels=uses_hub_kernels(),
             **options,
         )
+    model.name_or_path = base  # with its revision, which saving reads
     _refuse_mismatched_weights(model, report, name, head, has_new_head)
     _forget_unused_renamings(model)
     if must_unpack:

@@ -21,6 +21,7 @@ from workbench.errors import WorkbenchError
 from workbench.library_errors import is_out_of_memory
 from workbench.models.adapters import ADAPTER_WEIGHTS, BASE_DIGEST, saved_vocabulary_size
 from workbench.models.experts import PEFT_ADAPTS_EXPERTS
+from workbench.models.hub import split_revision
 from workbench.models.identity import weights_digest
 from workbench.nn import tokens
 from workbench.nn.adapter_targets import adaptable_layers as adaptable_layers
@@ -74,8 +75,11 @@ def _wrap(model: Any, config: Any) -> Any:
     config.task_type = "SEQ_CLS" if is_classifier else "CAUSAL_LM"  # SEQ_CLS also trains and saves `score`
     config.inference_mode = False
     head_width = getattr(model.get_output_embeddings(), "out_features", None)
+    config.base_model_name_or_path = model.name_or_path or None  # or peft would warn that it has changed
     with _peft_gathering(model):
         wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    if model.name_or_path:
+        config.base_model_name_or_path, config.revision = split_revision(model.name_or_path)
     if head_width:  # some of peft's wrappers lack it, and one swaps it with `in_features`
         model.get_output_embeddings().out_features = head_width
     for mixer in model.modules():

@@ -16,7 +16,7 @@ import huggingface_hub
 
 from workbench.config.root import FILE_NAME
 from workbench.data.tokenizer import tokenizer_files
-from workbench.models.locate import HUB_NAME
+from workbench.models.hub import cached_file, split_revision
 
 _WEIGHTS = (
     "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.ggml", "*.onnx",
@@ -75,11 +75,11 @@ def source_folder(name: str | None) -> Path | None:
         return None
     if os.path.isdir(name):
         return Path(name)
-    cached = huggingface_hub.try_to_load_from_cache(name, "config.json") if HUB_NAME.fullmatch(name) else None
-    if not isinstance(cached, str):
+    config = cached_file(name, "config.json")
+    if config is None:
         return None
-    snapshot = Path(cached).parent
-    _download_the_rest(name, revision=snapshot.name)
+    snapshot = config.parent
+    _download_the_rest(split_revision(name)[0], revision=snapshot.name)
     return snapshot
 
 

@@ -1,41 +1,26 @@
 """Finds the parts of a multimodal model that training on text leaves alone, so that saving can keep them.
 
-They are read from the files that the model was loaded from, which `name_or_path` core_model_loading.
+They are read from the files that the model was loaded from, which its `name_or_path` gives.
 """
 
 import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 from safetensors import safe_open
 from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from workbench.models.locate import HUB_NAME
+from workbench.models.hub import HUB_NAME, cached_file
 from workbench.tensors.shards import weight_map
-
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-"""What AutoProcessor reads besides the tokenizer's files."""
-
-
-def download_processor(name: str) -> None:
-    """Put a Hub model's processor files into the cache, so that saving needs no network."""
-    if os.path.isdir(name):
-        return
-    for file in PROCESSOR_FILES:
-        with suppress(huggingface_hub.errors.EntryNotFoundError):  # it has none, or the Hub is out of reach
-            huggingface_hub.hf_hub_download(name, file)
 
 
 def _stored_file(model: Any, file: str) -> Path | None:
     name = str(model.name_or_path or "")
     if HUB_NAME.fullmatch(name) and not os.path.isdir(name):
-        cached = huggingface_hub.try_to_load_from_cache(name, file)
-        return Path(cached) if isinstance(cached, str) else None
+        return cached_file(name, file)
     return Path(name, file) if name and os.path.isfile(Path(name, file)) else None
 
 

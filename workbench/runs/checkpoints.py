@@ -58,24 +58,27 @@ def _matches_checksums(path: Path) -> bool:
     return False
 
 
-def _file_damage(path: Path, size: int) -> str | None:
+def _file_damage(path: Path, size: int, in_full: bool) -> str | None:
     if not path.is_file():
         return f"{path.name} is missing"
     if path.stat().st_size != size:
         return f"{path.name} has {path.stat().st_size:,} bytes, not {size:,}"
     if path.suffix == ".json":
         return None if _is_json(path) else f"{path.name} is not JSON"
-    return None if _matches_checksums(path) else f"{path.name} does not match its checksums"
+    return None if not in_full or _matches_checksums(path) else f"{path.name} does not match its checksums"
 
 
-def damage(folder: Path) -> str | None:
-    """Say what is wrong with the checkpoint in `folder`, or return None. This reads every byte of it."""
+def damage(folder: Path, in_full: bool = True) -> str | None:
+    """Say what is wrong with the checkpoint in `folder`, or return None.
+
+    This reads every byte of it. Without `in_full`, the files of tensors are checked only for their sizes.
+    """
     try:
         files = Manifest.read(folder).files
     except (WorkbenchError, FileNotFoundError):
         return f"{MANIFEST} is missing or unreadable"
     with ThreadPoolExecutor(8) as pool:
-        problems = pool.map(lambda name: _file_damage(folder / name, files[name]), files)
+        problems = pool.map(lambda name: _file_damage(folder / name, files[name], in_full), files)
         return next((problem for problem in problems if problem), None)
 
 

@@ -5,6 +5,7 @@ run that another trainer records through `workbench.integrations` has only some 
 """
 
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias, TypedDict
 
@@ -143,7 +144,7 @@ class Job:
     """wb.yaml with the command line applied and every default filled in."""
     plan: PlanRecord
     model: str
-    """The policy's starting weights: an absolute folder or a Hugging Face name."""
+    """The policy's starting weights: an absolute folder, or a Hugging Face name with @ and its commit."""
     data: DataRecord
     steps: int
     """The number of optimizer steps in the whole run."""
@@ -171,6 +172,11 @@ class Job:
     def is_external(self) -> bool:
         """Whether another trainer recorded the run."""
         return self.settings["objective"] == EXTERNAL_OBJECTIVE
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the starting model, if that is on Hugging Face."""
+        return None if os.path.isabs(self.model) else self.model.partition("@")[2] or None
 
     @property
     def nodes(self) -> int:

@@ -291,6 +291,7 @@ class RunReader:
             "status": self.status,
             "objective": self.objective,
             "model": self.job.settings.get("model", self.job.model),
+            "revision": self.job.revision,
             "dtype": self.job.plan.get("dtype"),
             "zero_stage": self.job.plan.get("zero_stage"),
             "world_size": self.job.plan.get("world_size", 1),

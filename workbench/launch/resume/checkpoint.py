@@ -34,11 +34,11 @@ def require_checkpoints_kept(earlier: RunReader) -> None:
 
 
 def choose_checkpoint(
-    earlier: RunReader, project: Project, steps: int
+    earlier: RunReader, project: Project, steps: int, in_full: bool = True
 ) -> tuple[StartingPoint, list[Finding]]:
-    """Choose the newest intact checkpoint for a run of `steps` steps. Each one tried is read in full."""
+    """Choose the newest intact checkpoint for a run of `steps` steps. `in_full` is as in `damage`."""
     run = earlier.run
-    start = _newest_intact(earlier)
+    start = _newest_intact(earlier, in_full)
     if start.step > steps:
         message = f"{steps} steps end before the checkpoint of step {start.step}"
         raise WorkbenchError(message, where=project.where("train.steps"), fix="Ask for a longer run.")
@@ -53,10 +53,10 @@ def choose_checkpoint(
     return start, findings
 
 
-def _newest_intact(earlier: RunReader) -> StartingPoint:
+def _newest_intact(earlier: RunReader, in_full: bool) -> StartingPoint:
     damaged: dict[int, str] = {}
     for step, folder in reversed(earlier.run.checkpoints().items()):
-        cause = damage(folder)
+        cause = damage(folder, in_full)
         if not cause:
             return StartingPoint(step, damaged)
         damaged[step] = cause

@@ -28,7 +28,8 @@ def compare_inputs(earlier: RunReader, inputs: RunInputs) -> list[Finding]:
     findings = _compare_models(job, inputs)
     _require_same_optimizer(earlier.run, inputs)
     findings += edited_files(job, inputs)
-    findings += _compare_machines(job, inputs)
+    if not inputs.is_for_other_machine:
+        findings += _compare_machines(job, inputs)
     if job.steps != inputs.dataset.steps and project.settings.data.global_sample_mapping:
         message = "another length reshuffles all epochs, so examples will not be drawn equally often"
         findings.append(Finding.at("warning", project.where("data.global_sample_mapping"), message))
