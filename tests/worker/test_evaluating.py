@@ -50,6 +50,13 @@ BASE = {
 MAX_NEW_TOKENS = 6
 SCORED = {"eval.metrics": ["exact", "score.py:letters"], "eval.max_new_tokens": MAX_NEW_TOKENS}
 SCORE_FILE = """
+import itertools
+
+calls = itertools.count()
+
+def fading():
+    return -next(calls)
+
 def letters(completion):
     return len(completion)
 
@@ -61,9 +68,9 @@ def picky(prompt, completion):
 """
 UNEVALUATED = {"data.eval": None, "data.eval_fraction": 0}
 SHORT = {"train.steps": 3, "train.save_every": 0}
-BY_EXACT = SCORED | {"eval.best_by": "exact"}
-# Every step ties, so step 2 is the best for being the first.
-BY_FLAT = SCORED | {"eval.metrics": [*SCORED["eval.metrics"], "score.py:flat"], "eval.best_by": "flat"}
+# Each evaluation scores less than the one before, so step 2 is the best.
+BY_FADING = SCORED | {"eval.metrics": [*SCORED["eval.metrics"], "score.py:fading"], "eval.best_by": "fading"}
+BY_FLAT = {"eval.metrics": ["score.py:flat"], "eval.best_by": "flat", "eval.max_new_tokens": 1}
 UNDISTURBED = {
     # Its config asks for dropout, which saving puts back into it, and the run has a rate of its own.
     "dropout": {"model": "gpt2-small", "train.dropout": 0.3, "deepspeed.zero_stage": 0},
@@ -74,14 +81,15 @@ UNDISTURBED = {
 PATIENT = {"eval.patience": 1}
 RUNS = {
     "scored": SCORED | {"samples.every": 14, "samples.max_new_tokens": 2},
-    "by-exact": BY_EXACT | {"eval.patience": 2, "dtype": "bf16", "train.save_every": 2},
+    "by-score": BY_FADING | {"eval.patience": 2, "dtype": "bf16", "train.save_every": 2},
+    "tied": BY_FLAT | PATIENT,
     "patient": PATIENT,
     "paused": PATIENT,
     "harmful": {"train.lr": 3.0, "train.steps": 2, "train.eval_every": 1},
     "no-space": {},
     "no-space-best-is-saved": {"train.save_every": 2},
     "picky": SCORED | {"eval.metrics": ["score.py:picky"], "train.save_every": 0, "launch.nproc": 2},
-    **{name: SHORT | BY_FLAT | changes for name, changes in UNDISTURBED.items()},
+    **{name: SHORT | BY_FADING | changes for name, changes in UNDISTURBED.items()},
     **{f"unevaluated-{name}": SHORT | UNEVALUATED | changes for name, changes in UNDISTURBED.items()},
 }
 
@@ -186,7 +194,7 @@ def test_under_lora_the_adapter_alone_is_kept(root):
 
 
 def test_a_best_step_with_a_checkpoint_keeps_that_and_has_no_second_copy(root):
-    reader = read(root, "by-exact")
+    reader = read(root, "by-score")
     assert list(reader.run.checkpoints()) == [2, 6]
     assert not reader.run.weights_folder.exists()
 
@@ -220,13 +228,21 @@ def wb(root, monkeypatch, capsys):
 
 
 def test_patience_finishes_a_run_by_its_chosen_score_though_the_loss_falls(root, wb):
-    reader = read(root, "by-exact")
+    reader = read(root, "by-score")
     assert (reader.status, reader.best["step"], reader.step) == ("finished", 2, 6)
     assert reader.last("eval_loss") < reader.best["eval_loss"]
-    assert "6 of 14, finished early" in wb("runs", "show", "by-exact")[0]
+    assert "6 of 14, finished early" in wb("runs", "show", "by-score")[0]
     # The last checkpoint is found, though it is not that of the planned last step.
-    exported = json.loads(wb("export", "by-exact", "early", "--dtype", "fp32", "--json")[0])
+    exported = json.loads(wb("export", "by-score", "early", "--dtype", "fp32", "--json")[0])
     assert exported["source"].endswith("checkpoints/step-6")
+
+
+def test_a_score_that_never_rises_ends_the_run_and_leaves_the_best_to_the_loss(root, wb):
+    reader = read(root, "tied")
+    assert reader.evaluations[4]["eval_loss"] < reader.evaluations[2]["eval_loss"]
+    assert (reader.status, reader.step, reader.best["step"]) == ("finished", 4, 4)
+    assert not reader.run.kept_weights()
+    assert "finished early with no better flat" in wb("runs", "show", "tied")[0]
 
 
 def test_a_sample_says_that_it_was_cut_short(root):
@@ -253,7 +269,7 @@ def test_every_command_takes_the_best_step(root, wb):
     assert "no step beat the model" in wb("export", "harmful", "harmed", "--step", "best")[1]
 
 
-@pytest.mark.parametrize("name", ["lora", "zero3", "by-exact"])
+@pytest.mark.parametrize("name", ["lora", "zero3", "by-score"])
 def test_the_best_step_loads_from_an_adapter_from_two_ranks_and_from_a_checkpoint(root, wb, name):
     reader = read(root, name)
     assert reader.best["step"] < reader.step
@@ -276,11 +292,11 @@ def test_starting_from_a_run_says_that_its_last_step_is_not_its_best(root):
 
 
 def test_a_fork_inherits_no_best_from_a_score_that_it_measures_otherwise(root):
-    same = RunReader(resumed(root, "by-exact", name="same-score").run)
-    other = RunReader(resumed(root, "by-exact", "eval.max_new_tokens=2", name="other-score").run)
-    assert same.best == read(root, "by-exact").best and best_weights(same)
+    same = RunReader(resumed(root, "by-score", name="same-score").run)
+    other = RunReader(resumed(root, "by-score", "eval.max_new_tokens=2", name="other-score").run)
+    assert same.best == read(root, "by-score").best and best_weights(same)
     assert other.best is None and list(other.run.checkpoints()) == [6]
-    assert other.baseline == {name: value for name, value in same.baseline.items() if name != "eval_exact"}
+    assert other.baseline == {name: value for name, value in same.baseline.items() if name != "eval_fading"}
 
 
 @pytest.fixture(scope="module")

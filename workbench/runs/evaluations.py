@@ -63,25 +63,36 @@ def merit(values: Mapping[str, Any], key: str) -> float:
     return -values[key] if key == "eval_loss" else values[key]
 
 
-def best_step(evaluations: Evaluations, key: str) -> int | None:
-    """Return the trained step with the best value of `key`, the earliest among equals, or else None.
+def ranking(values: Mapping[str, Any], key: str) -> tuple[float, float]:
+    """Return what steps and a sweep's trials are ranked by, higher being better: `key`, and then the loss.
 
-    The baseline does not compete, since its weights are not the run's work.
+    Equal scores are common. Early in a run, every step may get no row right.
     """
-    merits = {step: merit(values, key) for step, values in evaluations.items() if step != BASELINE_STEP}
-    return max((step for step in merits if merits[step] > -math.inf), key=merits.__getitem__, default=None)
+    return merit(values, key), merit(values, "eval_loss")
+
+
+def _contenders(evaluations: Evaluations, key: str) -> list[int]:
+    """List the steps that can be the best. The baseline cannot, since its weights are not the run's work."""
+    steps = (step for step in evaluations if step != BASELINE_STEP)
+    return [step for step in steps if merit(evaluations[step], key) > -math.inf]
+
+
+def best_step(evaluations: Evaluations, key: str) -> int | None:
+    """Return the trained step with the highest `ranking`, the earliest among equals, or else None."""
+    return max(_contenders(evaluations, key), key=lambda step: ranking(evaluations[step], key), default=None)
 
 
 def evaluations_since_best(
     evaluations: Evaluations, key: str, is_scheduled: Callable[[int], bool], first_step: int = 0
 ) -> int:
-    """Count the latest scheduled evaluations in a row that brought no new best. `eval.patience` bounds that.
+    """Count the latest scheduled evaluations in a row with no new best value of `key`, for `eval.patience`.
 
+    A lower loss at an equal score does not count as one, or a score that cannot rise would never end a run.
     Evaluations on request play no part, so asking for one cannot move the run's end. `first_step` is where a
     fork began: it has to beat what it inherited, but counts only its own evaluations.
     """
     counted = {
         step: values for step, values in evaluations.items() if step <= first_step or is_scheduled(step)
     }
-    since = max(best_step(counted, key) or BASELINE_STEP, first_step)
-    return sum(step > since for step in counted)
+    reached_at = max(_contenders(counted, key), key=lambda step: merit(counted[step], key), default=0)
+    return sum(step > max(reached_at, first_step) for step in counted)

@@ -48,6 +48,8 @@ def best_lines(reader: RunReader) -> list[str]:
         elif not reader.is_external:
             line += ". The best step's weights were not kept"
         lines.append(line)
+    elif last["eval_loss"] > best["eval_loss"]:
+        lines.append(f"{which} has the same score, but a higher loss")
     elif last_step != best["step"]:
         lines.append(f"{which} is as good; of equal steps, the earliest counts as the best")
     if reader.baseline and reader.baseline_is_best:
@@ -59,5 +61,6 @@ def early_end(reader: RunReader) -> str:
     """Say why a run finished before its last step, or return an empty text if it did not."""
     patience = reader.job.settings.get("eval", {}).get("patience") if not reader.is_external else None
     if patience and reader.status == "finished" and reader.step < reader.job.steps:
-        return f"finished early with no new best (eval.patience: {patience})"
+        metric = reader.best_key.removeprefix("eval_")
+        return f"finished early with no better {metric} (eval.patience: {patience})"
     return ""

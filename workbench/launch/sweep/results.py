@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from workbench.runs.evaluations import BASELINE_STEP, Evaluations, merit
+from workbench.runs.evaluations import BASELINE_STEP, Evaluations, merit, ranking
 from workbench.runs.reader import RunReader
 
 RECENT_STEPS = 5
@@ -26,15 +26,9 @@ def _evaluations_until(reader: RunReader, stop: int) -> Evaluations:
 
 
 def standing(reader: RunReader, stop: int) -> tuple[float, float]:
-    """Return what a trial is ranked by, higher being better: its best score up to `stop`, then its loss.
-
-    The loss decides between equal scores, which are common: early on every trial may get no row right.
-    """
-    merits = [
-        (merit(values, reader.best_key), merit(values, "eval_loss"))
-        for values in _evaluations_until(reader, stop).values()
-    ]
-    return max(merits, default=(-math.inf, -math.inf))
+    """Return what a trial is ranked by, higher being better: the `ranking` of its best step up to `stop`."""
+    rankings = [ranking(values, reader.best_key) for values in _evaluations_until(reader, stop).values()]
+    return max(rankings, default=(-math.inf, -math.inf))
 
 
 def score(reader: RunReader, stop: int) -> float | None:
