@@ -96,6 +96,27 @@ def test_a_diverged_step_is_not_the_best_whatever_it_scores(tmp_path):
         weights_at(evaluated_run(tmp_path, [math.nan, math.inf], baseline=1.0), "best")
 
 
+def test_between_equal_scores_the_lower_loss_is_the_best_but_restarts_no_patience():
+    losses_and_scores = [(9.0, 0.0), (3.0, 0.0), (1.0, 0.0), (1.0, 0.0), (2.0, 0.0)]
+    evaluations = {
+        step: {"eval_loss": loss, "eval_exact": score} for step, (loss, score) in enumerate(losses_and_scores)
+    }
+    assert best_step(evaluations, "eval_exact") == 2
+    assert evaluations_since_best(evaluations, "eval_exact", lambda step: True) == 3
+    evaluations[5] = {"eval_loss": 5.0, "eval_exact": 0.1}
+    assert best_step(evaluations, "eval_exact") == 5
+    assert evaluations_since_best(evaluations, "eval_exact", lambda step: True) == 0
+
+
+def test_the_json_has_the_size_of_the_models_and_checkpoints(tmp_path, monkeypatch, capsys):
+    run = evaluated_run(tmp_path, [1.0, 2.0])
+    run.weights(1).mkdir(parents=True)
+    for folder, size in {run.model: 100, run.weights(1): 20, run.checkpoint(2): 3}.items():
+        (folder / "weights").write_bytes(bytes(size))
+    (listed,) = json.loads(shown(monkeypatch, capsys, tmp_path, "list", "--json"))
+    assert listed["saved_bytes"] == 123
+
+
 def test_patience_counts_as_a_running_counter_does():
     rng = random.Random(0)
     for _ in range(200):

@@ -25,6 +25,7 @@ from workbench.runs.liveness import NO_HEARTBEAT, heartbeats
 from workbench.runs.outcome import Outcome, resume_advice
 from workbench.runs.removal import was_pruned
 from workbench.runs.self_check import RunCheck
+from workbench.runs.sizes import saved_size
 
 LIVE_STATUSES = ("starting", "running", "stalled")
 MIN_STEPS_FOR_SPEED = 20
@@ -308,6 +309,7 @@ class RunReader:
             "baseline": self.baseline,
             "best": self.best,
             "pruned": was_pruned(self.run),
+            "saved_bytes": saved_size(self.run),
         }
 
     def report(self) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK
 
+from workbench.runs.layout import Run
+
 Inode = tuple[int, int]
 """A device's number and an inode's, which together identify a file under all of its names."""
 
@@ -55,6 +57,11 @@ class DiskUsage:
 def joint_size(usages: Iterable[DiskUsage]) -> int:
     """Return the bytes that all of these take together. A file that several share is counted once."""
     return sum({inode: status.st_size for usage in usages for inode, status in usage.files.items()}.values())
+
+
+def saved_size(run: Run) -> int:
+    """Return the bytes of a run's models and checkpoints. Unlike its logs, they do not grow after its end."""
+    return DiskUsage.of([run.model, run.ema_model, run.weights_folder, run.checkpoint_folder]).size
 
 
 def _walk(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
