@@ -70,8 +70,9 @@ def test_rows_of_another_model_file_or_limit_are_never_mixed_in(predict, tmp_pat
         predict(model="lora", expect=2),
         predict("--step", 1, expect=2),
         predict("--max-new-tokens", 5, expect=2),
-        predict("--out", "new.jsonl", expect=2),
     ]
+    _, onto_its_data = predict("--out", "new.jsonl", expect=2)
+    assert "other than predictions" in onto_its_data and "delete" not in onto_its_data
     assert len(read_lines(tmp_path / "new.jsonl")) == len(PROMPTS)
     write_rows(tmp_path / "new.jsonl", [{"prompt": prompt} for prompt in [*PROMPTS[:-1], "say hi"]])
     refusals.append(predict(expect=2))

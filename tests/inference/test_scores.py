@@ -189,10 +189,11 @@ def test_a_reference_that_no_completion_can_match_is_named(run, trained, tmp_pat
     assert "a.jsonl:2: the reference has no number" in err
 
 
-def test_predictions_never_replace_another_kind_of_file(run, trained, tmp_path):
-    data = write_rows(tmp_path / "a.jsonl", CHATS)
+@pytest.mark.parametrize("rows", [CHATS, [{"file": "a.py", "line": 3, "prompt": "a", "completion": "b"}]])
+def test_predictions_never_replace_another_kind_of_file(run, trained, tmp_path, rows):
+    data = write_rows(tmp_path / "a.jsonl", rows)
     assert "other than predictions" in run(trained, "eval", "sft", "--predictions", data, expect=2)[1]
-    assert list(map(json.loads, data.read_text().splitlines())) == CHATS
+    assert list(map(json.loads, data.read_text().splitlines())) == rows
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from workbench.inference.task import Task
 from workbench.models.adapters import base_of
 from workbench.models.config import model_folder
 from workbench.models.identity import weights_digest
-from workbench.scoring.rows import ScoredRow, read_rows
+from workbench.scoring.rows import ScoredRow
 
 _ANOTHER_OUT = "Give another --out, or delete it to start again."
 
@@ -39,15 +39,26 @@ def refuse_unwritable(path: Path) -> None:
         raise WorkbenchError("cannot be written", where=path, fix="Give a file in a folder of your own.")
 
 
+def _is_prediction(line: bytes) -> bool:
+    """Whether wb wrote this line. It must have every key, since a user's data may have some of them too."""
+    try:
+        return json.loads(line).keys() >= vars(ScoredRow.from_line(line)).keys()
+    except (ValueError, RecursionError, AttributeError):
+        return False
+
+
+def _other_contents(path: Path) -> WorkbenchError:
+    message = "exists, and holds something other than predictions"
+    return WorkbenchError(message, where=path, fix="Give another file.")
+
+
 def refuse_other_contents(path: Path) -> None:
     """Raise unless the file can be replaced at no loss but that of earlier predictions."""
     refuse_unwritable(path)
     if path.exists():
-        try:
-            read_rows(path)
-        except WorkbenchError:
-            message = "exists, and holds something other than predictions"
-            raise WorkbenchError(message, where=path, fix="Give another file.") from None
+        with path.open("rb") as file:
+            if not all(_is_prediction(line) for line in file if line.strip()):
+                raise _other_contents(path)
 
 
 def _weights_identity(source: StoredModel) -> list[Any]:
@@ -107,6 +118,8 @@ class PredictionsFile(ExitStack):
                 self._file.truncate(size)  # a kill has cut the last line short
                 return
             if not line.startswith(start):
+                if number == 1 and not _is_prediction(line):  # so nobody is told to delete their data
+                    raise _other_contents(self._path)
                 message = "exists, and was not written for this model, data and settings"
                 raise WorkbenchError(message, where=self._path, fix=_ANOTHER_OUT)
             try:
