@@ -110,7 +110,9 @@ class EvalsPane(SearchablePane):
             against = self._read(wanted.against) if wanted.against else []
             listing = held_out.list_rows(self._read(wanted.file), against, wanted.measures)
         except (WorkbenchError, OSError) as error:
-            loaded = Loaded(wanted, error=inline(error).plain)
+            # Without the folder, which would wrap in the middle of the file's name.
+            message = str(error).removeprefix(f"{wanted.file.path.parent}/")
+            loaded = Loaded(wanted, error=inline(message).plain)
         else:
             rows = listing.rows
             if wanted.search:
