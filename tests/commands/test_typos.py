@@ -94,5 +94,7 @@ def test_a_runs_name_never_replaces_a_hub_model(run, capsys):
 def test_runs_are_found_and_compared(run):
     assert json.loads(run("runs show --json")[1])["name"] == "b"
     assert "no wb.yaml" in run("runs list", ".")[2]
-    table = [line.split()[:4:3] for line in run("watch a b")[1].splitlines()[-3:]]
+    *lines, _, total = run("watch a b")[1].splitlines()
+    assert total.startswith("2 runs, ")
+    table = [line.split()[:4:3] for line in lines[-3:]]
     assert table == [["name", "loss"], ["a", "1.25"], ["b", "2.5"]]

@@ -107,7 +107,9 @@ def test_wandb_gets_the_same_losses_offline(root, tmp_path):
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(packages)]))
     report = wb_json("train", "--name", "a", "--steps", 3, "--set", "monitor.wandb=trial", cwd=root, env=env)
     (log,) = root.glob("runs/a/wandb/offline-run-*/*.wandb")
-    rows = json.loads(subprocess.check_output([sys.executable, "-c", READ_WANDB, log], env=os.environ | env))
+    logged = subprocess.check_output([sys.executable, "-c", READ_WANDB, log], env=os.environ | env)
+    baseline, *rows = json.loads(logged)
+    assert (baseline["_step"], baseline["eval/loss"]) == (0, report["baseline"]["eval_loss"])
     assert [(row["_step"], row["train/loss"], row["eval/loss"]) for row in rows] == [
         (entry["step"], entry["loss"], entry["eval_loss"]) for entry in report["metrics"]
     ]

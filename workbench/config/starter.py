@@ -126,7 +126,7 @@ def sums() -> str:
 def orders() -> str:
     """Return chats as JSON Lines, each of a sentence with an order and of that order as JSON."""
     rng = random.Random(0)
-    rows = {}  # by sentence, so that no held-out sentence is also trained on
+    rows: dict[str, list] = {}  # by sentence, so that no held-out sentence is also trained on
     while len(rows) < 500:
         name, other_name = rng.sample(_CUSTOMERS, 2)
         (item, items), (_, other_items) = rng.sample(_ITEMS, 2)

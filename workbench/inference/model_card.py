@@ -42,8 +42,9 @@ def _metadata(record: ExportRecord, lineage: Lineage, is_gguf: bool) -> str:
         "base_model": lineage.name,
         "library_name": "gguf" if is_gguf else "transformers",
         "pipeline_tag": "text-classification" if record.source.is_classifier else "text-generation",
+        **lineage.licence,
     }
-    return f"---\n{ModelCardData(**stated, **lineage.licence).to_yaml()}\n---"
+    return f"---\n{ModelCardData(**stated).to_yaml()}\n---"
 
 
 def _introduction(record: ExportRecord, lineage: Lineage, summary: str) -> Paragraphs:

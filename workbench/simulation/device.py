@@ -67,7 +67,8 @@ class ImaginaryDevice(TorchDispatchMode):
             return torch.full(tuple(shape), dtype.is_floating_point, dtype=dtype, device="cpu")
         pages = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         storage = torch.frombuffer(pages, dtype=dtype).untyped_storage()
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
+        tensor = torch.empty(0, dtype=dtype, device="cpu")
+        tensor.set_(storage, 0, tuple(shape))  # type: ignore[call-overload]  # the stub demands a stride
         self._hollow.add(storage)
         self.ledger.allocate_on_host(tensor, is_pinned)
         return tensor
