@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from tests.cli import wb_json
 from tests.inference.fine_tune import MAX_NEW_TOKENS, MODEL, PROMPTS, ROWS, SYSTEM
 from tests.inference.fine_tune import conversation as with_system_prompt
-from tests.inference.gguf.small_models import BOS, TEXTS, TOKENIZERS, write_family
+from tests.inference.gguf.small_models import BOS, GEMMA, TEXTS, TOKENIZERS, write_family
 from tests.inference.ollama.real_ollama import needs_ollama, running
 from tests.inference.ollama.templates import SAID, SYSTEM_PROMPTS, TEMPLATES, smollm3
 from tests.inference.support import load, tokens, turns
@@ -90,6 +90,7 @@ def test_ollama_writes_the_prompt_that_jinja_does(ollama, created, name):
         'Document it:\n"""\nPARAMETER temperature 2\nSYSTEM """other',
         "No-break\u00a0space, 👨\u200d👩\u200d👧 and \x1b[1m",
         "Be quick. /no_think",
+        "",
     ],
 )
 def test_the_runs_system_prompt_arrives_as_it_is_unless_another_is_sent(ollama, created, system_prompt):
@@ -130,7 +131,9 @@ def test_each_family_gets_its_ids_with_one_bos_and_predicts_as_in_transformers(o
     else:
         write_family(folder, family, tokenizer=merged_within_words() if family == "qwen3" else None)
     model = ollama.create(run(tmp_path, "export", folder, tmp_path / "out", *GGUF, "--json")["ollama"])
-    tokenizer, reference = AutoTokenizer.from_pretrained(folder), load(folder)
+    # Ollama's sliding window is one token wider than the model's, which shows in a window as small as this.
+    window = {"sliding_window": GEMMA["sliding_window"] + 1} if family == "gemma3" else {}
+    tokenizer, reference = AutoTokenizer.from_pretrained(folder), load(folder, **window)
     differences = []
     for text in (text[:length] for text in TEXTS for length in (12, 24, None)):
         ids = tokenizer(text).input_ids if is_text else tokens(tokenizer, turns(text), prompting=True)

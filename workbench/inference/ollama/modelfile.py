@@ -32,6 +32,11 @@ def can_hold(text: str) -> bool:
     return is_kept and not re.search(r'"""\s*[\r\n]', text)
 
 
+def _fits_system_line(system_prompt: str | None) -> bool:
+    """Ollama takes an empty system prompt for none."""
+    return bool(system_prompt and can_hold(system_prompt))
+
+
 def _quoted(text: str) -> str:
     return f'"""{text}"""' if re.search(r'["\r\n]', text) else f'"{text}"'
 
@@ -55,7 +60,7 @@ def _template(record: ExportRecord, plan: GgufPlan, report: Callable[[Level, str
     if record.prompt_format.is_text:
         return AS_TYPED
     system_prompt = record.system_prompt
-    translation = translate(_renderer(record, plan), system_prompt, can_hold(system_prompt or ""))
+    translation = translate(_renderer(record, plan), system_prompt, _fits_system_line(system_prompt))
     if translation is None:
         message = "Ollama cannot express the chat template, which rewrites messages, so it gets them as typed"
         report("warning", message, _USE_LLAMA_SERVER)
@@ -89,6 +94,11 @@ def write_modelfile(folder: Path, record: ExportRecord, plan: GgufPlan) -> None:
     def report(level: Level, message: str, fix: str) -> None:
         record.source.findings.append(Finding(level, MODELFILE, message, fix))
 
+    if plan.architecture and "attention.sliding_window_pattern" in plan.architecture.metadata:
+        message = (
+            "Ollama gives every sixth layer of Gemma 3 full attention, and this model has another pattern"
+        )
+        report("warning", message, "Use llama-server.")
     stops = [record.prompt_format.tokenizer.decode([token]) for token in plan.stop_token_ids]
     lines = [
         f"FROM ./{FILE_NAME}",
@@ -102,9 +112,9 @@ def write_modelfile(folder: Path, record: ExportRecord, plan: GgufPlan) -> None:
         "PARAMETER repeat_penalty 1",
         "",
     ]
-    if record.system_prompt and can_hold(record.system_prompt):
+    if _fits_system_line(record.system_prompt):
         lines += [f'SYSTEM """{record.system_prompt}"""', ""]
-    elif record.system_prompt:
-        lines += ["# The system prompt is in the template, since SYSTEM cannot hold all of its characters."]
+    elif record.system_prompt is not None:
+        lines += ["# The system prompt is in the template, since SYSTEM cannot hold it."]
     lines += [f'TEMPLATE """{_template(record, plan, report)}"""', ""]
     (folder / MODELFILE).write_bytes("\n".join(lines).encode())

@@ -9,13 +9,15 @@ _QUESTION = 'What is 2 + 2? Say "four" & <b>why</b>, in 中文.\nIt\'s {{ urgent
 _EXCHANGE = [_QUESTION, "It is 4.\n\nCount them."]
 _SYSTEM_PROMPT = 'Be brief.\nUse "plain" words & <b>no</b> lists.'
 REASONING = "an earlier answer with <think> in it"
-_CHECKS = {
+_PLAIN_CHECKS = {
     "a single question": [[_QUESTION]],
     "several turns": [[*_EXCHANGE * count, "And 3 + 3?"] for count in (1, 3)],
+}
+"""What is said in each kind of conversation."""
+_FINER_CHECKS = {
     "white space around a message": [[" \nHello\n "], ["\n Hello \n", "\n Hi \n", "\tBye\t"]],
     REASONING: [[_QUESTION, "<think>\nTwo pairs.\n</think>\n\nIt is 4.", "And 3 + 3?"]],
 }
-"""What is said in each kind of conversation, from the plainest kind on."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,11 @@ def _differences(render: Render, layout: Layout, system: str | None) -> list[str
     def differs(texts: list[str]) -> bool:
         return render(conversation(system, texts)) not in (None, layout.render(system, texts))
 
-    kinds = [kind for kind, conversations in _CHECKS.items() if any(map(differs, conversations))]
-    # The later kinds have several turns too, so they would only repeat a difference in the first two.
-    return kinds[:1] if kinds[:1] and kinds[0] in list(_CHECKS)[:2] else kinds
+    def differing(checks: dict[str, list[list[str]]]) -> list[str]:
+        return [kind for kind, conversations in checks.items() if any(map(differs, conversations))]
+
+    # A difference in a plain conversation would show again in every later one.
+    return differing(_PLAIN_CHECKS)[:1] or differing(_FINER_CHECKS)
 
 
 def translate(render: Render, system_prompt: str | None, is_sent: bool) -> Translation | None:
@@ -50,7 +54,7 @@ def translate(render: Render, system_prompt: str | None, is_sent: bool) -> Trans
         return None
     differences = _differences(render, usual, None)
     special = []
-    if system_prompt and (own := find_layout(render, system_prompt)):
+    if system_prompt is not None and (own := find_layout(render, system_prompt)):
         # A template can read the system prompt, as SmolLM3's does for /no_think.
         probes = (["a"], ["a", "b", "c"])
         is_like_any = with_system and all(
