@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,9 +21,14 @@ SMALL_SIZE = {
 }
 
 
-def commands_of(part):
+LAST_STEP = "### Run it in llama.cpp"
+HAS_LLAMA_CPP = bool(shutil.which("llama-cli"))
+
+
+def commands_of(part, in_llama_cpp=False):
+    """Each part's last step is apart from the rest, since it needs llama.cpp."""
     [text] = [text for text in TUTORIAL.read_text().split("\n## ") if text.startswith(part)]
-    return "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    return "".join(re.findall(r"```sh\n(.*?)```", text.split(LAST_STEP)[in_llama_cpp], re.DOTALL))
 
 
 def run_in_shell(commands, folder):
@@ -69,6 +75,11 @@ def test_a_task_goes_from_its_baseline_through_a_sweep_to_its_wrong_cases(tmp_pa
     assert json.loads(answer["completion"])["name"] == "Noor"
     assert (tmp_path / "order-model/model.safetensors").is_file()
 
+    if HAS_LLAMA_CPP:
+        done = run_in_shell(commands_of("A task with a right answer", in_llama_cpp=True), tmp_path)
+        assert "On 4 held-out rows, in llama.cpp" in done.stdout
+        assert answer["completion"].strip() in done.stdout.split("> Noor would like")[1]
+
 
 @pytest.mark.slow
 def test_a_spreadsheet_becomes_a_model_despite_a_kill(tmp_path):
@@ -81,3 +92,8 @@ def test_a_spreadsheet_becomes_a_model_despite_a_kill(tmp_path):
     assert wb_json("runs", "show", "aligned", cwd=tmp_path / "preferences")["objective"] == "dpo"
     assert (tmp_path / "my-model/model.safetensors").is_file()
     assert re.fullmatch(r"\d+ weeks are \d+ days\.", done.stdout.splitlines()[-1])
+
+    if HAS_LLAMA_CPP:
+        done = run_in_shell(commands_of("Your own data", in_llama_cpp=True), tmp_path / "preferences")
+        assert "Checked in llama.cpp" in done.stdout
+        assert re.search(r"\d+ weeks are \d+ days\.", done.stdout.split("> How many days")[1])
