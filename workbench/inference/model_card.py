@@ -43,7 +43,6 @@ def _metadata(record: ExportRecord, lineage: Lineage, is_gguf: bool) -> str:
         "library_name": "gguf" if is_gguf else "transformers",
         "pipeline_tag": "text-classification" if record.source.is_classifier else "text-generation",
         **lineage.licence,
-        **lineage.licence,
     }
     return f"---\n{ModelCardData(**stated).to_yaml()}\n---"
 
