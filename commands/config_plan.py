@@ -121,7 +121,7 @@ def plan(
     ] = None,
     host_memory: Annotated[float | None, Option(metavar="GIB", help="Memory of each node.")] = None,
     simulates: Annotated[
-        bool, Option("--simulate", help="Also run two steps of what is set, on imaginary GPUs.")
+        bool, Option("--simulate", help="Also run a few steps of what is set, on imaginary GPUs.")
     ] = False,
     model: options.Model = None,
     dtype: options.Dtype = None,

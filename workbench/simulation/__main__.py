@@ -14,6 +14,7 @@ gc.disable()  # collecting takes a fifth of the time of these imports
 
 from workbench.config.project import Project
 from workbench.config.schema import Settings
+from workbench.ds.plan import ranks_per_node
 from workbench.files import write_text
 from workbench.launch.cluster import Cluster
 from workbench.launch.create import create_attempt
@@ -24,7 +25,7 @@ from workbench.nn import loading
 from workbench.simulation import patches
 from workbench.simulation.device import ImaginaryDevice
 from workbench.simulation.ledger import Ledger
-from workbench.simulation.stand_ins import STEPS, stand_in_project
+from workbench.simulation.stand_ins import stand_in_project
 from workbench.worker import loop
 
 
@@ -33,7 +34,7 @@ def _run(project: Project, scenario: Scenario) -> Simulation:
     with patches.machine(scenario.machine):
         launch = prepare_launch(LaunchSpec(project, "simulated"), Cluster(scenario.nodes))
     attempt = create_attempt(launch)
-    ledger = Ledger(measured_step=STEPS, is_gpu=bool(scenario.machine.gpus))
+    ledger = Ledger(measured_step=launch.job.steps, is_gpu=bool(scenario.machine.gpus))
     device = ImaginaryDevice(ledger)
     patches.install(device, scenario.machine, launch.inputs.plan.world_size)
     with device:
@@ -72,7 +73,8 @@ def main(folder: Path) -> None:
         file = result_file(folder, number)
         try:
             real = Project(scenario.root, Settings.model_validate(scenario.settings))
-            project = stand_in_project(real, folder / str(number))
+            ranks = scenario.nodes * ranks_per_node(real, scenario.machine)
+            project = stand_in_project(real, folder / str(number), ranks)
         except Exception as error:
             _write(file, _failure(error))
             continue

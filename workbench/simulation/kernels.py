@@ -16,7 +16,7 @@ _math_attention = torch.nn.functional.scaled_dot_product_attention
 _FLASH_BACKWARDS = ("aten::_scaled_dot_product_flash_attention_backward", "torch_attn::_varlen_attn_backward")
 _REDUCTIONS = ("aten::sum", "aten::linalg_vector_norm", "aten::cumsum")
 _IN_PLACE_WITHIN = {aten.scatter_add.default: "GatherBackward0", aten.index_put.default: "IndexBackward0"}
-"""These nodes of autograd write into their zeros, but under a dispatch mode they would make a copy."""
+"""The operations by which these nodes of autograd fill a tensor of zeros."""
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -45,6 +45,24 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, 
     return left.new_empty(left.shape[-2], right.shape[-1])
 
 
+def _is_really_in_place(func: Any, args: Any) -> bool:
+    """Whether autograd would write into the first argument. Under a dispatch mode it always makes a copy."""
+    if func is not aten.add.Tensor and func not in _IN_PLACE_WITHIN:
+        return False
+    node = torch._C._current_autograd_node()
+    if node is None or torch.is_grad_enabled():  # a forward pass, perhaps one that is being repeated
+        return False
+    if func in _IN_PLACE_WITHIN:
+        return bool(node.name() == _IN_PLACE_WITHIN[func])
+    # Two gradients of one matrix are summed in the first, unless that shares its storage.
+    first, second = args[:2]
+    is_matrix = (
+        first.dim() == 2 and torch.is_tensor(second) and _describe(first)[::2] == _describe(second)[::2]
+    )
+    storage = first.untyped_storage()  # which is one more use
+    return bool(is_matrix and torch._C._storage_Use_Count(storage._cdata) <= 2)
+
+
 class ShapeCache:
     """Remembers the shapes of each operation's results. Most of `meta`'s kernels are slow Python."""
 
@@ -55,8 +73,7 @@ class ShapeCache:
         """Return what `func` does on `meta`."""
         if func is aten._grouped_mm.default:
             return _grouped_product(*args, **kwargs)
-        node = torch._C._current_autograd_node() if func in _IN_PLACE_WITHIN else None
-        if node and node.name() == _IN_PLACE_WITHIN[func]:
+        if _is_really_in_place(func, args):
             return args[0]
         if torch.Tag.inplace_view in func.tags or "out" in kwargs:  # these change their argument's shape
             return func(*args, **kwargs)
@@ -97,6 +114,8 @@ def scratch_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
         return int(FP32_BYTES * query.numel() + shared)
     if name == "bitsandbytes::gemm_4bit":  # for more than a few tokens, it unpacks the whole matrix
         return int(math.prod(args[2]) * args[0].element_size())
+    if name == "aten::isinf":  # it compares a copy of the magnitudes
+        return int(args[0].nbytes)
     if name in _REDUCTIONS and kwargs.get("dtype") == torch.float64 != args[0].dtype:
         return int(args[0].numel() * torch.float64.itemsize)  # the input is converted first
     return 0

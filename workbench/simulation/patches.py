@@ -21,7 +21,6 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
-import torch.fx.experimental._config
 import transformers
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
@@ -31,6 +30,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from workbench.hardware import Hardware
+from workbench.memory.gpu_peak import usable_bytes
 from workbench.nn import generation, shards, untouched
 from workbench.simulation import kernels
 from workbench.simulation.device import META, ImaginaryDevice
@@ -132,11 +132,6 @@ def _lists_go_through_the_host(world: _World) -> None:
     _wrap(torch, "as_tensor", from_list)
 
 
-def _masks_select_everything(world: _World) -> None:
-    """Indexing by a mask gives the largest result that it can, instead of an error."""
-    _set(torch.fx.experimental._config, "meta_nonzero_assume_all_nonzero", True)
-
-
 def _attention_kernels(world: _World) -> None:
     choose = partial(kernels.attention, has_flash=world.has_flash)
     _set(torch.nn.functional, "scaled_dot_product_attention", choose)
@@ -231,7 +226,7 @@ def _accelerator(world: _World) -> None:
         _set(accelerator, name, lambda *_, answer=answer: answer)
     for name, dtype in {"FloatTensor": torch.float32, "ByteTensor": torch.uint8}.items():
         _set(type(accelerator), name, staticmethod(partial(torch.tensor, dtype=dtype, device=META)))
-    memory = world.machine.gpu_memory or world.machine.host_memory
+    memory = usable_bytes(world.machine.gpu_memory or world.machine.host_memory)
     _set(accelerator, "available_memory", lambda *_: memory - ledger.live_bytes)
     _set(accelerator, "on_accelerator", lambda tensor: tensor.device == META)
     _set(accelerator, "synchronize", lambda *_: ledger.wait())
@@ -248,8 +243,13 @@ def _accelerator(world: _World) -> None:
 
 
 def _no_autocast(world: _World) -> None:
-    """ZeRO-3's linear layer asks whether autocast is on, which torch cannot say of `meta`."""
+    """ZeRO-3's linear layer asks whether autocast is on, and peft turns it off. `meta` has no autocast."""
+
+    def start(real: Any, autocast: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        real(autocast, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
     _set(linear, "_get_autocast_device_type", lambda tensor: "cpu")
+    _wrap(torch.autocast, "__init__", start)
 
 
 def _ranks_agree(world: _World) -> None:
@@ -435,7 +435,6 @@ PATCHES = [
     _tensors_pass_for_cuda,
     _tensors_have_addresses,
     _lists_go_through_the_host,
-    _masks_select_everything,
     _attention_kernels,
     _fused_norm,
     _fused_adam,

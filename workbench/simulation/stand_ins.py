@@ -10,8 +10,10 @@ from typing import Any
 
 from workbench.config.project import Project
 from workbench.config.root import FILE_NAME
+from workbench.config.schema import Settings
 from workbench.data.block_size import choose_block_size
 from workbench.errors import WorkbenchError
+from workbench.memory.fit import MAX_EVAL_COMPLETIONS
 from workbench.models import tiny
 from workbench.models.adapters import adapter_config
 from workbench.models.config import model_config
@@ -20,12 +22,17 @@ from workbench.models.quantization import BITSANDBYTES, UNPACKED_ON_LOAD, stays_
 from workbench.models.shape import shape_of
 from workbench.objectives import DataKind
 
-STEPS = 2
-"""The first step makes the optimizer's state, and teaches ZeRO-3 the order of the layers. The second is like
-all later ones."""
 _MAX_TOKENS = 1 << 20
 """Beyond this many tokens, rows are used again instead of being written."""
 _ANY_SCORER = [{"pattern": "a"}]
+
+
+def _steps(settings: Settings) -> int:
+    """The last step has to be like all later ones. The first makes the optimizer's state.
+
+    ZeRO-3 learns the order of the layers from the first evaluation, unlearns it, and learns it again.
+    """
+    return 3 if settings.deepspeed.zero_stage == 3 else 2
 
 
 def _row(kind: DataKind, number: int, block_size: int, new_tokens: int) -> dict[str, Any]:
@@ -39,6 +46,8 @@ def _row(kind: DataKind, number: int, block_size: int, new_tokens: int) -> dict[
         return {"prompt": "?", "chosen": answer, "rejected": answer[:-1] + "!"}
     if kind == "prompts":
         return {"prompt": text[: max(block_size - new_tokens, 1)]}
+    if new_tokens:  # it is held out to be completed, which takes the most memory after a long prompt
+        return {"prompt": answer, "completion": "?"}
     return {"prompt": "?", "completion": answer}
 
 
@@ -78,13 +87,14 @@ def _model_changes(project: Project, key: str, folder: Path) -> dict[str, Any]:
     return changes | {key: _write_model(folder / key, config)}
 
 
-def _data_changes(project: Project, folder: Path) -> dict[str, Any]:
+def _data_changes(project: Project, folder: Path, ranks: int) -> dict[str, Any]:
     settings = project.settings
     spec, batch_size = settings.spec, settings.train.batch_size
     positions = shape_of(project, locate_model(project)).positions
     block_size = choose_block_size(settings.data.block_size, None, positions)[0]
     new_tokens = settings.rollouts.max_new_tokens if settings.rollouts else 0
-    rows = min(STEPS * batch_size, max(_MAX_TOKENS // block_size, STEPS))
+    most_rows = max(_MAX_TOKENS // block_size, 2)
+    rows = min(_steps(settings) * batch_size, most_rows)
     data = {
         "train": _write_rows(folder / "train.jsonl", spec.data_kind, rows, block_size, new_tokens),
         "eval_fraction": 0,
@@ -94,6 +104,9 @@ def _data_changes(project: Project, folder: Path) -> dict[str, Any]:
     }
     if settings.data.eval or settings.data.eval_fraction:
         held_out = min(batch_size, rows)
+        if settings.eval.metrics:  # enough to fill every rank's batch of completions
+            held_out = min(max(held_out, MAX_EVAL_COMPLETIONS * ranks), most_rows)
+            new_tokens = new_tokens or settings.eval.max_new_tokens
         data["eval"] = _write_rows(
             folder / "held-out.jsonl", spec.data_kind, held_out, block_size, new_tokens
         )
@@ -105,12 +118,12 @@ def _data_changes(project: Project, folder: Path) -> dict[str, Any]:
     return changes
 
 
-def stand_in_project(project: Project, folder: Path) -> Project:
+def stand_in_project(project: Project, folder: Path, ranks: int = 1) -> Project:
     """Write the stand-in for `project` into `folder`. It runs none of the user's code, and sends nothing."""
     settings = project.settings
     folder.mkdir()
     (folder / FILE_NAME).write_text("version: 1\n")
-    changes = _data_changes(project, folder)
+    changes = _data_changes(project, folder, ranks)
     for key in ("model", *settings.named_models):
         changes |= _model_changes(project, key, folder)
     if settings.rollouts and (settings.rollouts.rewards or not settings.rollouts.reward_model):
@@ -122,7 +135,7 @@ def stand_in_project(project: Project, folder: Path) -> Project:
             "metrics": _ANY_SCORER if settings.eval.metrics else [],
             "max_new_tokens": settings.eval.max_new_tokens,
         },
-        "train.steps": STEPS,
+        "train.steps": _steps(settings),
         "train.eval_every": 0,
         "train.compile": False,
         "monitor": {},

@@ -1,0 +1,51 @@
+"""`python -m tests.simulation.real_run FOLDER TEXT...` really trains each scenario on the CPU.
+
+It prints the peak of the live tensors as torch's allocator reports it, which owes nothing to the simulator.
+"""
+
+import json
+import os
+import sys
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from tests.simulation.scenarios import case
+from workbench.launch.cluster import Cluster
+from workbench.launch.create import create_attempt
+from workbench.launch.decide import LaunchSpec
+from workbench.launch.prepare import prepare_launch
+from workbench.launch.process.ranks import local_environment
+from workbench.nn import loading
+from workbench.simulation.stand_ins import stand_in_project
+from workbench.worker import loop
+from workbench.worker.process import setup
+
+
+def peak_of(project):
+    attempt = create_attempt(prepare_launch(LaunchSpec(project, "real"), Cluster()))
+    os.environ.update(local_environment(0, 1, "cpu", project.root / "store"), WB_NODE="0")
+    setup.join_ranks()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loop.train(attempt)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def main(folder, texts):
+    for number, text in enumerate(texts):
+        project = stand_in_project(case(folder, text).option.project, folder / f"real-{number}")
+        config = loading.read_config(project.settings.model)
+        # Stored in another dtype than the run's, the weights pass through the allocator and are not mapped.
+        model = loading.auto_class("lm", config).from_config(config, dtype=torch.float16)
+        model.save_pretrained(project.settings.model)
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0, text
+            continue
+        (folder / f"peak-{number}.json").write_text(json.dumps(peak_of(project)))
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

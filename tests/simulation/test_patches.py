@@ -1,0 +1,108 @@
+"""Each patch of the simulator, and each fix that it led to, is taken away in turn."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.scenarios import case
+from workbench.memory.simulate import RESULT, SCENARIOS, NotSimulated, Simulation, result_file
+
+pytestmark = pytest.mark.slow
+
+SMALL = "small {} layers=1 block=64 samples.max_new_tokens=4 bucket=100000"
+PLAIN = SMALL.format("2x80") + " train.micro_batch_size=1 batch=12"
+SHARDED = SMALL.format("2x80") + " zero=3"
+SAMPLING = SHARDED + " objective=grpo batch=2 grpo.max_new_tokens=9 data.eval_fraction=0"
+OFFLOADED = SMALL.format("2x80") + " offload=optimizer"
+PADDED = SMALL.format("1xT4") + " train.packing=false batch=1 block=4096 data.eval_fraction=0 lora.rank=4"
+UNTIED = "qwen2-1.5b 64x80 layers=3 block=16 batch=64 samples.every=0 data.eval_fraction=0"
+NEEDED_BY = {
+    "_tensors_pass_for_cuda": PLAIN,
+    "_tensors_have_addresses": PLAIN,
+    "_lists_go_through_the_host": PLAIN,
+    "_attention_kernels": PADDED,
+    "_fused_norm": PLAIN,
+    "_fused_adam": PLAIN,
+    "_collectives": PLAIN,
+    "_accelerator": PLAIN,
+    "_no_autocast": SHARDED,
+    "_ranks_agree": SHARDED,
+    "_placeholders_are_free": PLAIN,
+    "_models_without_weights": PLAIN,
+    "_files_without_tensors": PLAIN,
+    "_sizes_by_device": PLAIN,
+    "_large_chunks": OFFLOADED,
+    "_ordinary_last_step": PLAIN,
+    "_exchange_on_the_device": PLAIN,
+    "_values_are_sound": PLAIN,
+    "_phases": PLAIN,
+}
+SHORTCUTS = {"_three_micro_batches": PLAIN, "_last_tokens_only": SAMPLING}
+OFF_THE_GPU = ("workbench.worker.model:_off_the_gpu", UNTIED)
+SHARED_KEYS = ("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", PADDED)
+HOST_AHEAD = [("workbench.worker.engine:keep_host_ahead", text) for text in (SHARDED, OFFLOADED)]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """By what is taken away, or `-`, and the scenario."""
+    folder = tmp_path_factory.mktemp("without")
+    runs = [*NEEDED_BY.items(), *SHORTCUTS.items(), OFF_THE_GPU, SHARED_KEYS, *HOST_AHEAD]
+    runs += [("-", text) for text in dict.fromkeys(text for _, text in runs)]
+    subprocess.run(
+        [sys.executable, "-m", "tests.simulation.without", folder, *(name for name, _ in runs)],
+        input=SCENARIOS.dump_json([case(folder, text).scenario for _, text in runs]),
+        env=os.environ | {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        check=True,
+    )
+    files = [result_file(folder, number) for number in range(len(runs))]
+    crash = NotSimulated("it crashed")
+    read = [RESULT.validate_json(file.read_bytes()) if file.exists() else crash for file in files]
+    return dict(zip(runs, read, strict=True))
+
+
+def test_every_patch_is_listed_here():
+    source = (Path(__file__).parents[2] / "workbench/simulation/patches.py").read_text()
+    assert set(re.findall(r"def (\w+)\(world: _World\)", source)) == {*NEEDED_BY, *SHORTCUTS}
+
+
+@pytest.mark.parametrize(("name", "text"), NEEDED_BY.items(), ids=list(NEEDED_BY))
+def test_without_a_patch_the_simulation_fails_or_differs(results, name, text):
+    assert isinstance(results["-", text], Simulation)
+    assert results[name, text] != results["-", text]
+
+
+@pytest.mark.parametrize(("name", "text"), SHORTCUTS.items(), ids=list(SHORTCUTS))
+def test_a_shortcut_gives_the_figures_of_the_whole_run(results, name, text):
+    short, whole = results["-", text], results[name, text]
+    assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
+    assert short.sent_bytes == pytest.approx(whole.sent_bytes, rel=0.01)
+    assert sum(short.waits.values()) == pytest.approx(sum(whole.waits.values()), rel=0.1)
+
+
+def test_the_bytes_sent_are_those_of_a_ring(results):
+    parameters = 2 * 4096 * 256 + 2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 1024 + 3 * 256
+    # Each of six micro-batches all-reduces the fp32 gradient, and the step gathers the 16-bit weights.
+    assert results["-", PLAIN].micro_batches == 6
+    assert results["-", PLAIN].sent_bytes == pytest.approx(6 * 4 * parameters + parameters, rel=0.01)
+
+
+def test_the_final_save_makes_no_second_model_on_the_gpu(results):
+    fixed, unfixed = results["-", UNTIED].phase_peaks, results[OFF_THE_GPU].phase_peaks
+    assert fixed["save"] < 1.01 * fixed["checkpoint"]
+    assert unfixed["save"] > 1.5 * fixed["checkpoint"]
+
+
+def test_shared_keys_do_not_make_a_gpu_without_flash_attention_store_scores(results):
+    scores = 4 * 4096 * 4096 * 4  # four heads, in fp32
+    assert results[SHARED_KEYS].peak_bytes - results["-", PADDED].peak_bytes > scores
+
+
+@pytest.mark.parametrize("run", HOST_AHEAD, ids=["stage 3", "offload"])
+def test_deepspeeds_own_waits_are_taken_out_of_the_micro_batches(results, run):
+    assert results[run].micro_batch_waits and not results["-", run[1]].micro_batch_waits
+    assert results[run].sent_bytes == results["-", run[1]].sent_bytes

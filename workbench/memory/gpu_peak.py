@@ -1,0 +1,393 @@
+"""Estimate a rank's peak on a GPU, where freed memory is used again, as the fullest of a few moments.
+
+The terms follow DeepSpeed's source, and tests/simulation holds them to simulated runs. The symbols are those
+of `estimate.py`, and E is the size of the embedding, which is also that of the head.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.config.schema import Settings
+from workbench.ds.plan import Plan
+from workbench.dtypes import DTYPES
+from workbench.memory.workload import CHUNK_LOGITS, FP32_BYTES, Network, Workload, pinned_bytes
+from workbench.objectives import CRITIC
+
+RUNTIME_BYTES = 1 << 29
+"""Set aside for each rank: for its libraries in host memory, and again for its CUDA context on a GPU."""
+USABLE_FRACTION = 0.9
+"""The rest of the memory is assumed to be lost to fragmentation."""
+_MARGIN = 1.02
+"""For the small tensors that no term counts."""
+_FLOAT64_BYTES = 8
+_STATISTICS_BYTES_PER_ELEMENT = 24
+_STATISTICS_ELEMENTS = 1 << 24
+"""The parameters' statistics work through this many numbers at a time, in a few float64 copies."""
+_SUB_GROUP_ELEMENTS = 1e9
+"""DeepSpeed's default for `sub_group_size`: ZeRO-3 steps about this many parameters at a time."""
+_NORM_ELEMENTS = 2.5e8
+"""ZeRO-3 copies this much of an offloaded gradient to float64 at a time, for its norm."""
+_STAGE_0_BUCKET_ELEMENTS = 5e8
+_FUSED_NORM_FAMILIES = ("llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
+"""Those whose RMSNorm `nn/fusing.py` replaces by CUDA's own."""
+
+
+def usable_bytes(memory: int) -> float:
+    """Return how much of a GPU's memory a run's tensors may take."""
+    return USABLE_FRACTION * memory - RUNTIME_BYTES
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One rank of a run on GPUs, with the terms that are the same on any device."""
+
+    workload: Workload
+    settings: Settings
+    plan: Plan
+    zero: dict[str, Any]
+    """The `zero_optimization` section of DeepSpeed's JSON."""
+    gpu_memory: int
+    has_flash: bool
+    micro_batch_tokens: int
+    accumulates: bool
+    """Whether a step has several micro-batches, so that the gradients exist throughout the later ones."""
+    weight_bytes: float
+    """The weights that stay on the GPU."""
+    optimizer_bytes: float
+    """The optimizer's state that stays there, with ZeRO's master weights."""
+    average_bytes: float
+    """The moving average of the weights."""
+    step_bytes: float
+    """What the optimizer's own step takes besides."""
+    gathered_bytes: float
+    """The weights that stage 3 keeps gathered from the end of a forward pass to the backward pass."""
+
+
+def _largest_matrix(network: Network) -> int:
+    """Return the size of the largest weight inside a layer. All experts' matrices of a kind are one."""
+    shape = network.shape
+    linears = [linear.inputs * linear.outputs for linear in shape.linears]
+    experts = [shape.experts * linear.inputs * linear.outputs for linear in shape.expert_linears]
+    return max([*linears, *experts], default=0)
+
+
+def _experts_of_a_layer(network: Network) -> int:
+    shape = network.shape
+    return shape.experts * sum(linear.inputs * linear.outputs for linear in shape.expert_linears[:2])
+
+
+class Moments:
+    """The bytes on the GPU at each moment of a run that may be its fullest."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.settings, self.plan, self.workload = rank.settings, rank.plan, rank.workload
+        self.policy = policy = rank.workload.policy
+        self.trained_networks = [network for network in rank.workload.networks if network.is_trained]
+        self.stage, self.ranks = rank.plan.zero_stage, rank.plan.world_size
+        self.dtype_bytes = DTYPES[rank.plan.dtype].bytes
+        self.tokens = rank.micro_batch_tokens
+        self.trained = rank.workload.trained_parameters
+        self.shard = self.trained / self.ranks
+        self.is_offloaded = rank.settings.deepspeed.offload != "none"
+        self.recomputes = rank.settings.train.gradient_checkpointing
+        self.gathers = self.stage == 3 and (self.ranks > 1 or rank.settings.deepspeed.offload == "all")
+        # In bf16 DeepSpeed's stage 1 is another optimizer, which keeps whole fp32 gradients for good.
+        self.is_bf16_optimizer = self.stage == 1 and rank.plan.dtype == "bf16" and not self.is_offloaded
+        is_alone = self.ranks == 1 and self.stage in (1, 2) and not self.is_offloaded
+        is_muon = getattr(rank.settings.train, "optimizer", "") == "muon"
+        self.adds_directly = is_alone and not self.is_bf16_optimizer and not is_muon  # see worker/one_rank.py
+        self.bucket = float(rank.zero.get("reduce_bucket_size", 0))
+        trains_embedding = not policy.lora_rank or policy.counts.largest_gradient >= policy.shape.embedding
+        self.embedding = policy.shape.embedding if trains_embedding else 0
+        """E if the embedding is trained, and else 0."""
+        self.matrix = 0 if policy.lora_rank else _largest_matrix(policy)
+        self.largest = max(self.embedding, self.matrix) or self.trained / policy.shape.layers
+        """The size of the largest gradient."""
+
+    def peak(self) -> float:
+        """Return the bytes of the fullest moment."""
+        moments = [self.sampling(), self.micro_batch(), self.optimizer_step() + self.rank.step_bytes]
+        return max(_MARGIN * (self._held() + max(moments)), self.start())
+
+    def parts(self, largest: dict[str, float]) -> dict[str, float]:
+        """Share out the peak. Each part gets its `largest` size, as far as the earlier parts leave any."""
+        sampling = self.sampling()
+        sizes = largest | {
+            "optimizer": self._optimizer(),
+            "gradients": largest["gradients"] or self._gradient_sums(),
+            "rollouts": sampling if sampling > self.micro_batch() else 0,
+        }
+        left = self.peak()
+        for name in ("weights", "optimizer", "gradients", "activations", "logits", "rollouts"):
+            sizes[name] = min(sizes[name], left)
+            left -= sizes[name]
+        return sizes | {"buffers": left}
+
+    def _optimizer(self) -> float:
+        is_own_master = self.adds_directly and self.dtype_bytes == FP32_BYTES
+        return self.rank.optimizer_bytes - (FP32_BYTES * self.trained if is_own_master else 0)
+
+    def _held(self) -> float:
+        """What never leaves the GPU."""
+        held = self.rank.weight_bytes + self._optimizer() + self.rank.average_bytes
+        if self.stage == 3:
+            held += FP32_BYTES * (self.bucket + (0 if self.is_offloaded else self.shard))
+        elif self.is_bf16_optimizer:
+            held += FP32_BYTES * self.trained
+        elif self.is_offloaded:  # a buffer through which gradients come back from the host
+            held += self.dtype_bytes * self.largest
+        return held
+
+    def start(self) -> float:
+        """Stages 1 and 2 copy the trained weights into one tensor, on the GPU if there is room for that."""
+        networks = self.trained_networks
+        frozen = sum(network.frozen_bytes(self.dtype_bytes, self.settings) for network in networks)
+        size = _MARGIN * (frozen + 2 * self.dtype_bytes * self.trained)
+        limit = usable_bytes(self.rank.gpu_memory)
+        return min(size, limit) if self.stage in (1, 2) and size <= _MARGIN * limit else 0
+
+    # Gradients
+
+    def _gradient_sums(self) -> float:
+        """What holds the sums of the gradients from one micro-batch to the next, beyond `_held`."""
+        if self.stage == 3 or self.is_bf16_optimizer:
+            return 0
+        if self.stage < 2:
+            return FP32_BYTES * self.trained
+        if self.dtype_bytes < FP32_BYTES or self.adds_directly:
+            return FP32_BYTES * self.shard  # even if the optimizer is offloaded
+        if self.is_offloaded:
+            return 0
+        # In fp32 a rank keeps the whole of each gradient that reaches into its shard, and their sum apart.
+        whole = min(max(self.shard + self.matrix, self.largest), self.trained)
+        return FP32_BYTES * whole * (2 if self.rank.accumulates else 1)
+
+    def _gradients(self, done: float) -> float:
+        """The gradients once a backward pass has reached `done` parameters, and the buckets beside them."""
+        if self.is_bf16_optimizer:
+            return self.dtype_bytes * done
+        sums = self._gradient_sums()
+        if self.stage < 2 and not self.adds_directly and not self.rank.accumulates:
+            sums = FP32_BYTES * done  # each is made when its turn comes
+        if self.stage in (0, 3) or self.adds_directly:
+            return sums
+        buckets = 2 if self.rank.zero.get("overlap_comm") is True else 1
+        return sums + buckets * self.bucket * (FP32_BYTES if self.stage == 1 else self.dtype_bytes)
+
+    def _reduction(self, size: float) -> float:
+        """The copies that are made of a gradient of `size` numbers, in order to add it to its sum."""
+        converted = FP32_BYTES if self.dtype_bytes < FP32_BYTES else 0
+        if self.adds_directly:
+            return 0
+        if self.stage < 2:
+            return converted * size
+        in_bucket = min(self.bucket, self.trained)
+        if self.stage == 2:
+            clone = self.dtype_bytes * size if self.is_offloaded else 0
+            alone = clone + converted * min(size, self.shard)
+            return max(alone, (self.dtype_bytes + converted) * in_bucket)
+        part = size / self.ranks
+        copies = converted * size if size > self.bucket else 0
+        if self.is_offloaded:
+            copies += FP32_BYTES * part + _FLOAT64_BYTES * min(part, _NORM_ELEMENTS)
+        return copies
+
+    # Activations
+
+    def _has_fused_norms(self, network: Network) -> bool:
+        return network.shape.family in _FUSED_NORM_FAMILIES
+
+    def _layer_bytes(self, network: Network) -> float:
+        """What autograd keeps of one token in one layer, where CUDA's kernels differ from a CPU's."""
+        shape, dtype_bytes, block_size = network.shape, self.dtype_bytes, self.workload.block_size
+        size = network.layer_bytes(dtype_bytes, network.scores_per_head(block_size))
+        if self._has_fused_norms(network):  # only a norm's input is kept, and in the training dtype
+            saved = FP32_BYTES - dtype_bytes if network.lora_rank else FP32_BYTES
+            size -= saved * 2 * shape.hidden + FP32_BYTES * shape.extra_norm_width
+        elif shape.family.startswith("gemma"):  # its norms multiply by their weight in fp32
+            own = -dtype_bytes if network.lora_rank else FP32_BYTES - dtype_bytes
+            size += own * shape.extra_norm_width + max(own, 0) * 2 * shape.hidden
+        if not network.is_packed:
+            size += dtype_bytes * block_size  # the token's row of the padding mask
+        elif network.is_eager:
+            size += dtype_bytes * shape.query_width  # the sequences' outputs, joined
+        else:  # shared keys and values are repeated for every query head
+            joined = -1 if self.rank.has_flash else 0
+            size += dtype_bytes * (2 * (shape.query_width - shape.key_width) + joined * shape.query_width)
+        adapters = 8 * network.lora_rank
+        return size + dtype_bytes * (shape.experts_per_token * shape.hidden + adapters)
+
+    def _expert_copies(self, network: Network) -> float:
+        """The copy of one layer's experts that autograd keeps: with their adapter added, or as gathered."""
+        gathered = _experts_of_a_layer(network) if self.gathers else 0
+        return self.dtype_bytes * max(network.counts.adapted_experts / network.shape.layers, gathered)
+
+    def _whole_layer(self, network: Network) -> float:
+        return self.tokens * self._layer_bytes(network) + self._expert_copies(network)
+
+    def _kept(self, network: Network, layers: int) -> float:
+        """What this many layers keep until their backward pass."""
+        if not self.recomputes:
+            return layers * self._whole_layer(network)
+        return layers * self.tokens * self.dtype_bytes * network.shape.hidden
+
+    def _layer_pass(self, network: Network) -> float:
+        """One layer in its backward pass: its activations, and the largest of their gradients."""
+        shape, dtype_bytes = network.shape, self.dtype_bytes
+        mlp = 2 * dtype_bytes * (shape.mlp_width + shape.experts_per_token * shape.hidden)
+        norm = 0 if self._has_fused_norms(network) else 5 * FP32_BYTES * shape.hidden
+        scores = 0.0
+        if network.is_eager:  # two fp32 gradients of the scores; packed sequences take turns
+            share = self.workload.block_size / self.tokens if network.is_packed else 1
+            scores = 2 * FP32_BYTES * shape.heads * self.workload.block_size * share - 2 * mlp
+        per_token = max(mlp, norm, scores) + 2 * dtype_bytes * shape.hidden
+        unpacked = dtype_bytes * _largest_matrix(network) if network.quantized_bytes(self.settings) else 0
+        # The experts' gradient is whole even under an adapter.
+        adapted = dtype_bytes * network.counts.adapted_experts / shape.layers
+        return self._whole_layer(network) + self.tokens * per_token + unpacked + adapted
+
+    def _gathered(self, network: Network, is_near_head: bool) -> float:
+        """The weights that stage 3 has gathered while a layer's backward pass runs."""
+        if not self.gathers:
+            return 0
+        shape = network.shape
+        layer = (shape.without_head - shape.embedding) / shape.layers
+        block = _experts_of_a_layer(network)  # which is gathered as one, and then copied into its parts
+        tied = shape.embedding if shape.tied else 0
+        size = self.dtype_bytes * (layer + block + tied + self.bucket)
+        return max(size, self.rank.gathered_bytes if is_near_head else 0)
+
+    def _head(self) -> float:
+        """The logits of one chunk, with the head's gradient from the others, or else two such gradients."""
+        policy, rollouts = self.policy, self.settings.rollouts
+        if policy.head != "lm":
+            return 0
+        tokens: float = self.tokens
+        per_logit = 3 * FP32_BYTES  # the log-probabilities, their gradient, and the gradient of the logits
+        if rollouts:  # the loss is on the completions alone
+            tokens *= min(rollouts.max_new_tokens / self.workload.block_size, 1)
+            if CRITIC not in self.settings.roles:  # the entropy is taken in the same pass
+                per_logit = 4 * FP32_BYTES + self.dtype_bytes
+        if policy.shape.caps_scores:  # such a model caps its logits too
+            per_logit += self.dtype_bytes
+        logits = min(tokens * policy.shape.vocabulary, CHUNK_LOGITS["cuda"])
+        earlier = self.dtype_bytes * self.embedding if logits < tokens * policy.shape.vocabulary else 0
+        return earlier + max(per_logit * logits, self.dtype_bytes * (self.embedding + logits))
+
+    def micro_batch(self) -> float:
+        """The fullest moment of a forward and backward pass."""
+        policy, dtype_bytes = self.policy, self.dtype_bytes
+        shape = policy.shape
+        kept = sum(self._kept(network, network.shape.layers) for network in self.trained_networks)
+        states = self.tokens * dtype_bytes * shape.hidden
+        gathered = self.rank.gathered_bytes
+        earlier_sums = self._gradients(0) if self.rank.accumulates else 0
+        final_states = (3 if self._has_fused_norms(policy) else 6) * states
+        moments = [earlier_sums + kept + final_states + gathered + self._head()]
+
+        head = self.embedding if policy.head == "lm" else 0
+        waiting = dtype_bytes * head if shape.tied else 0  # until the embedding's gradient is added to it
+        reduced = 0 if shape.tied else head
+        if reduced:
+            reducing = dtype_bytes * head + self._reduction(head)
+            moments.append(self._gradients(0) + kept + final_states + gathered + reducing)
+
+        for network in self.trained_networks:
+            layers = network.shape.layers
+            matrix = 0 if network.lora_rank else _largest_matrix(network)
+            block = _experts_of_a_layer(network) if matrix and self.stage == 3 else 0  # it is reduced as one
+            in_layer = self._layer_pass(network) + dtype_bytes * max(matrix, block) + waiting
+            in_layer += self._reduction(matrix)
+            last = self._gradients(reduced) + kept - self._kept(network, 1) + self._gathered(network, True)
+            first = self._gradients(self.trained - self.embedding) + self._gathered(network, False)
+            moments.append(in_layer + max(last, first))
+
+        own = dtype_bytes * self.embedding
+        done = self.trained - self.embedding
+        embedding = own + max(waiting, self._reduction(self.embedding)) + 2 * states
+        moments.append(self._gradients(done) + embedding + (own if self.gathers else 0))
+        return max(moments)
+
+    def optimizer_step(self) -> float:
+        """The fullest moment from the end of the last backward pass to the end of the step's statistics."""
+        statistics = _STATISTICS_BYTES_PER_ELEMENT * min(_STATISTICS_ELEMENTS, self._largest_weight())
+        if self.stage == 3:
+            if self.is_offloaded:  # the new weights come back in fp32, a sub-group at a time
+                stays = self.settings.deepspeed.offload == "all"
+                return max(0 if stays else FP32_BYTES * min(self.shard, self._sub_group()), statistics)
+            # The search for infinities copies the gradients, and makes a flag for each.
+            return max((FP32_BYTES + 1) * self.shard, FP32_BYTES * self.shard + statistics)
+        gradients = self._gradients(self.trained)
+        if self.stage == 0:
+            bucket = FP32_BYTES * min(_STAGE_0_BUCKET_ELEMENTS, self.trained)
+            return gradients + max(_FLOAT64_BYTES * self.largest, bucket)
+        is_flat = self.is_bf16_optimizer or self.adds_directly
+        is_flat |= self.stage == 2 and self.dtype_bytes < FP32_BYTES
+        extra = 0 if is_flat or (self.is_offloaded and self.stage == 2) else FP32_BYTES * self.shard
+        if self.is_offloaded:  # each gradient's norm is taken in float64, or it is cloned to be reduced
+            extra = max(extra, _FLOAT64_BYTES * min(self.largest, self.shard), FP32_BYTES * self.largest)
+        return gradients + extra + statistics
+
+    def _largest_weight(self) -> float:
+        shape = self.policy.shape
+        return max(shape.embedding, _largest_matrix(self.policy)) / self.ranks
+
+    def _sub_group(self) -> float:
+        return float(self.rank.zero.get("sub_group_size", _SUB_GROUP_ELEMENTS)) + self.largest / self.ranks
+
+    # Sampling
+
+    def sampling(self) -> float:
+        """The fullest moment while completions are sampled, for the objective or for an evaluation."""
+        scored, prompt_tokens = self.plan.eval_completions, self.workload.eval_prompt_tokens
+        peak = self._sampling(scored, scored, prompt_tokens + self.settings.eval.max_new_tokens)
+        if self.settings.spec.samples:
+            prompts = self.plan.micro_batch_size
+            completions = prompts * self.settings.spec.sequences_per_example(self.settings)
+            peak = max(peak, self._sampling(prompts, completions, self.workload.block_size))
+        if self.gathers:
+            shape = self.policy.shape
+            largest = max(shape.embedding, _experts_of_a_layer(self.policy))
+            peak += max(self.rank.gathered_bytes, 2 * self.dtype_bytes * largest)
+        return peak
+
+    def _sampling(self, prompts: int, completions: int, length: int) -> float:
+        """The larger of reading the prompts, and of the last token, when every completion has its cache."""
+        shape, dtype_bytes = self.policy.shape, self.dtype_bytes
+        layer_cache = 2 * shape.key_width * dtype_bytes
+        mlp_tensors = 4 if self.policy.lora_rank else 3
+        layer = dtype_bytes * (
+            mlp_tensors * shape.mlp_width + (4 + 3 * shape.experts_per_token) * shape.hidden
+        )
+        if self.policy.is_eager:
+            layer = max(layer, shape.heads * length * (dtype_bytes + 2 * FP32_BYTES))
+        prefill = prompts * length * (shape.layers * layer_cache + layer + length)
+        sampler = shape.vocabulary * (dtype_bytes + FP32_BYTES + 2 * _FLOAT64_BYTES)
+        decoding = completions * (length * (shape.layers + 1) * layer_cache + sampler)
+        return max(prefill, decoding)
+
+    # The host
+
+    def pinned_extra(self) -> float:
+        """What an offload takes in host memory beyond the state itself, and two fp32 copies of the gradients.
+
+        Those are buffers, and what torch adds by rounding each pinned tensor up to a power of two.
+        """
+        if not self.is_offloaded:
+            return 0
+        is_pinned = self.rank.zero.get("offload_optimizer", {}).get("pin_memory")
+        size = pinned_bytes if is_pinned else round
+        fp32_shard, shard = FP32_BYTES * self.shard, self.dtype_bytes * self.shard
+        rounding = size(fp32_shard) - fp32_shard
+        if self.stage < 3:
+            # The master weights and the gradients are pinned, and so is a copy of the weights on their way.
+            sums = size(shard) if self.dtype_bytes == FP32_BYTES and self.rank.accumulates else 0
+            return 2 * rounding + size(shard) + sums + size(self.dtype_bytes * self.largest) - fp32_shard
+        groups, rest = divmod(self.shard, float(self.rank.zero.get("sub_group_size", _SUB_GROUP_ELEMENTS)))
+        in_groups = groups * size(FP32_BYTES * self._sub_group()) + size(FP32_BYTES * rest)
+        extra = rounding + in_groups - fp32_shard + (FP32_BYTES + 1) * self.shard  # the search for infinities
+        if self.settings.deepspeed.offload == "all":  # each weight is pinned, and the trained ones once more
+            weights = sum(network.counts.held for network in self.workload.networks) / self.ranks
+            extra += size(shard) + (self.dtype_bytes * weights / 2 if is_pinned else 0)
+        return extra
