@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from workbench.commands.common import options
-from workbench.commands.common.output import out, print_json
+from workbench.commands.common.output import out, print_findings, print_json
 from workbench.commands.common.progress import working
 from workbench.config.project import Project, file_settings
 from workbench.config.schema import Settings
@@ -14,6 +14,7 @@ from workbench.ds.plan import make_plan
 from workbench.ds.render import render
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
+from workbench.findings import Finding
 from workbench.hardware import Hardware, detect
 from workbench.memory.fit import GIB
 from workbench.memory.networks import workload_of
@@ -42,6 +43,9 @@ def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | No
             raise WorkbenchError(f"{size:g} is not a size in GiB", where=flag, fix=f"Write {flag} 80.")
     machine = detect()
     gpu_bytes = machine.gpu_memory or _ASSUMED_GPU_GIB * GIB
+    if machine.gpus and gpus != 0 and not (machine.gpu_memory or gpu_memory):
+        message = f"the GPU does not tell the size of its memory, so {_ASSUMED_GPU_GIB} GiB is assumed"
+        print_findings([Finding("warning", "", message, "Give the size with --gpu-memory.")])
     if gpu_memory:
         gpu_bytes = int(gpu_memory * GIB)
     if gpus == 0:

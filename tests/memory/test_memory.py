@@ -146,7 +146,8 @@ def test_model_states_are_deepspeeds_own_estimate(tmp_path):
     share = COUNT_7B // 8
     # DeepSpeed counts a 16-bit gradient too.
     assert states(2, "none") == zero2(COUNT_7B, 8, cpu_offload=False)[1] - 2 * share
-    assert states(2, "optimizer") == zero2(COUNT_7B, 8)[1]
+    # It leaves out the fp32 sum of the gradients, which stays on the GPU.
+    assert states(2, "optimizer") == zero2(COUNT_7B, 8)[1] + 4 * share
     assert states(3, "none") == zero3(COUNT_7B, 0, 8, cpu_offload=False)[1]
     assert states(3, "optimizer") == zero3(COUNT_7B, 0, 8, cpu_offload_params=False)[1]
     assert states(3, "all") == zero3(COUNT_7B, 0, 8)[1]
@@ -195,7 +196,8 @@ def test_the_moving_average_is_an_fp32_copy_of_the_policy(tmp_path):
     with_model(tmp_path)
     off, on = (option(tmp_path, {"objective": "ppo", "ppo.ema_decay": decay}).estimate for decay in (0, 0.99))
     assert on.checkpoint_bytes - off.checkpoint_bytes == 4 * COUNT_7B
-    assert on.device_bytes - off.device_bytes == 4 * COUNT_7B // 8
+    assert on.summed_parts["buffers"] - off.summed_parts["buffers"] == 4 * COUNT_7B // 8
+    assert on.device_bytes - off.device_bytes >= 4 * COUNT_7B // 8
 
 
 @pytest.mark.parametrize(("objective", "sequences"), [("sft", 3), ("reward", 6), ("dpo", 6), ("grpo", 3)])
@@ -245,7 +247,8 @@ def test_a_small_micro_batch_neither_slows_an_evaluation_nor_hides_its_cache(tmp
     changes = {"train.micro_batch_size": 1, "train.gradient_checkpointing": True, "eval.metrics": ["exact"]}
     scored = option(with_model(tmp_path), LORA_7B | changes, gib=80)
     assert scored.plan.eval_completions == 51
-    assert scored.estimate.device_bytes == pytest.approx(13.56e9 + 51 * 0.874e9, rel=0.01)
+    assert sum(scored.estimate.summed_parts.values()) == pytest.approx(13.56e9 + 51 * 0.874e9, rel=0.01)
+    assert scored.estimate.device_bytes > 13.56e9 + 51 * 0.69e9
     endless = option(tmp_path, LORA_7B | changes | {"eval.max_new_tokens": 200_000}, gib=80)
     assert (endless.fits, endless.plan.eval_completions) == (False, 1)
 

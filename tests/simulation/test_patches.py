@@ -31,6 +31,7 @@ NEEDED_BY = {
     "_accelerator": PLAIN,
     "_no_autocast": SHARDED,
     "_ranks_agree": SHARDED,
+    "_sums_start_early": SMALL.format("2x80") + " objective=reward ckpt=true block=2048",
     "_placeholders_are_free": PLAIN,
     "_models_without_weights": PLAIN,
     "_files_without_tensors": PLAIN,

@@ -8,6 +8,8 @@ The formulas use these symbols:
 
 Weights, gradients and optimizer state follow ZeRO (Rajbhandari et al., 2020): stage 1 shards the optimizer
 state over the ranks, stage 2 also the gradients, and stage 3 also the weights.
+
+The terms are added up for a CPU, and to size micro-batches. A GPU's peak is worked out in `gpu_peak.py`.
 """
 
 import math
@@ -17,6 +19,8 @@ from typing import Any
 from workbench.config.schema import Settings
 from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
+from workbench.hardware import Hardware
+from workbench.memory.gpu_peak import Moments, Rank
 from workbench.memory.workload import FP32_BYTES, Network, Workload
 
 _STAGE_0_BUCKET_ELEMENTS = 5e8
@@ -46,6 +50,8 @@ class Estimate:
     """The size of the saved policy or its adapter, which is also what keeping the best step takes."""
     micro_batch_tokens: int
     """The tokens in the largest micro-batch."""
+    summed_parts: dict[str, int]
+    """Each part at its own largest, as if all were there at once. On a CPU these are `parts`."""
 
     @property
     def device_bytes(self) -> int:
@@ -53,7 +59,9 @@ class Estimate:
         return sum(self.parts.values())
 
 
-def estimate(workload: Workload, settings: Settings, plan: Plan, zero: dict[str, Any]) -> Estimate:
+def estimate(
+    workload: Workload, settings: Settings, plan: Plan, zero: dict[str, Any], machine: Hardware
+) -> Estimate:
     """Add up one rank's peak memory. `zero` is the `zero_optimization` section of DeepSpeed's JSON."""
     terms = _Terms(workload, settings, plan, zero)
     parts = {
@@ -68,11 +76,16 @@ def estimate(workload: Workload, settings: Settings, plan: Plan, zero: dict[str,
     offloaded = 0.0
     if plan.device == "cpu":
         parts["buffers"] = _cpu_buffers(terms)
+        at_peak = parts
     else:
         parts["buffers"] = _gpu_buffers(terms, parts)
         offloaded = _offload(terms, parts)
+        moments = Moments(_rank(terms, parts, machine))
+        at_peak = moments.parts(parts)
+        offloaded += moments.pinned_extra()
     return Estimate(
-        parts={name: round(size) for name, size in parts.items()},
+        parts={name: round(size) for name, size in at_peak.items()},
+        summed_parts={name: round(size) for name, size in parts.items()},
         offloaded_bytes=round(offloaded),
         checkpoint_bytes=terms.checkpoint(),
         model_bytes=terms.saved_model(),
@@ -267,6 +280,24 @@ class _Terms:
         """w bytes for each parameter of the policy, or of its adapter alone."""
         policy = self.policy
         return self.dtype_bytes * (policy.trained_parameters if policy.lora_rank else policy.base_parameters)
+
+
+def _rank(terms: _Terms, parts: dict[str, float], machine: Hardware) -> Rank:
+    return Rank(
+        terms.workload,
+        terms.settings,
+        terms.plan,
+        terms.zero,
+        gpu_memory=machine.gpu_memory,
+        # FlashAttention came with the same GPUs as bf16.
+        has_flash="bf16" in machine.native_dtypes and terms.dtype_bytes < FP32_BYTES,
+        micro_batch_tokens=terms.micro_batch_tokens,
+        accumulates=terms.micro_batch_tokens < terms.step_tokens,
+        weight_bytes=parts["weights"],
+        optimizer_bytes=parts["optimizer"],
+        average_bytes=terms.persistent_buffers() - terms.gathered_weights(),
+        step_bytes=0,
+    )
 
 
 def _cpu_buffers(terms: _Terms) -> float:

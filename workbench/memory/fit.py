@@ -10,6 +10,7 @@ from workbench.ds.render import assemble
 from workbench.dtypes import DTYPES
 from workbench.hardware import Hardware
 from workbench.memory.estimate import Estimate, estimate
+from workbench.memory.gpu_peak import RUNTIME_BYTES, USABLE_FRACTION
 from workbench.memory.workload import Workload
 
 GIB = 1 << 30
@@ -18,10 +19,6 @@ MIN_MICRO_BATCH_TOKENS = 256
 MAX_EVAL_COMPLETIONS = 128
 _MAX_EVAL_TOKENS = {"cpu": 4096, "cuda": 65536}
 """By device, the most tokens in the prompts and completions that an evaluation generates at a time."""
-_RUNTIME_BYTES = GIB // 2
-"""Set aside for each rank: for its libraries in host memory, and again for its CUDA context on a GPU."""
-_USABLE_FRACTION = 0.9
-"""The rest of the memory is assumed to be lost to fragmentation."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def fit(
     completions = max(1, min(_MAX_EVAL_TOKENS[plan.device] // length, MAX_EVAL_COMPLETIONS))
     while True:
         option = _assess(project, replace(option.plan, eval_completions=completions), workload, machine, zero)
-        if option.fits or completions == 1:
+        if _has_room(option, machine) or completions == 1:
             return option
         completions //= 2
 
@@ -72,7 +69,7 @@ def _fit_training(
     while True:
         option = _assess(project, plan, workload, machine, zero)
         smaller = _halved(option)
-        if option.fits or smaller is None:
+        if _has_room(option, machine) or smaller is None:
             return option
         plan = smaller
 
@@ -92,10 +89,23 @@ def option_for(project: Project, workload: Workload, machine: Hardware, nodes: i
     return fit(project, plan, workload, machine, config["zero_optimization"])
 
 
+def _has_room(option: MemoryOption, machine: Hardware) -> bool:
+    """Say whether an automatic batch may be this large: its parts fit even if all were there at once.
+
+    That leaves room for data that is split otherwise than the plan assumes. A GPU's host has no say, since no
+    smaller batch would spare it anything.
+    """
+    if option.plan.device == "cpu":
+        return option.fits
+    needs = option.estimate
+    return fits_device(option.plan, machine, max(needs.device_bytes, sum(needs.summed_parts.values())))
+
+
 def _halved(option: MemoryOption) -> Plan | None:
     """Return the next smaller plan to try, or None if there is none."""
     plan = option.plan
-    if option.estimate.parts["rollouts"] and plan.micro_batch_size > 1:
+    is_sampling_peak = option.estimate.parts["rollouts"] or option.estimate.summed_parts["rollouts"]
+    if is_sampling_peak and plan.micro_batch_size > 1:
         # Sampling sets the peak, so sample for fewer prompts at a time.
         prompts = math.ceil(plan.micro_batch_size / 2)
         examples_per_rank = math.ceil(option.project.settings.train.batch_size / plan.world_size)
@@ -111,31 +121,44 @@ def _assess(
     project: Project, plan: Plan, workload: Workload, machine: Hardware, zero: dict[str, Any]
 ) -> MemoryOption:
     """Compare one plan's estimate with the machine's GPU and host memory."""
-    needs = estimate(workload, project.settings, plan, zero)
+    needs = estimate(workload, project.settings, plan, zero, machine)
     local_ranks = min(plan.world_size, ranks_per_node(project, machine))
-    host_runtime = local_ranks * _RUNTIME_BYTES
+    host_runtime = local_ranks * RUNTIME_BYTES
     if plan.device == "cpu":
         fits = _fits_in(machine.host_memory, local_ranks * needs.device_bytes + host_runtime)
         return MemoryOption(project, plan, needs, host_bytes=0, fits=fits)
 
-    unsharded_policy = workload.policy.base_parameters * DTYPES[plan.dtype].bytes
-    offloaded = local_ranks * needs.offloaded_bytes
-    if plan.zero_stage == 3:  # one rank gathers the model in host memory to save it
-        host_bytes = offloaded + unsharded_policy
-    else:  # each rank loads the model into host memory first, before anything is offloaded
-        host_bytes = max(offloaded, local_ranks * unsharded_policy)
-    fits_gpu = _fits_in(machine.gpu_memory, needs.device_bytes + _RUNTIME_BYTES)
+    # The first rank holds the model or adapter in host memory to save it.
+    host_bytes = local_ranks * needs.offloaded_bytes + needs.model_bytes
+    host_bytes = max(host_bytes, _loading_bytes(workload, plan, machine, local_ranks))
+    fits_gpu = _fits_in(machine.gpu_memory, needs.device_bytes + RUNTIME_BYTES)
     fits_host = _fits_in(machine.host_memory, host_bytes + host_runtime)
     return MemoryOption(project, plan, needs, host_bytes, fits=fits_gpu and fits_host)
+
+
+def _loading_bytes(workload: Workload, plan: Plan, machine: Hardware, local_ranks: int) -> int:
+    """Return the host memory in which a node's ranks load the policy, before it goes to their GPUs."""
+    policy = workload.policy
+    size = policy.base_parameters * DTYPES[plan.dtype].bytes
+    if plan.zero_stage == 3:
+        return size
+    if policy.base_4bit:  # each weight goes straight to the GPU
+        return 0
+    # Weights in the run's dtype are mapped from their files, whose pages the ranks share.
+    is_mapped = policy.stored_dtype in (None, plan.dtype) and not policy.stored_format
+    # Where the GPU has no room for DeepSpeed's flat copy of the trained weights, each rank makes two here.
+    trained = workload.trained_parameters * DTYPES[plan.dtype].bytes
+    flattening = 0 if not plan.zero_stage or fits_device(plan, machine, 2 * trained) else 2 * trained
+    return max(size if is_mapped else local_ranks * size, local_ranks * flattening)
 
 
 def fits_device(plan: Plan, machine: Hardware, rank_bytes: int) -> bool:
     """Say whether each rank's `rank_bytes` fit in its GPU or, on a CPU, all of them in host memory."""
     if plan.device == "cpu":
-        return _fits_in(machine.host_memory, plan.world_size * (rank_bytes + _RUNTIME_BYTES))
-    return _fits_in(machine.gpu_memory, rank_bytes + _RUNTIME_BYTES)
+        return _fits_in(machine.host_memory, plan.world_size * (rank_bytes + RUNTIME_BYTES))
+    return _fits_in(machine.gpu_memory, rank_bytes + RUNTIME_BYTES)
 
 
 def _fits_in(total_memory: int, needed: int) -> bool:
     """Say whether `needed` bytes fit. A total of 0 is unknown, and anything is assumed to fit in it."""
-    return not total_memory or needed <= _USABLE_FRACTION * total_memory
+    return not total_memory or needed <= USABLE_FRACTION * total_memory

@@ -25,6 +25,8 @@ _STATISTICS_ELEMENTS = 1 << 24
 """The parameters' statistics work through this many numbers at a time, in a few float64 copies."""
 _SUB_GROUP_ELEMENTS = 1e9
 """DeepSpeed's default for `sub_group_size`: ZeRO-3 steps about this many parameters at a time."""
+_REUSE_DISTANCE = 1e9
+"""DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
 _NORM_ELEMENTS = 2.5e8
 """ZeRO-3 copies this much of an offloaded gradient to float64 at a time, for its norm."""
 _STAGE_0_BUCKET_ELEMENTS = 5e8
@@ -59,8 +61,6 @@ class Rank:
     """The moving average of the weights."""
     step_bytes: float
     """What the optimizer's own step takes besides."""
-    gathered_bytes: float
-    """The weights that stage 3 keeps gathered from the end of a forward pass to the backward pass."""
 
 
 def _largest_matrix(network: Network) -> int:
@@ -185,7 +185,8 @@ class Moments:
         in_bucket = min(self.bucket, self.trained)
         if self.stage == 2:
             clone = self.dtype_bytes * size if self.is_offloaded else 0
-            alone = clone + converted * min(size, self.shard)
+            norm = _FLOAT64_BYTES if self.is_offloaded and not converted else 0  # in 16 bits it comes later
+            alone = max(clone, (converted + norm) * min(size, self.shard))
             return max(alone, (self.dtype_bytes + converted) * in_bucket)
         part = size / self.ranks
         copies = converted * size if size > self.bucket else 0
@@ -215,12 +216,18 @@ class Moments:
         else:  # shared keys and values are repeated for every query head
             joined = -1 if self.rank.has_flash else 0
             size += dtype_bytes * (2 * (shape.query_width - shape.key_width) + joined * shape.query_width)
+        if network.lora_rank and shape.experts and not network.counts.adapted_experts:
+            # Frozen experts need no gradient of their weights, and so keep neither matrix's input.
+            routed_width = (
+                shape.experts_per_token * shape.expert_linears[-1].inputs if shape.expert_linears else 0
+            )
+            size -= dtype_bytes * (routed_width + shape.experts_per_token * shape.hidden)
         adapters = 8 * network.lora_rank
         return size + dtype_bytes * (shape.experts_per_token * shape.hidden + adapters)
 
     def _expert_copies(self, network: Network) -> float:
         """The copy of one layer's experts that autograd keeps: with their adapter added, or as gathered."""
-        gathered = _experts_of_a_layer(network) if self.gathers else 0
+        gathered = _experts_of_a_layer(network) if self.gathers and not self.recomputes else 0
         return self.dtype_bytes * max(network.counts.adapted_experts / network.shape.layers, gathered)
 
     def _whole_layer(self, network: Network) -> float:
@@ -243,20 +250,53 @@ class Moments:
             scores = 2 * FP32_BYTES * shape.heads * self.workload.block_size * share - 2 * mlp
         per_token = max(mlp, norm, scores) + 2 * dtype_bytes * shape.hidden
         unpacked = dtype_bytes * _largest_matrix(network) if network.quantized_bytes(self.settings) else 0
-        # The experts' gradient is whole even under an adapter.
-        adapted = dtype_bytes * network.counts.adapted_experts / shape.layers
+        # Adapted experts get a whole gradient too. That of gate and up comes once down's copy is freed.
+        adapted = dtype_bytes * network.counts.adapted_experts / shape.layers / 3
         return self._whole_layer(network) + self.tokens * per_token + unpacked + adapted
 
-    def _gathered(self, network: Network, is_near_head: bool) -> float:
-        """The weights that stage 3 has gathered while a layer's backward pass runs."""
+    def _gathered_at_head(self) -> float:
+        """The weights that stage 3 keeps gathered from the end of a forward pass to the backward pass.
+
+        A weight stays if the backward pass returns to it within the reuse distance. The way there and back is
+        twice the parameters that come after it, among which DeepSpeed counts no experts.
+        """
         if not self.gathers:
             return 0
+        zero = self.rank.zero
+        reach = (
+            float(zero.get("stage3_max_reuse_distance", zero.get("max_reuse_distance", _REUSE_DISTANCE))) / 2
+        )
+        parameters = 0.0
+        for network in self.trained_networks:
+            shape, block = network.shape, _experts_of_a_layer(network)
+            dense = network.counts.held - block * len(shape.expert_linears) / 2
+            after_embedding = dense if shape.tied else dense - shape.embedding
+            if after_embedding <= reach:
+                parameters += dense
+            else:
+                parameters += max(shape.embedding, reach) + self.bucket
+            parameters += block
+        return self.dtype_bytes * parameters
+
+    def _gathered_in_layer(self, network: Network) -> float:
+        """One layer, what is being prefetched, and the embedding if the head shares it."""
         shape = network.shape
         layer = (shape.without_head - shape.embedding) / shape.layers
-        block = _experts_of_a_layer(network)  # which is gathered as one, and then copied into its parts
         tied = shape.embedding if shape.tied else 0
-        size = self.dtype_bytes * (layer + block + tied + self.bucket)
-        return max(size, self.rank.gathered_bytes if is_near_head else 0)
+        return self.dtype_bytes * (layer + tied + self.bucket) if self.gathers else 0
+
+    def _layer_moment(self, network: Network) -> float:
+        """A layer's backward pass, with its weights' gradient and the copies that reduce it."""
+        matrix = 0 if network.lora_rank else _largest_matrix(network)
+        block = self.dtype_bytes * _experts_of_a_layer(network) if self.stage == 3 else 0
+        if not block:
+            return self._layer_pass(network) + self.dtype_bytes * matrix + self._reduction(matrix)
+        # Stage 3 gathers a layer's experts as one and copies them apart. It reduces them once all are done.
+        gradient = block if matrix else 0
+        gathering = self._whole_layer(network) + (block if self.gathers else 0)
+        mlp = 4 * self.dtype_bytes * network.shape.mlp_width * self.tokens
+        reducing = self._whole_layer(network) - mlp + gradient + self._reduction(matrix)
+        return max(gathering, self._layer_pass(network) + gradient, reducing)
 
     def _head(self) -> float:
         """The logits of one chunk, with the head's gradient from the others, or else two such gradients."""
@@ -281,7 +321,7 @@ class Moments:
         shape = policy.shape
         kept = sum(self._kept(network, network.shape.layers) for network in self.trained_networks)
         states = self.tokens * dtype_bytes * shape.hidden
-        gathered = self.rank.gathered_bytes
+        gathered = self._gathered_at_head()
         earlier_sums = self._gradients(0) if self.rank.accumulates else 0
         final_states = (3 if self._has_fused_norms(policy) else 6) * states
         moments = [earlier_sums + kept + final_states + gathered + self._head()]
@@ -293,15 +333,13 @@ class Moments:
             reducing = dtype_bytes * head + self._reduction(head)
             moments.append(self._gradients(0) + kept + final_states + gathered + reducing)
 
+        if self.gathers and not shape.tied and policy.head == "lm":
+            gathered -= dtype_bytes * shape.embedding  # the head is done with
         for network in self.trained_networks:
-            layers = network.shape.layers
-            matrix = 0 if network.lora_rank else _largest_matrix(network)
-            block = _experts_of_a_layer(network) if matrix and self.stage == 3 else 0  # it is reduced as one
-            in_layer = self._layer_pass(network) + dtype_bytes * max(matrix, block) + waiting
-            in_layer += self._reduction(matrix)
-            last = self._gradients(reduced) + kept - self._kept(network, 1) + self._gathered(network, True)
-            first = self._gradients(self.trained - self.embedding) + self._gathered(network, False)
-            moments.append(in_layer + max(last, first))
+            in_layer = self._gathered_in_layer(network)
+            last = self._gradients(reduced) + kept - self._kept(network, 1) + max(in_layer, gathered)
+            first = self._gradients(self.trained - self.embedding) + in_layer
+            moments.append(self._layer_moment(network) + waiting + max(last, first))
 
         own = dtype_bytes * self.embedding
         done = self.trained - self.embedding
@@ -322,12 +360,15 @@ class Moments:
         if self.stage == 0:
             bucket = FP32_BYTES * min(_STAGE_0_BUCKET_ELEMENTS, self.trained)
             return gradients + max(_FLOAT64_BYTES * self.largest, bucket)
+        if self.is_offloaded:  # each gradient is cloned to be reduced, and its norm is taken in float64
+            clone, norm = FP32_BYTES * self.largest, _FLOAT64_BYTES * min(self.largest, self.shard)
+            if self.dtype_bytes == FP32_BYTES:
+                return gradients + max(clone + norm, statistics)
+            reducing = gradients + max(FP32_BYTES * self.shard, clone) if self.stage == 1 else 0
+            return max(reducing, FP32_BYTES * (self.shard + self.bucket) + norm, statistics)
         is_flat = self.is_bf16_optimizer or self.adds_directly
         is_flat |= self.stage == 2 and self.dtype_bytes < FP32_BYTES
-        extra = 0 if is_flat or (self.is_offloaded and self.stage == 2) else FP32_BYTES * self.shard
-        if self.is_offloaded:  # each gradient's norm is taken in float64, or it is cloned to be reduced
-            extra = max(extra, _FLOAT64_BYTES * min(self.largest, self.shard), FP32_BYTES * self.largest)
-        return gradients + extra + statistics
+        return gradients + statistics + (0 if is_flat else FP32_BYTES * self.shard)
 
     def _largest_weight(self) -> float:
         shape = self.policy.shape
@@ -347,9 +388,8 @@ class Moments:
             completions = prompts * self.settings.spec.sequences_per_example(self.settings)
             peak = max(peak, self._sampling(prompts, completions, self.workload.block_size))
         if self.gathers:
-            shape = self.policy.shape
-            largest = max(shape.embedding, _experts_of_a_layer(self.policy))
-            peak += max(self.rank.gathered_bytes, 2 * self.dtype_bytes * largest)
+            largest = max(self.policy.shape.embedding, 2 * _experts_of_a_layer(self.policy))
+            peak += self._gathered_at_head() + self.dtype_bytes * largest
         return peak
 
     def _sampling(self, prompts: int, completions: int, length: int) -> float:

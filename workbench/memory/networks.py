@@ -7,6 +7,7 @@ from typing import Any
 from workbench.config.project import Project
 from workbench.config.schema import Settings
 from workbench.data.block_size import choose_block_size
+from workbench.dtypes import canonical
 from workbench.errors import WorkbenchError
 from workbench.memory.counts import Counts, by_formula
 from workbench.memory.workload import FP32_BYTES, NF4_BYTES, Network, Workload
@@ -98,6 +99,7 @@ def _read_network(
         is_trained=is_trained,
         lora_rank=rank,
         base_4bit=is_trained and settings.lora.base_4bit,
+        stored_dtype=canonical(str(config.get("dtype") or config.get("torch_dtype") or "")) or None,
         stored_format=stored_format(config),
         stored_bytes=None if is_merged else _stored_bytes(config),
         is_classifier=keeps_classes,

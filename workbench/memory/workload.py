@@ -45,6 +45,8 @@ class Network:
     base_4bit: bool = False
     """Whether the linear layers under the adapter are held in 4 bits (QLoRA)."""
 
+    stored_dtype: str | None = None
+    """The dtype of its files, such as `bf16`, if its config.json states one."""
     stored_format: str | None = None
     """How its files are quantised, such as `fp8`, if they are."""
     stored_bytes: float | None = None

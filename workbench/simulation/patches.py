@@ -256,6 +256,18 @@ def _ranks_agree(world: _World) -> None:
     _set(partitioned_param_coordinator, "assert_ints_same_as_other_ranks", _nothing)
 
 
+def _sums_start_early(world: _World) -> None:
+    """A rank makes its fp32 sum at its shard's first gradient. Do so as early as the last rank does."""
+
+    def average_tensor(real: Any, zero: Any, *args: Any) -> None:
+        for group in filter(zero._use_compact_grad_partition_buffer, range(len(zero.bit16_groups))):
+            if zero.partition_gradients:  # stage 1 reduces only after the backward pass
+                zero._get_compact_grad_partition_buffer(group)
+        real(zero, *args)
+
+    _wrap(stage_1_and_2.DeepSpeedZeroOptimizer, "average_tensor", average_tensor)
+
+
 def _placeholders_are_free(world: _World) -> None:
     """ZeRO itself keeps each weight's shape as a tensor on `meta`, which it names as text."""
 
@@ -442,6 +454,7 @@ PATCHES = [
     _accelerator,
     _no_autocast,
     _ranks_agree,
+    _sums_start_early,
     _placeholders_are_free,
     _models_without_weights,
     _files_without_tensors,
