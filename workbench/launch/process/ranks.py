@@ -32,8 +32,16 @@ def _environment(nproc: int, device: str, node: int) -> dict[str, str]:
         "OMP_NUM_THREADS": str(_threads_per_rank(nproc)),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which take fewer page faults to fill
     }
+    # Huge pages take fewer page faults to fill.
+    if device == "cpu":
+        # glibc asks for them, since torch would also align every tensor to a page. The gaps that aligning
+        # leaves, and glibc's caches of small blocks, keep the holes of freed tensors from being used again.
+        defaults["GLIBC_TUNABLES"] = (
+            "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+        )
+    else:
+        defaults["THP_MEM_ALLOC_ENABLE"] = "1"
     required = {
         "WB_NODE": str(node),
         "DS_ACCELERATOR": device,
