@@ -148,10 +148,9 @@ def test_set_refuses_a_new_conflict_in_a_file_that_has_another(run, tmp_path):
     assert run("config", "set", "train.weight_decay", "0.5") == (0, "train.weight_decay = 0.5\n", "")
 
 
-def test_the_advice_for_adams_betas_works(run):
+@pytest.mark.parametrize("key", ["train.betas", "deepspeed.overrides.optimizer.params.betas"])
+def test_adams_betas_reach_deepspeed(run, key):
     run("init")
-    key = "deepspeed.overrides.optimizer.params.betas"
-    assert key in run("config", "set", "train.betas", "[0.9, 0.95]")[2]
     assert run("config", "set", key, "[0.9, 0.95]")[0] == 0
     assert json.loads(run("config", "render")[1])["optimizer"]["params"]["betas"] == [0.9, 0.95]
 

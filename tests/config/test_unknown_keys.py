@@ -44,6 +44,8 @@ def fix_for(key, text=""):
         ("train.lr_scheduler_type", "train.schedule"),
         ("train.save_steps", "train.save_every"),
         ("train.save_total_limit", "train.keep_checkpoints"),
+        ("adam_beta2", "train.betas"),
+        ("train.optim", "train.optimizer"),
         ("epochs", "train.epochs"),
         ("batchsize", "train.batch_size"),
         ("deepspeed.stage", "deepspeed.zero_stage"),
@@ -67,8 +69,6 @@ def test_the_projects_objective_decides_between_two_meanings(objective, meant):
 @pytest.mark.parametrize(
     ("key", "advice"),
     [
-        ("train.betas", "no key for Adam's betas. Set deepspeed.overrides.optimizer.params.betas"),
-        ("adam_beta2", "deepspeed.overrides.optimizer.params.betas"),
         ("train.adam_epsilon", "deepspeed.overrides.optimizer.params.eps"),
         ("data.system_prompt", "no key for a fixed system prompt. Give each row a `system` column"),
         ("lora.rank_pattern", "Make the adapter with peft"),

@@ -32,6 +32,8 @@ _OTHER_NAMES = {
     "train.lr": "learning_rate",
     "train.schedule": "lr_scheduler_type lr_scheduler lr_schedule scheduler",
     "train.warmup": "warmup_steps warmup_ratio",
+    "train.optimizer": "optim optimizer optim_args",
+    "train.betas": "betas adam_betas adam_beta1 adam_beta2 beta1 beta2",
     "train.max_grad_norm": "gradient_clipping grad_clip",
     "train.dropout": "disable_dropout",
     "train.attention": "attn_implementation sdp_attention",
@@ -78,14 +80,8 @@ _OTHER_NAMES = {
 
 # For each piece of advice, the names that it is for. wb has no key that means the same as these.
 _NO_EQUIVALENT = {
-    "wb has no key for Adam's betas. Set deepspeed.overrides.optimizer.params.betas, such as [0.9, 0.95].": (
-        "betas adam_betas adam_beta1 adam_beta2 beta1 beta2"
-    ),
     "wb has no key for Adam's epsilon. Set deepspeed.overrides.optimizer.params.eps.": (
         "eps adam_eps adam_epsilon train_epsilon"
-    ),
-    "wb has no key for the optimizer, which is AdamW. DeepSpeed's go under deepspeed.overrides.optimizer.": (
-        "optim optimizer optim_args"
     ),
     "DeepSpeed's own keys go under deepspeed.overrides.": "zero_optimization",
     "wb has no key for a fixed system prompt. Give each row a `system` column or a system turn; "

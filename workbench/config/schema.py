@@ -129,6 +129,15 @@ def _check_warmup(value: float) -> float:
     return value
 
 
+def _check_betas(value: list[float]) -> list[float]:
+    if len(value) != 2 or max(value) >= 1:
+        raise should("be two numbers, from 0 to just below 1, such as [0.9, 0.95]")
+    return value
+
+
+DEFAULT_BETAS = [0.9, 0.999]
+
+
 class Train(Section):
     """The length of the run, the optimizer, and how often to evaluate and save."""
 
@@ -149,8 +158,13 @@ class Train(Section):
     """The learning-rate decay: constant, linear, cosine, or wsd, which is linear over the last fifth only."""
     warmup: Annotated[NonNegative, AfterValidator(_check_warmup), MAY_CHANGE_IN_FORK] = 0.03
     """The length of the linear warm-up. Below 1: a fraction of the run. From 1 up: a number of steps."""
+    optimizer: Annotated[Literal["adamw", "adamw_8bit", "muon"], LOWER_CASE] = "adamw"
+    """What updates the layers' matrices: adamw; adamw_8bit, which needs the 8bit extra; or muon. Embeddings,
+    heads, biases and norms always get AdamW."""
+    betas: Annotated[list[NonNegative], AfterValidator(_check_betas)] = DEFAULT_BETAS
+    """The decay rates of AdamW's two moments. Muon's momentum is always 0.95."""
     weight_decay: NonNegative = 0.0
-    """AdamW's weight decay. Biases and norms are not decayed."""
+    """The decoupled weight decay. Biases and norms are not decayed."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm. 0: off."""
     dropout: Annotated[Annotated[NonNegative, Field(lt=1)] | None, MAY_CHANGE_IN_FORK] = 0.0

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.config.project import Project
+from workbench.config.schema import DEFAULT_BETAS
 from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
 from workbench.schedule import warmup_steps
@@ -65,6 +66,8 @@ def owned_keys(project: Project, plan: Plan, steps: int | None) -> dict[str, Own
         "scheduler.type": OwnedKey("train.schedule", (SCHEDULERS.get(train.schedule),)),
         "scheduler.params.warmup_max_lr": OwnedKey("train.lr", (train.lr,)),
     }
+    if train.betas != DEFAULT_BETAS:  # otherwise a project may set them on DeepSpeed's side
+        owned["optimizer.params.betas"] = OwnedKey("train.betas", (train.betas,))
     if steps is not None:
         owned["scheduler.params.total_num_steps"] = OwnedKey("train.steps", (steps,))
         owned["scheduler.params.warmup_num_steps"] = OwnedKey("train.warmup", (warmup_steps(train, steps),))
@@ -83,6 +86,12 @@ def conflict(key: str, value: Any, project: Project, owned: OwnedKey | None) -> 
         if implied not in (setting, None):
             message += f", which makes it {json.dumps(implied)}"
         return message
+    train = project.settings.train
+    if not owned and key.startswith("optimizer.") and train.optimizer != "adamw":
+        return f"cannot be set, since {project.where('train.optimizer')} is {train.optimizer}"
+    is_not_adam = key == "optimizer.type" and str(value).lower() not in ("adam", "adamw")
+    if is_not_adam and train.betas != DEFAULT_BETAS:
+        return f"is {json.dumps(value)}, which would not be given {project.where('train.betas')}"
     if key in _FIXED:
         required, reason = _FIXED[key]
         if value != required:

@@ -99,6 +99,8 @@ def _variables(project: Project, plan: Plan, role: str) -> dict[str, Any]:
         # DeepSpeed insists on this product. If it exceeds train.batch_size, some micro-batches are not full.
         "train_batch_size": plan.micro_batch_size * plan.accumulation_steps * plan.world_size,
         "lr": train.lr,
+        "optimizer": train.optimizer,
+        "betas": train.betas,
         "weight_decay": train.weight_decay,
         "max_grad_norm": train.max_grad_norm,
     }
@@ -149,6 +151,12 @@ def _triage(
             triage.left_out[key] = value
         else:
             triage.accepted[key] = value
+        if key == ("optimizer", "type") and key in triage.accepted and str(value).lower() == "muon":
+            message = (
+                "DeepSpeed's Muon clips its update instead of the gradient, and reports that as grad_norm"
+            )
+            fix = "Remove it, and set train.optimizer to muon."
+            triage.findings.append(Finding.at("warning", place, message, fix))
         if key == ("scheduler", "type"):
             message = "left out: the learning rate follows train.schedule and train.warmup"
             triage.findings.append(Finding.at("note", place, message))

@@ -28,6 +28,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import Hardware
 from workbench.launch.eval_checks import check_eval_data, check_eval_settings, eval_remarks
+from workbench.launch.optimizer_checks import check_optimizer
 from workbench.models.adapters import adapter_config, base_of
 from workbench.models.config import model_config
 from workbench.models.kinds import class_names, is_classifier
@@ -168,6 +169,7 @@ def check_settings(project: Project) -> None:
     for refusal in refusals_of(settings.spec):
         if refusal.applies(settings):
             raise WorkbenchError(refusal.why, where=project.where(refusal.key), fix=refusal.fix)
+    check_optimizer(project)
     for package, fix in _MONITOR_FIXES.items():
         # Found by its metadata, since a folder of logs called wandb or tensorboard would pass for the module.
         if getattr(settings.monitor, package) and not any(distributions(name=package)):

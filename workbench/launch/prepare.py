@@ -26,6 +26,7 @@ from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchKind, LaunchSpec
 from workbench.launch.eval_checks import better_step_notes
 from workbench.launch.inputs import RunInputs, config_digest, gather_extras
+from workbench.launch.optimizer_checks import check_resumed_ranks
 from workbench.launch.resume.checkpoint import StartingPoint, choose_checkpoint, require_checkpoints_kept
 from workbench.launch.resume.compare import compare_inputs
 from workbench.launch.untrained_tokens import untrained_token_warnings
@@ -81,6 +82,7 @@ def prepare_launch(
         starting_point, checkpoint_findings = choose_checkpoint(
             earlier, project, inputs.dataset.steps, in_full=not cluster.is_queued
         )
+        check_resumed_ranks(project, inputs.plan, earlier.run, starting_point.step)
         findings += checkpoint_findings
 
     job = Job(

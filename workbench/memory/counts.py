@@ -34,6 +34,11 @@ class Counts:
     """The weights of the fused experts that have an adapter."""
 
 
+def vocabulary_layers(names: Sequence[str]) -> int:
+    """Count the names of embeddings and heads, which have a row for each token."""
+    return sum(name.endswith(_VOCABULARY_LAYERS) for name in names)
+
+
 def _matching(layers: Sequence[Linear], targets: Sequence[str]) -> list[Linear]:
     endings = tuple(f".{target}" for target in targets)
     return [layer for layer in layers if not targets or f".{layer.name}".endswith(endings)]
@@ -85,7 +90,7 @@ def by_formula(
     # Gate and up are one matrix there, whose rank peft doubles.
     per_expert = _adapter_size([*experts, *_matching(experts, ["gate_up_proj"])], rank)
     trained = _adapter_size(layers, rank) + shape.experts * per_expert + scores
-    whole_matrices = sum(name.endswith(_VOCABULARY_LAYERS) for name in in_full)
+    whole_matrices = vocabulary_layers(in_full)
     trained += whole_matrices * shape.embedding
     are_all_known = all(_matching(shape.linears, [target]) for target in targets)
     return Counts(

@@ -16,6 +16,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.config.optimizers import OPTIMIZERS
 from workbench.config.schema import Settings
 from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
@@ -142,14 +143,31 @@ class _Terms:
         return self.trained * (copies * FP32_BYTES / self.ranks)
 
     def optimizer(self) -> float:
-        """Adam's state: 12 P / N, or 8 P at stage 0."""
+        """The optimizer's state. For AdamW it is 12 P / N, or 8 P at stage 0."""
         unsharded = self._unsharded_optimizer()
         return unsharded / self.ranks if self.stage else unsharded
 
     def _unsharded_optimizer(self) -> int:
-        # Adam has two fp32 moments, and ZeRO adds an fp32 master copy of the weights.
-        tensors = 3 if self.stage else 2
-        return self.trained * tensors * FP32_BYTES
+        in_layers = sum(network.trained_in_layers(self.settings) for network in self.workload.networks)
+        state = OPTIMIZERS[self.settings.train.optimizer].state_bytes(self.trained, in_layers)
+        masters = FP32_BYTES * self.trained if self.stage else 0  # ZeRO's fp32 copy of the weights
+        return state + masters
+
+    def optimizer_scratch(self) -> float:
+        """What an optimizer other than AdamW takes during its step, besides its state."""
+        name, shape, rank = self.settings.train.optimizer, self.policy.shape, self.policy.lora_rank
+        if name == "adamw":
+            return 0
+        sizes = [
+            rank * max(layer.inputs, layer.outputs) if rank else layer.inputs * layer.outputs
+            for layer in (*shape.linears, *shape.expert_linears)
+        ]
+        alone, sharded = OPTIMIZERS[name].step_bytes
+        scratch: float = max(sizes, default=0) * (sharded if self.ranks > 1 and self.stage else alone)
+        if self.plan.device == "cpu" and self.settings.train.stats_every:
+            # The statistics copy the weights to the host, since only AdamW's step can be undone.
+            scratch += FP32_BYTES * self.trained / self.ranks
+        return scratch
 
     def activations(self) -> float:
         """T (L kept + layer) for each trained model, and the copies of its adapted experts.
@@ -311,7 +329,7 @@ def _cpu_buffers(terms: _Terms) -> float:
     if terms.offload != "none":  # there is nowhere to offload to, so an offload only adds its two copies
         overhead += 2 * terms.gradient_shard()
     persistent = terms.persistent_buffers() + overhead
-    step = terms.optimizer_step() + terms.bucket()
+    step = terms.optimizer_step() + terms.optimizer_scratch() + terms.bucket()
     return persistent + max(terms.reduction() + step, 0)
 
 
@@ -323,7 +341,8 @@ def _gpu_buffers(terms: _Terms, parts: dict[str, float]) -> float:
     """
     step = 0.0  # an offloaded optimizer steps on the host
     if terms.offload == "none":
-        step = terms.optimizer_step() - parts["activations"]  # those are freed too by then
+        step = terms.optimizer_step() + terms.optimizer_scratch()
+        step -= parts["activations"]  # those are freed too by then
     transient = max(terms.reduction(), step) - parts["logits"] - parts["rollouts"]
     return terms.persistent_buffers() + max(transient, 0)
 

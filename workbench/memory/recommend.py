@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from workbench.config.optimizers import OPTIMIZERS
 from workbench.config.project import Project
 from workbench.ds.plan import LOWEST_STAGE
 from workbench.hardware import Hardware
@@ -130,9 +131,12 @@ def _sharding_variants(project: Project, workload: Workload) -> Iterator[Project
     # ZeRO-3 shards only ordinary weights, so not QLoRA's, nor stored ones that cannot be unpacked.
     can_unpack = workload.policy.stored_format in (None, *UNPACKABLE)
     highest_stage = 3 if can_unpack and not project.settings.lora.base_4bit else 2
+    optimizer = OPTIMIZERS[project.settings.train.optimizer]
     for checkpointing in (False, True):
         for offload, lowest_stage in LOWEST_STAGE.items():
             for stage in range(lowest_stage, highest_stage + 1):
+                if not optimizer.runs_with(stage, offload):
+                    continue
                 yield project.changed(
                     {
                         "deepspeed.zero_stage": stage,

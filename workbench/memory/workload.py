@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from workbench.config.schema import Settings
-from workbench.memory.counts import Counts
+from workbench.memory.counts import Counts, vocabulary_layers
 from workbench.models.quantization import stays_quantized
 from workbench.models.shape import Shape
 from workbench.objectives import Head
@@ -67,6 +67,16 @@ class Network:
     def trained_parameters(self) -> int:
         """The number of parameters that get gradients and optimizer state."""
         return self.counts.trained
+
+    def trained_in_layers(self, settings: Settings) -> int:
+        """Count the trained parameters other than the embeddings and the head."""
+        if not self.is_trained:
+            return 0
+        if self.lora_rank:
+            outside = vocabulary_layers(settings.lora.modules_to_save)
+        else:
+            outside = 1 if self.shape.tied or self.head != "lm" else 2
+        return max(self.counts.trained - outside * self.shape.embedding, 0)
 
     def quantized_bytes(self, settings: Settings) -> float | None:
         """Return the size in memory of one weight of a linear layer, or None if it is an ordinary number."""

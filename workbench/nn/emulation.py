@@ -88,6 +88,11 @@ class _InFp32(TorchDispatchMode):
         return result.to(dtype)
 
 
+def products_in_fp32() -> AbstractContextManager[Any]:
+    """Return a context in which a CPU multiplies 16-bit matrices quickly, even in a run in fp32."""
+    return _InFp32(_MATRIX_PRODUCTS)
+
+
 def sums_in_fp32(plan: Plan) -> AbstractContextManager[Any]:
     """Return the context in which to run a model under `plan`. It does nothing on a GPU or in fp32."""
     if plan.device != "cpu" or plan.dtype == "fp32":

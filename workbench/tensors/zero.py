@@ -81,6 +81,8 @@ def _read_trained(files: ZeroFiles, model_states: Any, state: str) -> Tensors:
             steps.add(zero_optimizer.steps_taken(saved))
             if is_needed:
                 partitions_by_rank.append(zero_optimizer.partitions(saved, state, path))
+            if path == paths[0]:
+                zero_optimizer.note_missing_moments(saved, state, checkpoint)
     noun = "rank" if ranks == 1 else "ranks"
     checkpoint.kind = f"ZeRO-{stage}, {ranks} {noun}"
     if len(steps - {None}) > 1:
@@ -97,7 +99,8 @@ def _read_trained(files: ZeroFiles, model_states: Any, state: str) -> Tensors:
         paddings_by_group = paddings or [None] * len(groups)
         tensors: Tensors = {}
         for partitions, shapes, padding in zip(partitions_by_group, groups, paddings_by_group, strict=True):
-            tensors.update(unflatten_group(partitions, shapes, padding))
+            if any(partitions):  # Muon's groups have no second moment
+                tensors.update(unflatten_group(partitions, shapes, padding))
         return tensors
 
 

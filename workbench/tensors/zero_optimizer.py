@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.tensors import eight_bit
 from workbench.tensors.checkpoint import Checkpoint, Tensor
 from workbench.tensors.sources import MalformedError
 from workbench.tensors.zero_partitions import unflatten_group
@@ -37,6 +38,25 @@ def _states_by_group(saved: Any) -> list[list[dict[str, Any]]]:
     return groups
 
 
+def _moment(own: dict[str, Any], state: str) -> Any:
+    """Return a moment from the state of one tensor, or None if it is not there."""
+    if eight_bit.STATE_KEY in own:
+        return eight_bit.unpacked(own[eight_bit.STATE_KEY], state)
+    return own.get(state)
+
+
+def _has_only_momentum(own: dict[str, Any]) -> bool:
+    """Whether this is a state of `train.optimizer: muon`, which keeps no second moment of a matrix."""
+    return own.keys() == {"step", "exp_avg"}
+
+
+def note_missing_moments(saved: Any, state: str, checkpoint: Checkpoint) -> None:
+    """Say so if `state` is one that Muon's matrices do not have."""
+    states = [own for group in _states_by_group(saved) for own in group]
+    if state == "exp_avg_sq" and any(map(_has_only_momentum, states)):
+        checkpoint.note("Muon keeps no exp_avg_sq, so its matrices are not shown", code="muon-moments")
+
+
 def _no_moments(path: Path, state: str) -> WorkbenchError:
     fix = "Only Adam keeps it, from its first step on. Try --state master."
     return WorkbenchError(f"the optimizer has no {state}", where=path, fix=fix)
@@ -51,18 +71,25 @@ def steps_taken(saved: Any) -> float | None:
     return step if isinstance(step, int | float) else None
 
 
-def partitions(saved: Any, state: str, path: Path) -> list[Tensor]:
+def partitions(saved: Any, state: str, path: Path) -> list[Any]:
     """Return one ZeRO rank's flat tensors of `state`: one for each group, or under ZeRO-3 each sub-group.
 
-    For `weights` these are the masters. `path` is the rank's file, which errors name.
+    For `weights` these are the masters. A group of Muon's has None for `exp_avg_sq`. `path` is the rank's
+    file, which errors name.
     """
     if state in ("weights", "master"):
-        flat = saved.get("fp32_flat_groups") or saved["single_partition_of_fp32_groups"]
+        flat = required = saved.get("fp32_flat_groups") or saved["single_partition_of_fp32_groups"]
     else:
-        flat = [each.get(state) for group in _states_by_group(saved) for each in group]
-        if not flat or any(part is None for part in flat):
+        states = [own for group in _states_by_group(saved) for own in group]
+        flat = [_moment(own, state) for own in states]
+        required = [
+            part
+            for part, own in zip(flat, states, strict=True)
+            if part is not None or "fp32_flat_groups" in saved or not _has_only_momentum(own)
+        ]
+        if not required or any(part is None for part in required):
             raise _no_moments(path, state)
-    if not all(isinstance(part, Tensor) for part in flat):
+    if not all(isinstance(part, Tensor) for part in required):
         raise MalformedError("a partition is not a tensor")
     return list(flat)
 
@@ -105,9 +132,10 @@ def unsharded_state(
     if state == "master":
         groups = saved.get("fp32_groups") or [[flat] for flat in saved.get("fp32_groups_flat", [])]
     else:
-        groups = [[each.get(state) for each in group] for group in _states_by_group(saved)]
+        groups = [[_moment(own, state) for own in group] for group in _states_by_group(saved)]
         if not any(any(group) for group in groups):
             raise _no_moments(path, state)
+        note_missing_moments(saved, state, checkpoint)
 
     if "fp32_groups_flat" in saved:
         # A fused optimizer flattens each group. Only one group that holds every weight can be cut up again.
@@ -119,7 +147,11 @@ def unsharded_state(
     else:
         names = [group.get("param_names") for group in saved.get("param_groups", [])]
         if not names or not all(names):  # torch saves names only if the optimizer was given them
-            names = _names_from_shapes(groups, weights)
+            shaped = groups
+            if state == "exp_avg_sq":  # Muon's matrices have only a first moment to show their shapes
+                by_group = _states_by_group(saved)
+                shaped = [[_moment(own, state) or own.get("exp_avg") for own in group] for group in by_group]
+            names = _names_from_shapes(shaped, weights)
 
     if names is None:
         message = "ZeRO-0 does not save which parameter each state belongs to: they are numbered"

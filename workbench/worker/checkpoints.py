@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from workbench.config.optimizers import OPTIMIZERS
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.files import remove, sync
@@ -15,9 +16,8 @@ from workbench.nn.shards import shape_of
 from workbench.runs.checkpoints import Manifest, point_latest_at, prune
 from workbench.runs.outcome import DISK_ADVICE
 from workbench.worker.objectives.base import Objective
+from workbench.worker.optimizers.base import layer_matrices
 
-MOMENT_BYTES = 8
-"""For each trained parameter: Adam's two fp32 moments."""
 MASTER_BYTES = 4
 """For each trained parameter: ZeRO's fp32 master weight."""
 METADATA_BYTES = 1 << 20
@@ -41,7 +41,10 @@ class Checkpoints:
         masters = MASTER_BYTES if self.plan.zero_stage else 0
         # Under ZeRO-3 the master weights are the only copy.
         weights = self.model_bytes if self.plan.zero_stage < 3 else METADATA_BYTES
-        self.checkpoint_bytes = count * (MOMENT_BYTES + masters) + weights + objective.state_bytes
+        matrices = {matrix for matrix in layer_matrices(self.engine.module) if matrix.requires_grad}
+        optimizer = OPTIMIZERS[objective.context.settings.train.optimizer]
+        state = optimizer.state_bytes(count, sum(shape_of(matrix).numel() for matrix in matrices))
+        self.checkpoint_bytes = state + count * masters + weights + objective.state_bytes
         """About the size of one checkpoint."""
 
     def require_space(self, needed: int, purpose: str) -> None:

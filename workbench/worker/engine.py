@@ -18,6 +18,7 @@ from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
 from workbench.worker.gradient_norm import find_overflow_by_norm, take_norm_in_pieces
 from workbench.worker.one_rank import add_gradients_directly, step_weights_in_place
+from workbench.worker.optimizers.choice import client_optimizer
 from workbench.worker.phases import Phases
 
 T = TypeVar("T")
@@ -59,9 +60,13 @@ class Update:
 class InferenceEngine:
     """An engine with no optimizer, for a frozen model. Under ZeRO-3 it still shards the weights."""
 
-    def __init__(self, module: torch.nn.Module, config: dict[str, Any], groups: Any = None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, config: dict[str, Any], groups: Any = None, make_optimizer: Any = None
+    ) -> None:
         self.module = module
-        self._engine, *_ = deepspeed.initialize(model=module, model_parameters=groups, config=config)
+        self._engine, *_ = deepspeed.initialize(
+            model=module, model_parameters=groups, optimizer=make_optimizer, config=config
+        )
         self.device: torch.device = self._engine.device
         self._is_running = False
 
@@ -129,13 +134,23 @@ class Engine(InferenceEngine):
     """An engine that trains its module."""
 
     def __init__(
-        self, module: torch.nn.Module, config: dict[str, Any], lr_shares: Mapping[Any, float] | None = None
+        self,
+        module: torch.nn.Module,
+        config: dict[str, Any],
+        lr_shares: Mapping[Any, float] | None = None,
+        optimizer: str = "adamw",
     ) -> None:
-        """`lr_shares` gives each part of the module its learning rate, as a multiple of the run's."""
+        """`lr_shares` gives each part of the module its learning rate, as a multiple of the run's.
+
+        `optimizer` is the value of `train.optimizer`.
+        """
         # Frozen weights are those of LoRA's base or a model's towers, which every start loads anyway.
         self._omits_frozen = not all(parameter.requires_grad for parameter in module.parameters())
-        super().__init__(module, config, _parameter_groups(lr_shares or {module: 1.0}))
+        make_optimizer = client_optimizer(optimizer, module, config)
+        super().__init__(module, config, _parameter_groups(lr_shares or {module: 1.0}), make_optimizer)
         self.optimizer = self._engine.optimizer
+        if make_optimizer:
+            self._engine.basic_optimizer.read_layout(self.optimizer)
         take_norm_in_pieces(self.optimizer)
         find_overflow_by_norm(self.optimizer)
         step_weights_in_place(self.optimizer)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from workbench.worker.optimizers.base import MatrixOptimizer
+
 MAX_PIECE = 1 << 22
 """The most numbers that are copied to float64 at once."""
 
@@ -39,5 +41,6 @@ def find_overflow_by_norm(optimizer: Any) -> None:
     is_stage_1_or_2 = hasattr(optimizer, "bit16_groups")
     if not is_stage_1_or_2 or optimizer.cpu_offload or not optimizer.compute_grad_norm:
         return
-    if type(optimizer.optimizer) in (torch.optim.Adam, torch.optim.AdamW):  # Muon's norm is of its update
+    inner = optimizer.optimizer  # the norm of DeepSpeed's own Muon is that of its update
+    if type(inner) in (torch.optim.Adam, torch.optim.AdamW) or isinstance(inner, MatrixOptimizer):
         optimizer.check_overflow = lambda partition_gradients=True: None

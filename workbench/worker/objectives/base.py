@@ -42,7 +42,8 @@ class Objective(ABC):
         """Every model that is loaded, by the name of its role."""
 
     def _make_engine(self) -> Engine:
-        return Engine(self.policy.module, self.context.deepspeed)
+        optimizer = self.context.settings.train.optimizer
+        return Engine(self.policy.module, self.context.deepspeed, optimizer=optimizer)
 
     @abstractmethod
     def updates(self, step: int, examples: Sequence[Example], metrics: Metrics) -> Iterator[UpdateBatch]:

@@ -84,7 +84,7 @@ class Ppo(Online):
         self.critic = Model(self.context, start.name, "score")
         both = torch.nn.ModuleDict({"actor": self.policy.module, "critic": self.critic.module})
         lr_shares = {self.policy.module: 1.0, self.critic.module: self._critic_lr_share()}
-        return Engine(both, self.context.deepspeed, lr_shares)
+        return Engine(both, self.context.deepspeed, lr_shares, self.context.settings.train.optimizer)
 
     def _advantages(
         self, log_ratios: torch.Tensor, values: torch.Tensor, final_rewards: np.ndarray, lengths: list[int]
