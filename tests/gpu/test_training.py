@@ -34,10 +34,14 @@ GROUPS = {
     }
     for dtype in DTYPES
 }
+TILED = {"dtype": "auto", "train.gradient_checkpointing": True, "train.tiled_mlp": True}
 GROUPS["others"] = {
     "one-micro-batch": {"dtype": "auto", "train.micro_batch_size": "auto"},
     "padded": {"dtype": "auto", "train.packing": False},
     "checkpointed": {"dtype": "auto", "train.gradient_checkpointing": True},
+    "tiled": TILED,
+    "tiled-and-offloaded": TILED | {"train.offload_activations": True},
+    "tiled-and-offloaded-3": TILED | {"train.offload_activations": True, "deepspeed.zero_stage": 3},
     "compiled": {"dtype": "auto", "train.compile": True},
 }
 

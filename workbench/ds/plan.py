@@ -13,6 +13,8 @@ MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 no faster. `memory.fit` lowers the limit until the run fits in memory."""
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 """For each value of `deepspeed.offload`, the lowest ZeRO stage at which DeepSpeed acts on it."""
+LONG_CONTEXT_KEYS = ("tiled_mlp", "offload_activations")
+"""The keys of `train`, and fields of `Plan`, that save memory beyond gradient checkpointing."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Plan:
     """The most tokens in a micro-batch of several examples. None if `train.micro_batch_size` is a number."""
     eval_completions: int = 0
     """How many completions a rank generates at a time for `eval.metrics`. 0 if there are no metrics."""
+    tiled_mlp: bool = False
+    """Whether each MLP takes a tile of the tokens at a time."""
+    offload_activations: bool = False
+    """Whether the layers' inputs that gradient checkpointing keeps are held in host memory."""
 
 
 def ranks_per_node(project: Project, hardware: Hardware) -> int:
@@ -73,6 +79,8 @@ def make_plan(project: Project, hardware: Hardware, nodes: int = 1) -> tuple[Pla
         accumulation_steps=math.ceil(examples_per_rank / micro_batch_size),
         pass_tokens=max_tokens,
         eval_completions=micro_batch_size if project.settings.eval.metrics else 0,
+        tiled_mlp=train.gradient_checkpointing and train.tiled_mlp is True,
+        offload_activations=train.gradient_checkpointing and train.offload_activations is True,
     )
     return plan, [*dtype_findings, *_waste_warnings(project, hardware, plan), *stage_findings]
 
@@ -125,4 +133,8 @@ def _waste_warnings(project: Project, hardware: Hardware, plan: Plan) -> list[Fi
     if train.compile and plan.device == "cpu" and plan.dtype != "fp32":
         message = f"has no effect in {plan.dtype} on a CPU, where torch compiles nothing under wb's fp32 sums"
         findings.append(Finding("warning", "train.compile", message))
+    for key in LONG_CONTEXT_KEYS:
+        if getattr(train, key) is True and not train.gradient_checkpointing:
+            message = "has no effect without train.gradient_checkpointing"
+            findings.append(Finding("warning", f"train.{key}", message))
     return findings

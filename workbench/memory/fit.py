@@ -48,7 +48,7 @@ def fit(
     how a step is split, nor therefore its rounding.
     """
     settings = project.settings
-    option = _fit_training(project, replace(plan, eval_completions=0), workload, machine, zero)
+    option = _fit_long_context(project, replace(plan, eval_completions=0), workload, machine, zero)
     if not settings.eval.metrics:
         return option
     length = workload.eval_prompt_tokens + settings.eval.max_new_tokens
@@ -58,6 +58,32 @@ def fit(
         if _has_room(option, machine) or completions == 1:
             return option
         completions //= 2
+
+
+def _fit_long_context(
+    project: Project, plan: Plan, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> MemoryOption:
+    """Fit the training. If no micro-batch is small enough, let `auto` tile the MLP, and then offload too."""
+    train = project.settings.train
+    if not train.gradient_checkpointing:
+        return _fit_training(project, plan, workload, machine, zero)
+    plan = replace(
+        plan, tiled_mlp=train.tiled_mlp is True, offload_activations=train.offload_activations is True
+    )
+    option = _fit_training(project, plan, workload, machine, zero)
+    if train.tiled_mlp == "auto" and not workload.policy.shape.experts and _lacks_room(option, machine):
+        plan = replace(plan, tiled_mlp=True)
+        option = _fit_training(project, plan, workload, machine, zero)
+    if train.offload_activations == "auto" and plan.device == "cuda" and _lacks_room(option, machine):
+        option = _fit_training(project, replace(plan, offload_activations=True), workload, machine, zero)
+    return option
+
+
+def _lacks_room(option: MemoryOption, machine: Hardware) -> bool:
+    """Say whether it is the activations that keep a rank from fitting on its device."""
+    total = option.estimate.device_bytes
+    others = total - option.estimate.parts["activations"]
+    return fits_device(option.plan, machine, others) and not fits_device(option.plan, machine, total)
 
 
 def _fit_training(

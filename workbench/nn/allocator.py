@@ -14,6 +14,7 @@ from typing import Any
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
+_MAX_TOKENS_TO_KEEP = 4096
 LARGE_BLOCK = 128 << 20
 """From this many bytes up, a block is never kept for reuse."""
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
@@ -46,6 +47,18 @@ def keep_freed_memory() -> None:
     if not _mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK):  # an older glibc refuses a threshold above 32 MiB
         _mallopt(_M_MMAP_MAX, 0)
     _mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def suit_micro_batch(tokens: int) -> None:
+    """Keep freed memory through a micro-batch of this many tokens, unless it is long.
+
+    Then its tensors leave holes that would double the peak, and new pages cost little beside attention.
+    """
+    if tokens <= _MAX_TOKENS_TO_KEEP:
+        keep_freed_memory()
+    else:
+        release_freed_memory()
+        _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def release_freed_memory() -> None:

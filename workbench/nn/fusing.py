@@ -17,15 +17,21 @@ def _rms_norm(norm: Any, hidden: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
-def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
-    module.unfused_forward, module.forward = module.forward, forward
+def own_forward(module: Any) -> Callable[..., Any]:
+    """Return the `forward` that the module came with."""
+    return vars(module).get("unfused_forward", module.forward)
+
+
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    """Give the module another `forward`, except within `unfused`."""
+    module.unfused_forward, module.forward = own_forward(module), forward
 
 
 def fuse_norms(network: torch.nn.Module) -> None:
     """Replace transformers' RMSNorm, eight kernels on CUDA, by torch's single one. Both sum in fp32."""
     for module in network.modules():
         if type(module).__name__ in _PLAIN_NORMS:
-            _replace_forward(module, MethodType(_rms_norm, module))
+            replace_forward(module, MethodType(_rms_norm, module))
 
 
 def compile_parts(network: torch.nn.Module) -> None:
@@ -35,12 +41,12 @@ def compile_parts(network: torch.nn.Module) -> None:
     """
     for module in network.modules():
         if type(module).__name__.endswith(("MLP", "RMSNorm")):
-            _replace_forward(module, torch.compile(module.forward, dynamic=True))
+            replace_forward(module, torch.compile(module.forward, dynamic=True))
 
 
 @contextmanager
 def unfused(network: torch.nn.Module) -> Iterator[None]:
-    """Within this context, every fused or compiled module runs its own `forward`."""
+    """Within this context, every fused, compiled or tiled module runs its own `forward`."""
     fused = {module: module.forward for module in network.modules() if "unfused_forward" in vars(module)}
     for module in fused:
         module.forward = vars(module)["unfused_forward"]

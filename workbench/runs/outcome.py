@@ -78,6 +78,10 @@ def memory_advice(attempt: Attempt) -> str:
         on_resume.append("a lower train.micro_batch_size")
     if not job.settings["train"]["gradient_checkpointing"]:
         on_resume.append("train.gradient_checkpointing")
+    elif not job.plan.get("tiled_mlp"):
+        on_resume.append("train.tiled_mlp: true")
+    elif not job.plan.get("offload_activations") and job.plan["device"] == "cuda":
+        on_resume.append("train.offload_activations: true")
     on_resume.append("more ranks")
 
     in_new_run = ["a lower data.block_size"]

@@ -69,6 +69,7 @@ class Ledger:
         self._peak_bytes = 0
         self._peak_at: tuple[str, str, dict[str, int]] = ("", "", {})
         self._host_bytes = self._host_peak = 0
+        self._spare_pinned: Counter[int] = Counter()
         self._sent = self._copied = 0.0
         self._waits: dict[str, float] = defaultdict(float)
         self._micro_batch_waits: dict[str, float] = defaultdict(float)
@@ -118,11 +119,16 @@ class Ledger:
             self._peak_at = self.phase, current_place(), {**self._held, "inside the kernel": size}
 
     def allocate_on_host(self, tensor: torch.Tensor, is_pinned: bool = False) -> None:
-        """Count a tensor's storage in host memory. torch keeps pinned memory even when it is freed."""
+        """Count a tensor's storage in host memory. torch keeps freed pinned buffers, and reuses them."""
         if not self.is_gpu:
             return self.allocate(tensor)
         storage = tensor.untyped_storage()
         size = pinned_bytes(storage.nbytes()) if is_pinned else storage.nbytes()
+        if is_pinned:
+            weakref.finalize(storage, self._spare_pinned.update, [size])
+            if self._spare_pinned[size]:
+                self._spare_pinned[size] -= 1
+                return
         self._host_bytes += size
         self._host_peak = max(self._host_peak, self._host_bytes)
         if not is_pinned:

@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from workbench.ds.plan import LONG_CONTEXT_KEYS
 from workbench.memory.fit import GIB, MemoryOption, fits_device
 from workbench.memory.recommend import Advice
 from workbench.memory.simulate import UNSEEN, NotSimulated, Simulation
@@ -103,6 +104,12 @@ def _cell(size: int, unit: int) -> str:
     return f"{size / unit:,.{decimals}f}"
 
 
+def _checkpointing(option: MemoryOption) -> str:
+    if not option.project.settings.train.gradient_checkpointing:
+        return "off"
+    return "T" * option.plan.tiled_mlp + "H" * option.plan.offload_activations or "on"
+
+
 def _table(advice: Advice, options: list[MemoryOption]) -> Table:
     estimates = [option.estimate for option in options]
     unit, unit_name = _unit_for(max(estimate.device_bytes for estimate in estimates))
@@ -115,11 +122,14 @@ def _table(advice: Advice, options: list[MemoryOption]) -> Table:
     if shows_host:
         headings.append("host")
         units += " (host: per node)"
+    checkpointing = "gradient checkpointing"
+    if any(option.plan.tiled_mlp or option.plan.offload_activations for option in options):
+        checkpointing += ", with a tiled MLP (T) or with its activations in host memory (H)"
     table = Table(
         box=box.SIMPLE_HEAD,
         padding=0,
         show_edge=False,
-        caption=f"{units}. ckpt: gradient checkpointing. *: set now",
+        caption=f"{units}. ckpt: {checkpointing}. *: set now",
         caption_justify="left",
         caption_style="dim",
     )
@@ -135,7 +145,7 @@ def _table(advice: Advice, options: list[MemoryOption]) -> Table:
             sizes.append(option.host_bytes)
         table.add_row(
             f"{settings.deepspeed.zero_stage} {settings.deepspeed.offload}{mark}",
-            "on" if settings.train.gradient_checkpointing else "off",
+            _checkpointing(option),
             *(_cell(size, unit) for size in sizes),
             Text("yes", "green") if option.fits else Text("no", "red"),
         )
@@ -187,6 +197,8 @@ def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
         yield Text(_nothing_fits(advice), "bold red")
         return
     micro_batch = f"at {advice.fastest.estimate.micro_batch_tokens:,} tokens per micro-batch"
+    if turned_on := [f"train.{key}" for key in LONG_CONTEXT_KEYS if getattr(advice.fastest.plan, key)]:
+        micro_batch += f", with {' and '.join(turned_on)} on"
     if commands:
         yield Text(f"The fastest choice that fits, {micro_batch}:", "bold")
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.utils import set_z3_leaf_module
 from transformers import BitsAndBytesConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -16,8 +17,8 @@ from workbench.ds.plan import Plan
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
 from workbench.models.quantization import stays_quantized
-from workbench.nn import adapted, forward, four_bit, fusing, loading, lora
-from workbench.nn.allocator import releasing_freed_memory
+from workbench.nn import adapted, forward, four_bit, fusing, loading, lora, offloading, tiling
+from workbench.nn.allocator import releasing_freed_memory, suit_micro_batch
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.generation import Completion, sample
 from workbench.nn.saving import save_model
@@ -113,9 +114,21 @@ class Model:
             fusing.fuse_norms(self.network)
         if trained and train.gradient_checkpointing:
             self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        if context.plan.offload_activations:
+            offloading.offload_layer_inputs(self.network)
+        if context.plan.tiled_mlp:  # a reference's too, which has to round as the policy does
+            self._tile_mlps()
         self.module.train(trained)
         if not trained:
             self.engine = InferenceEngine(self.module.requires_grad_(False), config)
+
+    def _tile_mlps(self) -> None:
+        mlps = tiling.tile_mlps(self.network)
+        for mlp in mlps:
+            # ZeRO-3 then gathers all its weights once, so the ranks need not have equally many tiles.
+            set_z3_leaf_module(mlp, True)
+        if not mlps:
+            print(f"warning: train.tiled_mlp has no effect on {self.name}, which has no MLP that wb can tile")
 
     def split_micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return this rank's micro-batches, as indices into the examples of all ranks."""
@@ -124,7 +137,10 @@ class Model:
     def collate(self, examples: Sequence[Example], indices: Sequence[int]) -> MicroBatch:
         """Make the micro-batch of the examples at `indices`, and tell the supervisor of the progress."""
         self.context.progress()
-        return collate([examples[index] for index in indices], self.engine.device, self.path.packed)
+        batch = collate([examples[index] for index in indices], self.engine.device, self.path.packed)
+        if self.context.plan.device == "cpu":
+            suit_micro_batch(batch.inputs["input_ids"].numel())
+        return batch
 
     def predict(
         self, batch: MicroBatch, temperature: float = 1.0, entropy: bool = False

@@ -1,0 +1,57 @@
+"""What a tiled MLP and offloaded activations take. `nn/tiling.py` and `nn/offloading.py` do the work.
+
+As in `estimate.py`, w is the size of one number in the training dtype, and T the tokens of a micro-batch.
+"""
+
+import math
+
+from workbench.ds.plan import Plan
+from workbench.dtypes import DTYPES
+from workbench.memory.workload import FP32_BYTES, Network, Workload
+
+MAX_TILES = 16
+MIN_TILE_TOKENS = 1024
+OFFLOAD_BLOCK_BYTES = 16 << 20
+"""A layer's input goes to host memory in blocks of this size."""
+_STATES_AT_THE_HEAD = 6
+"""The embeddings, the last norm's input and output, the rows in the loss mask, and two gradients of those."""
+
+
+def tile_tokens(tokens: int) -> int:
+    """Return how many of a micro-batch's tokens a tiled MLP takes at a time.
+
+    Even a short micro-batch has two tiles, so that the self-check's examples show whether an MLP may be cut.
+    """
+    return min(max(math.ceil(tokens / MAX_TILES), MIN_TILE_TOKENS), math.ceil(tokens / 2))
+
+
+def tiled_layer_bytes(network: Network, plan: Plan, tokens: int, untiled: float) -> float:
+    """Return the bytes per token of the layer that is being computed, given those with its MLP `untiled`.
+
+    The MLP's activations give way to the larger of two things that are never there together: one tile's
+    activations and gradients, and the gradients of attention.
+    """
+    shape, dtype_bytes = network.shape, DTYPES[plan.dtype].bytes
+    if shape.experts:  # which are not tiled
+        return untiled
+    mlp = network.mlp_bytes(dtype_bytes)
+    sums = FP32_BYTES * network.trained_parameters / shape.layers  # of the tiles' gradients
+    tile = (2 * mlp * tile_tokens(tokens) + sums) / tokens
+    # Those of its output, queries, keys and values, and the queries' again in fp32.
+    attention = (4 * dtype_bytes + FP32_BYTES) * shape.query_width
+    layer = untiled - mlp + max(tile, attention)
+    # The logits, which the estimate counts apart, are freed before a layer is computed again.
+    beyond_logits = layer - network.logit_bytes(tokens, plan.device) / tokens
+    return max(beyond_logits, _STATES_AT_THE_HEAD * dtype_bytes * shape.hidden)
+
+
+def offloaded_inputs(workload: Workload, plan: Plan, tokens: int) -> int:
+    """Return the host memory that the inputs of the trained layers take: w T hidden each, in whole blocks."""
+    if not plan.offload_activations:
+        return 0
+    blocks = 0
+    for network in workload.networks:
+        if network.is_trained:
+            size = DTYPES[plan.dtype].bytes * tokens * network.shape.hidden
+            blocks += network.shape.layers * math.ceil(size / OFFLOAD_BLOCK_BYTES)
+    return blocks * OFFLOAD_BLOCK_BYTES
