@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.families.build import small_model
 from tests.families.trial import CPU, assert_equal_to_transformers, examples, gradient
@@ -77,17 +77,26 @@ def test_the_tiles_gradients_are_summed_in_fp32():
     assert torch.equal(gradient(mlp), 16 * gradient(alone))
 
 
+class Multiplications(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default:
+            self.count += args[0].numel() * args[1].shape[1]
+        return func(*args, **kwargs or {})
+
+
 def test_tiling_adds_only_the_down_projection_to_what_checkpointing_computes():
     plain, tiled = checkpointed(small_model("llama")), checkpointed(small_model("llama"))
     tiling.tile_mlps(tiled)
-    flops = []
+    counts = []
     for model in (plain, tiled):
-        with FlopCounterMode(display=False) as counter:
+        with Multiplications() as counter:
             gradient_of_step(model)
-        flops.append(counter.get_total_flops())
+        counts.append(counter.count)
     tokens = collate(list(examples()), CPU).inputs["input_ids"].numel()
     weights = sum(layer.mlp.down_proj.weight.numel() for layer in plain.model.layers)
-    assert flops[1] - flops[0] == 2 * tokens * weights
+    assert counts[1] - counts[0] == tokens * weights
 
 
 def test_offloading_changes_no_bit_under_dropout():
