@@ -81,9 +81,10 @@ def _fit_long_context(
 
 def _lacks_room(option: MemoryOption, machine: Hardware) -> bool:
     """Say whether it is the activations that keep a rank from fitting on its device."""
-    total = option.estimate.device_bytes
-    others = total - option.estimate.parts["activations"]
-    return fits_device(option.plan, machine, others) and not fits_device(option.plan, machine, total)
+    needs = option.estimate
+    state = sum(needs.parts[part] for part in ("weights", "gradients", "optimizer"))
+    fits = fits_device(option.plan, machine, needs.device_bytes)
+    return not fits and fits_device(option.plan, machine, state)
 
 
 def _fit_training(

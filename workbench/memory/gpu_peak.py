@@ -10,6 +10,7 @@ from typing import Any
 from workbench.config.schema import Settings
 from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
+from workbench.memory.long_context import instead_of_mlp, is_tiled
 from workbench.memory.workload import CHUNK_LOGITS, FP32_BYTES, Network, Workload, pinned_bytes
 from workbench.objectives import CRITIC
 
@@ -237,6 +238,8 @@ class Moments:
         """What this many layers keep until their backward pass."""
         if not self.recomputes:
             return layers * self._whole_layer(network)
+        if self.plan.offload_activations:  # the first layer's input stays, since it is the embeddings
+            layers = min(layers, 1)
         return layers * self.tokens * self.dtype_bytes * network.shape.hidden
 
     def _layer_pass(self, network: Network) -> float:
@@ -249,6 +252,11 @@ class Moments:
             share = self.workload.block_size / self.tokens if network.is_packed else 1
             scores = 2 * FP32_BYTES * shape.heads * self.workload.block_size * share - 2 * mlp
         per_token = max(mlp, norm, scores) + 2 * dtype_bytes * shape.hidden
+        if is_tiled(network, self.plan):
+            # By attention's turn the second norm's tensors are freed, so one state fewer is added.
+            tiled = instead_of_mlp(network, self.plan, self.tokens) - dtype_bytes * shape.hidden
+            largest = max(tiled, norm, scores + 2 * mlp if network.is_eager else 0)
+            per_token = largest + 2 * dtype_bytes * shape.hidden - network.mlp_bytes(dtype_bytes)
         unpacked = dtype_bytes * _largest_matrix(network) if network.quantized_bytes(self.settings) else 0
         # Adapted experts get a whole gradient too. That of gate and up comes once down's copy is freed.
         adapted = dtype_bytes * network.counts.adapted_experts / shape.layers / 3

@@ -13,8 +13,6 @@ MAX_TILES = 16
 MIN_TILE_TOKENS = 1024
 OFFLOAD_BLOCK_BYTES = 16 << 20
 """A layer's input goes to host memory in blocks of this size."""
-_STATES_AT_THE_HEAD = 6
-"""The embeddings, the last norm's input and output, the rows in the loss mask, and two gradients of those."""
 
 
 def tile_tokens(tokens: int) -> int:
@@ -25,24 +23,23 @@ def tile_tokens(tokens: int) -> int:
     return min(max(math.ceil(tokens / MAX_TILES), MIN_TILE_TOKENS), math.ceil(tokens / 2))
 
 
-def tiled_layer_bytes(network: Network, plan: Plan, tokens: int, untiled: float) -> float:
-    """Return the bytes per token of the layer that is being computed, given those with its MLP `untiled`.
+def is_tiled(network: Network, plan: Plan) -> bool:
+    """Say whether the network's MLPs are tiled under this plan. Experts never are."""
+    return plan.tiled_mlp and not network.shape.experts
 
-    The MLP's activations give way to the larger of two things that are never there together: one tile's
-    activations and gradients, and the gradients of attention.
+
+def instead_of_mlp(network: Network, plan: Plan, tokens: int) -> float:
+    """Return the bytes per token that a tiled layer's backward pass holds in place of `Network.mlp_bytes`.
+
+    That is the larger of two things which are never there together: one tile's activations and gradients,
+    and the gradients of attention.
     """
     shape, dtype_bytes = network.shape, DTYPES[plan.dtype].bytes
-    if shape.experts:  # which are not tiled
-        return untiled
-    mlp = network.mlp_bytes(dtype_bytes)
     sums = FP32_BYTES * network.trained_parameters / shape.layers  # of the tiles' gradients
-    tile = (2 * mlp * tile_tokens(tokens) + sums) / tokens
+    tile = (2 * network.mlp_bytes(dtype_bytes) * tile_tokens(tokens) + sums) / tokens
     # Those of its output, queries, keys and values, and the queries' again in fp32.
     attention = (4 * dtype_bytes + FP32_BYTES) * shape.query_width
-    layer = untiled - mlp + max(tile, attention)
-    # The logits, which the estimate counts apart, are freed before a layer is computed again.
-    beyond_logits = layer - network.logit_bytes(tokens, plan.device) / tokens
-    return max(beyond_logits, _STATES_AT_THE_HEAD * dtype_bytes * shape.hidden)
+    return max(tile, attention)
 
 
 def offloaded_inputs(workload: Workload, plan: Plan, tokens: int) -> int:
