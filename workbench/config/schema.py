@@ -180,6 +180,10 @@ class Train(Section):
     """true: only deterministic kernels run, so that on a GPU too a resume is exact. They are slower."""
     gradient_checkpointing: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """true: activations are recomputed, which saves memory and costs a second forward pass."""
+    tiled_mlp: Annotated[bool | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
+    """Under gradient checkpointing, each MLP takes a part of the tokens at a time. auto: if needed to fit."""
+    offload_activations: Annotated[bool | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
+    """Under gradient checkpointing, the layers' inputs wait in host memory. auto: if needed to fit."""
     eval_every: Annotated[Count | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
     """Steps between evaluations. The last step is always evaluated. auto: five to ten a run.
     0: only the last."""

@@ -26,6 +26,7 @@ from workbench.launch.cluster import Cluster
 from workbench.launch.decide import LaunchKind, LaunchSpec
 from workbench.launch.eval_checks import better_step_notes
 from workbench.launch.inputs import RunInputs, config_digest, gather_extras
+from workbench.launch.long_context import long_context_notes, with_kept_choices
 from workbench.launch.optimizer_checks import check_resumed_ranks
 from workbench.launch.resume.checkpoint import StartingPoint, choose_checkpoint, require_checkpoints_kept
 from workbench.launch.resume.compare import compare_inputs
@@ -151,7 +152,8 @@ def resolve_inputs(
 
     dataset = prepare(project, model, progress)
     preflight.check_references(project, dataset)
-    fitted, memory_findings = _fit_to_memory(project, plan, model, dataset, hardware, deepspeed)
+    to_fit = with_kept_choices(project, spec.earlier)
+    fitted, memory_findings = _fit_to_memory(to_fit, plan, model, dataset, hardware, deepspeed)
     if _render_is_outdated(project, plan, fitted):
         deepspeed, deepspeed_findings = render_for(fitted, steps=dataset.steps)
     if will_train:  # last, so that no other error waits for a download
@@ -172,6 +174,7 @@ def resolve_inputs(
             *dataset.findings,
             *deepspeed_findings,
             *memory_findings,
+            *long_context_notes(project, fitted),
             *preflight.remarks(project, model, dataset),
             *adapter_notes(project, model),
             *([] if spec.earlier else better_step_notes(project, models)),

@@ -22,6 +22,7 @@ from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
 from workbench.hardware import Hardware
 from workbench.memory.gpu_peak import Moments, Rank
+from workbench.memory.long_context import instead_of_mlp, is_tiled, offloaded_inputs
 from workbench.memory.workload import FP32_BYTES, Network, Workload
 
 _STAGE_0_BUCKET_ELEMENTS = 5e8
@@ -80,7 +81,7 @@ def estimate(
         at_peak = parts
     else:
         parts["buffers"] = _gpu_buffers(terms, parts)
-        offloaded = _offload(terms, parts)
+        offloaded = _offload(terms, parts) + offloaded_inputs(workload, plan, terms.micro_batch_tokens)
         moments = Moments(_rank(terms, parts, machine))
         at_peak = moments.parts(parts)
         offloaded += moments.pinned_extra()
@@ -182,6 +183,11 @@ class _Terms:
             layer = self._layer_bytes(network)
             layer_input = self.dtype_bytes * network.shape.hidden
             kept = layer_input if self.settings.train.gradient_checkpointing else layer
+            if self.plan.offload_activations and self.plan.device == "cuda":
+                kept = 0
+            if is_tiled(network, self.plan):
+                layer -= network.mlp_bytes(self.dtype_bytes)
+                layer += instead_of_mlp(network, self.plan, self.micro_batch_tokens)
             per_token += network.shape.layers * kept + layer
             copies += self._expert_copies(network)
         return self.micro_batch_tokens * per_token + copies

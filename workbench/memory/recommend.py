@@ -25,6 +25,7 @@ _RECOMMENDED_KEYS = (
 _OFFLOAD_SLOWDOWN = {"none": 1, "optimizer": 2, "all": 3}
 _STAGE_3_SLOWDOWN = 1.2
 _CHECKPOINTING_SLOWDOWN = 4 / 3  # a second forward pass, where a backward pass costs as much as two
+_ACTIVATION_OFFLOAD_SLOWDOWN = 1.1  # a tiled MLP adds too little work to have a factor
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,8 @@ def _slowdown(option: MemoryOption) -> float:
         factor *= _STAGE_3_SLOWDOWN
     if settings.train.gradient_checkpointing:
         factor *= _CHECKPOINTING_SLOWDOWN
+    if option.plan.offload_activations:
+        factor *= _ACTIVATION_OFFLOAD_SLOWDOWN
     return factor
 
 
@@ -176,6 +179,8 @@ def _option_as_json(option: MemoryOption) -> dict[str, Any]:
         "zero_stage": settings.deepspeed.zero_stage,
         "offload": settings.deepspeed.offload,
         "gradient_checkpointing": settings.train.gradient_checkpointing,
+        "tiled_mlp": option.plan.tiled_mlp,
+        "offload_activations": option.plan.offload_activations,
         "device_bytes": option.estimate.device_bytes,
         "host_bytes": option.host_bytes,
         "fits": option.fits,

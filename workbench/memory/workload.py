@@ -109,7 +109,7 @@ class Network:
         return (
             self._norm_bytes(dtype_bytes)
             + self._attention_bytes(dtype_bytes, scores_per_head)
-            + self._mlp_bytes(dtype_bytes)
+            + self.mlp_bytes(dtype_bytes)
             + FP32_BYTES * self.shape.state.in_fp32
             + dtype_bytes * self.shape.state.in_dtype
         )
@@ -142,7 +142,8 @@ class Network:
             score_bytes = dtype_bytes  # their softmax is taken in the training dtype
         return dtype_bytes * features + shape.heads * scores_per_head * score_bytes
 
-    def _mlp_bytes(self, dtype_bytes: int) -> int:
+    def mlp_bytes(self, dtype_bytes: int) -> int:
+        """Return the MLP's part of `layer_bytes`."""
         if self.shape.slow_gelu:
             tensors = 5  # the steps of GELU's tanh approximation, and its output
         elif self.shape.clamps_gate:

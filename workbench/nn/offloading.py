@@ -50,6 +50,7 @@ def _offloading(checkpoint: Callable[..., Any], *inputs: Any, **options: Any) ->
 
 def offload_layer_inputs(network: torch.nn.Module) -> None:
     """Make each layer keep its input in host memory. Call it after gradient checkpointing is enabled."""
-    for layer in network.modules():
-        if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
+    layers: list[Any] = [part for part in network.modules() if isinstance(part, GradientCheckpointingLayer)]
+    for layer in layers:
+        if layer.gradient_checkpointing:
             layer._gradient_checkpointing_func = partial(_offloading, layer._gradient_checkpointing_func)

@@ -35,6 +35,8 @@ class PlanRecord(TypedDict, total=False):
     accumulation_steps: int
     pass_tokens: int | None
     eval_completions: int
+    tiled_mlp: bool
+    offload_activations: bool
 
 
 class SourceRecord(TypedDict, total=False):

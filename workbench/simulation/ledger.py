@@ -125,7 +125,7 @@ class Ledger:
         storage = tensor.untyped_storage()
         size = pinned_bytes(storage.nbytes()) if is_pinned else storage.nbytes()
         if is_pinned:
-            weakref.finalize(storage, self._spare_pinned.update, [size])
+            weakref.finalize(storage, lambda: self._spare_pinned.update([size]))
             if self._spare_pinned[size]:
                 self._spare_pinned[size] -= 1
                 return
