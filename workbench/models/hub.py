@@ -54,12 +54,13 @@ def reporting_downloads(listener: Listener) -> Iterator[None]:
 
 
 def _progress_class(what: str) -> Any:
-    """Return the progress bar for the Hub's client that tells the listener, or None if nobody listens."""
-    from tqdm import tqdm
-
+    """Return a progress bar for the Hub's client, or None, which keeps its own, if nobody listens."""
     listener = _listener.get()
-    if listener is None:
-        return None
+    return _reporter_class(what, listener) if listener else None
+
+
+def _reporter_class(what: str, listener: Listener) -> Any:
+    from tqdm import tqdm
 
     bars: list[Any] = []  # the client may keep two for one file: for its transfer, and for writing it
 
