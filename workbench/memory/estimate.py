@@ -320,7 +320,7 @@ def _rank(terms: _Terms, parts: dict[str, float], machine: Hardware) -> Rank:
         weight_bytes=parts["weights"],
         optimizer_bytes=parts["optimizer"],
         average_bytes=terms.persistent_buffers() - terms.gathered_weights(),
-        step_bytes=0,
+        step_bytes=terms.optimizer_scratch(),
     )
 
 

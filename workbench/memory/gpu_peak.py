@@ -96,8 +96,7 @@ class Moments:
         # In bf16 DeepSpeed's stage 1 is another optimizer, which keeps whole fp32 gradients for good.
         self.is_bf16_optimizer = self.stage == 1 and rank.plan.dtype == "bf16" and not self.is_offloaded
         is_alone = self.ranks == 1 and self.stage in (1, 2) and not self.is_offloaded
-        is_muon = getattr(rank.settings.train, "optimizer", "") == "muon"
-        self.adds_directly = is_alone and not self.is_bf16_optimizer and not is_muon  # see worker/one_rank.py
+        self.adds_directly = is_alone and not self.is_bf16_optimizer  # see worker/one_rank.py
         self.bucket = float(rank.zero.get("reduce_bucket_size", 0))
         trains_embedding = not policy.lora_rank or policy.counts.largest_gradient >= policy.shape.embedding
         self.embedding = policy.shape.embedding if trains_embedding else 0
