@@ -181,6 +181,11 @@ def _host_memory() -> int:
     return min(sizes)
 
 
+def available_memory() -> int:
+    """Return how many more bytes this process can take, on the machine and within its own limit."""
+    return min(psutil.virtual_memory().available, _host_memory() - psutil.Process().memory_info().rss)
+
+
 def detect() -> Hardware:
     """Describe this machine."""
     gpus = _visible_gpus()

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.data.model_folders import unmarked_template
 from tests.inference.support import IDS, load, write_llama
+from workbench import hardware
 from workbench.inference import exporting, logits_check
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -168,10 +169,28 @@ def test_nothing_is_overwritten_even_if_it_arrives_late(run, tmp_path, monkeypat
 
 
 def test_too_little_disk_stops_it_and_too_little_memory_stops_only_the_check(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1000))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1000, total=1 << 40))
     assert "not checked" in run(tmp_path, "export", "tiny", "a")[1]
     monkeypatch.setattr("shutil.disk_usage", lambda _: Mock(free=1000))
     assert "not enough disk space" in run(tmp_path, "export", "tiny", "b", expect=2)[1]
+
+
+def test_a_containers_limit_on_memory_stops_the_check_too(run, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("1000")
+    monkeypatch.setattr(hardware, "_memory_limit_files", lambda: [tmp_path / "memory.max"])
+    assert "not checked" in run(tmp_path, "export", "tiny", "out")[1]
+
+
+def test_a_checkpoint_that_began_as_an_adapter_keeps_the_bases_stop_tokens(run, tmp_path):
+    base = write_llama(tmp_path / "base")
+    (base / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6], "top_k": 7}))
+    (tmp_path / "step").mkdir()
+    saved = {"module": load(base).state_dict(), "optimizer": {"state": {}}}
+    torch.save(saved, tmp_path / "step/mp_rank_00_model_states.pt")
+    peft.get_peft_model(load(str(base)), peft.LoraConfig(r=2)).save_pretrained(tmp_path / "adapter")
+    run(tmp_path, "export", "step", "out", "--model", "adapter")
+    written = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert (written["eos_token_id"][:2], written["top_k"]) == ([5, 6], 7)
 
 
 def test_a_terminated_export_leaves_nothing(run, tmp_path, monkeypatch, request):

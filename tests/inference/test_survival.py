@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,9 +16,12 @@ from tests.inference.gguf.small_models import END_OF_TURN, FAMILIES, TURN, write
 from tests.inference.support import completion_log_probs, generated, load, read_lines, turns
 from tests.projects import create, project_at, write_project
 from tests.worker.many import train_all
-from workbench.inference import checked_rows, exporting, survival
-from workbench.inference.gguf import architecture, pre_tokenizers, server, vocabulary
+from workbench.errors import WorkbenchError
+from workbench.hardware import Hardware
+from workbench.inference import checked_rows, exporting, survival, survival_check
+from workbench.inference.gguf import architecture, pre_tokenizers, served, server, vocabulary
 from workbench.inference.gguf import exporting as gguf_exporting
+from workbench.runs.reader import RunReader
 from workbench.scoring.rows import ScoredRow
 
 # No prompt has a digit or a run of spaces, where the pre-tokenizers differ.
@@ -203,6 +207,40 @@ def test_a_hugging_face_folder_with_another_template_or_no_stop_token_fails(expo
         monkeypatch.setattr(exporting, "save_model", save_wrongly)
         assert message in " ".join(export("learnt", expect=1)[1].split())
         assert not list(tmp_path.iterdir())
+
+
+def test_a_project_whose_cache_cannot_be_written_is_still_exported(run, project, tmp_path):
+    copy = shutil.copytree(project, tmp_path / "copy")
+    shutil.rmtree(copy / ".wb")
+    (copy / ".wb").touch()
+    for attempt in copy.glob("runs/learnt/attempts/*/job.json"):
+        attempt.write_text(attempt.read_text().replace(str(project), str(copy)))
+    assert "is not measured" in " ".join(run(copy, "export", "learnt", tmp_path / "out")[1].split())
+
+
+def test_a_reward_function_that_is_gone_costs_only_the_measurement(run, trained, tmp_path):
+    _, err = run(trained, "export", "ppo", tmp_path / "out", "--set=ppo.rewards=[{function: gone.py:f}]")
+    assert "gone.py" in err
+    assert "Traceback" not in err
+
+
+def test_an_error_in_the_measurement_does_not_cost_the_export(export, tmp_path, monkeypatch):
+    monkeypatch.setattr(checked_rows.CheckedRows, "scored", Mock(side_effect=OverflowError("too large")))
+    assert "too large" in " ".join(export("learnt")[1].split())
+    assert (tmp_path / "out/model.safetensors").is_file()
+
+
+def test_the_gpus_are_left_to_a_live_run(export, monkeypatch, models_run):
+    monkeypatch.setattr(survival_check, "detect", lambda: Hardware(gpus=("H100",)))
+    monkeypatch.setattr(RunReader, "is_live", property(lambda reader: reader.run.name == "slight"))
+    assert "the run slight may need the GPUs' memory" in " ".join(export("learnt")[1].split())
+    assert not models_run
+
+
+def test_logits_that_llama_cpp_reports_as_null_are_refused():
+    llama = Mock(next_log_probs=lambda prompt, top: {0: None, 1: None})
+    with pytest.raises(WorkbenchError, match="not finite in llama"):
+        served.compare_served_logits(llama, [0], torch.zeros(1, 2))
 
 
 def rows_with(losses):

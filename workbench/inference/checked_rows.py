@@ -10,6 +10,7 @@ from workbench.findings import Finding
 from workbench.inference.evaluation import ACCURACY, WINDOW
 from workbench.inference.examples import EvaluationSet, held_out
 from workbench.inference.export_record import ExportRecord
+from workbench.inference.loading import explaining
 from workbench.inference.replica import Generation, Replica
 from workbench.inference.replicas import Method, Replicas
 from workbench.inference.stopping import predictor_for
@@ -19,6 +20,7 @@ from workbench.inference.task import check_references, scorers_for
 from workbench.models.kinds import class_index
 from workbench.nn.batches import count_labels, sequences_of
 from workbench.nn.predictions import Prediction, PromptCase, scored_row
+from workbench.scoring.checks import check_scorers
 from workbench.scoring.rows import ScoredRow
 from workbench.scoring.scorers import RuleRewards, Scorers
 
@@ -88,7 +90,8 @@ class CheckedRows:
         self._scorers = _scorers(source, data)
         self._rewards = None
         if not self._scorers.names and settings.rollouts and settings.rollouts.rewards:
-            self._rewards = RuleRewards(source.project, settings.rollouts.rewards)
+            check_scorers(source.project, settings.rollouts.rewards, "its rewards")
+            self._rewards = RuleRewards(source.project, settings.rollouts.rewards, logs_traceback=False)
             self.max_new_tokens = settings.rollouts.max_new_tokens
         self.generates = bool(self._scorers.names or self._rewards)
         """Whether the prompts are completed and scored."""
@@ -159,10 +162,13 @@ def checked_rows(record: ExportRecord, context_length: int | None) -> CheckedRow
         return None
     try:
         reading = replace(source, findings=[])  # training has shown the data's own warnings
-        data = held_out(reading, False, lambda name, done: None)
-        if any(finding.code == "other_data" for finding in reading.findings):
-            raise WorkbenchError("the data has changed since training, and its tokens are no longer cached")
-        rows = CheckedRows(record, data, context_length)
+        with explaining("read the held-out rows", source.name):
+            data = held_out(reading, False, lambda name, done: None)
+            if any(finding.code == "other_data" for finding in reading.findings):
+                raise WorkbenchError(
+                    "the data has changed since training, and its tokens are no longer cached"
+                )
+            rows = CheckedRows(record, data, context_length)
     except WorkbenchError as error:
         source.findings.append(not_measured(source, error.message))
         return None

@@ -72,7 +72,7 @@ def _training_data(source: StoredModel) -> Dataset | None:
         return None
     if source.dataset and all(map(_has_turns, source.dataset.train[:1])):
         return source.dataset
-    with suppress(WorkbenchError):
+    with suppress(WorkbenchError, OSError):  # reading writes to the cache, which can fail
         # With any `stage`, preference pairs may be read as conversations, as a pipeline's stage reads them.
         dataset = examine(replace(source.project, stage=source.name), source.model, None)
         if dataset.manifest["fingerprint"] == source.job.data.get("fingerprint"):

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from workbench.dtypes import DTYPES, canonical
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.hardware import available_memory
 from workbench.inference import loading
 from workbench.inference.checkpoints import open_masters, prefer_masters, verify_checksums
 from workbench.inference.destination import staged
@@ -137,7 +137,7 @@ def _check_logits(
     """Compare the logits of `folder` with the source's, or warn that too little memory is free for that."""
     gc.collect()
     fp32_bytes = 4 * parameters
-    if fp32_bytes > psutil.virtual_memory().available:
+    if fp32_bytes > available_memory():
         message = f"not checked: the source in fp32 needs {fp32_bytes / 1e9:.1f} GB of memory"
         source.findings.append(Finding("warning", source.name, message))
         return None

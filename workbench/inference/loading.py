@@ -245,6 +245,7 @@ def load(
             model = _from_checkpoint(source, source.checkpoint, dtype, head, options)
         # In these two cases from_pretrained has not read the stop tokens that are in `source.model`.
         if head == "lm" and (source.checkpoint or adapter_config(source.model)):
-            with suppress(OSError):  # it has no generation_config.json
-                model.generation_config = from_pretrained(transformers.GenerationConfig, source.model)
+            for name in dict.fromkeys([base_of(source.model), source.model]):  # an adapter's own file wins
+                with suppress(OSError):  # it has no generation_config.json
+                    model.generation_config = from_pretrained(transformers.GenerationConfig, name)
     return model.eval().requires_grad_(False)

@@ -5,21 +5,24 @@ The base, the trained model and the export are run one after another, so only on
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import psutil
 
 from workbench.dtypes import DTYPES
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.hardware import available_memory, detect
 from workbench.inference.checked_rows import CheckedRows, Say, not_measured
 from workbench.inference.evaluation import ACCURACY
+from workbench.inference.loading import explaining
 from workbench.inference.recorded_rows import recorded_rows, step_of
 from workbench.inference.stored_model import StoredModel
 from workbench.inference.survival import MARGIN, Engine, Survival, flips_of, measures_of
 from workbench.models.config import model_limits
 from workbench.runs.evaluations import BASELINE_STEP
+from workbench.runs.layout import list_runs
+from workbench.runs.reader import RunReader
 from workbench.scoring.rows import ScoredRow
 
 
@@ -39,8 +42,19 @@ class Formats:
 def require_memory(parameters: int, dtype: str) -> None:
     """Raise if a model would not fit. The system would kill the process, and the export with it."""
     needed = parameters * DTYPES[dtype].bytes
-    if needed > psutil.virtual_memory().available:
+    if needed > available_memory():
         raise WorkbenchError(f"the model in {dtype} needs {needed / 1e9:.1f} GB of memory")
+
+
+def run_on_the_gpus(source: StoredModel) -> str | None:
+    """Name a live run, if there are GPUs. Memory that the check took from them could end that run."""
+    if not detect().gpus:
+        return None
+    for run in filter(None, [source.run, *list_runs(source.project.runs)]):
+        with suppress(WorkbenchError, OSError):  # another run's folder may be damaged
+            if RunReader(run).is_live:
+                return run.name
+    return None
 
 
 def _as_trained(rows: CheckedRows, model: StoredModel, parameters: int) -> list[ScoredRow]:
@@ -68,7 +82,8 @@ def _run_base(rows: CheckedRows, parameters: int) -> list[ScoredRow]:
 def _base_rows(rows: CheckedRows, parameters: int, say: Say) -> list[ScoredRow] | None:
     say("Running the base on the held-out rows")
     try:
-        return recorded_rows(rows, BASELINE_STEP) or _run_base(rows, parameters)
+        with explaining("run it", "its base"):
+            return recorded_rows(rows, BASELINE_STEP) or _run_base(rows, parameters)
     except WorkbenchError as error:
         source = rows.record.source
         source.findings.append(not_measured(source, f"its base cannot be run: {error.message}"))
@@ -108,11 +123,16 @@ def check_survival(
     If a model cannot be run, return None with a warning: the export itself may be sound.
     """
     source = rows.record.source
+    if live := run_on_the_gpus(source):
+        fix = "Export it again once that has ended, or with CUDA_VISIBLE_DEVICES= to measure it on the CPU."
+        source.findings.append(not_measured(source, f"the run {live} may need the GPUs' memory", fix))
+        return None
     try:
-        say("Running the export on the held-out rows")
-        exported = read_export()
-        say("Running the trained model on the held-out rows")
-        trained = recorded_rows(rows, step_of(source)) or _as_trained(rows, source, parameters)
+        with explaining("score the rows", "the check"):
+            say("Running the export on the held-out rows")
+            exported = read_export()
+            say("Running the trained model on the held-out rows")
+            trained = recorded_rows(rows, step_of(source)) or _as_trained(rows, source, parameters)
     except WorkbenchError as error:
         source.findings.append(replace(not_measured(source, error), level="warning"))
         return None
@@ -128,7 +148,8 @@ def check_survival(
         folder = scratch / f"trial-{candidate}"
         folder.mkdir()
         try:
-            trial = formats.read_trial(candidate, folder)
+            with explaining("try it", candidate):
+                trial = formats.read_trial(candidate, folder)
         except WorkbenchError as error:
             untried.append(f"{candidate} ({error.message})")
             continue

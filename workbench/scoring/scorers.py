@@ -148,8 +148,8 @@ class Scorers:
 class RuleRewards:
     """The entries of an objective's `rewards` setting. Making one runs the user's files."""
 
-    def __init__(self, project: Project, rewards: Sequence[Reward]) -> None:
-        self._scorers = [(reward.weight, _scorer(project, reward, logs_traceback=True)) for reward in rewards]
+    def __init__(self, project: Project, rewards: Sequence[Reward], logs_traceback: bool = True) -> None:
+        self._scorers = [(reward.weight, _scorer(project, reward, logs_traceback)) for reward in rewards]
 
     def reward(self, case: Scorable, completion: str) -> float:
         """Return the weighted sum of all rewards for the completion's text."""

@@ -150,6 +150,23 @@ def test_any_adapter_is_merged_as_peft_merges_it(export, llama, tmp_path, option
     torch.testing.assert_close(values(output), expected["lm_head.weight"])
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_needs_the_loader_is_not_held_in_fp32_for_8_bits(
+    export, llama, tmp_path, monkeypatch
+):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, use_dora=True)
+    adapted = peft.get_peft_model(load(str(llama)), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    models, load_model = [], loading.load
+    monkeypatch.setattr(loading, "load", lambda *a, **k: models.append(load_model(*a, **k)) or models[-1])
+    _, tensors = export(tmp_path / "adapter", "--quantize=q8_0")
+    assert [model.dtype for model in models] == [torch.float16]
+    tensor, expected = tensors["blk.1.ffn_down.weight"], adapted.merge_and_unload().state_dict()[DOWN]
+    assert tensor.tensor_type == gguf.GGMLQuantizationType.Q8_0
+    rounded_once = gguf.dequantize(gguf.quantize(expected.numpy(), tensor.tensor_type), tensor.tensor_type)
+    assert (values(tensor) - expected).norm() < 1.02 * np.linalg.norm(rounded_once - expected.numpy())
+
+
 def test_llama_3s_frequencies_are_those_of_transformers():
     parameters = LLAMA3_ROPE | {"rope_theta": 500_000.0, "original_max_position_embeddings": 8192}
     config = LlamaConfig(rope_parameters=parameters, max_position_embeddings=131_072)

@@ -25,7 +25,7 @@ from workbench.inference.logits_check import LogitsCheck
 from workbench.inference.prompt_check import Prompter, check_prompts, check_splitting, check_stopping
 from workbench.inference.stored_model import StoredModel
 from workbench.inference.survival import Engine, GgufCheck, Survival
-from workbench.inference.survival_check import Formats, check_survival, require_memory
+from workbench.inference.survival_check import Formats, check_survival, require_memory, run_on_the_gpus
 from workbench.nn.batches import sequences_of
 from workbench.scoring.rows import ScoredRow
 
@@ -79,7 +79,10 @@ class _Checker:
             lengths = [len(side.input_ids) for example in rows.examples for side in sequences_of(example)]
             lengths += [len(case.prompt_ids) + rows.max_new_tokens for case in rows.cases if rows.generates]
             context += max(lengths)
-        return server.serving(path, context, ["--threads", str(torch.get_num_threads())])
+        arguments = ["--threads", str(torch.get_num_threads())]
+        if run_on_the_gpus(self.source):
+            arguments += ["--device", "none"]
+        return server.serving(path, context, arguments)
 
     def _dequantized(self, path: Path) -> StoredModel:
         """Return the file's weights as a model that transformers can load. They are written once."""
@@ -104,7 +107,8 @@ class _Checker:
         if not self.plan.architecture:
             return 0
         self.say(f"Comparing the tensors of {FILE_NAME} with the source's")
-        return check_tensors(self.reader, self.plan.architecture, open_weights(self.source, self.plan.dtype))
+        weights = open_weights(self.source, self.plan.merged_dtype)
+        return check_tensors(self.reader, self.plan.architecture, weights)
 
     def check_in_llama_cpp(self, tensors: int) -> tuple[GgufCheck, LogitsCheck | None]:
         tokenizer = self.record.prompt_format.tokenizer

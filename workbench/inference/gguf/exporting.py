@@ -64,6 +64,14 @@ class GgufPlan:
         dtypes = {quantization: dtype for dtype, quantization in OF_DTYPE.items()}
         return dtypes.get(self.options.quantization, "fp32")
 
+    @property
+    def merged_dtype(self) -> str:
+        """The dtype that holds a model which wb's own writer cannot read a tensor at a time.
+
+        Before 8 bits or fewer it is fp16, whose rounding is at most an eighth of theirs.
+        """
+        return self.dtype if self.options.quantization in OF_DTYPE.values() else "fp16"
+
 
 def plan_gguf(record: ExportRecord, options: GgufOptions) -> GgufPlan:
     """Describe the model and its tokenizer to llama.cpp, or raise. No weights are read."""
@@ -104,7 +112,8 @@ def _refuse_full_disk(plan: GgufPlan, tensors: list[PlannedTensor], folder: Path
 def _write_directly(source: StoredModel, plan: GgufPlan, path: Path, say: Say) -> int:
     assert plan.architecture and plan.vocabulary
     quantization = plan.first_quantization
-    tensors = plan_tensors(plan.architecture, open_weights(source, plan.dtype), quantization, source.name)
+    weights = open_weights(source, plan.merged_dtype)
+    tensors = plan_tensors(plan.architecture, weights, quantization, source.name)
     _refuse_full_disk(plan, tensors, path.parent)
     if quantization != "f16" and (in_f16 := sum(tensor.type == TensorType.F16 for tensor in tensors)):
         message = f"{in_f16} matrices are in f16, since {quantization} needs rows of a multiple of 32 weights"

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 
 from workbench.data.dataset import IGNORED, Example
+from workbench.errors import WorkbenchError
 from workbench.inference.checked_rows import CheckedRows, Readings, Say
+from workbench.inference.gguf.quantization import FILE_NAME
 from workbench.inference.gguf.server import LlamaServer
 from workbench.inference.logits_check import LogitsCheck
 from workbench.nn.batches import sequences_of
@@ -30,6 +32,10 @@ def compare_served_logits(llama: LlamaServer, ids: list[int], logits: torch.Tens
         found = llama.next_log_probs(ids[: position + 1], TOP_TOKENS)
         # The server takes the logarithm of an fp32 probability, so the least likely tokens have none.
         found = {token: value for token, value in found.items() if value is not None and value > -80}
+        if not found:  # it reports NaN as null
+            fix = "Use a --quantize with more range, such as bf16."
+            message = "its logits are not finite in llama.cpp"
+            raise WorkbenchError(message, where=FILE_NAME, fix=fix, exit_code=1)
         differences = torch.tensor(list(found.values())) - expected[position, list(found)]
         largest = max(largest, float(differences.abs().max()))
         squares.append((differences - differences.mean()).square())

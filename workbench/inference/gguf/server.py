@@ -187,7 +187,8 @@ def serving(model: Path, context_length: int, arguments: Sequence[str] = ()) -> 
             if process.poll() is not None or time.monotonic() > deadline:
                 log.seek(0)
                 message = f"cannot load {model.name}: {last_words(log.read().decode(errors='replace'))}"
-                raise WorkbenchError(message, where=PROGRAM, fix="Is llama.cpp recent?", exit_code=1)
+                fix = "Is llama.cpp recent? --no-check writes the export without it."
+                raise WorkbenchError(message, where=PROGRAM, fix=fix, exit_code=1)
             time.sleep(0.05)
         yield server
 
