@@ -134,6 +134,16 @@ def test_models_are_run_again_where_the_runs_own_rows_do_not_hold(run, project, 
     assert column(replaced, "trained") == pytest.approx(column(recorded, "base"), abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["learnt", "slight"])
+def test_a_copied_run_keeps_its_own_scores(run, project, tmp_path, models_run, name):
+    copy = shutil.copytree(project, tmp_path / "copy")
+    for file in (copy / "runs" / name / "model").iterdir():
+        file.touch()
+    run(copy, "export", name, tmp_path / "out")
+    assert models_run == ["the export"]
+    assert "the weights after step" in (tmp_path / "out/README.md").read_text()
+
+
 def test_a_small_update_that_bf16_loses_names_a_dtype_that_keeps_it(run, export, project, tmp_path):
     out, err = export("slight", "--dtype=bf16")
     assert "On 16 held-out rows, in transformers" in out

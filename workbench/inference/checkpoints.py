@@ -73,6 +73,14 @@ def _differs_beyond_rounding(masters: Checkpoint, model: Path) -> bool:
     return any(row.measures.change and row.measures.change.moved for row in rows)
 
 
+def holds_weights_of(model: Path, checkpoint: Path) -> bool:
+    """Whether a model's weights are the checkpoint's, up to rounding. False if either cannot be read."""
+    try:
+        return not _differs_beyond_rounding(open_masters(checkpoint), model)
+    except (WorkbenchError, OSError):
+        return False
+
+
 def prefer_masters(source: StoredModel, dtype: str) -> StoredModel:
     """Replace a finished 16-bit run's model/ by its last checkpoint, if that is more exact in `dtype`.
 

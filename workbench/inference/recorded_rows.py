@@ -4,6 +4,7 @@ from pathlib import Path
 
 from workbench.errors import WorkbenchError
 from workbench.inference.checked_rows import CheckedRows, Readings
+from workbench.inference.checkpoints import holds_weights_of
 from workbench.inference.stored_model import StoredModel
 from workbench.nn.batches import count_labels
 from workbench.nn.predictions import Prediction
@@ -23,9 +24,11 @@ def step_of(source: StoredModel) -> int | None:
     folders = {reader.step: run.model}.items(), run.checkpoints().items(), run.kept_weights().items()
     step = next((step for items in folders for step, path in items if path.resolve() == folder), None)
     outcome = run.attempts()[-1].outcome
-    if outcome.exists() and not source.checkpoint:  # a checkpoint has checksums
+    if step is not None and outcome.exists() and not source.checkpoint:  # a checkpoint has checksums
         ended = outcome.stat().st_mtime
-        if any(file.stat().st_mtime > ended for file in folder.iterdir()):
+        was_written_since = any(file.stat().st_mtime > ended for file in folder.iterdir())
+        # Copying a run to another machine writes every file again, and changes none.
+        if was_written_since and not holds_weights_of(folder, run.checkpoint(step)):
             return None
     return step
 
