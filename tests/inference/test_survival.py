@@ -289,6 +289,15 @@ def test_gguf_keeps_the_gain_and_says_what_checked_it(run, export, project, tmp_
     assert ("Checked in llama.cpp" if engine == "llama.cpp" else "Not checked: how llama.cpp") in out
 
 
+@pytest.mark.parametrize("engine", [WITH_LLAMA_CPP])
+def test_llama_cpp_is_not_asked_again_for_the_tokens_that_it_wrote(export, project, monkeypatch, engine):
+    asked, log_probs = [], server.LlamaServer.log_probs
+    monkeypatch.setattr(server.LlamaServer, "log_probs", lambda *given: asked.append(1) or log_probs(*given))
+    export("learnt", "--format=gguf")
+    rows = read_lines(project / "runs/learnt/evaluations/step-30.jsonl")
+    assert len(asked) <= sum(row["tokens"] for row in rows if not row["scores"]["exact"])
+
+
 def test_a_quantization_that_loses_the_gain_names_one_that_keeps_it(run, export, project, tmp_path, engine):
     result = export("slight", "--format=gguf", "--quantize=bf16", "--json")
     assert column(result, "is_lost") == [True]

@@ -161,7 +161,8 @@ def test_an_adapter_that_needs_the_loader_is_not_held_in_fp32_for_8_bits(
     monkeypatch.setattr(loading, "load", lambda *a, **k: models.append(load_model(*a, **k)) or models[-1])
     _, tensors = export(tmp_path / "adapter", "--quantize=q8_0")
     assert [model.dtype for model in models] == [torch.float16]
-    tensor, expected = tensors["blk.1.ffn_down.weight"], adapted.merge_and_unload().state_dict()[DOWN]
+    tensor = tensors["blk.1.ffn_up.weight"]
+    expected = adapted.merge_and_unload().state_dict()["model.layers.1.mlp.up_proj.weight"]
     assert tensor.tensor_type == gguf.GGMLQuantizationType.Q8_0
     rounded_once = gguf.dequantize(gguf.quantize(expected.numpy(), tensor.tensor_type), tensor.tensor_type)
     assert (values(tensor) - expected).norm() < 1.02 * np.linalg.norm(rounded_once - expected.numpy())

@@ -16,6 +16,8 @@ from workbench.scoring.rows import ScoredRow
 
 TOP_TOKENS = 100
 """At each position, how many of llama.cpp's likeliest tokens have their log-probabilities compared."""
+_Known = dict[tuple[int, ...], float]
+"""By a sequence of ids, the log-probability of the last."""
 
 
 def stops_at(llama: LlamaServer, token: int) -> bool:
@@ -45,27 +47,39 @@ def compare_served_logits(llama: LlamaServer, ids: list[int], logits: torch.Tens
     return LogitsCheck(largest, relative_difference, same_top_tokens / len(ids), len(ids))
 
 
-def _log_probability(llama: LlamaServer, sequence: Example) -> float:
+def _log_probability(llama: LlamaServer, sequence: Example, known: _Known) -> float:
     ids = sequence.input_ids.tolist()
-    positions = np.flatnonzero(sequence.labels[1:] != IGNORED) + 1
-    return sum(llama.log_probs(ids[:position], [ids[position]])[0] for position in positions)
+    total = 0.0
+    for position in np.flatnonzero(sequence.labels[1:] != IGNORED) + 1:
+        log_prob = known.get(tuple(ids[: position + 1]))
+        total += llama.log_probs(ids[:position], [ids[position]])[0] if log_prob is None else log_prob
+    return total
 
 
 def served_rows(llama: LlamaServer, rows: CheckedRows, say: Say) -> list[ScoredRow]:
-    """Run the rows in llama.cpp, from the ids of training."""
+    """Run the rows in llama.cpp, from the ids of training.
+
+    A row is completed first. As far as that gives the row's own answer, the loss takes no more requests.
+    """
     assert rows.predictor
+    known: _Known = {}
 
     def sample(completions: list[Completion]) -> None:
         for completion in completions:
-            completion.tokens = llama.complete(completion.prompt.tolist(), completion.max_tokens).ids
+            prompt = completion.prompt.tolist()
+            answer = llama.complete(prompt, completion.max_tokens)
+            completion.tokens = answer.ids
+            for length, log_prob in enumerate(answer.log_probs, 1):
+                known[*prompt, *answer.ids[:length]] = log_prob
 
     totals = []
     predictions: list[Prediction] = []
     for index, example in enumerate(rows.examples):
         say(f"Running held-out row {index + 1} of {len(rows.examples)} in llama.cpp")
-        if rows.has_completions:
-            totals.append([_log_probability(llama, sequence) for sequence in sequences_of(example)])
+        known.clear()
         if rows.generates:
             (batch,) = rows.predictor.complete([rows.cases[index]], sample, rows.max_new_tokens, 1)
             predictions.append(batch[0])
+        if rows.has_completions:
+            totals.append([_log_probability(llama, sequence, known) for sequence in sequences_of(example)])
     return rows.scored(Readings(totals, predictions))

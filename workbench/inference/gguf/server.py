@@ -37,6 +37,8 @@ class ServedCompletion:
     text: str
     has_stopped: bool
     """Whether a stop token ended it, and not the limit on its length."""
+    log_probs: Sequence[float] = ()
+    """Of each of `ids`. Empty if the server has not reported them all."""
 
 
 class _ServerFailed(WorkbenchError):
@@ -92,8 +94,13 @@ class LlamaServer:
 
     def complete(self, prompt: list[int], max_tokens: int) -> ServedCompletion:
         """Continue a prompt greedily."""
-        if answer := self._generate(prompt, max_tokens, return_tokens=True):
-            return ServedCompletion(answer["tokens"], answer["content"], answer["stop_type"] == "eos")
+        if answer := self._generate(prompt, max_tokens, return_tokens=True, n_probs=1):
+            reported = answer.get("completion_probabilities", [])
+            is_whole = [token["id"] for token in reported] == answer["tokens"]
+            log_probs = [token["logprob"] for token in reported] if is_whole else []
+            return ServedCompletion(
+                answer["tokens"], answer["content"], answer["stop_type"] == "eos", log_probs
+            )
         # A weak model can write bytes that are no character. Only a token at a time gets past them.
         ids: list[int] = []
         has_stopped = False
