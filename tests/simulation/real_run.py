@@ -8,6 +8,7 @@ import os
 import sys
 from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -23,9 +24,21 @@ from workbench.worker import loop
 from workbench.worker.process import setup
 
 
+def _copy(*tensors, **named):
+    output, source = [value for value in (*tensors, *named.values()) if torch.is_tensor(value)]
+    output.data.copy_(source.data.view_as(output))
+    return SimpleNamespace(wait=lambda: None)
+
+
 def peak_of(project):
     attempt = create_attempt(prepare_launch(LaunchSpec(project, "real"), Cluster()))
     os.environ.update(local_environment(0, 1, "cpu", project.root / "store"), WB_NODE="0")
+    # The profiler sees this thread alone. Loading would use others, and so would gloo, which frees tensors.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    for name in ("all_reduce", "broadcast", "reduce"):  # over one rank, these change nothing
+        setattr(torch.distributed, name, lambda *_, **__: None)
+    for name in ("reduce_scatter_tensor", "reduce_scatter_single", "all_gather_into_tensor", "all_gather_single"):
+        setattr(torch.distributed, name, _copy)
     setup.join_ranks()
     with torch.profiler.profile(profile_memory=True) as profile:
         loop.train(attempt)

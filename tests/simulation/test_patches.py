@@ -22,7 +22,6 @@ PADDED = SMALL.format("1xT4") + " train.packing=false batch=1 block=4096 data.ev
 UNTIED = "qwen2-1.5b 64x80 layers=3 block=16 batch=64 samples.every=0 data.eval_fraction=0"
 NEEDED_BY = {
     "_tensors_pass_for_cuda": PLAIN,
-    "_tensors_have_addresses": PLAIN,
     "_lists_go_through_the_host": PLAIN,
     "_attention_kernels": PADDED,
     "_fused_norm": PLAIN,
@@ -34,25 +33,31 @@ NEEDED_BY = {
     "_sums_start_early": SMALL.format("2x80") + " objective=reward ckpt=true block=2048",
     "_placeholders_are_free": PLAIN,
     "_models_without_weights": PLAIN,
-    "_files_without_tensors": PLAIN,
     "_sizes_by_device": PLAIN,
     "_large_chunks": OFFLOADED,
     "_ordinary_last_step": PLAIN,
     "_exchange_on_the_device": PLAIN,
     "_values_are_sound": PLAIN,
+    "_others_complete_alike": SMALL.format("3x80") + " objective=grpo batch=2 grpo.max_new_tokens=4 "
+    "eval.metrics=[exact] eval.max_new_tokens=4",
     "_phases": PLAIN,
 }
 SHORTCUTS = {"_three_micro_batches": PLAIN, "_last_tokens_only": SAMPLING}
+FILES = ("_files_without_tensors", PLAIN)
 OFF_THE_GPU = ("workbench.worker.model:_off_the_gpu", UNTIED)
 SHARED_KEYS = ("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", PADDED)
 HOST_AHEAD = [("workbench.worker.engine:keep_host_ahead", text) for text in (SHARDED, OFFLOADED)]
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("without")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
     """By what is taken away, or `-`, and the scenario."""
-    folder = tmp_path_factory.mktemp("without")
-    runs = [*NEEDED_BY.items(), *SHORTCUTS.items(), OFF_THE_GPU, SHARED_KEYS, *HOST_AHEAD]
+    runs = [FILES, *NEEDED_BY.items(), *SHORTCUTS.items(), OFF_THE_GPU, SHARED_KEYS, *HOST_AHEAD]
     runs += [("-", text) for text in dict.fromkeys(text for _, text in runs)]
     subprocess.run(
         [sys.executable, "-m", "tests.simulation.without", folder, *(name for name, _ in runs)],
@@ -68,7 +73,7 @@ def results(tmp_path_factory):
 
 def test_every_patch_is_listed_here():
     source = (Path(__file__).parents[2] / "workbench/simulation/patches.py").read_text()
-    assert set(re.findall(r"def (\w+)\(world: _World\)", source)) == {*NEEDED_BY, *SHORTCUTS}
+    assert set(re.findall(r"def (\w+)\(world: _World\)", source)) == {FILES[0], *NEEDED_BY, *SHORTCUTS}
 
 
 @pytest.mark.parametrize(("name", "text"), NEEDED_BY.items(), ids=list(NEEDED_BY))
@@ -83,6 +88,14 @@ def test_a_shortcut_gives_the_figures_of_the_whole_run(results, name, text):
     assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
     assert short.sent_bytes == pytest.approx(whole.sent_bytes, rel=0.01)
     assert sum(short.waits.values()) == pytest.approx(sum(whole.waits.values()), rel=0.1)
+
+
+def test_no_tensor_is_written_to_disk(results, folder):
+    def written(run):
+        runs = folder / str(list(results).index(run)) / "runs"
+        return sum(path.stat().st_size for path in runs.rglob("*"))
+
+    assert written(("-", PLAIN)) < 1e6 < written(FILES)
 
 
 def test_the_bytes_sent_are_those_of_a_ring(results):

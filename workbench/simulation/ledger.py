@@ -78,6 +78,7 @@ class Ledger:
     def during(self, phase: str) -> Iterator[None]:
         """Book all that happens in this context to `phase`."""
         outer, self.phase = self.phase, phase
+        self.borrow(0)
         try:
             yield
         finally:

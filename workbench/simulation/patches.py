@@ -37,6 +37,7 @@ from workbench.simulation.device import META, ImaginaryDevice
 from workbench.simulation.ledger import Ledger, current_place
 from workbench.worker import self_check
 from workbench.worker.engine import Engine, UpdateBatch
+from workbench.worker.evaluation import Evaluator
 from workbench.worker.loop import Trainer
 from workbench.worker.objectives.base import Objective
 from workbench.worker.phases import Phases
@@ -106,17 +107,6 @@ def _tensors_pass_for_cuda(world: _World) -> None:
         _set(torch.Tensor, "is_cuda", property(lambda tensor: tensor.device == META))
         _set(torch.cuda, "get_device_capability", lambda *_: (9, 0) if world.has_flash else (7, 5))
         _set(torch.cuda, "current_device", lambda: META)
-
-
-def _tensors_have_addresses(world: _World) -> None:
-    """On `meta` every storage is at address 0, by which all weights would pass for tied."""
-
-    def address(real: Any, tensor: torch.Tensor) -> int:
-        if tensor.device != META:
-            return int(real(tensor))
-        return (tensor.untyped_storage()._cdata << 40) + int(tensor.storage_offset()) * tensor.element_size()
-
-    _wrap(torch.Tensor, "data_ptr", address)
 
 
 def _lists_go_through_the_host(world: _World) -> None:
@@ -349,8 +339,15 @@ def _sizes_by_device(world: _World) -> None:
 
 def _large_chunks(world: _World) -> None:
     """Statistics take a host tensor in chunks that fit a CPU's cache, which for billions would take hours."""
-    shards.CHUNK["cpu"] = shards.CHUNK["cuda"]
-    shards.CHUNK["meta"] = shards.CHUNK["cuda"] if world.machine.gpus else 1 << 20
+
+    def start(real: Any, statistics: Statistics, *args: Any) -> None:
+        # For a plan on a CPU, a chunk's copies stay near a hundredth of what is live.
+        on_cpu = max(shards.CHUNK["cpu"], world.ledger.live_bytes // 2048)
+        size = shards.CHUNK["cuda"] if world.machine.gpus else on_cpu
+        shards.CHUNK.update(cpu=size, meta=size)
+        real(statistics, *args)
+
+    _wrap(Statistics, "__init__", start)
 
 
 def _ordinary_last_step(world: _World) -> None:
@@ -371,6 +368,16 @@ def _values_are_sound(world: _World) -> None:
     """The self-check compares values, and is left out. The search for weights that are not finite is run."""
     _set_everywhere(self_check.check_run, _nothing)
     _wrap(Statistics, "count_nonfinite", lambda real, statistics: 0 * real(statistics))
+
+
+def _others_complete_alike(world: _World) -> None:
+    """The held-out prompts of the other ranks get one of this rank's completions."""
+
+    def complete(real: Any, evaluator: Evaluator) -> Any:
+        own = next(iter(real(evaluator).values()))
+        return dict.fromkeys(range(len(evaluator._cases)), own)
+
+    _wrap(Evaluator, "_complete", complete)
 
 
 def _phases(world: _World) -> None:
@@ -445,7 +452,6 @@ def _last_tokens_only(world: _World) -> None:
 
 PATCHES = [
     _tensors_pass_for_cuda,
-    _tensors_have_addresses,
     _lists_go_through_the_host,
     _attention_kernels,
     _fused_norm,
@@ -463,6 +469,7 @@ PATCHES = [
     _ordinary_last_step,
     _exchange_on_the_device,
     _values_are_sound,
+    _others_complete_alike,
     _phases,
     _three_micro_batches,
     _last_tokens_only,

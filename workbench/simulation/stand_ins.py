@@ -35,6 +35,11 @@ def _steps(settings: Settings) -> int:
     return 3 if settings.deepspeed.zero_stage == 3 else 2
 
 
+def _in_equal_shares(count: int, ranks: int) -> int:
+    """Round up, so that the simulated rank has as much to do as any other, and can stand for them all."""
+    return -(-count // ranks) * ranks
+
+
 def _row(kind: DataKind, number: int, block_size: int, new_tokens: int) -> dict[str, Any]:
     """Make one example. Each character is a token, and the template adds only the end of an answer."""
     text = f"{number:x} ".ljust(block_size, "a")
@@ -107,6 +112,7 @@ def _data_changes(project: Project, folder: Path, ranks: int) -> dict[str, Any]:
         if settings.eval.metrics:  # enough to fill every rank's batch of completions
             held_out = min(max(held_out, MAX_EVAL_COMPLETIONS * ranks), most_rows)
             new_tokens = new_tokens or settings.eval.max_new_tokens
+        held_out = _in_equal_shares(held_out, ranks)
         data["eval"] = _write_rows(
             folder / "held-out.jsonl", spec.data_kind, held_out, block_size, new_tokens
         )
@@ -120,6 +126,7 @@ def _data_changes(project: Project, folder: Path, ranks: int) -> dict[str, Any]:
 
 def stand_in_project(project: Project, folder: Path, ranks: int = 1) -> Project:
     """Write the stand-in for `project` into `folder`. It runs none of the user's code, and sends nothing."""
+    project = project.changed({"train.batch_size": _in_equal_shares(project.settings.train.batch_size, ranks)})
     settings = project.settings
     folder.mkdir()
     (folder / FILE_NAME).write_text("version: 1\n")

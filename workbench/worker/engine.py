@@ -20,6 +20,7 @@ from workbench.worker.gradient_norm import find_overflow_by_norm, take_norm_in_p
 from workbench.worker.one_rank import add_gradients_directly, step_weights_in_place
 from workbench.worker.optimizers.choice import client_optimizer
 from workbench.worker.phases import Phases
+from workbench.worker.waiting import keep_host_ahead
 
 T = TypeVar("T")
 
@@ -159,6 +160,7 @@ class Engine(InferenceEngine):
             if isinstance(part, torch.nn.Embedding) and self.device.type == "cpu":
                 release_before_gradient(part)
         self._engine.tput_timer.config.synchronized = False  # it would wait for the GPU in each micro-batch
+        keep_host_ahead(self.optimizer)
         self.phases = Phases(self.device)
         # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
         # it knows. So each share went in as the group's `lr`, and is read back from there.
