@@ -23,11 +23,13 @@ from workbench.simulation.stand_ins import stand_in_project
 from workbench.worker import loop
 from workbench.worker.process import setup
 
+DONE = SimpleNamespace(wait=lambda: None)
+
 
 def _copy(*tensors, **named):
     output, source = [value for value in (*tensors, *named.values()) if torch.is_tensor(value)]
-    output.data.copy_(source.data.view_as(output))
-    return SimpleNamespace(wait=lambda: None)
+    output.data.view(-1).copy_(source.data.view(-1))
+    return DONE
 
 
 def peak_of(project):
@@ -36,8 +38,13 @@ def peak_of(project):
     # The profiler sees this thread alone. Loading would use others, and so would gloo, which frees tensors.
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     for name in ("all_reduce", "broadcast", "reduce"):  # over one rank, these change nothing
-        setattr(torch.distributed, name, lambda *_, **__: None)
-    for name in ("reduce_scatter_tensor", "reduce_scatter_single", "all_gather_into_tensor", "all_gather_single"):
+        setattr(torch.distributed, name, lambda *_, **__: DONE)
+    for name in (
+        "reduce_scatter_tensor",
+        "reduce_scatter_single",
+        "all_gather_into_tensor",
+        "all_gather_single",
+    ):
         setattr(torch.distributed, name, _copy)
     setup.join_ranks()
     with torch.profiler.profile(profile_memory=True) as profile:

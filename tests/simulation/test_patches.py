@@ -73,7 +73,8 @@ def results(folder):
 
 def test_every_patch_is_listed_here():
     source = (Path(__file__).parents[2] / "workbench/simulation/patches.py").read_text()
-    assert set(re.findall(r"def (\w+)\(world: _World\)", source)) == {FILES[0], *NEEDED_BY, *SHORTCUTS}
+    pinned = {FILES[0], "_saving_clones_views", *NEEDED_BY, *SHORTCUTS}  # the second by the test of the save
+    assert set(re.findall(r"def (\w+)\(world: _World\)", source)) == pinned
 
 
 @pytest.mark.parametrize(("name", "text"), NEEDED_BY.items(), ids=list(NEEDED_BY))

@@ -318,6 +318,17 @@ def _models_without_weights(world: _World) -> None:
     _set_everywhere(untouched.stored_tensors, lambda *_: {})
 
 
+def _saving_clones_views(world: _World) -> None:
+    """To save a weight that is a part of a shared storage, transformers clones it, except on `meta`."""
+
+    def without_ties(real: Any, weights: dict[str, torch.Tensor], model: Any) -> Any:
+        weights = real(weights, model)
+        views = [name for name, it in weights.items() if it.untyped_storage().nbytes() > it.nbytes]
+        return weights | {name: weights[name].clone() for name in views if weights[name].device == META}
+
+    _wrap(transformers.modeling_utils, "remove_tied_weights_from_state_dict", without_ties)
+
+
 def _files_without_tensors(world: _World) -> None:
     """Checkpoints and models are saved up to the call that would write their tensors."""
     save_file = safetensors.torch.save_file
@@ -463,6 +474,7 @@ PATCHES = [
     _sums_start_early,
     _placeholders_are_free,
     _models_without_weights,
+    _saving_clones_views,
     _files_without_tensors,
     _sizes_by_device,
     _large_chunks,

@@ -126,7 +126,9 @@ def _data_changes(project: Project, folder: Path, ranks: int) -> dict[str, Any]:
 
 def stand_in_project(project: Project, folder: Path, ranks: int = 1) -> Project:
     """Write the stand-in for `project` into `folder`. It runs none of the user's code, and sends nothing."""
-    project = project.changed({"train.batch_size": _in_equal_shares(project.settings.train.batch_size, ranks)})
+    project = project.changed(
+        {"train.batch_size": _in_equal_shares(project.settings.train.batch_size, ranks)}
+    )
     settings = project.settings
     folder.mkdir()
     (folder / FILE_NAME).write_text("version: 1\n")
