@@ -20,7 +20,7 @@ from workbench.launch.prepare import prepare_launch
 from workbench.launch.process.ranks import local_environment
 from workbench.nn import loading
 from workbench.simulation.stand_ins import stand_in_project
-from workbench.worker import loop
+from workbench.worker import loop, one_rank
 from workbench.worker.process import setup
 
 DONE = SimpleNamespace(wait=lambda: None)
@@ -46,6 +46,8 @@ def peak_of(project):
         "all_gather_single",
     ):
         setattr(torch.distributed, name, _copy)
+    # Nor does it see numpy's memory, in which one rank sums its gradients.
+    one_rank._zeros = lambda count, device: torch.zeros(count)
     setup.join_ranks()
     with torch.profiler.profile(profile_memory=True) as profile:
         loop.train(attempt)

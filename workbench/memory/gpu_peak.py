@@ -118,6 +118,8 @@ class Moments:
             "gradients": largest["gradients"] or self._gradient_sums(),
             "rollouts": sampling if sampling > self.micro_batch() else 0,
         }
+        if not self.recomputes:  # CUDA's kernels keep less than a CPU's
+            sizes["activations"] = sum(self._kept(each, each.shape.layers) for each in self.trained_networks)
         left = self.peak()
         for name in ("weights", "optimizer", "gradients", "activations", "logits", "rollouts"):
             sizes[name] = min(sizes[name], left)
