@@ -121,10 +121,14 @@ def test_adapted_experts_are_counted_and_autograd_keeps_a_copy_of_them(tmp_path,
     write(tmp_path, QWEN3_30B)
     document = plan(changes)
     assert counts(document) == (30_532_122_624, 996_507_648, True)
-    for options, layers in ((document["options"], 49), (document["other_options"], 2)):
-        for option in options:
-            copies = 2 * QWEN3_30B_EXPERTS * layers / 48
-            assert option["parts"]["activations"] == pytest.approx(copies, rel=0.001)
+    layer = 2 * QWEN3_30B_EXPERTS / 48
+    for option in document["options"]:  # every layer keeps its copy
+        assert option["parts"]["activations"] == pytest.approx(48 * layer, rel=0.001)
+    for option in document["other_options"]:  # one layer is recomputed, and has a copy and its gradient
+        parts = option["parts"]
+        assert option["device_bytes"] - parts["weights"] - parts["optimizer"] > 2 * layer
+        if option["zero_stage"] < 3 and option["offload"] == "none":  # the others peak outside that pass
+            assert parts["activations"] == pytest.approx(2 * layer, rel=0.001)
     # A launch has no torch, and leaves out only the routers' adapters.
     by_formula = workload_of(project_at(tmp_path, changes)).policy.counts
     assert (by_formula.adapted_experts, by_formula.exact) == (QWEN3_30B_EXPERTS, False)
@@ -205,7 +209,11 @@ def test_added_tokens_are_not_counted_exactly_without_a_tokenizer(tmp_path, plan
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
 def test_a_base_that_loading_unpacks_takes_the_memory_of_an_ordinary_one(tmp_path, plan, run, method):
     write(write(tmp_path, LLAMA | {"quantization_config": {"quant_method": method}}), LLAMA, "plain")
-    assert plan({"lora.rank": 4}) == plan({"lora.rank": 4, "model": "plain"})
+    unpacked, plain = plan({"lora.rank": 4}), plan({"lora.rank": 4, "model": "plain"})
+    for key in ("options", "other_options"):
+        assert [option["parts"] for option in unpacked[key]] == [option["parts"] for option in plain[key]]
+    # Each of the eight ranks unpacks a copy of its own, where they would share a memory-mapped file.
+    assert unpacked["current"]["host_bytes"] == 8 * plain["current"]["host_bytes"]
     assert f"stored in {method}, and is unpacked to bf16" in run()[1]
     assert run(*flags({"lora.rank": 4, "lora.base_4bit": True}))[0] == 2
 

@@ -111,7 +111,10 @@ class Moments:
         return max(_MARGIN * (self._held() + max(moments)), self.start())
 
     def parts(self, largest: dict[str, float]) -> dict[str, float]:
-        """Share out the peak. Each part gets its `largest` size, as far as the earlier parts leave any."""
+        """Share out the peak. Each part gets its `largest` size, as far as the earlier parts leave any.
+
+        The parts that come and go are not all there at once, so the largest of them comes first.
+        """
         sampling = self.sampling()
         sizes = largest | {
             "optimizer": self._optimizer(),
@@ -121,7 +124,8 @@ class Moments:
         if not self.recomputes:  # CUDA's kernels keep less than a CPU's
             sizes["activations"] = sum(self._kept(each, each.shape.layers) for each in self.trained_networks)
         left = self.peak()
-        for name in ("weights", "optimizer", "gradients", "activations", "logits", "rollouts"):
+        passing = sorted(("gradients", "activations", "logits", "rollouts"), key=lambda name: -sizes[name])
+        for name in ("weights", "optimizer", *passing):
             sizes[name] = min(sizes[name], left)
             left -= sizes[name]
         return sizes | {"buffers": left}
