@@ -2,7 +2,7 @@
 
 Each sequence attends to itself alone, and no mask of the whole row is built. Importing this module registers
 the implementation with transformers, which then asks `_mask` for each kind of layer's mask, and hands that
-to `_attend` in the layer. So windows are read from the model's own masks, and not from its family.
+to `attend` in the layer. So windows are read from the model's own masks, and not from its family.
 
 A packed micro-batch's mask has one of two shapes:
 
@@ -52,7 +52,8 @@ def refuse_unseparated(module: torch.nn.Module) -> None:
         raise NotImplementedError(f"{type(module).__name__} is not told where packed sequences end")
 
 
-def _needs_eager(options: dict[str, Any]) -> bool:
+def needs_eager(options: dict[str, Any]) -> bool:
+    """Whether a layer asks for something that SDPA cannot do."""
     return any(options.get(name) is not None for name in _BEYOND_SDPA)
 
 
@@ -67,7 +68,7 @@ def _can_use_flash(query: torch.Tensor, value: torch.Tensor, options: dict[str, 
     return (
         _has_flash(query)
         and not options.get("dropout")
-        and not _needs_eager(options)
+        and not needs_eager(options)
         and query.shape[-1] in range(8, 257, 8)
         and query.shape[-1] == value.shape[-1]  # under latent attention they differ
     )
@@ -90,12 +91,12 @@ def _flash(
     return output[None]
 
 
-def _dense(
+def attend_densely(
     module: torch.nn.Module, states: list[torch.Tensor], mask: torch.Tensor | None, options: dict[str, Any]
 ) -> torch.Tensor:
     """Attend with SDPA or, where that cannot, with the model's own eager code. No mask means a causal one."""
     query, key, value = states
-    if not _needs_eager(options):
+    if not needs_eager(options):
         return sdpa_attention_forward(module, query, key, value, mask, **options)[0]
     if mask is None and query.shape[2] > 1:
         mask = query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool).tril()
@@ -119,7 +120,7 @@ def _in_window(
         reach = slice(max(start - window + 1, 0), start + size)
         distance = positions[start : start + size, None] - positions[reach]
         mask = (distance >= 0) & (distance < window)
-        yield _dense(module, [block, key[:, :, reach], value[:, :, reach]], mask[None, None], options)
+        yield attend_densely(module, [block, key[:, :, reach], value[:, :, reach]], mask[None, None], options)
 
 
 def _refuse_token_pairs(options: dict[str, Any]) -> None:
@@ -129,7 +130,7 @@ def _refuse_token_pairs(options: dict[str, Any]) -> None:
             raise NotImplementedError(f"packed attention cannot apply the model's `{name}`")
 
 
-def _attend(
+def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -141,9 +142,11 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     """transformers calls this in every layer. `batches.collate` supplies the two `packed_` arguments."""
     states = [query, key, value]
+    if through_cache := options.pop("through_cache", None):  # while sampling; see `kv_cache.py`
+        return through_cache(module, states, attention_mask, options), None
     if packed_lengths is None:
         refuse_unseparated(module)
-        return _dense(module, states, attention_mask, options), None
+        return attend_densely(module, states, attention_mask, options), None
     _refuse_token_pairs(options)
     pattern, window = attention_mask, 0
     if attention_mask is not None and not attention_mask.numel():
@@ -156,7 +159,7 @@ def _attend(
             outputs += _in_window(module, sequence, window, options)
         else:
             corner = None if pattern is None else pattern[:, :, :length, :length]
-            outputs.append(_dense(module, sequence, corner, options))
+            outputs.append(attend_densely(module, sequence, corner, options))
     return torch.cat(outputs, 1), None
 
 
@@ -232,7 +235,7 @@ def plain_transformers(model: torch.nn.Module) -> Iterator[None]:
             _switch(config, PACKED)
 
 
-AttentionInterface.register(PACKED, _attend)
+AttentionInterface.register(PACKED, attend)
 AttentionMaskInterface.register(PACKED, _mask)
 AttentionMaskInterface.register("sdpa", _mask_without_waiting)
 sdpa_attention.use_gqa_in_sdpa = _can_share_keys
