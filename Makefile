@@ -28,7 +28,7 @@ test-gpu: $(GPU_READY)
 	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -m gpu tests/gpu --numprocesses auto --maxprocesses 12 --dist loadgroup $(ARGS)
 
 bench: $(VENV)/.developing
-	"$(BIN)/python" benchmarks/speed.py "$${WB_TEST_DATA:?name the folder with alpaca.json}" --write docs/figures.md
+	"$(BIN)/python" benchmarks/speed.py "$${WB_TEST_DATA:?name the folder with alpaca.json}" --write docs/figures.md $(ARGS)
 
 bench-gpu: $(GPU_READY)
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)

@@ -10,13 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import pynvml
 
-from workbench.runs.layout import Run
-from workbench.runs.reader import RunReader
+from workbench.runs.layout import Attempt, Run
 
 
 @dataclass
@@ -27,19 +26,55 @@ class Seen:
     steps: list[dict[str, Any]]
 
 
+class Command(NamedTuple):
+    """Python's arguments for one run, its folder, and the file in which it records its steps."""
+
+    arguments: list[str]
+    folder: Path
+    records: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.records.stem}.log"
+
+    def start(self, gpus: Sequence[str] = ()) -> psutil.Popen:
+        """It sees only `gpus`, named by UUID."""
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "USE_HUB_KERNELS": "NO"}
+        with self.log.open("w") as log:
+            return psutil.Popen(
+                [sys.executable, *self.arguments], cwd=self.folder, env=env, stdout=log, stderr=log
+            )
+
+    def steps(self) -> list[dict[str, Any]]:
+        """The steps that it has finished."""
+        whole_lines = self.records.read_text().split("\n")[:-1] if self.records.exists() else []
+        return [record for record in map(json.loads, whole_lines) if record["kind"] == "step"]
+
+
+def wb_command(folder: Path, settings: list[str]) -> Command:
+    """As a first run, with no tokens in the cache."""
+    for remains in ("runs", ".wb"):
+        shutil.rmtree(folder / remains, ignore_errors=True)
+    arguments = ["-m", "workbench", "train", "--name", "a", *(f"--set={setting}" for setting in settings)]
+    return Command(arguments, folder, Attempt(folder / "runs/a/attempts/1").records)
+
+
+def trl_command(folder: Path, job: dict[str, Any]) -> Command:
+    (folder / "job.json").write_text(json.dumps(job))
+    (folder / "trl.jsonl").unlink(missing_ok=True)
+    arguments = [str(Path(__file__).resolve().with_name("trl_arm.py")), str(folder / "job.json")]
+    return Command(arguments, folder, folder / "trl.jsonl")
+
+
 def _used_on(gpu: str) -> int:
     pynvml.nvmlInit()
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu)).used
 
 
-def _watch(
-    command: list[str], folder: Path, gpus: Sequence[str], is_done: Callable[[], bool] = bool
-) -> tuple[float, list[tuple[float, int]]]:
-    """It sees only `gpus`, named by UUID. It is killed once `is_done`."""
+def _watch(command: Command, gpus: Sequence[str], is_done: Callable[[], bool] = bool) -> Seen:
+    """Run the command to its end, or kill it once `is_done`."""
     before, memory, started = _used_on(gpus[0]) if gpus else 0, [], time.time()
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "USE_HUB_KERNELS": "NO"}
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen([sys.executable, *command], cwd=folder, env=env, stdout=log, stderr=log)
+    process = command.start(gpus)
     for tick in count():
         if process.poll() is not None:
             break
@@ -52,27 +87,19 @@ def _watch(
                 for member in family:
                     member.kill()
                 psutil.wait_procs(family, timeout=3)
-                return started, memory
+                return Seen(started, memory, command.steps())
         time.sleep(0.1)
     if process.returncode:
-        sys.exit((folder / "log").read_text()[-3000:])
-    return started, memory
+        sys.exit(command.log.read_text()[-3000:])
+    return Seen(started, memory, command.steps())
 
 
 def run_wb(folder: Path, settings: list[str], gpus: Sequence[str] = ()) -> Seen:
-    """As a first run, with no tokens in the cache."""
-    for remains in ("runs", ".wb"):
-        shutil.rmtree(folder / remains, ignore_errors=True)
-    command = ["-m", "workbench", "train", "--name", "a", *(f"--set={setting}" for setting in settings)]
-    run = Run(folder / "runs/a")
-
     def is_saving() -> bool:  # on a GPU, writing the checkpoint would take longer than all the steps
-        return bool(gpus) and any(run.checkpoint_folder.glob(".saving.tmp"))
+        return bool(gpus) and any(Run(folder / "runs/a").checkpoint_folder.glob(".saving.tmp"))
 
-    return Seen(*_watch(command, folder, gpus, is_saving), RunReader(run).metrics)
+    return _watch(wb_command(folder, settings), gpus, is_saving)
 
 
 def run_trl(folder: Path, job: dict[str, Any], gpus: Sequence[str]) -> Seen:
-    (folder / "job.json").write_text(json.dumps(job))
-    command = [str(Path(__file__).resolve().with_name("trl_arm.py")), str(folder / "job.json")]
-    return Seen(*_watch(command, folder, gpus), json.loads((folder / "trl.json").read_text()))
+    return _watch(trl_command(folder, job), gpus)

@@ -13,7 +13,8 @@ from statistics import median
 import torch
 from arms import run_trl, run_wb
 from random_llama import write_model, write_rows
-from speed import GPUS, RATE, UNCHECKPOINTED, Arms, Comparison, compare
+from same_tokens import RATE, UNCHECKPOINTED
+from whole_runs import GPUS, Arms, Comparison, compare
 
 DTYPE = "bf16" if GPUS else "fp32"
 # Without FlashAttention's own package, TRL has no fast way to leave padding out.
@@ -36,7 +37,7 @@ def compare_grpo(arms: Arms, model: Path, root: Path, steps: int, prompts: int, 
     data = {"train": "rows.json", "eval_fraction": 0}
     (root / "wb.yaml").write_text(json.dumps(job | {"grpo": grpo, "train": train, "data": data}))
     texts = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
-    job |= {"texts": texts, "lr": RATE, "batch": prompts * GROUP_SIZE}
+    job |= {"texts": texts, "rewarded": "1", "lr": RATE, "batch": prompts * GROUP_SIZE}
     sampling = {"num_generations": GROUP_SIZE, "max_completion_length": length, "beta": 0}
     table = "| run | seconds a step | range | sampled tokens/s | peak MiB |\n" + "|---" * 5 + "|\n"
     for name, own in arms.items():
@@ -69,5 +70,5 @@ if __name__ == "__main__":
             else:
                 steps, size = (3, 2) if asked.small else (21, 16)
                 rows = write_rows(root / "rows.json", steps * size, 40, 200)
-                table = compare(Comparison("sft", ARMS[name], steps, size), rows, str(model), DTYPE, 1, root)
+                table = compare(Comparison(ARMS[name], steps, size), rows, str(model), DTYPE, 1, root)
             print(f"\n{name}\n{table}", flush=True)

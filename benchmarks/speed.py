@@ -1,227 +1,260 @@
-"""wb against TRL, and against itself, on the same model, examples and dtype, in interleaved rounds.
+"""wb against TRL at its best setting, on a CPU: the time of a step, and the peak memory.
 
-DATA is a folder with alpaca.json and preference-alpaca.json. docs/figures.md gives the method.
+DATA is a folder with alpaca.json. docs/figures.md gives the method.
 """
 
 import argparse
 import json
-import re
+import signal
 import sys
 import tempfile
-import time
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from arms import Seen, run_trl, run_wb
-from tokenizers import Tokenizer
+from arms import trl_command, wb_command
+from same_tokens import RATE, UNCHECKPOINTED, write_job, write_settings
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
+from turns import PausedRun, Turn
+from whole_runs import markdown, read_table, write_table
 
-from workbench.config.document import Document
-from workbench.config.project import build
-from workbench.data.dataset import IGNORED, Example
-from workbench.data.prepare import prepare
-from workbench.files import write_text
-from workbench.models.locate import locate_model
-from workbench.nn.batches import count_labels, count_tokens
-from workbench.nn.loading import read_config, torch_dtype
-from workbench.views.text import counted
+from workbench.hardware import detect
 
-GPUS = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(torch.cuda.device_count())]
-RATE = 2e-5
-Arms = dict[str, list[str] | dict[str, Any]]
-"""By name: wb's settings, or TRL's arguments. The others are compared with the first."""
+BASE, INSTRUCT, EXPERTS = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "experts"
+PROMPT_TOKENS, COMPLETION_TOKENS, GROUP_SIZE = 530, 48, 8
+POST_TRAINING_RATE = 1e-6
+LORA_RANK = 16
+TRL_SETTINGS: dict[str, dict[str, Any]] = {
+    **{f"micro-batches of {size}": {"per_device_train_batch_size": size} for size in (1, 2, 4, 8)},
+    "no padding": {"padding_free": True, "max_length": None},
+}
+"""All without gradient checkpointing, which is slower."""
+OF_1, OF_2, OF_4, OF_8, NO_PADDING = TRL_SETTINGS
 
 
 @dataclass(frozen=True)
-class Comparison:
-    objective: str
-    arms: Arms
-    steps: int = 3
+class Row:
+    """One comparison."""
+
+    title: str
+    target: float
+    """The least that TRL's time over wb's should be, or the most for wb's memory over TRL's."""
+    trl_settings: tuple[str, ...]
+    """Those that `--tune` tries. The first was the best on the machine of docs/figures.md."""
+    objective: str = "sft"
+    model: str = BASE
     batch_size: int = 8
+    has_adapter: bool = False
+    dtype: str = "auto"
+    is_of_memory: bool = False
 
 
-UNCHECKPOINTED = {"gradient_checkpointing": False}
-ONE_BY_ONE = UNCHECKPOINTED | {"per_device_train_batch_size": 1}
-COMPARISONS = {
-    "sft": Comparison(
-        "sft",
-        {
-            "wb": [],
-            "TRL, defaults": {},
-            "TRL, no padding": UNCHECKPOINTED | {"padding_free": True, "max_length": None},
-            "TRL, micro-batches of 1": ONE_BY_ONE,
-        },
-    ),
-    "memory": Comparison(
-        "sft", {"wb, micro-batches of 1": ["train.micro_batch_size=1"], "TRL, micro-batches of 1": ONE_BY_ONE}
-    ),
-    "memory-lora": Comparison(
-        "sft",
-        {
-            "wb, micro-batches of 1": ["train.micro_batch_size=1", "lora.rank=16"],
-            "TRL, micro-batches of 1": ONE_BY_ONE | {"lora_rank": 16},
-        },
-    ),
-    "dpo": Comparison("dpo", {"wb": [], "TRL, defaults": {}}),
-    "zero": Comparison(
-        "sft",
-        {
-            f"ZeRO-{stage}, {counted(ranks, 'rank')}": [
-                f"deepspeed.zero_stage={stage}",
-                f"launch.nproc={ranks}",
-            ]
-            for ranks in ((1,) if len(GPUS) == 1 else (1, 2))
-            for stage in range(4)
-        },
-    ),
-    "compile": Comparison("sft", {"wb": [], "wb, compiled": ["train.compile=true"]}),
+def _memory_row(title: str, dtype: str, has_adapter: bool = False) -> Row:
+    return Row(title, 1, (OF_1,), batch_size=4, has_adapter=has_adapter, dtype=dtype, is_of_memory=True)
+
+
+ROWS = {
+    "grpo": Row("GRPO", 3.5, (OF_2, OF_1, OF_4, OF_8), "grpo", INSTRUCT, batch_size=2),
+    "dpo": Row("DPO", 3, (OF_1, OF_2, OF_4), "dpo", INSTRUCT, batch_size=4),
+    "sft": Row("SFT, all weights", 1.75, (NO_PADDING, OF_1, OF_2)),
+    "lora": Row("SFT, LoRA", 2, (NO_PADDING, OF_1, OF_2), has_adapter=True),
+    "experts": Row("SFT, a mixture of experts", 1.5, (NO_PADDING, OF_1, OF_2, OF_8), model=EXPERTS),
+    "memory-fp32": _memory_row("all weights, fp32", "fp32"),
+    "memory-bf16": _memory_row("all weights, bf16", "bf16"),
+    "memory-lora": _memory_row("LoRA", "auto", has_adapter=True),
 }
 
 
-def matmul_speed(dtype: str) -> float:
-    """FLOP/s of a large product."""
-    device, size = ("cuda", 8192) if GPUS else ("cpu", 2048)
-    matrix, seconds = torch.randn(size, size, device=device, dtype=torch_dtype(dtype)), []
-    for _ in range(9):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / median(seconds)
-
-
-def useful_flops(model: str, examples: list[Example]) -> float:
-    """Of a Llama's weights, forward and backward: the layers on every token and the head on each label."""
-    config = read_config(model)
-    heads = config.num_attention_heads + config.num_key_value_heads
-    layer = config.hidden_size * (2 * heads * config.head_dim + 3 * config.intermediate_size)
-    head = config.hidden_size * config.vocab_size
-    return 6 * (config.num_hidden_layers * layer * count_tokens(examples) + head * count_labels(examples))
-
-
-def _parts(example: Example) -> dict[str, list[int]]:
-    prompt = example.input_ids[: (example.labels != IGNORED).argmax()]
-    sides = {"chosen": example, "rejected": example.rejected} if example.rejected else {"completion": example}
-    answers = {name: side.labels[side.labels != IGNORED].tolist() for name, side in sides.items()}
-    return {"prompt": prompt.tolist()} | answers
-
-
-def _as_tokens(example: Example) -> dict[str, list[int]]:
-    if example.rejected:
-        return {f"{name}_ids": ids for name, ids in _parts(example).items()}
-    return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-
-
-class Figures(NamedTuple):
-    """What one run measured."""
-
-    speed: float
-    share_of_matmul_speed: float
-    peak_mib: float
-    step_1_begins: float
-    step_1_ends: float
-    loss_difference: float
-
-
-def _figures(seen: Seen, amount: int, least_seconds: float, losses: list[float]) -> Figures:
-    """`amount` is the tokens or pairs after step 1, and `least_seconds` their time at the matmul speed."""
-    first = seen.steps[0]
-    seconds = seen.steps[-1]["time"] - first["time"]
-    step_1_ends = first["time"] - seen.started
-    return Figures(
-        speed=amount / seconds,
-        share_of_matmul_speed=least_seconds / seconds,
-        peak_mib=max(size for _, size in seen.memory) / 2**20,
-        step_1_begins=step_1_ends - first["seconds"],
-        step_1_ends=step_1_ends,
-        loss_difference=max(abs(step["loss"] - loss) for step, loss in zip(seen.steps, losses, strict=True)),
+def write_experts(folder: Path) -> str:
+    """Write a random Qwen3-MoE with SmolLM2's tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    config = Qwen3MoeConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=512,
+        num_hidden_layers=6,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        num_experts=32,
+        num_experts_per_tok=4,
+        moe_intermediate_size=256,
+        eos_token_id=tokenizer.eos_token_id,
     )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
-def _cells(name: str, runs: list[Figures], unit: str, first_speed: float) -> dict[str, str]:
-    """One row of a table, by the columns' titles."""
-    middle = Figures(*map(median, zip(*runs, strict=True)))
-    speeds = [run.speed for run in runs]
-    digits, range_digits = (1, 0) if middle.speed > 10 else (2, 2)
-    cells = {
-        "run": name,
-        f"{unit}/s": f"{middle.speed:,.{digits}f}",
-        "range": f"{min(speeds):,.{range_digits}f}–{max(speeds):,.{range_digits}f}",
-        "time, against the first row": f"{first_speed / middle.speed:.2f}×",
-        "share of matmul speed": f"{middle.share_of_matmul_speed:.0%}",
-        "peak MiB": f"{middle.peak_mib:,.0f}",
-        "step 1 begins and ends at": f"{middle.step_1_begins:.1f} s, {middle.step_1_ends:.0f} s",
-        "loss difference": f"{max(run.loss_difference for run in runs):.0e}",
+def long_prompts(alpaca: Path, count: int) -> list[dict[str, str]]:
+    """Cut Alpaca's answers into prompts and pairs of replies. The question asks for a long reply."""
+    tokenizer, question = AutoTokenizer.from_pretrained(INSTRUCT), "\n\nExplain all of this at length."
+    answers = tokenizer([row["output"] + "\n" for row in json.loads(alpaca.read_text("utf-8"))]).input_ids
+    stream = (token for answer in answers for token in answer)
+    frame = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+
+    def text(tokens: int) -> str:
+        return tokenizer.decode([next(stream) for _ in range(tokens)])
+
+    length = PROMPT_TOKENS - len(frame["input_ids"])
+    return [
+        {
+            "prompt": text(length) + question,
+            "chosen": text(COMPLETION_TOKENS),
+            "rejected": text(COMPLETION_TOKENS),
+        }
+        for _ in range(count)
+    ]
+
+
+def _write_grpo(row: Row, settings: dict[str, Any], alpaca: Path, steps: int, folder: Path) -> dict[str, Any]:
+    """Each side samples its own completions. The reward counts a letter, so it differs within a group."""
+    prompts = [pair["prompt"] for pair in long_prompts(alpaca, steps * row.batch_size)]
+    (folder / "rows.json").write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
+    (folder / "rewards.py").write_text("def letters(completion):\n    return completion.count('e')\n")
+    sampling = {"max_new_tokens": COMPLETION_TOKENS, "group_size": GROUP_SIZE, "kl_coef": 0}
+    grpo = {"grpo": sampling | {"rewards": ["rewards.py:letters"]}}
+    write_settings(folder, settings | grpo, folder / "rows.json", steps, row.batch_size, POST_TRAINING_RATE)
+    return settings | {
+        "texts": [{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts],
+        "rewarded": "e",
+        "lr": POST_TRAINING_RATE,
+        "batch": row.batch_size * GROUP_SIZE,
+        "arguments": {"num_generations": GROUP_SIZE, "max_completion_length": COMPLETION_TOKENS, "beta": 0},
     }
-    if unit != "tokens":  # `useful_flops` does not count a reference model
-        del cells["share of matmul speed"]
-    return cells
 
 
-def _table(rounds: dict[str, list[Figures]], unit: str) -> str:
-    first_speed = median(run.speed for run in next(iter(rounds.values())))
-    rows = [_cells(name, runs, unit, first_speed) for name, runs in rounds.items()]
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def write_project(row: Row, alpaca: Path, steps: int, folder: Path) -> dict[str, Any]:
+    """Write wb's project. Return TRL's job."""
+    automatic = "bf16" if "bf16" in detect().native_dtypes else "fp32"
+    dtype = automatic if row.dtype == "auto" else row.dtype
+    model = write_experts(folder / "model") if row.model == EXPERTS else row.model
+    settings: dict[str, Any] = {"objective": row.objective, "model": model, "dtype": dtype}
+    if row.objective == "grpo":
+        return _write_grpo(row, settings, alpaca, steps, folder)
+    data, lr, arguments = alpaca, RATE, {}
+    if row.objective == "dpo":
+        data, lr = folder / "rows.json", POST_TRAINING_RATE
+        data.write_text(json.dumps(long_prompts(alpaca, steps * row.batch_size)))
+    if row.has_adapter:  # a frozen base needs no fp32 weights, in TRL as in wb
+        settings["lora"] = {"rank": LORA_RANK, "alpha": 2 * LORA_RANK}
+        base = {"dtype": "bfloat16" if dtype == "bf16" else "float32"}
+        arguments = {"lora_rank": LORA_RANK, "model_init_kwargs": base}
+    return write_job(folder, settings, data, steps, row.batch_size, lr)[0] | {"arguments": arguments}
 
 
-def compare(comparison: Comparison, data: Path, model: str, dtype: str, rounds: int, folder: Path) -> str:
-    """A Markdown table. Exits if the losses disagree."""
-    objective, size = comparison.objective, comparison.batch_size
-    job: dict[str, Any] = {"objective": objective, "model": model, "dtype": dtype}
-    train = {"steps": comparison.steps, "batch_size": size, "lr": RATE, "schedule": "constant", "warmup": 0}
-    settings = job | {"data": {"train": str(data.resolve()), "eval_fraction": 0}, "train": train}
-    (folder / "wb.yaml").write_text(json.dumps(settings))
-    project = build(folder, Document(json.dumps(settings), "wb.yaml"))
-    dataset = prepare(project, model := locate_model(project))
-    examples = [dataset.train[index] for step in range(comparison.steps) for index in dataset.batch(step + 1)]
-    decode = Tokenizer.from_file(str(dataset.tokenizer_file)).decode
-    texts = [{name: decode(ids) for name, ids in _parts(example).items()} for example in dataset.train]
-    job |= {"model": model, "texts": texts, "rows": [*map(_as_tokens, examples)], "lr": RATE, "batch": size}
-    timed = examples[size:]
-    amount, unit = (count_tokens(timed), "tokens") if objective == "sft" else (len(timed), "pairs")
-
-    found, rates, losses = defaultdict(list), [matmul_speed(dtype)], list[float]()
-    for _ in range(rounds):
-        for arm, own in comparison.arms.items():
-            is_wb, gpus = isinstance(own, list), GPUS[: 2 if "launch.nproc=2" in own else 1]
-            seen = run_wb(folder, own, gpus) if is_wb else run_trl(folder, job | {"arguments": own}, gpus)
-            losses = losses or [step["loss"] for step in seen.steps]
-            rates.append(matmul_speed(dtype))
-            least_seconds = useful_flops(model, timed) / mean(rates[-2:])
-            found[arm].append(figures := _figures(seen, amount, least_seconds, losses))
-            print(arm, *(f"{value:.4g}" for value in [*figures, rates[-1]]), file=sys.stderr, flush=True)
-            if not figures.loss_difference < (1e-3 if dtype == "fp32" else 5e-2):
-                sys.exit(f"{arm} has the losses {[step['loss'] for step in seen.steps]}, and not {losses}")
-    spread = f"{min(rates) / 1e9:,.0f}–{max(rates) / 1e9:,.0f}"
-    about = f"Medians of {rounds} rounds; {count_tokens(timed):,} tokens timed in each run; "
-    return f"{_table(found, unit)}\n{about}matmul speed {spread} GFLOP/s.\n"
+def _trl_run(folder: Path, job: dict[str, Any], setting: str) -> PausedRun:
+    arguments = job["arguments"] | UNCHECKPOINTED | TRL_SETTINGS[setting]
+    return PausedRun(trl_command(folder, job | {"arguments": arguments}))
 
 
-def write_table(page: Path, name: str, table: str) -> None:
-    place = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
-    text, count = re.subn(place, lambda marks: marks[1] + table + marks[2], page.read_text("utf-8"))
-    if not count:
-        sys.exit(f"{page} has no place for the table: <!-- {name} --> and <!-- end -->")
-    write_text(page, text)
+def tune(row: Row, job: dict[str, Any], steps: int, folder: Path) -> str:
+    """Time one turn of TRL at each setting, on the same steps. Return the fastest."""
+    turns = {}
+    for setting in row.trl_settings:
+        with _trl_run(folder, job, setting) as run:
+            turns[setting] = run.take_turn(steps)
+        _tell(f"{row.title}, TRL with {setting}", turns[setting])
+    return min(turns, key=lambda setting: turns[setting].seconds)
+
+
+def _tell(who: str, turn: Turn) -> None:
+    cost = f"{turn.seconds:.2f} s a step, {turn.cpu_seconds:.2f} of CPU time, {turn.peak_mib:,.0f} MiB"
+    print(f"{who}: {cost}", file=sys.stderr, flush=True)
+
+
+def _spread(values: list[float], form: str, unit: str = "") -> str:
+    return f"{median(values):{form}}{unit} ({min(values):{form}}–{max(values):{form}})"
+
+
+def _agreement(row: Row, ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> str:
+    """Show that both did the same work."""
+    if row.objective == "grpo":
+        lengths = (f"{mean(step['length'] for step in steps):.1f}" for steps in (ours, theirs))
+        return f"completions of {' and '.join(lengths)} tokens"
+    difference = max(abs(one["loss"] - other["loss"]) for one, other in zip(ours, theirs, strict=False))
+    return f"losses within {difference:.0e}"
+
+
+def _time_cells(row: Row, rounds: list[list[Turn]], setting: str) -> dict[str, str]:
+    ratios = [trl.seconds / wb.seconds for wb, trl in rounds]
+    return {
+        "wb, seconds a step": _spread([wb.seconds for wb, _ in rounds], ".2f"),
+        "TRL": _spread([trl.seconds for _, trl in rounds], ".2f"),
+        "TRL's setting": setting,
+        "wb is faster by": _spread(ratios, ".2f", "×"),
+        "in CPU time": _spread([trl.cpu_seconds / wb.cpu_seconds for wb, trl in rounds], ".2f", "×"),
+        "target": f"{row.target:g}×, {'met' if median(ratios) >= row.target else 'missed'}",
+    }
+
+
+def _memory_cells(row: Row, rounds: list[list[Turn]], highest: list[float]) -> dict[str, str]:
+    ratios = [wb.peak_mib / trl.peak_mib for wb, trl in rounds]
+    return {
+        "wb, peak MiB": _spread([wb.peak_mib for wb, _ in rounds], ",.0f"),
+        "TRL": _spread([trl.peak_mib for _, trl in rounds], ",.0f"),
+        "wb takes": _spread(ratios, ".2f", "×"),
+        "from start to end": f"{highest[0]:,.0f} against {highest[1]:,.0f}",
+        "target": f"{row.target:g}×, {'met' if median(ratios) <= row.target else 'missed'}",
+    }
+
+
+def compare(row: Row, asked: argparse.Namespace, folder: Path) -> dict[str, str]:
+    """Measure one row. Return its cells, by the columns' titles."""
+    # The first step warms up. The last is not timed either, or a run might end before it is stopped.
+    job = write_project(row, asked.data / "alpaca.json", asked.rounds * asked.steps + 2, folder)
+    setting = tune(row, job, asked.steps, folder) if asked.tune else row.trl_settings[0]
+    own = [
+        *(["train.micro_batch_size=1"] if row.is_of_memory else []),
+        "launch.stall_seconds=3600",
+        *asked.set,
+    ]
+    rounds = []
+    with PausedRun(wb_command(folder, own)) as wb, _trl_run(folder, job, setting) as trl:
+        for _ in range(asked.rounds):
+            rounds.append([wb.take_turn(asked.steps), trl.take_turn(asked.steps)])
+            for name, turn in zip(("wb", "TRL"), rounds[-1], strict=True):
+                _tell(f"{row.title}, {name}", turn)
+        if row.is_of_memory:
+            wb.finish()
+            trl.finish()
+            cells = _memory_cells(row, rounds, [wb.highest_mib, trl.highest_mib])
+        else:
+            cells = _time_cells(row, rounds, setting)
+    same_work = _agreement(row, wb.command.steps(), trl.command.steps())
+    return {"work": row.title, "dtype": job["dtype"], **cells, "the same work": same_work}
+
+
+def write_row(page: Path, table: str, cells: dict[str, str]) -> None:
+    """Put the row into the page's table, in the place of any earlier one for the same work."""
+    heading, rule, new = markdown([cells]).splitlines()
+    lines = [new, *read_table(page, table).splitlines()]
+    found = ([line for line in lines if line.startswith(f"| {row.title} |")] for row in ROWS.values())
+    in_order = [same_work[0] for same_work in found if same_work]
+    write_table(page, table, "\n".join([heading, rule, *in_order, ""]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--only", nargs="+", choices=list(ROWS), default=list(ROWS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=5, help="timed steps of each side in a round")
+    parser.add_argument("--tune", action="store_true", help="first find TRL's best setting on this machine")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for wb")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="the page in whose tables the rows go")
+    asked = parser.parse_args()
+    if asked.write and (min(asked.rounds, asked.steps) < 5 or asked.set):
+        parser.error("--write takes wb's defaults, and at least five rounds of five steps")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # or a stopped run would stay behind
+    for name in asked.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            cells = compare(ROWS[name], asked, Path(scratch))
+        print(f"\n{markdown([cells])}", flush=True)
+        if asked.write:
+            write_row(asked.write, "memory" if ROWS[name].is_of_memory else "speed", cells)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("--only", nargs="+", choices=list(COMPARISONS), default=list(COMPARISONS))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--dtype", default="fp32", choices=["fp32", "bf16"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="the page whose tables are replaced")
-    asked = parser.parse_args()
-    for name in asked.only:
-        chosen = COMPARISONS[name]
-        file = asked.data / ("preference-alpaca.json" if chosen.objective == "dpo" else "alpaca.json")
-        with tempfile.TemporaryDirectory() as scratch:
-            result = compare(chosen, file, asked.model, asked.dtype, asked.rounds, Path(scratch))
-        print(f"\n{name}\n{result}", flush=True)
-        if asked.write:
-            write_table(asked.write, name, result)
+    main()

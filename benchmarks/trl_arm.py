@@ -1,4 +1,4 @@
-"""TRL's side of speed.py: `trl_arm.py JOB.json`."""
+"""TRL's side of the benchmarks: `trl_arm.py JOB.json`."""
 
 import json
 import sys
@@ -14,8 +14,10 @@ from transformers import TrainerCallback
 
 
 class Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.metrics: list[dict[str, float]] = []
+    """Appends a line to a file for each step, with the keys of wb's own records."""
+
+    def __init__(self, records: Path) -> None:
+        self.records = records
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.last = time.time()
@@ -23,16 +25,14 @@ class Clock(TrainerCallback):
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:
             now = time.time()
-            self.metrics.append({"loss": logs["loss"], "time": now, "seconds": now - self.last})
+            step = {"kind": "step", "loss": logs["loss"], "time": now, "seconds": now - self.last}
+            with self.records.open("a") as file:
+                print(json.dumps(step | {"length": logs.get("completions/mean_length")}), file=file)
             self.last = now
 
 
-def ones(completions: list[list[dict[str, str]]], **_: Any) -> list[int]:
-    return [turns[0]["content"].count("1") for turns in completions]
-
-
 def main(path: Path) -> None:
-    job, clock = json.loads(path.read_text()), Clock()
+    job, clock = json.loads(path.read_text()), Clock(path.with_name("trl.jsonl"))
     common = {
         "output_dir": str(path.parent / "trl"),
         "model_init_kwargs": {"dtype": torch.float32},
@@ -53,7 +53,7 @@ def main(path: Path) -> None:
         more["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     if job["objective"] == "grpo":
         more["reward_funcs"] = lambda completions, **_: [
-            text[0]["content"].count("1") for text in completions
+            text[0]["content"].count(job["rewarded"]) for text in completions
         ]
     passes = job["batch"] // own["per_device_train_batch_size"]
     arguments = config(**common | own, gradient_accumulation_steps=passes)
@@ -62,7 +62,6 @@ def main(path: Path) -> None:
     if "rows" in job:
         trainer.train_dataset = Dataset.from_list(job["rows"])
     trainer.train()
-    path.with_name("trl.json").write_text(json.dumps(clock.metrics))
 
 
 if __name__ == "__main__":
