@@ -73,6 +73,17 @@ def _write_terse_model(root):
     (folder / "generation_config.json").write_text(json.dumps(flags))
 
 
+def save_biased(root, name, pulls):
+    """`tiny`, but whatever it has read, the logit of each token in `pulls` rises in proportion."""
+    folder = shutil.copytree(locate_model(project_at(root)), root / name)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][:, 0] = 0.16
+    for token, pull in pulls.items():
+        weights["lm_head.weight"][token, 0] = pull
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
 def save_classifier(folder):
     """An encoder with three classes and a vocabulary of its own."""
     import torch

@@ -146,20 +146,33 @@ class Grpo(Drawing):
         size = self.own.group_size
         drawn, rewards, old, reference = self.draw(step, [prompt for prompt in prompts for _ in range(size)])
         groups = rewards.view(-1, size)
-        advantages = (
-            (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
-        ).flatten()
+        scales = {"group": groups.std(1, keepdim=True) + 1e-4, "batch": groups.std() + 1e-4, "none": 1}
+        advantages = ((groups - groups.mean(1, keepdim=True)) / scales[self.own.scale_rewards]).flatten()
+        if self.own.mask_truncated:  # both are measured on the completions that are trained
+            trained = [n for n, (ids, _) in enumerate(drawn) if ids[-1] == STOP]
+            self.seen[-1]["kl"] = np.mean([(old[n] - reference[n]).sum().item() for n in trained])
+            del self.seen[-1]["entropy"]
         for _ in range(self.own.epochs):
             yield self.loss(drawn, advantages, old, reference)
 
     def loss(self, drawn, advantages, old, reference):
-        terms = []
-        for new, advantage, was, ref in zip(
-            self.log_probs(self.model, drawn), advantages, old, reference, strict=True
+        own, terms = self.own, []
+        for (ids, _), new, advantage, was, ref in zip(
+            drawn, self.log_probs(self.model, drawn), advantages, old, reference, strict=True
         ):
-            penalty = ((ref - new).exp() - (ref - new) - 1) * (new - was).exp()
-            terms.append(self.policy_terms(new, was, advantage) + self.own.kl_coef * penalty)
-        return torch.cat(terms).mean()
+            if own.mask_truncated and ids[-1] != STOP:
+                continue
+            ratio = (new - was).exp()
+            penalty = ((ref - new).exp() - (ref - new) - 1) * ratio
+            if own.loss == "gspo":
+                ratio = ratio.prod() ** (1 / len(ratio))
+            clipped = ratio.clamp(1 - own.clip_range, 1 + (own.clip_range_high or own.clip_range))
+            terms.append(own.kl_coef * penalty - torch.min(ratio * advantage, clipped * advantage))
+        if own.loss == "dapo":
+            return torch.cat(terms).mean()
+        if own.loss == "dr_grpo":
+            return torch.cat(terms).sum() / (len(drawn) * own.max_new_tokens)
+        return sum(each.mean() for each in terms) / len(drawn)
 
 
 class Ppo(Drawing):

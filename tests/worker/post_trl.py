@@ -43,7 +43,16 @@ class Pairs(post_reference.Plain):
 class Grpo(post_reference.Grpo):
     def __init__(self, project):
         super().__init__(project, torch.float32)
-        settings = {"beta": self.own.kl_coef, "temperature": self.own.temperature}
+        own = self.own
+        settings = {
+            "beta": own.kl_coef,
+            "temperature": own.temperature,
+            "epsilon": own.clip_range,
+            "epsilon_high": own.clip_range_high,
+            "max_completion_length": own.max_new_tokens,
+            "loss_type": "grpo" if own.loss == "gspo" else own.loss,
+            "importance_sampling_level": "sequence" if own.loss == "gspo" else "token",
+        }
         self.trl = _trainer(
             self, GRPOTrainer, GRPOConfig, {"prompt": "a"}, reward_funcs=lambda **_: [], settings=settings
         )
@@ -52,15 +61,18 @@ class Grpo(post_reference.Grpo):
     def loss(self, drawn, advantages, old, reference):
         prompts = _padded([ids[:start] for ids, start in drawn], -1, "left")
         answers = _padded([ids[start:] for ids, start in drawn], -1)
+        mask = (answers >= 0).long()
+        if self.own.mask_truncated:
+            mask *= torch.tensor([[ids[-1] == post_reference.STOP] for ids, _ in drawn])
         inputs = {
             "prompt_ids": prompts.clamp(min=0),
             "prompt_mask": (prompts >= 0).long(),
             "completion_ids": answers.clamp(min=0),
-            "completion_mask": (answers >= 0).long(),
+            "completion_mask": mask,
             "advantages": advantages,
             "old_per_token_logps": _padded(old),
             "ref_per_token_logps": _padded(reference),
-            "num_items_in_batch": (answers >= 0).sum(),
+            "num_items_in_batch": mask.sum(),
         }
         return self.trl.compute_loss(self.model, inputs)
 

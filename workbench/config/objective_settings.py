@@ -3,13 +3,14 @@
 A field's docstring is its row in docs/settings.md, so it stays on one line.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from workbench.config.scorer_settings import Reward
 from workbench.config.traits import MAY_CHANGE_ON_RESUME, PATH
 from workbench.config.values import (
+    LOWER_CASE,
     ONE_IS_LIST,
     Count,
     Name,
@@ -97,6 +98,14 @@ class GrpoSettings(RolloutSettings):
 
     group_size: Annotated[Count, AfterValidator(_check_group_size)] = 8
     """The number of completions sampled for each prompt."""
+    loss: Annotated[Literal["dapo", "grpo", "dr_grpo", "gspo"], LOWER_CASE] = "dapo"
+    """dapo, grpo, dr_grpo or gspo. See [the variants](post-training.md#grpos-variants)."""
+    clip_range_high: Positive | None = None
+    """A separate upper clip, such as 0.28: a ratio is clipped to at most 1 + this. null: clip_range."""
+    scale_rewards: Annotated[Literal["group", "batch", "none"], LOWER_CASE] = "group"
+    """Advantages are divided by the standard deviation of the `group`'s rewards, the `batch`'s, or `none`."""
+    mask_truncated: bool = False
+    """true: a completion that was cut at a limit has no loss. Its reward still counts in its group's mean."""
 
 
 class ObjectiveSections(Section):

@@ -37,6 +37,8 @@ class Rollout:
     examples: list[Example]
     """Each is a prompt with one completion, which is its loss mask. Those of one prompt are adjacent."""
     rewards: np.ndarray
+    cut: list[bool]
+    """Whether each completion hit a limit before it had ended."""
 
 
 class _Scored(NamedTuple):
@@ -132,7 +134,7 @@ class Online(Objective):
             | ({"cut": True} if scored[index].cut else {})
             for index in range(0, len(repeated), copies)[:SAMPLES_SHOWN]
         ]
-        return Rollout(examples, rewards)
+        return Rollout(examples, rewards, [each.cut for each in scored])
 
     def reference_log_probs(self, batch: MicroBatch) -> torch.Tensor | None:
         """Return the reference's log-probability of each token. With no KL penalty there is no reference."""
@@ -154,11 +156,14 @@ class Online(Objective):
         return log_ratios
 
     def policy_loss(
-        self, log_probs: torch.Tensor, old_log_probs: torch.Tensor, advantages: torch.Tensor, metrics: Metrics
+        self, log_ratios: torch.Tensor, advantages: torch.Tensor, metrics: Metrics, high: float | None = None
     ) -> torch.Tensor:
-        """Return the clipped surrogate loss of each token, and report how often it was clipped."""
-        ratios = (log_probs - old_log_probs).exp()
-        terms, is_clipped = policy_gradient.clipped_policy_loss(ratios, advantages, self.settings.clip_range)
+        """Return the clipped surrogate loss of each token, and report how often it was clipped.
+
+        `log_ratios` is log p - log p_old. `high` is the upper clip range, if it differs from the lower.
+        """
+        ratios, low = log_ratios.exp(), self.settings.clip_range
+        terms, is_clipped = policy_gradient.clipped_policy_loss(ratios, advantages, low, high or low)
         metrics.add("ratio", ratios)
         metrics.add("clipped", is_clipped)
         return terms

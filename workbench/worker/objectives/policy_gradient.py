@@ -8,18 +8,18 @@ GROUP_EPSILON = 1e-4
 
 
 def clipped_policy_loss(
-    ratios: torch.Tensor, advantages: torch.Tensor, clip_range: float
+    ratios: torch.Tensor, advantages: torch.Tensor, clip_low: float, clip_high: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the clipped surrogate loss of each token, and whether the clip took its gradient away.
 
         ratio = p(token) / p_old(token)
-        loss = max(-A ratio, -A clamp(ratio, 1 - ε, 1 + ε))
+        loss = max(-A ratio, -A clamp(ratio, 1 - ε_low, 1 + ε_high))
 
     A is the advantage, and p_old the policy that sampled the token.
     (Schulman et al. 2017, "Proximal Policy Optimization Algorithms", arXiv:1707.06347.)
     """
     unclipped = -advantages * ratios
-    clipped = -advantages * ratios.clamp(1 - clip_range, 1 + clip_range)
+    clipped = -advantages * ratios.clamp(1 - clip_low, 1 + clip_high)
     return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
@@ -66,14 +66,19 @@ def advantage_estimates(rewards: np.ndarray, values: np.ndarray, gamma: float, l
     return advantages
 
 
-def group_advantages(rewards: np.ndarray) -> np.ndarray:
+def group_advantages(rewards: np.ndarray, scale: str = "group") -> np.ndarray:
     """Return each completion's advantage within its group. `rewards` has one row for each prompt.
 
         A = (reward - mean(group)) / (std(group) + GROUP_EPSILON)
 
-    (Shao et al. 2024, "DeepSeekMath", arXiv:2402.03300.)
+    (Shao et al. 2024, "DeepSeekMath", arXiv:2402.03300.) With `scale` "batch" the standard deviation is that
+    of all the rewards, and with "none" there is no division.
     """
     # Subtracting the first reward changes no advantage, but makes that of equal rewards exactly zero.
     shifted = rewards.astype(np.float64) - rewards[:, :1]
-    deviation = shifted.std(1, ddof=1, keepdims=True)
-    return (shifted - shifted.mean(1, keepdims=True)) / (deviation + GROUP_EPSILON)
+    centred = shifted - shifted.mean(1, keepdims=True)
+    if scale == "none":
+        return centred
+    if scale == "batch":
+        return centred / (rewards.std(ddof=1, dtype=np.float64) + GROUP_EPSILON)
+    return centred / (shifted.std(1, ddof=1, keepdims=True) + GROUP_EPSILON)

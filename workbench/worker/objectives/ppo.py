@@ -129,7 +129,7 @@ class Ppo(Online):
 
         log_probs, values = self.engine.run(run_both)  # DeepSpeed expects one forward for each backward
         value_terms = policy_gradient.clipped_value_loss(values, old.values, old.returns, self.ppo.value_clip)
-        policy_terms = self.policy_loss(log_probs, old.log_probs, old.advantages, metrics)
+        policy_terms = self.policy_loss(log_probs - old.log_probs, old.advantages, metrics)
         terms = policy_terms + self.ppo.value_coef * value_terms
         metrics.add("value_loss", value_terms)
         metrics.add_rows(old.indices, old.batch.sequence_sums(terms.detach()), old.batch.label_counts)
