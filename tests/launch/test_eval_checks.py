@@ -21,7 +21,7 @@ REFUSED = {
     "prompts.jsonl:1: has no reference answer": EXACT | SAMPLING | {"data.eval": "prompts.jsonl"},
     "eval.metrics: there is no file gone.py": {"eval.metrics": "gone.py:f"},
     "s.py defines no function g": {"eval.metrics": "s.py:g"},
-    "s.py:1: f is given no `answer`": {"eval.metrics": "s.py:f"},
+    "s.py:f: is given no `answer`": {"eval.metrics": "s.py:f"},
     "name n to one metric only": {"eval.metrics": [{"pattern": text, "name": "n"} for text in "ab"]},
     "eval.best_by: number is neither.*choose from: loss, exact": EXACT | {"eval.best_by": "number"},
     "eval.best_by: .*Did you mean exact": EXACT | {"eval.best_by": "eval_exact"},

@@ -36,7 +36,8 @@ REFUSED = {
     "file.py:name": case("grpo", grpo__rewards="exatc"),
     "no file gone.py": case("grpo", grpo__rewards="gone.py:f"),
     "defines no function vowel": case("grpo", grpo__rewards="rewards.py:vowel"),
-    "trl.py:1: .*no `completions`": case("grpo", grpo__rewards="trl.py:f"),
+    "trl.py:f: .*no `level`": case("grpo", grpo__rewards="trl.py:f"),
+    "lacking.py:f: raised ModuleNotFoundError.*install": case("grpo", grpo__rewards="lacking.py:f"),
     "bad.py:2": case("grpo", grpo__rewards="bad.py:f"),
     "prompts.jsonl:1: has no reference": case("grpo", grpo__rewards="number"),
     "not a reward model": case("ppo", ppo__reward_model="tiny"),
@@ -60,7 +61,8 @@ def root(tmp_path_factory):
     root = write_post_training_project(tmp_path_factory.mktemp("support"))
     save_classifier(root / "classifier")
     write_adapter(root / "adapter", root / "terse")
-    (root / "trl.py").write_text("def f(completions, **more): ...\nraise SystemExit")
+    (root / "trl.py").write_text("def f(completions, level, **more): ...")
+    (root / "lacking.py").write_text("from not_there import f")
     (root / "bad.py").write_text("\ndef f(:")
     return root
 

@@ -58,12 +58,12 @@ def test_a_missing_reference_is_not_the_text_none(tmp_path):
     assert scorers_of(tmp_path, "json_valid").score(case(None), "{}") == {"json_valid": 1}
 
 
-def test_a_failing_function_gives_its_line_and_its_prints_stay_out_of_the_output(tmp_path, capsys):
+def test_a_failing_function_gives_its_line_and_its_prints_stay_out_of_the_output(tmp_path, capfd):
     (tmp_path / "s.py").write_text("def f(completion):\n    print('seen')\n    return 1 / len(completion)")
     with pytest.raises(WorkbenchError, match=r"s\.py:f: raised ZeroDivisionError.* d\.jsonl:3") as raised:
         scorers_of(tmp_path, "s.py:f").score(case("1"), "")
     assert raised.value.fix == "Correct line 3 of s.py."
-    assert capsys.readouterr() == ("", "seen\n")
+    assert capfd.readouterr() == ("", "seen\n")
 
 
 def test_a_comparison_that_runs_out_of_time_scores_0_and_names_its_row(tmp_path, monkeypatch, capsys):

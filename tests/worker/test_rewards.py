@@ -56,7 +56,7 @@ def test_checks_add_up_by_weight(tmp_path, completion, reward):
     assert own.reward(PROMPT, completion) == reward
 
 
-@pytest.mark.parametrize("result", ["None", "float('nan')", "'1'", "[1.0]"])
+@pytest.mark.parametrize("result", ["1e308", "10**5000", "float('nan')", "'1'", "[1.0]"])
 def test_a_function_must_return_a_finite_number(tmp_path, result):
     (tmp_path / "r.py").write_text(f"def f(reference, messages): return {result}")
     with pytest.raises(WorkbenchError, match=r"r\.py:f: returned .* p\.jsonl:4"):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from workbench.config.traits import MAY_CHANGE_IN_FORK, MAY_CHANGE_ON_RESUME
 from workbench.config.values import (
@@ -16,14 +16,15 @@ from workbench.config.values import (
     ONE_IS_LIST,
     Count,
     Name,
+    Positive,
     PositiveCount,
     Section,
     should,
 )
 from workbench.errors import nearest
 
-REWARD_ARGUMENTS = ("prompt", "completion", "reference", "messages")
-"""The parameters that a user's function may declare."""
+LARGEST_SCORE = 1e30
+"""The limit on the size of a score or a weight, below which their products, sums and squares stay finite."""
 Check = Literal["exact", "number", "math", "json", "json_valid", "json_fields"]
 """The built-in scorers."""
 CHECKS: tuple[Check, ...] = get_args(Check)
@@ -51,6 +52,24 @@ def _check_function_name(text: str) -> str:
     raise should(rule)
 
 
+def _check_file_and_name(text: str) -> str:
+    if not re.fullmatch(r".+\.py:\w+", text):
+        raise should("be a function written as file.py:name")
+    return text
+
+
+FunctionName = Annotated[Name, AfterValidator(_check_file_and_name)]
+"""The type of a setting that names a user's function."""
+
+
+def _check_score_name(name: str) -> str:
+    if not re.fullmatch(r"\w{1,40}", name):
+        raise should("be at most 40 letters, digits and underscores")
+    if name in RESERVED_NAMES or name in CHECKS:
+        raise should("be another name: wb reports a value of its own under this one")
+    return name
+
+
 class Reward(Section):
     """One entry of `rewards`: a rule that scores a completion without a model."""
 
@@ -60,8 +79,12 @@ class Reward(Section):
     """A regular expression. The score is 1 if it is found in the completion."""
     function: Annotated[Name, AfterValidator(_check_function_name)] | None = None
     """The user's own function, as file.py:name."""
-    weight: Annotated[float, NOT_BOOLEAN] = 1.0
+    weight: Annotated[float, NOT_BOOLEAN, Field(ge=-LARGEST_SCORE, le=LARGEST_SCORE)] = 1.0
     """Multiplies this reward before the rewards are summed."""
+    name: Annotated[Name, AfterValidator(_check_score_name)] | None = None
+    """What the score is reported as. null: the check's name, the function's name, or `pattern`."""
+    chat: bool = False
+    """true: a function in TRL's form gets lists of messages even where the data's prompts are text."""
 
     @model_validator(mode="before")
     @classmethod
@@ -84,23 +107,12 @@ class Reward(Section):
         return self.check not in (None, "json_valid")
 
 
-def _check_score_name(name: str) -> str:
-    if not re.fullmatch(r"\w{1,40}", name):
-        raise should("be at most 40 letters, digits and underscores")
-    if name in RESERVED_NAMES or name in CHECKS:
-        raise should("be another name: wb reports a value of its own under this one")
-    return name
-
-
 class MetricEntry(Reward):
     """One entry of `eval.metrics`. It may have a weight, as a reward has, but no score is weighted."""
 
-    name: Annotated[Name, AfterValidator(_check_score_name)] | None = None
-    """What the score is reported as. null: the check's name, the function's name, or `pattern`."""
-
     def rules(self) -> list[Reward]:
         """List the rules that it reports: itself, and for `json` also its validity and its fields."""
-        rules = [Reward(check=self.check, pattern=self.pattern, function=self.function)]
+        rules = [Reward(check=self.check, pattern=self.pattern, function=self.function, chat=self.chat)]
         if self.check == "json" and not self.name:
             rules += [Reward(check="json_valid"), Reward(check="json_fields")]
         return rules
@@ -135,6 +147,20 @@ def named_rules(entries: Sequence[MetricEntry]) -> dict[str, Reward]:
     return named
 
 
+def named_rewards(rewards: Sequence[Reward]) -> dict[str, Reward]:
+    """Map each reward's name to it, in order. Every entry counts, so a second of one name is numbered."""
+    given = {reward.name for reward in rewards}
+    named: dict[str, Reward] = {}
+    for reward in rewards:
+        first = name = reward.name or _natural_name(reward)
+        number = 1
+        while name in named or (name in given and name != reward.name):
+            number += 1
+            name = f"{first}_{number}"
+        named[name] = reward
+    return named
+
+
 def _check_distinct_names(entries: list[MetricEntry]) -> list[MetricEntry]:
     names = [entry.name for entry in entries if entry.name]
     for name in names:
@@ -154,6 +180,8 @@ class EvalSettings(Section):
     See [the scorers](evaluating.md#scorers)."""
     max_new_tokens: Annotated[PositiveCount, MAY_CHANGE_ON_RESUME] = 256
     """The most tokens in a completion that is scored."""
+    metric_timeout: Annotated[Positive | None, MAY_CHANGE_ON_RESUME] = None
+    """The seconds after which a call of a metric's function is ended. null: 60, and 2 for each completion."""
     best_by: Annotated[Name, MAY_CHANGE_IN_FORK] = "loss"
     """What picks the best step: the lowest `loss`, or the highest score of this name, such as exact."""
     patience: Annotated[Count, MAY_CHANGE_ON_RESUME] = 0

@@ -9,7 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference.examples import EvaluationSet
 from workbench.inference.stored_model import StoredModel
-from workbench.scoring.checks import check_scorers, reference_warnings, require_references
+from workbench.scoring.checks import check_scorers, reference_warnings, require_columns, require_references
 from workbench.scoring.scorers import Scorers, parse_metric
 
 
@@ -39,7 +39,9 @@ def scorers_for(source: StoredModel, metrics: Sequence[str]) -> Scorers:
 
 
 def check_references(scorers: Scorers, data: EvaluationSet) -> list[Finding]:
-    """Refuse a row that lacks a reference which a scorer needs. Warn of those that nothing can match."""
+    """Refuse rows that lack a column or reference which a scorer needs. Warn of those that nothing can match."""
+    if scorers.functions:
+        require_columns(scorers.functions.values(), data.examples)
     if not scorers.needs_reference:
         return []
     cases = with_references(data.examples)

@@ -30,6 +30,7 @@ from workbench.launch.long_context import long_context_notes, with_kept_choices
 from workbench.launch.optimizer_checks import check_resumed_ranks
 from workbench.launch.resume.checkpoint import StartingPoint, choose_checkpoint, require_checkpoints_kept
 from workbench.launch.resume.compare import compare_inputs
+from workbench.launch.reward_trial import try_scorers
 from workbench.launch.untrained_tokens import untrained_token_warnings
 from workbench.memory.fit import GIB, MIN_MICRO_BATCH_TOKENS, fit
 from workbench.memory.networks import workload_of
@@ -85,6 +86,8 @@ def prepare_launch(
         )
         check_resumed_ranks(project, inputs.plan, earlier.run, starting_point.step)
         findings += checkpoint_findings
+    if not starting_point.step:
+        findings += try_scorers(project, inputs.dataset, cluster.is_queued)
 
     job = Job(
         settings=project.settings.model_dump(),

@@ -1,5 +1,7 @@
-"""Turns a conversation into a reward model's input, with that model's own chat template and tokenizer."""
+"""The text that is rewarded: a completion as scorers see it, and a conversation as a reward model's input."""
 
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,39 @@ from workbench.data.rendering import render_chat
 from workbench.data.template_kwargs import TemplateKwargs
 from workbench.data.turns import Message
 from workbench.models.config import model_limits
+
+
+class CompletionDecoder:
+    """Decodes completions without the tokenizer's special tokens, except those that an answer may hold.
+
+    Those are the tokens of `data.add_tokens`, and tags that have a closing twin, such as `<answer>`.
+    """
+
+    def __init__(self, tokenizer: Any, added_tokens: Collection[str] = ()) -> None:
+        self._tokenizer = tokenizer
+        tokens = tokenizer.added_tokens_decoder
+        contents = {token.content for token in tokens.values()}
+        contents -= {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}  # <s> and </s> are no tags
+        shown = set(added_tokens)
+        for closing in contents:
+            opening = re.sub(r"^(<\|?|\[)/", r"\1", closing)
+            if opening != closing and opening in contents:
+                shown |= {opening, closing}
+        self._hidden_ids = {
+            index for index, token in tokens.items() if token.special and token.content not in shown
+        }
+
+    def text(self, ids: Iterable[int]) -> str:
+        """Return the text of a completion's tokens."""
+        shown = [int(token) for token in ids if token not in self._hidden_ids]
+        return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+
+def with_reply(messages: list[Message], text: str) -> list[Message]:
+    """Add a completion to its prompt's turns. It continues the last turn, if that is the assistant's."""
+    if messages and messages[-1]["role"] == "assistant":
+        return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
+    return [*messages, {"role": "assistant", "content": text}]
 
 
 def max_tokens_of(project: Project, model: str, tokenizer: Any) -> int:

@@ -1,17 +1,23 @@
 """Finds what would stop scorers, or make them score 0 whatever the model writes, before any model is run."""
 
 import ast
+import symtable
 from collections.abc import Callable, Iterable, Sequence
-from importlib.util import find_spec
+from importlib.util import decode_source, find_spec
 
 from workbench.config.project import Project
-from workbench.config.scorer_settings import REWARD_ARGUMENTS, Reward
-from workbench.errors import WorkbenchError
+from workbench.config.scorer_settings import Reward
+from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding, Place
+from workbench.scoring.cases import Scorable, values_of
+from workbench.scoring.forms import form_of, needed_columns
+from workbench.scoring.functions import ScoringFunction
 from workbench.scoring.json_answers import find_json
 from workbench.scoring.math_answers import INSTALL_FIX
 from workbench.scoring.number_answers import final_number
-from workbench.scoring.scorers import Scorable, missing_reference
+from workbench.scoring.scorers import missing_reference
+
+MISSING_COLUMN = "missing_column"
 
 _NO_JSON = (find_json, "is not JSON", "Write it as JSON, or use another scorer.")
 _READERS: dict[str | None, tuple[Callable[[str], object], str, str]] = {
@@ -26,38 +32,49 @@ def check_scorers(project: Project, entries: Iterable[Reward], where: object) ->
     """Refuse an entry whose function or package is not there. `where` is the setting's place, or the flag."""
     for entry in entries:
         if entry.function:
-            _check_function(project, entry.function, where)
+            check_function(project, entry.function, where)
         if entry.check == "math" and not find_spec("math_verify"):
             raise WorkbenchError(
                 "math needs math-verify, which is not installed", where=where, fix=INSTALL_FIX
             )
 
 
-def _check_function(project: Project, function: str, where: object) -> None:
-    """Check `file.py:name` by parsing the file. Only scoring may run the user's code."""
+def check_function(project: Project, function: str, where: object) -> None:
+    """Check `file.py:name` by parsing the file, which runs none of its code."""
     file, _, name = function.rpartition(":")
     if not project.path(file).is_file():
         start = "the current folder" if where == "--metric" else "wb.yaml's folder"
         fix = f"Give its path from {start}."
         raise WorkbenchError(f"there is no file {file}", where=where, fix=fix)
     try:
-        tree = ast.parse(project.path(file).read_bytes())
+        source = decode_source(project.path(file).read_bytes())
+        symbols = symtable.symtable(source, file, "exec").get_symbols()
     except (SyntaxError, ValueError, RecursionError) as error:
         place = Place(file=file, line=getattr(error, "lineno", None) or 1)
         raise WorkbenchError(getattr(error, "msg", str(error)), where=place, fix="Correct it.") from None
 
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    fix = f"Write `def {name}({', '.join(REWARD_ARGUMENTS)}):`, with any of those arguments."
-    if name not in functions:
+    # A function may also be imported, or made by a factory and assigned.
+    defined = [each.get_name() for each in symbols if each.is_assigned() or each.is_imported()]
+    imports_all = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(ast.parse(source)))
+    if name not in defined and not imports_all:
+        meant = nearest(name, defined)
+        fix = f"Did you mean {meant}?" if meant else f"Write `def {name}(...):` at the file's top level."
         raise WorkbenchError(f"{file} defines no function {name}", where=where, fix=fix)
-    arguments = functions[name].args
-    required = arguments.args[: len(arguments.args) - len(arguments.defaults)]
-    by_keyword = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-    required += [argument for argument, default in by_keyword if default is None]
-    for argument in required:
-        if argument.arg not in REWARD_ARGUMENTS:
-            place = Place(file=file, line=argument.lineno)
-            raise WorkbenchError(f"{name} is given no `{argument.arg}`", where=place, fix=fix)
+
+
+def require_columns(functions: Iterable[ScoringFunction], cases: Iterable[Scorable]) -> None:
+    """Refuse a function with a required parameter that is neither of its form nor a column of these rows."""
+    columns = dict.fromkeys(name for case in cases for name in values_of(case).get("columns", ()))
+    for function in functions:
+        for name in needed_columns(function.parameters):
+            if name in columns:
+                continue
+            known = ", ".join(form_of(function.parameters).names[:4])
+            fix = f"It may take {known}, and the data's columns: {', '.join(columns)[:200] or 'it has no others'}."
+            if meant := nearest(name, columns):
+                fix = f"Did you mean {meant}? {fix}"
+            message = f"is given no `{name}`, since the data has no such column"
+            raise WorkbenchError(message, where=function.name, fix=fix, code=MISSING_COLUMN)
 
 
 def require_references(entries: Iterable[Reward], cases: Iterable[Scorable]) -> None:

@@ -3,50 +3,27 @@
 `Scorers` reports each by name, as a metric. `RuleRewards` adds them up, as a reward.
 """
 
-import inspect
 import math
-import numbers
 import re
-import runpy
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from copy import deepcopy
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 from pydantic import ValidationError
 
 from workbench.config.document import Document
 from workbench.config.project import Project
-from workbench.config.scorer_settings import REWARD_ARGUMENTS, MetricEntry, Reward, named_rules
+from workbench.config.scorer_settings import MetricEntry, Reward, named_rewards, named_rules
 from workbench.errors import WorkbenchError
+from workbench.scoring.cases import Completed, Scorable
+from workbench.scoring.forms import Progress
+from workbench.scoring.functions import Limits, Logged, ScoringFunction
 from workbench.scoring.json_answers import json_equal, json_fields, json_valid
 from workbench.scoring.math_answers import same_math
 from workbench.scoring.number_answers import same_number
+from workbench.scoring.user_code import UserCode
 
-
-class Scorable(Protocol):
-    """A row whose completion is scored."""
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        """The turns of the prompt, without the answer."""
-
-    @property
-    def reference(self) -> str | None:
-        """The right answer, if the row has one."""
-
-    @property
-    def file(self) -> str:
-        """The data file that holds the row."""
-
-    @property
-    def line(self) -> int:
-        """The row's line in that file."""
-
+__all__ = ["Completed", "RewardScores", "RuleRewards", "Scorers", "missing_reference", "parse_metric"]
 
 _COMPARISONS: dict[str, Callable[[str, str], float]] = {
     "exact": lambda completion, reference: completion.strip() == reference.strip(),
@@ -76,84 +53,103 @@ def _compare(check: str, case: Scorable, completion: str) -> float:
         return 0.0
 
 
-class _UserFunction:
-    """A scorer written as `file.py:name`. Making one runs the file."""
-
-    def __init__(self, project: Project, name: str, logs_traceback: bool) -> None:
-        file, _, function = name.rpartition(":")
-        self._name, self._path, self._logs_traceback = name, project.path(file), logs_traceback
-        # The file may import its neighbours. They go last on the path, so that they hide no library.
-        sys.path.append(str(self._path.parent))
-        with self._running("when its file was run"):
-            self._function = runpy.run_path(str(self._path))[function]
-            accepted = inspect.signature(self._function).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        self._arguments = [key for key in REWARD_ARGUMENTS if takes_all or key in accepted]
-
-    @contextmanager
-    def _running(self, when: str) -> Iterator[None]:
-        """Turn an exception in the user's code into a short error, and keep its prints out of wb's JSON."""
-        try:
-            with redirect_stdout(sys.stderr):
-                yield
-        except (Exception, SystemExit) as error:  # a scorer may run a completion's code, which may exit
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
-            fix = f"Correct line {lines[-1]} of {self._path.name}" if lines else "Correct it"
-            if self._logs_traceback:
-                traceback.print_exc()
-                fix += ", and resume the run. Its log has the traceback"
-            raise WorkbenchError(f"raised {error!r:.200} {when}", where=self._name, fix=f"{fix}.") from None
-
-    def __call__(self, case: Scorable, completion: str) -> float:
-        messages = deepcopy(case.messages)  # which the function may change
-        prompt = messages[-1]["content"] if messages else ""
-        values = dict(zip(REWARD_ARGUMENTS, (prompt, completion, case.reference, messages), strict=True))
-        row = f"the prompt at {case.file}:{case.line}"
-        with self._running(f"on {row}"):
-            score = self._function(**{key: values[key] for key in self._arguments})
-        if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
-            fix = "Return a finite number."
-            raise WorkbenchError(f"returned {score!r:.80} for {row}", where=self._name, fix=fix)
-        return float(score)
-
-
-def _scorer(project: Project, rule: Reward, logs_traceback: bool = False) -> Callable[[Scorable, str], float]:
-    """Return the function that scores a row's completion by one rule."""
+def _built_in_score(rule: Reward, each: Completed) -> float:
     if rule.check == "json_valid":
-        return lambda _, completion: json_valid(completion)
+        return float(json_valid(each.text))
     if rule.check:
-        return partial(_compare, rule.check)
-    if pattern := rule.pattern:
-        return lambda _, completion: bool(re.search(pattern, completion))
-    return _UserFunction(project, str(rule.function), logs_traceback)
+        return float(_compare(rule.check, each.case, each.text))
+    return float(bool(re.search(str(rule.pattern), each.text)))
 
 
-class Scorers:
-    """The entries of `eval.metrics`, or of `--metric`. Making one runs the user's files."""
+class _NamedRules:
+    """Rules that score batches of completions. Making one imports the user's files, in a child process."""
+
+    def __init__(self, project: Project, rules: dict[str, Reward], limits: Limits) -> None:
+        self.rules = rules
+        self.names = list(rules)
+        """The names of the scores."""
+        self._code = UserCode(project)
+        self.functions = {
+            name: ScoringFunction(self._code, rule, limits) for name, rule in rules.items() if rule.function
+        }
+
+    def scores_by(
+        self, name: str, batch: Sequence[Completed], progress: Progress, logged: Logged
+    ) -> list[float | None]:
+        """Return each completion's score by one rule. Only a function can give None."""
+        if name in self.functions:
+            return self.functions[name](batch, progress, logged)
+        return [_built_in_score(self.rules[name], each) for each in batch]
+
+    def _by_name(
+        self, batch: Sequence[Completed], progress: Progress, logged: Logged
+    ) -> list[dict[str, float | None]]:
+        columns = {name: self.scores_by(name, batch, progress, logged) for name in self.names}
+        return [{name: scores[index] for name, scores in columns.items()} for index in range(len(batch))]
+
+    def close(self) -> None:
+        """End the process of the user's functions."""
+        self._code.close()
+
+
+class Scorers(_NamedRules):
+    """The entries of `eval.metrics`, or of `--metric`. `json` also gives `json_valid` and `json_fields`."""
 
     def __init__(self, project: Project, entries: Sequence[MetricEntry]) -> None:
-        rules = named_rules(entries)
+        limits = Limits(project.settings.eval.metric_timeout, "eval.metric_timeout", is_in_run=False)
+        super().__init__(project, named_rules(entries), limits)
         self.entries = entries
-        self.names = list(rules)
-        """The names of the scores. `json` gives three: `json`, `json_valid` and `json_fields`."""
-        self.needs_reference = any(rule.needs_reference for rule in rules.values())
-        self._scorers = {name: _scorer(project, rule) for name, rule in rules.items()}
+        self.needs_reference = any(rule.needs_reference for rule in self.rules.values())
+
+    def score_all(self, batch: Sequence[Completed]) -> list[dict[str, float]]:
+        """Return each completion's scores by name, without those that are None. Higher is better."""
+        return [
+            {name: score for name, score in scores.items() if score is not None}
+            for scores in self._by_name(batch, Progress(), {})
+        ]
 
     def score(self, case: Scorable, completion: str) -> dict[str, float]:
-        """Return each score of the completion's text, by name. Higher is better."""
-        return {name: float(score(case, completion)) for name, score in self._scorers.items()}
+        """Return the scores of one completion's text."""
+        return self.score_all([Completed(case, completion)])[0]
 
 
-class RuleRewards:
-    """The entries of an objective's `rewards` setting. Making one runs the user's files."""
+class RewardScores(NamedTuple):
+    """The rewards of a batch of completions."""
 
-    def __init__(self, project: Project, rewards: Sequence[Reward], logs_traceback: bool = True) -> None:
-        self._scorers = [(reward.weight, _scorer(project, reward, logs_traceback)) for reward in rewards]
+    by_name: list[dict[str, float | None]]
+    """For each completion, each reward before its weight. None where a function gave none."""
+    totals: list[float | None]
+    """For each completion, the weighted sum of the rewards that it has. None if every reward was None."""
+    logged: Logged
+    """What the functions reported besides: through TRL's `log_metric`, or as other keys of verl's result."""
+
+
+class RuleRewards(_NamedRules):
+    """The entries of an objective's `rewards` setting."""
+
+    def __init__(
+        self,
+        project: Project,
+        rewards: Sequence[Reward],
+        logs_traceback: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        limits = Limits(timeout, project.settings.spec.key("reward_timeout"), logs_traceback)
+        super().__init__(project, named_rewards(rewards), limits)
+
+    def score(self, batch: Sequence[Completed], step: int = 0, steps: int = 0) -> RewardScores:
+        """Reward a batch. `step` of the run's `steps` are done, which TRL's `trainer_state` tells."""
+        logged: Logged = {}
+        by_name = self._by_name(batch, Progress(step, steps), logged)
+        return RewardScores(by_name, [self._total(scores) for scores in by_name], logged)
+
+    def _total(self, scores: dict[str, float | None]) -> float | None:
+        terms = [self.rules[name].weight * score for name, score in scores.items() if score is not None]
+        return math.fsum(terms) if terms or not scores else None
 
     def reward(self, case: Scorable, completion: str) -> float:
-        """Return the weighted sum of all rewards for the completion's text."""
-        return math.fsum(weight * score(case, completion) for weight, score in self._scorers)
+        """Return the weighted sum of all rewards for one completion's text, or 0 if it has none."""
+        return self.score([Completed(case, completion)]).totals[0] or 0.0
 
 
 def parse_metric(text: str) -> MetricEntry:
