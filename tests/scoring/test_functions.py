@@ -158,7 +158,9 @@ def has_ended(pid):
 
 def test_a_function_that_hangs_is_ended_with_what_it_started_and_its_row_is_named(tmp_path):
     rewards = rewards_of(tmp_path, HANGS, timeout=0.7)
-    with pytest.raises(WorkbenchError, match=r"r\.py:f: did not return within 0.7 s .* d\.jsonl:8$") as raised:
+    with pytest.raises(
+        WorkbenchError, match=r"r\.py:f: did not return within 0.7 s .* d\.jsonl:8$"
+    ) as raised:
         rewards.score([completed("fine", 7), completed("stuck", 8), completed("fine", 9)])
     assert raised.value.fix.startswith("Correct line 5 of r.py, or raise grpo.reward_timeout")
     assert has_ended(int((tmp_path / "pid").read_text()))
@@ -172,7 +174,7 @@ def test_a_function_that_hangs_is_ended_with_what_it_started_and_its_row_is_name
         ("return [len(text) or os._exit(3) for text in completions]", r"with status 3 .* d\.jsonl:2 "),
         ("return [1 / (len(completions) - 2)]", r"on a batch of 2, which begins at d\.jsonl:1"),
         ("return [1]", "returned a list of 1 for a batch of 2"),
-        ("return lambda: 1", "returned <function"),
+        ("return lambda: 1", "returned '<function>'"),
         ("return [1, 1.7e308]", r"returned 1.7e\+308 for the prompt at d\.jsonl:2"),
         ("return [each[0]['content'] for each in completions]", "write {function: r.py:f, chat: true}"),
     ],

@@ -39,7 +39,7 @@ def scorers_for(source: StoredModel, metrics: Sequence[str]) -> Scorers:
 
 
 def check_references(scorers: Scorers, data: EvaluationSet) -> list[Finding]:
-    """Refuse rows that lack a column or reference which a scorer needs. Warn of those that nothing can match."""
+    """Refuse rows without a column or reference that a scorer needs. Warn of unmatchable references."""
     if scorers.functions:
         require_columns(scorers.functions.values(), data.examples)
     if not scorers.needs_reference:

@@ -24,7 +24,11 @@ class CompletionDecoder:
         self._tokenizer = tokenizer
         tokens = tokenizer.added_tokens_decoder
         contents = {token.content for token in tokens.values()}
-        contents -= {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}  # <s> and </s> are no tags
+        contents -= {
+            tokenizer.bos_token,
+            tokenizer.eos_token,
+            tokenizer.pad_token,
+        }  # <s> and </s> are no tags
         shown = set(added_tokens)
         for closing in contents:
             opening = re.sub(r"^(<\|?|\[)/", r"\1", closing)

@@ -55,7 +55,9 @@ def check_function(project: Project, function: str, where: object) -> None:
 
     # A function may also be imported, or made by a factory and assigned.
     defined = [each.get_name() for each in symbols if each.is_assigned() or each.is_imported()]
-    imports_all = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(ast.parse(source)))
+    imports_all = any(
+        isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(ast.parse(source))
+    )
     if name not in defined and not imports_all:
         meant = nearest(name, defined)
         fix = f"Did you mean {meant}?" if meant else f"Write `def {name}(...):` at the file's top level."
@@ -70,7 +72,7 @@ def require_columns(functions: Iterable[ScoringFunction], cases: Iterable[Scorab
             if name in columns:
                 continue
             known = ", ".join(form_of(function.parameters).names[:4])
-            fix = f"It may take {known}, and the data's columns: {', '.join(columns)[:200] or 'it has no others'}."
+            fix = f"It may take {known}, and the data's other columns ({', '.join(columns)[:200] or 'none'})."
             if meant := nearest(name, columns):
                 fix = f"Did you mean {meant}? {fix}"
             message = f"is given no `{name}`, since the data has no such column"

@@ -123,7 +123,9 @@ class ScoringFunction:
         return WorkbenchError(message, where=self.name, fix=f"{fix}.")
 
     def _gets_text(self, each: Completed) -> bool:
-        return self._form is TRL and not (self._as_chat or each.messages or values_of(each.case).get("is_chat"))
+        return self._form is TRL and not (
+            self._as_chat or each.messages or values_of(each.case).get("is_chat")
+        )
 
 
 def _is_in_range(value: Any) -> bool:

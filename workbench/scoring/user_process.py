@@ -11,7 +11,6 @@ import importlib.util
 import inspect
 import numbers
 import os
-import reprlib
 import signal
 import sys
 import time
@@ -65,7 +64,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return {str(key): _plain(item, depth + 1) for key, item in value.items()}
     if depth < 3 and isinstance(value, list | tuple | Iterator):
         return [_plain(item, depth + 1) for item in value]
-    return reprlib.repr(value)
+    return f"<{type(value).__name__}>"
 
 
 def _parameters(function: Any) -> list[tuple[str, bool]]:
