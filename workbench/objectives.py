@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 Head = Literal["lm", "score"]
 """What a model puts out: next-token logits (`lm`), or scores of a text (`score`)."""
-DataKind = Literal["text", "conversations", "pairs", "prompts"]
-"""What a data file holds: plain text, chats with completions, preference pairs, or prompts alone."""
+DataKind = Literal["text", "conversations", "pairs", "feedback", "prompts"]
+"""What a data file holds: plain text, chats with completions, preference pairs, completions that are
+labelled good or bad, or prompts alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +160,7 @@ PRETRAIN = ObjectiveSpec(
 
 SFT = ObjectiveSpec(
     name="sft",
-    data_kinds=("conversations", "text"),
+    data_kinds=("conversations", "text", "feedback"),
     head="lm",
     samples=False,
     loss_unit="token",

@@ -103,6 +103,9 @@ class Project:
     as_prompted: bool = True
     """Whether a chat is tokenized as the model is prompted, with its row's `chat_template_kwargs`.
     It is False only for a run that began on the text that the template writes for finished turns."""
+    detects_labels: bool = True
+    """Whether a column that labels completions as good or bad is found without being named.
+    It is False only for a run that began on all the rows of such a file."""
 
     def where(self, key: str) -> Place:
         """Return where a setting got its value: `wb.yaml:12: train.lr` or `--set: train.lr`."""

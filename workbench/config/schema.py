@@ -40,7 +40,7 @@ from workbench.objectives import DEFAULT_OBJECTIVE, OBJECTIVES, ObjectiveSpec, R
 
 Column = Literal[
     "text", "prompt", "input", "response", "system", "history", "messages", "tools", "chosen", "rejected",
-    "reference", "chat_template_kwargs",
+    "reference", "chat_template_kwargs", "label",
 ]  # fmt: skip
 """The roles that a column of a data file can have."""
 Columns = Annotated[dict[Column, str | PositiveCount | None], EMPTY_IS_MAPPING]

@@ -3,6 +3,7 @@
 import json
 from array import array
 from bisect import bisect_left
+from collections import Counter
 from typing import Any
 
 from workbench.config.project import Project
@@ -14,7 +15,7 @@ from workbench.data.shapes import Chat
 from workbench.data.store import LastTurn, MaskedTokens, StoreWriter, digest_of
 from workbench.data.template import Template, special_token_pattern
 from workbench.data.thoughts import without_empty_thought
-from workbench.objectives import DataKind
+from workbench.objectives import DataKind, learning_from
 
 _MAX_RENDERERS = 64
 
@@ -48,6 +49,7 @@ class ChatEncoder:
         self._renderers: dict[str, PromptedRenderer] = {}
         """Those for rows that have variables of their own, by the JSON of the variables."""
         self._stops_of_rows: dict[str, None] = {}
+        self._label_counts: Counter[bool] = Counter()
         self._added_token_lengths = {token_id: len(token) for token, token_id in template.token_ids.items()}
         # Such a tokenizer would escape a special token in a turn, where its backend, used here, would not.
         self._escapes_special_tokens = getattr(tokenizer, "sanitize_control_tokens", False)
@@ -103,8 +105,18 @@ class ChatEncoder:
 
     def finish(self) -> list[int]:
         """Return the ids of the tokens that generation should stop at."""
+        if self._label_counts:
+            self._report_labels()
         stops = dict.fromkeys(self._template.stops) | self._stops_of_rows
         return [self._template.token_ids[token] for token in stops]
+
+    def _report_labels(self) -> None:
+        good, bad = self._label_counts[True], self._label_counts[False]
+        message = f"has {good:,} good and {bad:,} bad completions"
+        if good and bad:
+            self._report.note(self._report.name, message)
+        else:
+            self._report.note(self._report.name, message, "warning", "Check the labels, or add the others.")
 
     def _add_example(self, row: Row, sides: list[MaskedTokens], digest: int) -> None:
         if reason_to_drop := self._fit_block(row, sides):
@@ -119,6 +131,9 @@ class ChatEncoder:
             if chat.template_kwargs:
                 prompt["template_kwargs"] = chat.template_kwargs
             self._writer.add_example(row, row.line, sides, digest, prompt)
+        elif self._kind == "feedback":
+            self._label_counts[row.content.is_good] += 1
+            self._writer.add_example(row, row.line, sides, digest, {"is_good": row.content.is_good})
         else:
             self._writer.add_example(row, row.line, sides, digest)
 
@@ -152,6 +167,10 @@ class ChatEncoder:
             return dict.fromkeys(("prompt", "earlier_prompt", "rewritten"), fix)
         other_template = "Set data.chat_template to a template that"
         fixes = {
+            "labelled_bad": (
+                f"objective: {learning_from('feedback')[0].name} learns from the bad ones too. "
+                "If the column does not judge the completions, set data.columns.label: null."
+            ),
             "reasoning": f"{other_template} writes it, or make it part of the answer's text.",
             "prompt": f"{other_template} prompts as it writes these turns.",
             "moved_text": "Take that text out of the rows.",
@@ -166,6 +185,8 @@ class ChatEncoder:
         of_several_turns = (*EARLIER_FAULTS, "rewritten")
         if self._kind == "pairs":
             return fixes | dict.fromkeys(of_several_turns, "End each pair at the first turn that differs.")
+        if self._kind == "feedback":  # which is never split
+            return fixes
         split = "Set data.split_turns: true, which trains each such turn in an example of its own."
         return fixes | dict.fromkeys(of_several_turns, split)
 

@@ -28,12 +28,12 @@ USUAL_NAMES = {
     "chat_template_kwargs": ["chat_template_kwargs"],
     "text": ["text"],
 }
-"""For each role, the column names that it is detected by."""
+"""For each role, the column names that it is detected by. `labels.py` detects the role `label`."""
 _KNOWN_NAMES = {name for names in USUAL_NAMES.values() for name in names}
 # If the user names a column for one of these roles, every row must have it. The other roles are optional.
 _REQUIRED_ROLES = ("text", "prompt", "response", "messages", "chosen", "rejected")
 _PAIR_ROLES = {"chosen", "rejected"}
-ANSWER_ROLES = {"response", "reference", *_PAIR_ROLES}
+ANSWER_ROLES = {"response", "reference", "label", *_PAIR_ROLES}
 """The roles that are no part of a prompt."""
 # A longer key is shortened in messages. In a table's first row it is more likely data than a name.
 _LONGEST_NAME = 40

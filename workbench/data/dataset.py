@@ -57,12 +57,15 @@ class Examples(Sequence[Example]):
 
 
 def with_references(examples: Iterable[Example]) -> list[Example]:
-    """List the prompts, and the conversations with their last turn as the reference. Text is left out."""
+    """List the prompts, and the conversations with their last turn as the reference.
+
+    Text is left out, and so is a completion that is labelled bad, which is nothing to be checked against.
+    """
     cases = []
     for example in examples:
         if example.messages:
             cases.append(example)
-        elif example.last_turn:
+        elif example.last_turn and example.is_good is not False:
             cases.append(replace(example, reference=example.last_turn["reference"]))
     return cases
 
@@ -85,8 +88,8 @@ def indices_in_slice(store: Store, bounds: Sequence[float] | None) -> np.ndarray
 def _hold_out_rows(
     store: Store, indices: np.ndarray, fraction: float, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Split the positions in `indices` as `hold_out` does, but keep a conversation's examples together."""
-    if store.kind != "conversations":
+    """Split the positions in `indices` as `hold_out` does, but keep the examples of a row together."""
+    if store.kind not in ("conversations", "feedback"):
         return hold_out(len(indices), fraction, seed)
     rows, row_of_example = np.unique(store.index["row"][indices], return_inverse=True)
     is_held_out = np.isin(row_of_example, hold_out(len(rows), fraction, seed)[1])

@@ -46,7 +46,7 @@ def open_reader(project: Project, source: DataSource) -> tuple[SourceReader, Rea
     settings = project.settings
     report = ReadingReport(source.name, settings.data.skip_bad_rows)
     preferred = "prompts" if source.as_prompts else settings.spec.data_kind
-    return SourceReader(source, preferred, report, project.short_floats), report
+    return SourceReader(source, preferred, report, project.short_floats, project.detects_labels), report
 
 
 class Encoder:

@@ -22,6 +22,7 @@ _KIND_IN_WORDS: dict[DataKind, str] = {
     "text": "text",
     "conversations": "conversations",
     "pairs": "preference pairs",
+    "feedback": "completions that are labelled good or bad",
     "prompts": "prompts without answers",
 }
 
@@ -86,7 +87,10 @@ def _misfit(project: Project, store: Store) -> Finding | None:
         f"holds {_KIND_IN_WORDS[store.kind]}, "
         f"but objective {spec.name} learns from {_KIND_IN_WORDS[spec.data_kind]}"
     )
-    return Finding("error", store.name, message, _how_to_use(store.kind), code="wrong_data_kind")
+    fix = _how_to_use(store.kind)
+    if (store.kind, spec.data_kind) == ("conversations", "feedback"):
+        fix = f"Name the column of labels in data.columns.label, or set objective: {_objectives_for(store.kind)}."
+    return Finding("error", store.name, message, fix, code="wrong_data_kind")
 
 
 def _objectives_for(kind: DataKind) -> str:
@@ -103,6 +107,8 @@ def _how_to_use(kind: DataKind) -> str:
             return f"Set objective: {suited}."
         case "conversations":
             return f"Set objective: {suited}, or name a column to read as plain text in data.columns.text."
+        case "feedback":
+            return f"Set objective: {suited}; or, to imitate the good ones, {imitating}."
         case "pairs":
             return (
                 f"Set objective: {suited}; or, to imitate the chosen answers, {imitating} with "
@@ -123,7 +129,8 @@ def _refuse_if_empty(store: Store) -> None:
     if any(warning.code in BLOCK_SIZE_CODES for warning in warnings):
         fix = "Raise data.block_size, or shorten the rows."
     else:
-        fix = "Is it the right file?"
+        fixes = (warning.fix for warning in warnings if warning.code == "labelled_bad")
+        fix = next(fixes, "Is it the right file?")
     raise WorkbenchError(f"no example is left: {reasons}", where=store.name, fix=fix)
 
 
@@ -186,10 +193,11 @@ def _manifest(
         "eval": described[len(entries) :],
         "tokenizer": _path_in_cache(project, tokenizer_file),
         "seed": settings.seed,
-        # A resumed run reads these three back, to get the same tokens from the same files.
+        # A resumed run reads these four back, to get the same tokens from the same files.
         "day": project.day.isoformat(),
         "short_floats": project.short_floats,
         "as_prompted": project.as_prompted,
+        "detects_labels": project.detects_labels,
         **settings.data.model_dump(include={"eval_fraction", "global_sample_mapping"}),
         **settings.train.model_dump(include={"epochs", "steps", "batch_size"}),
     }

@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from workbench.data import arrow_file
+from workbench.data import arrow_file, labels
 from workbench.data.columns import (
     ANSWER_ROLES,
     AmbiguousColumns,
     ColumnMapping,
+    KeyPath,
     find_column,
     list_names,
     recognise,
@@ -19,7 +22,7 @@ from workbench.data.columns import (
 from workbench.data.json_file import read_json
 from workbench.data.report import ReadingReport
 from workbench.data.rows import BadRow, Passage, Row
-from workbench.data.shapes import shape_row
+from workbench.data.shapes import Chat, as_feedback, shape_row
 from workbench.data.sources import FORMATS, DataSource
 from workbench.data.table_file import read_table
 from workbench.data.text_file import in_passages, read_text
@@ -43,9 +46,14 @@ class SourceReader:
     """Reads one source, once. Constructing it reads the first rows, to decide the source's `kind`."""
 
     def __init__(
-        self, source: DataSource, preferred: DataKind, report: ReadingReport, short_floats: bool
+        self,
+        source: DataSource,
+        preferred: DataKind,
+        report: ReadingReport,
+        short_floats: bool,
+        detects_labels: bool = True,
     ) -> None:
-        """`columns.recognise` explains `preferred`, and `arrow_file.read_batches` explains `short_floats`."""
+        """`columns.recognise` explains `preferred`, and `Project` the last two."""
         self._source = source
         self._preferred = preferred
         self._report = report
@@ -60,7 +68,15 @@ class SourceReader:
         rows = self._read_files()
         sample = _take_sample(rows)
         self._rows = chain(sample, rows)
-        self.kind = self._decide_kind(sample)
+        self._row_kind = self._decide_kind(sample)
+        self.label_column = self._find_label_column(sample, detects_labels)
+        """Where a row says whether its completion is good or bad. None: the source has no labels."""
+        self._labels = labels.LabelReader()
+        self.kind = self._row_kind
+        # An objective that imitates conversations is given the good ones, and needs no labels.
+        has_labels = self.label_column and preferred != "conversations"
+        if has_labels or (self._row_kind == "pairs" and preferred == "feedback"):
+            self.kind = "feedback"
 
     def batches(self) -> Iterator[list[Row]]:
         """Yield the good rows, whose `content` is a `Passage` or a `Chat`. The last batch may be empty."""
@@ -119,7 +135,9 @@ class SourceReader:
         }
 
     def _recognise(self, keys: tuple[str, ...]) -> ColumnMapping:
-        mapping = recognise(keys, self._columns_for(keys), self._preferred)
+        # Feedback is read as conversations are, and `_labelled` then adds the label.
+        preferred = "conversations" if self._preferred == "feedback" else self._preferred
+        mapping = recognise(keys, self._columns_for(keys), preferred)
         for role, path in mapping.paths.items():
             self._used_keys.add(path[0])
             self._roles_read[f"{role}: {'.'.join(path)}"] = None
@@ -136,13 +154,8 @@ class SourceReader:
         keys = list(dict.fromkeys(chain.from_iterable(records)))
         is_table = any(FORMATS.get(file.suffix) == "table" for file in source.files)
         for role, column in self._columns_for(keys).items():
-            if keys and column is not None and not find_column(column, keys):
-                similar = nearest(str(column), keys)
-                raise WorkbenchError(
-                    f"has no column {column!r}, which data.columns.{role} names; it has {list_names(keys)}",
-                    where=source.name,
-                    fix=f"Did you mean {similar}?" if similar else suggest_columns(records[0], is_table),
-                )
+            if keys and role != "label" and column is not None and not find_column(column, keys):
+                raise self._no_column(role, keys, suggest_columns(records[0], is_table))
 
         kinds: Counter[DataKind] = Counter("text" for row in sample if isinstance(row.content, Passage))
         ambiguity = ""
@@ -158,6 +171,43 @@ class SourceReader:
         # every row so far is bad, the default lets reading go on to report them.
         return max(kinds, key=lambda kind: (kind != "prompts", kinds[kind]), default="conversations")
 
+    def _no_column(self, role: str, keys: list[str], fix: str) -> WorkbenchError:
+        """Make the error for a column that `data.columns` names in vain. `fix` is for one that is no typo."""
+        column = self._source.columns[role]
+        similar = nearest(str(column), keys)
+        return WorkbenchError(
+            f"has no column {column!r}, which data.columns.{role} names; it has {list_names(keys)}",
+            where=self._source.name,
+            fix=f"Did you mean {similar}?" if similar else fix,
+        )
+
+    def _find_label_column(self, sample: list[Row], detects: bool) -> KeyPath | None:
+        """Return the column that `data.columns.label` names, or else the one that is detected."""
+        records = [row.content for row in sample if isinstance(row.content, dict)]
+        keys = list(dict.fromkeys(chain.from_iterable(records)))
+        if self._row_kind != "conversations" or not keys:
+            return None
+        path = None
+        if (named := self._source.columns.get("label")) is not None:
+            if not (path := find_column(named, keys)):
+                raise self._no_column("label", keys, "Name the column that says good or bad.")
+        elif detects and "label" not in self._source.columns:
+            unused = [key for key in keys if key not in self._used_keys]
+            rows = list(self._with_completions(records))
+            if key := labels.detect_column(unused, rows, is_needed=self._preferred == "feedback"):
+                path = (key,)
+        if path:
+            self._used_keys.add(path[0])
+            self._roles_read[f"label: {'.'.join(path)}"] = None
+        return path
+
+    def _with_completions(self, records: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], str]]:
+        for fields in records:
+            with suppress(BadRow):  # it is reported when its turn comes
+                chat = shape_row(fields, self._mapping_for(_keys_with_values(fields)))
+                if isinstance(chat, Chat):
+                    yield fields, chat.sides[0].messages[-1]["content"]
+
     def _good_rows(self) -> Iterator[Row]:
         report = self._report
         size_since_failure = 0
@@ -169,7 +219,7 @@ class SourceReader:
             try:
                 self._shape(row)
                 if not report.failed:
-                    yield from in_passages(row)
+                    yield from self._labelled(row) if isinstance(row.content, Chat) else in_passages(row)
             except BadRow as error:
                 report.reject(row, error)
             if report.failed:
@@ -189,15 +239,30 @@ class SourceReader:
             return
         keys = _keys_with_values(row.content)
         mapping = self._mapping_for(keys)
-        if mapping.kind == "prompts" and self.kind == "conversations":
+        if mapping.kind == "prompts" and self._row_kind == "conversations":
             raise BadRow(f"has no answer; it has {list_names(keys)}")
         self._check_kind(mapping.kind)
-        row.content = shape_row(row.content, mapping)
+        fields = row.content
+        row.content = shape_row(fields, mapping)
+        if self.label_column:
+            label = None
+            with suppress(BadRow):
+                label = ColumnMapping("feedback", {"label": self.label_column}).values(fields)["label"]
+            row.content.is_good = self._labels.is_good(label)
+
+    def _labelled(self, row: Row) -> Iterator[Row]:
+        """Yield what a chat gives, by its label and the source's kind: itself, nothing, or a pair's sides."""
+        if self.kind == "feedback":
+            yield from (replace(row, content=chat) for chat in as_feedback(row.content))
+        elif row.content.is_good is False:
+            self._report.count("labelled_bad", row)
+        else:
+            yield row
 
     def _check_kind(self, kind: DataKind) -> None:
-        if kind != self.kind:
+        if kind != self._row_kind:
             fix = "Correct it, or give each kind of data its own entry in data.train."
-            raise BadRow(f"has the shape of {kind}, among rows of {self.kind}", fix)
+            raise BadRow(f"has the shape of {kind}, among rows of {self._row_kind}", fix)
 
 
 def _take_sample(rows: Iterator[Row]) -> list[Row]:

@@ -15,6 +15,7 @@ WARNINGS = {
     "truncated": "truncated to the block size of {block_size}, losing the end",
     "too_long": "dropped for being longer than the block size of {block_size}",
     "nothing_left": "dropped because the block size of {block_size} leaves nothing to learn",
+    "labelled_bad": "dropped for being labelled bad, so that only the good ones are learnt",
     "empty": "dropped for having nothing to learn",
     "special": "found to spell out a special token, which the model sees as that token",
     "merged": "found to have an answer whose first token also holds the end of the header",
@@ -39,7 +40,7 @@ WARNINGS = {
         "where it is not trained on"
     ),
 }
-DROPPED = ("too_long", "nothing_left", "empty", "skipped")
+DROPPED = ("too_long", "nothing_left", "empty", "labelled_bad", "skipped")
 """The counts of rows that give no example. `skipped` counts the bad rows."""
 BLOCK_SIZE_CODES = ("truncated", "too_long", "nothing_left")
 """The warnings that a larger block size would cure."""

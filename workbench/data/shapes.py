@@ -5,7 +5,7 @@ is the value of `response`, `chosen` or `rejected`: a string, one turn, a list o
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.data import turns
@@ -35,6 +35,8 @@ class Chat:
     """What sampled completions are checked against. A conversation or a pair has one only from a column."""
     template_kwargs: Any = None
     """The row's own variables for the chat template, as the file has them."""
+    is_good: bool | None = None
+    """What the row's label says of its completion, if the source has labels."""
 
 
 def shape_row(fields: dict[str, Any], mapping: ColumnMapping) -> Passage | Chat:
@@ -198,6 +200,20 @@ def _pair_sides(values: dict[str, Any]) -> list[ChatSide]:
     while shared < last_turn and chosen[shared] == rejected[shared]:
         shared += 1
     return [_side(chosen, first_trained=shared), _side(rejected, first_trained=shared)]
+
+
+def as_feedback(chat: Chat) -> list[Chat]:
+    """Turn a pair into a good and a bad completion, or a labelled conversation into the one that it judges.
+
+    A label is for all that the assistant does after the user's last turn.
+    """
+    if len(chat.sides) == 2:
+        chosen, rejected = chat.sides
+        return [replace(chat, sides=[chosen], is_good=True), replace(chat, sides=[rejected], is_good=False)]
+    messages, trained = chat.sides[0].messages, chat.sides[0].trained_turns
+    before_last = messages[: max(trained, default=0)]
+    asked = max((index for index, turn in enumerate(before_last) if turn["role"] == "user"), default=-1)
+    return [replace(chat, sides=[ChatSide(messages, [index for index in trained if index > asked])])]
 
 
 def _side(messages: list[Message], first_trained: int) -> ChatSide:

@@ -28,6 +28,8 @@ def sniff(project: Project, objective: str) -> Contents:
     project = project.changed({"objective": objective})
     source = find_source(project, "data.train", str(project.settings.data.train), {})
     reader, _ = open_reader(project, source)
+    if reader.label_column:
+        return Contents("feedback", None)
     if reader.kind != "prompts":
         return Contents(reader.kind, None)
     references = [row.content.reference for row in next(reader.batches())]

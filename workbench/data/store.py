@@ -7,7 +7,8 @@ A store is a folder of these files. Runs refer to their stores, so the format ha
     index.bin       one `INDEX` record for each example
     rows.bin        a digest of each tokenized row, dropped ones included, for counting duplicates
     references.bin  for each prompt, JSON with its `reference`, `messages`, `tools` and any `template_kwargs`;
-                    for each conversation and pair, JSON with its `last_turn`, which older stores lack
+                    for each conversation and pair, JSON with its `last_turn`, which older stores lack;
+                    for feedback, that and `is_good`
     facts.json      counts, findings and the files' sizes; see `Store.facts`
 """
 
@@ -63,7 +64,7 @@ class LastTurn(TypedDict):
 
 @dataclass(frozen=True)
 class Example:
-    """One conversation, preference pair, prompt or block of text, as tokens."""
+    """One conversation, preference pair, labelled completion, prompt or block of text, as tokens."""
 
     input_ids: np.ndarray
     labels: np.ndarray
@@ -86,6 +87,8 @@ class Example:
     """The variables that the chat template was given for a prompt."""
     last_turn: LastTurn | None = None
     """What a conversation or a pair is prompted with, and checked against, when completions are scored."""
+    is_good: bool | None = None
+    """In feedback, whether the completion is labelled good. None in all other kinds of data."""
 
 
 @dataclass(slots=True)
@@ -147,14 +150,17 @@ class StoreWriter(ExitStack):
         """Append an example of one sequence, or of a chosen and a rejected one.
 
         `line` differs from the row's for a block that starts inside a text file. `prompt` holds the
-        `reference`, `messages` and `tools` of an example that completions are sampled for.
+        `reference`, `messages` and `tools` of an example that completions are sampled for, or the label
+        of feedback.
         """
         length, cut = len(sides[0].ids), sides[0].cut
         rejected_length, rejected_cut = 0, 0
         if len(sides) > 1:
             rejected_length, rejected_cut = len(sides[1].ids), sides[1].cut
         file_index = self._file_indices.setdefault(row.file, len(self._file_indices))
-        fields = {"last_turn": sides[0].last_turn} if sides[0].last_turn else prompt
+        fields = dict(prompt or {})
+        if sides[0].last_turn:
+            fields["last_turn"] = sides[0].last_turn
         prompt_json = _to_json(fields).encode() if fields else b""
         record = [  # in the order of _INDEX_FIELDS
             self._tokens, length, cut, rejected_length, rejected_cut,

@@ -103,4 +103,7 @@ def with_recorded_reading(project: Project, job: Job) -> Project:
     # A job that recorded its data without these keys read the long digits, and took finished turns.
     short_floats = job.data.get("short_floats", not job.data)
     as_prompted = job.data.get("as_prompted", not job.data)
-    return replace(project, day=day, short_floats=short_floats, as_prompted=as_prompted)
+    detects_labels = job.data.get("detects_labels", not job.data)
+    return replace(
+        project, day=day, short_floats=short_floats, as_prompted=as_prompted, detects_labels=detects_labels
+    )

@@ -27,13 +27,16 @@ def _example_to_json(example: Example) -> dict[str, Any]:
     }
     if example.rejected:
         stored["rejected"] = _example_to_json(example.rejected)
+    if example.is_good is not None:
+        stored["is_good"] = example.is_good
     return stored
 
 
 def _example_from_json(stored: dict[str, Any]) -> Example:
     ids, labels = np.array([stored["input_ids"], stored["labels"]], np.int64)
     rejected = _example_from_json(stored["rejected"]) if "rejected" in stored else None
-    return Example(ids, labels, str(stored["file"]), int(stored["line"]), rejected=rejected)
+    place = str(stored["file"]), int(stored["line"])
+    return Example(ids, labels, *place, rejected=rejected, is_good=stored.get("is_good"))
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ class DataRecord(TypedDict, total=False):
     """As `Project.short_floats`."""
     as_prompted: bool
     """As `Project.as_prompted`."""
+    detects_labels: bool
+    """As `Project.detects_labels`."""
     # The rest are the settings of these names, which decide the examples of each step.
     seed: int
     slice: list[float]

@@ -51,9 +51,10 @@ def _row(kind: DataKind, number: int, block_size: int, new_tokens: int) -> dict[
         return {"prompt": "?", "chosen": answer, "rejected": answer[:-1] + "!"}
     if kind == "prompts":
         return {"prompt": text[: max(block_size - new_tokens, 1)]}
+    label = {"label": number % 2 == 0} if kind == "feedback" else {}
     if new_tokens:  # it is held out to be completed, which takes the most memory after a long prompt
-        return {"prompt": answer, "completion": "?"}
-    return {"prompt": "?", "completion": answer}
+        return {"prompt": answer, "completion": "?"} | label
+    return {"prompt": "?", "completion": answer} | label
 
 
 def _write_rows(path: Path, kind: DataKind, count: int, block_size: int, new_tokens: int = 0) -> str:

@@ -32,6 +32,8 @@ def preview(examples: Sequence[Example], tokenizer_file: Path) -> Iterator[Text]
     )
     for example in examples:
         sides = {f"row {example.row}": example}
+        if example.is_good is not None:
+            sides = {f"row {example.row} {'good' if example.is_good else 'bad'}": example}
         if example.rejected:
             sides = {f"row {example.row} chosen": example, f"row {example.row} rejected": example.rejected}
         for title, side in sides.items():
