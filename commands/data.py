@@ -61,6 +61,8 @@ def _as_json(example: Example) -> dict[str, Any]:
     described |= tokens(example)
     if example.reference is not None:
         described["reference"] = example.reference
+    if example.is_good is not None:
+        described["is_good"] = example.is_good
     return described
 
 

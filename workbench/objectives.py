@@ -100,8 +100,8 @@ class ObjectiveSpec:
     """The policy's head."""
     samples: bool
     """Whether it learns from completions that the policy samples. Its section is then a `RolloutSettings`."""
-    loss_unit: Literal["token", "pair"]
-    """What the loss is a mean over: the tokens in the loss mask, or preference pairs."""
+    loss_unit: Literal["token", "pair", "completion"]
+    """What the loss is a mean over: the tokens in the loss mask, preference pairs, or whole completions."""
     section: str | None
     """The section of wb.yaml that holds its own settings."""
     sequences_per_example: Callable[[Settings], int]
@@ -209,6 +209,30 @@ DPO = ObjectiveSpec(
     refusals=(),
 )
 
+KTO = ObjectiveSpec(
+    name="kto",
+    data_kinds=("feedback", "pairs"),
+    head="lm",
+    samples=False,
+    loss_unit="completion",
+    section="kto",
+    sequences_per_example=lambda settings: 1,
+    lead_metric="loss",
+    loss="workbench.nn.losses:KtoLoss",
+    trainer="workbench.worker.objectives.offline:Offline",
+    roles=(REFERENCE,),
+    ema_setting=None,
+    mixed_text_setting=None,
+    refusals=(
+        Refusal(
+            applies=lambda settings: settings.train.batch_size < 2,
+            key="train.batch_size",
+            why="KTO judges a completion against the others of its step, and this step has one",
+            fix="Set train.batch_size to 8 or more; train.micro_batch_size may stay at 1.",
+        ),
+    ),
+)
+
 PPO = ObjectiveSpec(
     name="ppo",
     data_kinds=("prompts",),
@@ -250,7 +274,7 @@ GRPO = ObjectiveSpec(
     refusals=(),
 )
 
-OBJECTIVES = {spec.name: spec for spec in (PRETRAIN, SFT, REWARD, DPO, PPO, GRPO)}
+OBJECTIVES = {spec.name: spec for spec in (PRETRAIN, SFT, REWARD, DPO, KTO, PPO, GRPO)}
 DEFAULT_OBJECTIVE = SFT
 
 

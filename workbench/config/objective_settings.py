@@ -33,6 +33,17 @@ class DpoSettings(Section):
     """The fraction of pairs that are assumed to be labelled the wrong way round."""
 
 
+class KtoSettings(Section):
+    """The settings of Kahneman-Tversky optimization."""
+
+    beta: Positive = 0.1
+    """A higher value makes the loss level off sooner, which keeps the policy closer to the reference."""
+    desirable_weight: Positive = 1.0
+    """The weight of a good completion's loss. If good ones are rare, set it to bad ones per good one."""
+    undesirable_weight: Positive = 1.0
+    """The weight of a bad completion's loss. If bad ones are rare, set it to good ones per bad one."""
+
+
 def _check_temperature(temperature: float) -> float:
     if temperature < 0.01:
         raise should("be at least 0.01: completions that are not sampled give nothing to learn from")
@@ -112,5 +123,6 @@ class ObjectiveSections(Section):
     """The part of `schema.Settings` that holds one section for each objective with settings of its own."""
 
     dpo: DpoSettings = DpoSettings()
+    kto: KtoSettings = KtoSettings()
     ppo: PpoSettings = PpoSettings()
     grpo: GrpoSettings = GrpoSettings()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from workbench.config import starter
 from workbench.errors import WorkbenchError, nearest
-from workbench.objectives import DPO, GRPO, PRETRAIN, SFT, ObjectiveSpec
+from workbench.objectives import DPO, GRPO, KTO, PRETRAIN, SFT, ObjectiveSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,15 @@ _ROWS = (
         template="rlhf.yaml.j2",
         starter_file="data/preferences.jsonl",
         starter_text=starter.preferences,
+        needs_reward_rule=False,
+    ),
+    Recipe(
+        name="kto",
+        learns_from="feedback",
+        objective=KTO,
+        template="kto.yaml.j2",
+        starter_file="data/feedback.jsonl",
+        starter_text=starter.feedback,
         needs_reward_rule=False,
     ),
     Recipe(

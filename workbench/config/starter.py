@@ -7,7 +7,7 @@ the same on every call, and the stored runs in the tests depend on that.
 import json
 import random
 from collections.abc import Iterable
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
@@ -96,8 +96,7 @@ def _with_typos(sentence: str, rng: random.Random) -> str:
     return "".join(letters)
 
 
-def preferences() -> str:
-    """Return preference pairs as JSON Lines: a sentence beats a refusal, a fragment or a copy with typos."""
+def _pairs() -> list[dict[str, str]]:
     rng = random.Random(0)
     rows = []
     for boat, cargo, direction in product(_BOATS, _CARGO, _DIRECTIONS):
@@ -110,7 +109,20 @@ def preferences() -> str:
             [rejected] = rng.choices([refusal, fragment, misspelt], weights=[1, 1, 3])
             rows.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
     rng.shuffle(rows)
-    return _jsonl(rows)
+    return rows
+
+
+def preferences() -> str:
+    """Return preference pairs as JSON Lines: a sentence beats a refusal, a fragment or a copy with typos."""
+    return _jsonl(_pairs())
+
+
+def feedback() -> str:
+    """Return labelled completions as JSON Lines. Each is one side of a pair, so no prompt has both."""
+    return _jsonl(
+        {"prompt": pair["prompt"], "completion": pair["chosen" if is_good else "rejected"], "label": is_good}
+        for pair, is_good in zip(_pairs(), cycle([True, False]))
+    )
 
 
 def sums() -> str:

@@ -44,7 +44,7 @@ def _spelling(value: Any) -> str:
         return "?"
     text = "" if value is None else _DECORATION.sub("", str(value)[:_LONGEST].casefold())
     if _NUMBER.fullmatch(text):
-        return re.sub(r"^\+|[.,]0+$", "", text)
+        return re.sub(r"^\+|^-(?=0)|[.,]0+$", "", text)
     return text
 
 

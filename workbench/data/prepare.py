@@ -89,7 +89,7 @@ def _misfit(project: Project, store: Store) -> Finding | None:
     )
     fix = _how_to_use(store.kind)
     if (store.kind, spec.data_kind) == ("conversations", "feedback"):
-        fix = f"Name the column of labels in data.columns.label, or set objective: {_objectives_for(store.kind)}."
+        fix = f"Name the labels in data.columns.label, or set objective: {_objectives_for(store.kind)}."
     return Finding("error", store.name, message, fix, code="wrong_data_kind")
 
 

@@ -79,7 +79,7 @@ def _built_in_examples(project: Project, model: str) -> list[Example]:
     examples = []
     for line, text in enumerate(texts, 1):
         ids = np.array(text_prompt(tokenizer, text)[:max_tokens])
-        examples.append(Example(ids, ids, _BUILT_IN_NAME, line))
+        examples.append(Example(ids, ids, _BUILT_IN_NAME, line, is_good=line % 2 == 1))
     if project.settings.spec.data_kind != "pairs":
         return examples
     pairs = zip(examples[::2], examples[1::2], strict=True)

@@ -164,7 +164,8 @@ class TrainingSetup:
         chunked = self.path.chunked and logit_count > CHUNK_LOGITS[self.device.type]
         predictions = forward.predict(model, batch, chunked=chunked, is_watched=True)
         outputs = Outputs.of_predictions(batch, predictions, model.training)
-        return replace(outputs, reference_log_probs=outputs.log_probs.detach())
+        is_good = [example.is_good for example in examples]
+        return replace(outputs, reference_log_probs=outputs.log_probs.detach(), is_good=is_good)
 
     def loss_sum(self, examples: Sequence[Example], model: Any) -> torch.Tensor:
         """Compute the objective's loss, or its stand-in, for one micro-batch."""

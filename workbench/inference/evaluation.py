@@ -17,7 +17,7 @@ from workbench.inference.task import Task
 from workbench.models.adapters import base_of
 from workbench.models.kinds import class_index
 from workbench.models.recorded import starting_model
-from workbench.nn.losses import Outputs, PreferenceLoss, RewardModelLoss, loss_for, margins_of
+from workbench.nn.losses import Outputs, RewardLoss, RewardModelLoss, loss_for, margins_of
 from workbench.nn.predictions import scored_row
 from workbench.objectives import REFERENCE
 from workbench.scoring.classes import class_report
@@ -73,9 +73,9 @@ def completed_rows(
         yield rows, all(prediction.is_finite for _, prediction in batch.values())
 
 
-def _preference_loss(source: StoredModel) -> PreferenceLoss | None:
+def _preference_loss(source: StoredModel) -> RewardLoss | None:
     loss = loss_for(source.project.settings) if source.job else None
-    return loss if isinstance(loss, PreferenceLoss) else None
+    return loss if isinstance(loss, RewardLoss) else None
 
 
 def judge_of(source: StoredModel) -> str:
@@ -102,15 +102,17 @@ class _Evaluator:
         self.task = task
         self.advance = advance
         self.summary: dict[str, Any] = {}
+        self.examples = data.examples
+        """What the models read. Any after those of the rows are labelled bad."""
         self.rows = [ScoredRow(model=source.name, file=each.file, line=each.line) for each in data.examples]
         self.is_finite = True
 
     def _read(self, name: str, replicas: Replicas, method: Method, *arguments: Any) -> torch.Tensor:
         """Return what `method` gives for each sequence, in order. A pair's chosen side comes first."""
-        count = len(self.rows)
+        count = len(self.examples)
         by_index: dict[int, list] = {}
         self.advance(f"Evaluating {name}", 0, count)
-        for batch in replicas.map(method, self.data.examples, WINDOW, *arguments):
+        for batch in replicas.map(method, self.examples, WINDOW, *arguments):
             by_index |= batch
             self.advance(f"Evaluating {name}", len(by_index), count)
         values = [value for index in range(count) for value in by_index[index]]
@@ -120,7 +122,7 @@ class _Evaluator:
         """Load the model once, to complete the prompts if the task asks for that, and then to `_read`."""
         generation = generation_for(self.source, self.data, self.task) if self.task.generates else None
         self.advance(f"Loading {self.source.name}", 0, 0)
-        with Replicas(self.source, self.data.examples, generation) as replicas:
+        with Replicas(self.source, self.examples, generation) as replicas:
             if generation:
                 self._complete(replicas)
             return self._read(self.source.name, replicas, method, *arguments) if method else torch.empty(0)
@@ -142,8 +144,8 @@ class _Evaluator:
         if report := class_report(self.rows):
             self.summary |= report.to_json()
 
-    def _own_rewards(self, loss: PreferenceLoss) -> torch.Tensor:
-        """Compute each sequence's reward as the preference loss that the run was trained with defines it."""
+    def _own_outputs(self) -> Outputs:
+        """Read each sequence with the models that the run's loss needs for its reward."""
         source = self.source
         assert source.job
         start = None
@@ -156,11 +158,11 @@ class _Evaluator:
             if not source.project.settings.lora.rank:  # an adapter's base was checked when the run was opened
                 source.warn_if_replaced(base_of(start), "weights")
             reference = StoredModel("its reference", source.project, start)
-            with Replicas(reference, self.data.examples) as replicas:
+            with Replicas(reference, self.examples) as replicas:
                 reference_log_probs = self._read(reference.name, replicas, Replica.log_probs)[:, 0]
             source.findings.extend(reference.findings)
             outputs = replace(outputs, reference_log_probs=reference_log_probs)
-        return loss.rewards(outputs)
+        return outputs
 
     def measure_pairs(self, judged_by: str) -> None:
         source = self.source
@@ -170,7 +172,7 @@ class _Evaluator:
             preferred = class_index(source.project, source.model, self.task.label, "--label", fix)
             rewards = self._run(Replica.scores, preferred)
         elif loss and judged_by == loss.judged_by:
-            rewards = self._own_rewards(loss)
+            rewards = loss.rewards(self._own_outputs())
         else:
             rewards, counts = self._run(Replica.log_probs).unbind(1)
             self.summary["accuracy_per_token"] = _accuracy(rewards / counts)
@@ -188,8 +190,25 @@ class _Evaluator:
             for row, margin in zip(self.rows, margins.tolist(), strict=True)
         ]
 
+    def measure_feedback(self, loss: RewardLoss) -> None:
+        """Measure the good completions as any others, and how the run's reward tells them from the bad."""
+        self.examples = [*self.data.examples, *self.data.labelled_bad]
+        outputs, count = self._own_outputs(), len(self.rows)
+        self._add_loss(outputs.log_probs[:count], outputs.log_probs.new_tensor(outputs.label_counts[:count]))
+        rewards = loss.rewards(outputs)
+        self.is_finite &= bool(rewards.isfinite().all())
+        good, bad = rewards[:count], rewards[count:]
+        beaten = torch.searchsorted(bad.sort().values, good).sum() if self.is_finite else torch.nan
+        self.summary |= {
+            "good_reward": float(good.mean()),
+            "bad_reward": float(bad.mean()),
+            "ranked_right": float(beaten) / (len(good) * len(bad)),
+        }
+
     def measure_loss(self) -> None:
-        log_probs, counts = self._run(Replica.log_probs).unbind(1)
+        self._add_loss(*self._run(Replica.log_probs).unbind(1))
+
+    def _add_loss(self, log_probs: torch.Tensor, counts: torch.Tensor) -> None:
         cross_entropy = -log_probs.sum() / counts.sum()
         self.is_finite &= bool(cross_entropy.isfinite())
         self.summary |= {
@@ -224,6 +243,8 @@ def measure(
         evaluator.measure_pairs(judged_by)
     elif data.kind == "prompts":
         evaluator.measure_prompts()
+    elif data.labelled_bad and (loss := _preference_loss(source)):
+        evaluator.measure_feedback(loss)
     else:
         evaluator.measure_loss()
     if not evaluator.is_finite:

@@ -42,6 +42,22 @@ class EvaluationSet:
     """The names of the sources that the rows come from."""
     stop_token_ids: Sequence[int] = ()
     """The tokens that end the examples' completions."""
+    labelled_bad: Sequence[Example] = ()
+    """In feedback, the completions that are labelled bad. `examples` holds only the good ones."""
+
+
+def _with_bad_apart(source: StoredModel, data: EvaluationSet) -> EvaluationSet:
+    """Keep a bad completion from being measured as one that the model should write."""
+    if data.kind != "feedback":
+        return data
+    good = [example for example in data.examples if example.is_good is not False]
+    bad = [example for example in data.examples if example.is_good is False]
+    if bad and not good:
+        raise WorkbenchError("no completion is labelled good", where=data.name, fix=_GIVE_DATA)
+    if bad:
+        message = f"the loss and the scores leave out the {len(bad):,} completions that are labelled bad"
+        source.findings.append(Finding("note", data.name, message))
+    return replace(data, examples=good, labelled_bad=bad)
 
 
 def _refuse_unusable(source: StoredModel, data: EvaluationSet) -> None:
@@ -87,7 +103,8 @@ def read_file(
         indices = indices[np.isin(store.index["row"], list(row_numbers))]
     counts = {key: store.facts[key] for key in ("rows", "truncated", "dropped")}
     examples, stops = Examples([(store, indices)]), store.facts["stop_token_ids"]
-    return EvaluationSet(file.name, store.kind, examples, counts, project, [file.name], stops)
+    data = EvaluationSet(file.name, store.kind, examples, counts, project, [file.name], stops)
+    return _with_bad_apart(source, data)
 
 
 def named_file(project: Project) -> DataSource:
@@ -103,6 +120,8 @@ def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
         # An objective that learns from prompts reads a row's completion as the expected answer, and does not
         # tokenize it. Any objective that learns from conversations does, so the completion can be scored.
         project = project.changed({"objective": learning_from("conversations")[0].name})
+    elif project.settings.spec.data_kind == "feedback":  # which would take pairs apart
+        project = project.changed({"objective": learning_from("pairs", "lm")[0].name})
     data = read_file(source, project, named_file(project), progress)
     _refuse_unusable(source, data)
     return data
@@ -178,4 +197,4 @@ def held_out(source: StoredModel, data_is_overridden: bool, progress: Progress) 
         examples = _held_out_pairs(source, project, dataset, classifier_tokenizer)
     data = EvaluationSet(name, kind, examples, {}, project, list(dataset.eval), dataset.stop_token_ids)
     _refuse_unusable(source, data)
-    return data
+    return _with_bad_apart(source, data)

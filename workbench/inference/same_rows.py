@@ -114,6 +114,7 @@ def _read_again(
     return replace(
         led,
         examples=[example for part in parts for example in part.examples],
+        labelled_bad=[example for part in parts for example in part.labelled_bad],
         counts=parts[0].counts if is_whole_file else {},
         stop_token_ids=[token for part in parts for token in part.stop_token_ids],
     )

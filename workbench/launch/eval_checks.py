@@ -64,7 +64,13 @@ def check_eval_data(project: Project, dataset: Dataset) -> None:
                 where=project.where("eval.metrics"),
                 fix="Name a file of prompts or conversations in data.eval, or remove eval.metrics.",
             )
-    require_references(section.metrics, _held_out_cases(dataset))
+    if not (cases := _held_out_cases(dataset)):
+        raise WorkbenchError(
+            "every held-out completion is labelled bad, so none is a reference to score against",
+            where=project.where("eval.metrics"),
+            fix="Hold out some good ones, or remove eval.metrics.",
+        )
+    require_references(section.metrics, cases)
 
 
 def eval_remarks(project: Project, dataset: Dataset) -> list[Finding]:

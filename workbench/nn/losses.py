@@ -8,20 +8,24 @@ because a mean of micro-batch means would depend on how the step was split.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
 from workbench.config.schema import Settings
-from workbench.data.dataset import Example
+from workbench.data.dataset import IGNORED, Example
 from workbench.nn.batches import MicroBatch, count_labels
 from workbench.nn.forward import Predictions
 
 _EMPTY = torch.empty(0)
+
+LogRatios = Callable[[Sequence[Example]], torch.Tensor]
+"""Gives log p(y | x) - log p_reference(y | x) of each sequence, cut to the block size, with no gradient."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,8 @@ class Outputs:
     """The same sum under the reference model, if the objective has one."""
     scores: torch.Tensor = _EMPTY
     """One score for each sequence, if the policy has a `score` head."""
+    is_good: Sequence[bool | None] = ()
+    """For each example of feedback, whether its completion is labelled good."""
     router_loss: torch.Tensor | None = None
     """A mixture of experts' load-balancing loss, in training only."""
 
@@ -84,9 +90,16 @@ class Loss(ABC):
 
     def count_terms(self, examples: Sequence[Example]) -> int:
         """Count the terms that these examples add to the loss. The step's loss is the mean of its terms."""
-        if self.settings.spec.loss_unit == "pair":
-            return len(examples)
-        return count_labels(examples)
+        if self.settings.spec.loss_unit == "token":
+            return count_labels(examples)
+        return len(examples)
+
+    def begin_step(self, examples: Sequence[Example], log_ratios: LogRatios) -> dict[str, float]:
+        """Work out what the terms depend on besides their own micro-batch, and return it as metrics.
+
+        It is called on every rank, with the examples of all ranks. The doctor does not call it.
+        """
+        return {}
 
     @abstractmethod
     def __call__(self, outputs: Outputs) -> LossSum:
@@ -123,7 +136,18 @@ def margins_of(rewards: torch.Tensor) -> torch.Tensor:
     return rewards[0::2] - rewards[1::2]
 
 
-class PreferenceLoss(Loss):
+class RewardLoss(Loss):
+    """A loss that gives each sequence a reward, by which `wb eval` reads which completion a model prefers."""
+
+    judged_by: str
+    """The name that `wb eval` gives to this kind of reward."""
+
+    @abstractmethod
+    def rewards(self, outputs: Outputs) -> torch.Tensor:
+        """Compute one reward for each sequence. `wb eval` passes no `token_log_probs`."""
+
+
+class PreferenceLoss(RewardLoss):
     """The Bradley-Terry loss, with one term for each pair. A subclass says what a sequence's reward is.
 
         margin = reward(chosen) - reward(rejected)
@@ -133,17 +157,10 @@ class PreferenceLoss(Loss):
     (Bradley and Terry 1952, "Rank Analysis of Incomplete Block Designs".)
     """
 
-    judged_by: str
-    """The name that `wb eval` gives to this kind of reward."""
-
     @property
     def label_smoothing(self) -> float:
         """ε in the formula."""
         return 0.0
-
-    @abstractmethod
-    def rewards(self, outputs: Outputs) -> torch.Tensor:
-        """Compute one reward for each sequence. `wb eval` passes no `token_log_probs`."""
 
     def __call__(self, outputs: Outputs) -> LossSum:
         margins = margins_of(self.rewards(outputs))
@@ -182,3 +199,53 @@ class DpoLoss(PreferenceLoss):
 
     def rewards(self, outputs: Outputs) -> torch.Tensor:
         return self.settings.dpo.beta * (outputs.log_probs - outputs.reference_log_probs)
+
+
+class KtoLoss(RewardLoss):
+    """Kahneman-Tversky optimization, with one term for each completion y, which is labelled good or bad:
+
+        reward = β (log p(y | x) - log p_reference(y | x))
+        loss = λ_good σ(β z - reward) if y is good, and λ_bad σ(reward - β z) if it is bad
+
+    z estimates KL(p || p_reference), and has no gradient. It is the mean log-ratio of the step's completions,
+    each put after the next example's prompt, or 0 if that mean is negative.
+    (Ethayarajh et al. 2024, "KTO: Model Alignment as Prospect Theoretic Optimization", arXiv:2402.01306.)
+    """
+
+    judged_by = "implicit_reward"
+    kl = 0.0
+    """z in the formula. It is 0 while the policy is its own reference."""
+
+    def rewards(self, outputs: Outputs) -> torch.Tensor:
+        return self.settings.kto.beta * (outputs.log_probs - outputs.reference_log_probs)
+
+    def begin_step(self, examples: Sequence[Example], log_ratios: LogRatios) -> dict[str, float]:
+        self.kl = 0.0
+        if len(examples) > 1:  # a run's last step may have one example, and so no other prompt
+            mismatched = [self._mismatch(each, examples[index - 1]) for index, each in enumerate(examples)]
+            self.kl = float(log_ratios(mismatched).mean().clamp(min=0))
+        return {"kl": self.kl}
+
+    @staticmethod
+    def _mismatch(of_prompt: Example, of_completion: Example) -> Example:
+        """Join one example's prompt and another's completion."""
+        end, start = (np.argmax(each.labels != IGNORED) for each in (of_prompt, of_completion))
+        ids = np.concatenate([of_prompt.input_ids[:end], of_completion.input_ids[start:]])
+        labels = np.concatenate([of_prompt.labels[:end], of_completion.labels[start:]])
+        return Example(ids, labels, of_prompt.file, of_prompt.line)
+
+    def __call__(self, outputs: Outputs) -> LossSum:
+        own = self.settings.kto
+        rewards = self.rewards(outputs)
+        is_good = torch.tensor(outputs.is_good, dtype=torch.bool).to(rewards.device, non_blocking=True)
+        gains = rewards - own.beta * self.kl
+        terms = torch.where(
+            is_good,
+            own.desirable_weight * torch.sigmoid(-gains),
+            own.undesirable_weight * torch.sigmoid(gains),
+        )
+        metrics = {
+            "good_reward": MetricTerms(rewards * is_good, outputs.is_good.count(True)),
+            "bad_reward": MetricTerms(rewards * ~is_good, outputs.is_good.count(False)),
+        }
+        return LossSum(terms.sum().float(), terms, [1] * len(terms), metrics)

@@ -9,6 +9,8 @@ LABELS = {
     "loss": "loss",
     "reward": "reward",
     "accuracy": "accuracy",
+    "good_reward": "reward of the good",
+    "bad_reward": "reward of the bad",
     "kl": "KL",
     "margin": "margin",
     "grad_norm": "grad norm",

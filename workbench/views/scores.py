@@ -54,6 +54,12 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
             f"loss {summary['loss']:.4f}, perplexity {number(summary['perplexity'], 5)}, "
             f"over {summary['tokens']:,} tokens of {summary['examples']:,} examples"
         )
+    if "ranked_right" in summary:
+        good, bad = number(summary["good_reward"]), number(summary["bad_reward"])
+        lines.append(
+            f"mean reward {good} if good and {bad} if bad; "
+            f"a good completion beats a bad one {summary['ranked_right']:.1%} of the time"
+        )
     if "pairs" in summary:
         accuracy = (
             f"accuracy {summary['accuracy']:.1%} over {summary['pairs']:,} pairs, "

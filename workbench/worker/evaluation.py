@@ -55,7 +55,7 @@ class Evaluator:
             values, rows = self._measure_losses()
             if self._scorers.names:
                 rows = self._with_scores(rows)
-                values |= mean_scores(rows) | {"cut": sum(row.cut for row in rows) / len(rows)}
+                values |= mean_scores(rows) | {"cut": sum(row.cut for row in rows) / len(self._cases)}
         except _Cancelled:
             return None
         finally:
@@ -77,8 +77,10 @@ class Evaluator:
         )
 
     @cached_property
-    def _cases(self) -> list[PromptCase]:
-        return [self._predictor.case(example) for example in self._examples()]
+    def _cases(self) -> dict[int, PromptCase]:
+        """What is scored, by the index of its row. A completion that is labelled bad is no reference."""
+        examples = enumerate(self._examples())
+        return {index: self._predictor.case(each) for index, each in examples if each.is_good is not False}
 
     @cached_property
     def _blank_rows(self) -> list[ScoredRow]:
@@ -109,9 +111,9 @@ class Evaluator:
         return str(self.context.tokenizer.decode(ids, skip_special_tokens=True))
 
     def _loss_weight(self, example: Example) -> int:
-        """Return how many terms of `eval_loss` an example has. A pair or a prompt has one."""
+        """Return how many terms of `eval_loss` an example has. A pair, a label or a prompt has one."""
         spec = self.settings.spec
-        return 1 if spec.samples or spec.loss_unit == "pair" else count_labels([example])
+        return 1 if spec.samples or spec.loss_unit != "token" else count_labels([example])
 
     def _measure_losses(self) -> tuple[dict[str, Any], list[ScoredRow]]:
         """Return the objective's metrics, and the rows with their losses.
@@ -156,15 +158,16 @@ class Evaluator:
     def _complete(self) -> dict[int, Prediction]:
         """Complete this rank's share of the held-out prompts greedily."""
         predictions: dict[int, Prediction] = {}
+        indices = list(self._cases)
         for batch in self._predictor.complete(
-            self._cases,
+            list(self._cases.values()),
             self.objective.policy.sample,
             self.settings.eval.max_new_tokens,
             self.context.plan.eval_completions,
             dist.get_rank(),
             dist.get_world_size(),
         ):
-            predictions |= batch
+            predictions |= {indices[position]: prediction for position, prediction in batch.items()}
             self._check_cancelled()
         return predictions
 
@@ -186,4 +189,4 @@ class Evaluator:
                 message, fix = failure
                 raise RewardError(message, fix=fix)
             scored |= of_rank
-        return [scored[index] for index in range(len(rows))]
+        return [scored.get(index, row) for index, row in enumerate(rows)]

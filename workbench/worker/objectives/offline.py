@@ -4,17 +4,18 @@ The objective's own part is its `Loss` class in `nn/losses.py`.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.data.store import digest_of
-from workbench.nn.batches import count_tokens, sequences_of
+from workbench.nn.batches import MicroBatch, count_tokens, sequences_of
 from workbench.nn.losses import Outputs, loss_for
 from workbench.objectives import REFERENCE
 from workbench.worker.context import Context
@@ -29,6 +30,20 @@ REFERENCE_FILE = "reference.json"
 def _digest(example: Example) -> str:
     arrays = [array for sequence in sequences_of(example) for array in (sequence.input_ids, sequence.labels)]
     return str(digest_of(*arrays))
+
+
+def _sequence_sums(
+    policy: Model, examples: Sequence[Example], per_token: Callable[[MicroBatch], torch.Tensor]
+) -> torch.Tensor:
+    """Add up `per_token` over each sequence, a row for each example. The ranks share the work."""
+    sequences = len(sequences_of(examples[0]))
+    sums = torch.zeros(len(examples), sequences, dtype=torch.float64, device=policy.engine.device)
+    for indices in policy.split_micro_batches(examples):
+        batch = policy.collate(examples, indices)
+        rows = torch.tensor(indices, dtype=torch.long).to(sums.device, non_blocking=True)
+        sums[rows] = batch.sequence_sums(per_token(batch)).view(-1, sequences)
+    dist.all_reduce(sums)  # each row was filled on one rank, and is zero on the others
+    return sums
 
 
 class ReferenceCache:
@@ -55,14 +70,7 @@ class ReferenceCache:
         unseen = [index for index, digest in enumerate(digests) if digest not in self._values]
         if not unseen:
             return
-        new = [examples[index] for index in unseen]
-        sequences = len(sequences_of(new[0]))
-        sums = torch.zeros(len(new), sequences, dtype=torch.float64, device=self.policy.engine.device)
-        for indices in self.policy.split_micro_batches(new):
-            batch = self.policy.collate(new, indices)
-            rows = torch.tensor(indices, dtype=torch.long).to(sums.device, non_blocking=True)
-            sums[rows] = batch.sequence_sums(self.reference.log_probs(batch)).view(-1, sequences)
-        dist.all_reduce(sums)  # each row was filled on one rank, and is zero on the others
+        sums = _sequence_sums(self.policy, [examples[index] for index in unseen], self.reference.log_probs)
         self._values.update(zip([digests[index] for index in unseen], sums.tolist(), strict=True))
 
     def log_probs(self, examples: Sequence[Example]) -> torch.Tensor:
@@ -100,7 +108,24 @@ class Offline(Objective):
         if not self.reference_cache:
             return outputs
         reference = self.reference_cache.log_probs([examples[index] for index in indices])
-        return replace(outputs, reference_log_probs=reference)
+        is_good = [examples[index].is_good for index in indices]
+        return replace(outputs, reference_log_probs=reference, is_good=is_good)
+
+    @torch.no_grad()
+    def _log_ratios(self, examples: Sequence[Example]) -> torch.Tensor:
+        """See `LogRatios`. These sequences are made up for one step, so nothing is cached."""
+        assert self.reference_cache
+        reference, size = self.reference_cache.reference, self.context.dataset.block_size
+        cut = [replace(each, input_ids=each.input_ids[:size], labels=each.labels[:size]) for each in examples]
+        return _sequence_sums(
+            self.policy, cut, lambda batch: self.policy.predict(batch).log_probs - reference.log_probs(batch)
+        ).flatten()
+
+    def _begin_step(self, examples: Sequence[Example], metrics: Metrics) -> None:
+        if self.reference_cache:
+            self.reference_cache.fill(examples)
+        for name, value in self.loss.begin_step(examples, self._log_ratios).items():
+            metrics.add(name, np.full(len(examples), value))
 
     def _loss_sum(self, examples: Sequence[Example], indices: list[int], metrics: Metrics) -> torch.Tensor:
         loss = self.loss(self.outputs(examples, indices))
@@ -110,8 +135,7 @@ class Offline(Objective):
         return loss.total
 
     def updates(self, step: int, examples: Sequence[Example], metrics: Metrics) -> Iterator[UpdateBatch]:
-        if self.reference_cache:
-            self.reference_cache.fill(examples)
+        self._begin_step(examples, metrics)
         metrics.tokens = count_tokens(examples)
         micro_batches = [
             partial(self._loss_sum, examples, indices, metrics)
@@ -120,8 +144,7 @@ class Offline(Objective):
         yield UpdateBatch(micro_batches, self.loss.count_terms(examples))
 
     def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
-        if self.reference_cache:
-            self.reference_cache.fill(examples)
+        self._begin_step(examples, metrics)
         for indices in self.policy.split_micro_batches(examples):
             term_count = self.loss.count_terms([examples[index] for index in indices])
             metrics.add("loss", self._loss_sum(examples, indices, metrics), term_count)
