@@ -41,7 +41,7 @@ def micro_batches_of(
     setup: TrainingSetup, step: Sequence[Example], plan: Plan, rank: int
 ) -> Iterator[list[Example]]:
     """Yield the examples of each micro-batch that this rank would run in a step, except empty ones."""
-    for indices in split_micro_batches(step, plan, rank, setup.path.packed):
+    for indices in split_micro_batches(step, plan, rank, setup.path.packed, setup.path.shared):
         if indices:
             yield [step[index] for index in indices]
 

@@ -36,7 +36,7 @@ from workbench.nn import adapted, forward, four_bit, tokens
 from workbench.nn.batches import collate
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.losses import Outputs, loss_for
-from workbench.nn.self_check import check_model
+from workbench.nn.self_check import check_model, fastest_path
 from workbench.runs.self_check import FastPath
 
 T = TypeVar("T")
@@ -66,7 +66,9 @@ class TrainingSetup:
             plan = memory.fitted_plan(case, plan, self.hardware, min(longest, block_size))
         self.plan = plan
         config = model_config(case.project, case.model)
-        self.path = path or FastPath(packed=not why_padded(config, self.settings.train, block_size))
+        self.path = path or fastest_path(
+            self.settings, not why_padded(config, self.settings.train, block_size)
+        )
         """The shortcuts that training takes. Unless it was given, the first load of the model settles it."""
         self.findings: list[Finding] = []
         """What the self-check found."""
@@ -156,7 +158,7 @@ class TrainingSetup:
 
     def outputs(self, examples: Sequence[Example], model: Any) -> Outputs:
         """Run the model on one micro-batch. Its reference is the model itself, as at the first step."""
-        batch = collate(examples, self.device, self.path.packed)
+        batch = collate(examples, self.device, self.path.packed, self.path.shared)
         if self.settings.spec.head == "score":
             return Outputs(scores=forward.scores(model, batch)[:, 0])
         # Logits that fit in one chunk come from the model's own forward, so that all of it is watched.

@@ -8,15 +8,23 @@ A packed micro-batch's mask has one of two shapes:
 
 - `[1, 1, 0, window]`, with no elements: causal attention within a sliding window, or without if that is 0.
 - `[1, 1, longest, longest]`: any other pattern, for the longest sequence. A shorter one takes its corner.
+
+A sequence that borrows a prefix (see `prefixes.py`) has fewer queries than keys, and its keys and values are
+gathered from the row. Kept for the backward pass, those copies would grow with every completion of a prompt.
+They are made again instead, which repeats attention's forward pass, so sharing adds no memory to a token.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import sdpa_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -34,6 +42,17 @@ _BEYOND_SDPA = ("softcap", "s_aux", "sinks")  # soft-capping, and two names for 
 _NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _transformers_shares_keys = sdpa_attention.use_gqa_in_sdpa
 _longest: ContextVar[int | None] = ContextVar("longest", default=None)
+
+
+@dataclass(frozen=True)
+class WholeSequences:
+    """The sequences of a packed row together with the prefixes that they borrow, as if laid end to end."""
+
+    lengths: list[int]
+    bounds: torch.Tensor
+    """Where each would begin, and where the last would end."""
+    positions: torch.Tensor
+    """For each of their tokens, where the row holds it."""
 
 
 @contextmanager
@@ -75,9 +94,17 @@ def _can_use_flash(query: torch.Tensor, value: torch.Tensor, options: dict[str, 
 
 
 def _flash(
-    states: list[torch.Tensor], bounds: torch.Tensor, longest: int, window: int, scale: float | None
+    states: list[torch.Tensor],
+    bounds: tuple[torch.Tensor, torch.Tensor],
+    longest: tuple[int, int],
+    window: int,
+    scale: float | None,
 ) -> torch.Tensor:
-    """Attend in one variable-length kernel. `states` are the query, key and value."""
+    """Attend in one variable-length kernel. `states` are the query, key and value.
+
+    `bounds` and `longest` are of the queries, and of the keys. The kernel aligns a sequence's last query with
+    its last key.
+    """
     from torch.nn.attention.varlen import varlen_attn
 
     # From [1, heads, tokens, size] to [tokens, heads, size].
@@ -85,9 +112,7 @@ def _flash(
     # Under grouped-query attention, several query heads share each key and value head.
     key, value = (state.repeat_interleave(query.shape[1] // state.shape[1], 1) for state in (key, value))
     reach = (window - 1, 0)  # how many tokens to the left, where -1 is any number, and none to the right
-    output: Any = varlen_attn(
-        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach
-    )
+    output: Any = varlen_attn(query, key, value, *bounds, *longest, scale=scale, window_size=reach)
     return output[None]
 
 
@@ -123,6 +148,118 @@ def _in_window(
         yield attend_densely(module, [block, key[:, :, reach], value[:, :, reach]], mask[None, None], options)
 
 
+def _with_gathered_keys(
+    attend: Callable[[list[torch.Tensor]], torch.Tensor],
+    states: list[torch.Tensor],
+    positions: torch.Tensor,
+    options: dict[str, Any],
+) -> torch.Tensor:
+    """Attend to the row's keys and values at `positions`. The backward pass gathers and attends again."""
+
+    def gather_and_attend(query: torch.Tensor, *of_row: torch.Tensor) -> torch.Tensor:
+        gathered = (state.transpose(1, 2).index_select(1, positions).transpose(1, 2) for state in of_row)
+        return attend([query, *gathered])
+
+    has_dropout = bool(options.get("dropout"))
+    return checkpoint(gather_and_attend, *states, use_reentrant=False, preserve_rng_state=has_dropout)
+
+
+def _runs(lengths: list[int], max_tokens: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and stop of each run of sequences that together have at most `max_tokens`."""
+    start = tokens = 0
+    for index, length in enumerate(lengths):
+        if tokens + length > max_tokens:
+            yield start, index
+            start, tokens = index, 0
+        tokens += length
+    yield start, len(lengths)
+
+
+def _flash_with_prefixes(
+    states: list[torch.Tensor],
+    lengths: list[int],
+    bounds: torch.Tensor,
+    whole: WholeSequences,
+    window: int,
+    options: dict[str, Any],
+) -> Iterator[torch.Tensor]:
+    """Attend in a few variable-length kernels, none of which gathers more keys than the row has."""
+    query, key, value = states
+    runs = list(_runs(whole.lengths, key.shape[2]))
+    queries = query.split([sum(lengths[start:stop]) for start, stop in runs], 2)
+    positions = whole.positions.split([sum(whole.lengths[start:stop]) for start, stop in runs])
+    for (start, stop), of_run, gathered in zip(runs, queries, positions, strict=True):
+        of_queries, of_keys = (each[start : stop + 1] - each[start] for each in (bounds, whole.bounds))
+        longest = max(lengths[start:stop]), max(whole.lengths[start:stop])
+        attend = partial(
+            _flash, bounds=(of_queries, of_keys), longest=longest, window=window, scale=options.get("scaling")
+        )
+        yield _with_gathered_keys(attend, [of_run, key, value], gathered, options)
+
+
+def _last_rows(
+    module: torch.nn.Module,
+    pattern: torch.Tensor | None,
+    window: int,
+    options: dict[str, Any],
+    states: list[torch.Tensor],
+) -> torch.Tensor:
+    """Attend with queries that belong to the last of the keys. A `pattern` needs all the sequence's keys."""
+    queries, keys = states[0].shape[2], states[1].shape[2]
+    if pattern is not None:
+        return attend_densely(module, states, pattern[:, :, keys - queries : keys, :keys], options)
+    if queries == keys and not 0 < window < keys:
+        return attend_densely(module, states, None, options)
+    mask = states[0].new_ones(1, 1, queries, keys, dtype=torch.bool).tril(keys - queries)
+    if window:
+        mask = mask.triu(keys - queries - window + 1)
+    return attend_densely(module, states, mask, options)
+
+
+def _dense_with_prefixes(
+    module: torch.nn.Module,
+    states: list[torch.Tensor],
+    lengths: list[int],
+    whole: WholeSequences,
+    pattern: torch.Tensor | None,
+    window: int,
+    options: dict[str, Any],
+) -> Iterator[torch.Tensor]:
+    """Attend one sequence at a time, and where that needs a mask, a block of its queries at a time."""
+    query, key, value = states
+    attend = partial(_last_rows, module, pattern, window, options)
+    parts = zip(*(state.split(lengths, 2) for state in states), strict=True)
+    for own, positions in zip(parts, whole.positions.split(whole.lengths), strict=True):
+        borrowed = len(positions) - own[0].shape[2]
+        # A GPU would keep a copy of the keys for each query head, beside the row's own that borrowers keep.
+        if not borrowed and not query.is_cuda:
+            yield from _one_sequence(module, list(own), pattern, window, options)
+            continue
+        is_one_call = pattern is not None or not (borrowed or window)
+        blocks = own[0].split(len(positions) if is_one_call else max(window, MIN_QUERIES), 2)
+        for block, count in zip(blocks, accumulate(block.shape[2] for block in blocks), strict=True):
+            stop = borrowed + count
+            start = max(stop - block.shape[2] - window + 1, 0) if window else 0
+            yield _with_gathered_keys(attend, [block, key, value], positions[start:stop], options)
+
+
+def _one_sequence(
+    module: torch.nn.Module,
+    states: list[torch.Tensor],
+    pattern: torch.Tensor | None,
+    window: int,
+    options: dict[str, Any],
+) -> Iterator[torch.Tensor]:
+    """Attend within a sequence that borrows nothing."""
+    length = states[0].shape[2]
+    if 0 < window < length:
+        yield from _in_window(module, states, window, options)
+    else:
+        yield attend_densely(
+            module, states, None if pattern is None else pattern[:, :, :length, :length], options
+        )
+
+
 def _refuse_token_pairs(options: dict[str, Any]) -> None:
     """Raise on an argument that selects or biases keys, which would be ignored or cut wrongly."""
     for name, value in options.items():
@@ -138,9 +275,10 @@ def attend(
     attention_mask: torch.Tensor | None,
     packed_lengths: list[int] | None = None,
     packed_bounds: Any = None,
+    packed_whole: WholeSequences | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers calls this in every layer. `batches.collate` supplies the two `packed_` arguments."""
+    """transformers calls this in every layer. `batches.collate` supplies the `packed_` arguments."""
     states = [query, key, value]
     if through_cache := options.pop("through_cache", None):  # while sampling; see `kv_cache.py`
         return through_cache(module, states, attention_mask, options), None
@@ -151,15 +289,20 @@ def attend(
     pattern, window = attention_mask, 0
     if attention_mask is not None and not attention_mask.numel():
         pattern, window = None, attention_mask.shape[3]
-    if pattern is None and packed_bounds is not None and _can_use_flash(query, value, options):
-        return _flash(states, packed_bounds, max(packed_lengths), window, options.get("scaling")), None
+    is_flash = pattern is None and packed_bounds is not None and _can_use_flash(query, value, options)
     outputs: list[torch.Tensor] = []
-    for length, *sequence in zip(packed_lengths, *(x.split(packed_lengths, 2) for x in states), strict=True):
-        if 0 < window < length:
-            outputs += _in_window(module, sequence, window, options)
-        else:
-            corner = None if pattern is None else pattern[:, :, :length, :length]
-            outputs.append(attend_densely(module, sequence, corner, options))
+    if packed_whole and is_flash:
+        outputs += _flash_with_prefixes(states, packed_lengths, packed_bounds, packed_whole, window, options)
+    elif packed_whole:
+        outputs += _dense_with_prefixes(
+            module, states, packed_lengths, packed_whole, pattern, window, options
+        )
+    elif is_flash:
+        bounds, longest = (packed_bounds, packed_bounds), (max(packed_lengths), max(packed_lengths))
+        return _flash(states, bounds, longest, window, options.get("scaling")), None
+    else:
+        for sequence in zip(*(state.split(packed_lengths, 2) for state in states), strict=True):
+            outputs += _one_sequence(module, list(sequence), pattern, window, options)
     return torch.cat(outputs, 1), None
 
 

@@ -1,20 +1,24 @@
 """Splits a step's examples into micro-batches, and turns each micro-batch into a model's inputs.
 
 An example is one token sequence, or two if it is a preference pair. A micro-batch is either packed (its
-sequences lie end to end in one row) or padded (one row each). Every rank works out the same split from the
-same examples, so the ranks need not communicate.
+sequences lie end to end in one row) or padded (one row each). A packed one may hold a shared prefix only
+once, as `prefixes.py` describes. Every rank works out the same split from the same examples, so the ranks
+need not communicate.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from workbench.data.dataset import IGNORED, Example
 from workbench.ds.plan import Plan
+from workbench.nn.attention import WholeSequences
+from workbench.nn.prefixes import Loan, find_loans, token_positions
 
 MAX_PADDING = {"cpu": 32, "cuda": 512}
 """By device: the most padding tokens for one example. Beyond it, another micro-batch costs less."""
@@ -66,28 +70,91 @@ def _fit_together(examples: list[Example], plan: Plan) -> bool:
     return max(lengths) * rows <= plan.pass_tokens and max(lengths) - min(lengths) <= MAX_PADDING[plan.device]
 
 
-def split_micro_batches(examples: Sequence[Example], plan: Plan, rank: int, packed: bool) -> list[list[int]]:
-    """Return this rank's micro-batches, each as indices into `examples`.
+class _Bundle(NamedTuple):
+    """Consecutive examples that stay in one micro-batch, since they share a prefix. Most are of one."""
+
+    indices: list[int]
+    tokens: int
+    """The most tokens that they add to a micro-batch."""
+
+
+def _unborrowed(example: Example, before: Example | None = None) -> int:
+    """Count the tokens that an example does not borrow, from its other side or from the example before it."""
+    own = sequences_of(example)
+    loans = find_loans([*sequences_of(before), *own] if before else own)
+    return count_tokens([example]) - sum(loan.tokens for loan in loans[-len(own) :])
+
+
+def _bundles(alone: list[int], added: list[int], max_examples: int, max_tokens: float) -> list[_Bundle]:
+    """Join each example to the one before it if that saves tokens, within the limits.
+
+    Each example has `alone` tokens by itself, and `added` after the one before it.
+    """
+    bundles: list[_Bundle] = []
+    for index, (as_first, as_next) in enumerate(zip(alone, added, strict=True)):
+        if as_next < as_first:
+            indices, tokens = bundles[-1]
+            if len(indices) < max_examples and tokens + as_next <= max_tokens:
+                bundles[-1] = _Bundle([*indices, index], tokens + as_next)
+                continue
+        bundles.append(_Bundle([index], as_first))
+    return bundles
+
+
+def _deal(bundles: list[_Bundle], ranks: int) -> list[list[_Bundle]]:
+    """Give each rank about equally many tokens. Its bundles come with the longest first."""
+    sizes = [bundle.tokens for bundle in bundles]
+    longest_first = sorted(range(len(bundles)), key=lambda index: -sizes[index])
+    return [[bundles[index] for index in share] for share in _balance(longest_first, sizes, ranks)]
+
+
+def _deal_with_prefixes(examples: Sequence[Example], plan: Plan) -> list[list[_Bundle]]:
+    """Keep a prompt's completions on one rank, unless parting them leaves the busiest rank less to do."""
+    alone = [_unborrowed(example) for example in examples]
+    added = alone[:1] + [_unborrowed(example, before) for before, example in pairwise(examples)]
+    max_examples = len(examples) if plan.pass_tokens else plan.micro_batch_size
+    max_tokens = plan.pass_tokens or math.inf
+    bundles = _bundles(alone, added, max_examples, max_tokens)
+    deals = [_deal(bundles, plan.world_size)]
+    size = max((len(bundle.indices) for bundle in bundles), default=1)
+    while size > 1 and plan.world_size > 1:
+        size = math.ceil(size / 2)
+        deals.append(_deal(_bundles(alone, added, size, max_tokens), plan.world_size))
+    return min(deals, key=lambda deal: max(sum(bundle.tokens for bundle in share) for share in deal))
+
+
+def _micro_batches_of(
+    bundles: list[_Bundle], examples: Sequence[Example], plan: Plan, packed: bool
+) -> list[list[int]]:
+    """Put one rank's bundles into micro-batches."""
+    if packed and plan.pass_tokens:
+        # Even sizes are best: a small micro-batch is slow, and a full one takes the most memory.
+        sizes = [bundle.tokens for bundle in bundles]
+        fewest = math.ceil(sum(sizes) / plan.pass_tokens)
+        groups = _balance(list(range(len(bundles))), sizes, fewest, plan.pass_tokens)
+        return [[index for member in group for index in bundles[member].indices] for group in groups if group]
+    groups = []
+    for indices, _ in bundles:
+        if groups and _fit_together([examples[index] for index in (*groups[-1], *indices)], plan):
+            groups[-1] += indices
+        else:
+            groups.append(list(indices))
+    return groups
+
+
+def split_micro_batches(
+    examples: Sequence[Example], plan: Plan, rank: int, packed: bool, shared: bool = False
+) -> list[list[int]]:
+    """Return this rank's micro-batches, each as indices into `examples`. The flags are those of `collate`.
 
     ZeRO needs every rank to run the same number of micro-batches, so some may be empty.
     """
-    sizes = [count_tokens([example]) for example in examples]
-
-    def split(indices: list[int]) -> list[list[int]]:
-        if packed and plan.pass_tokens:
-            # Even sizes are best: a small micro-batch is slow, and a full one takes the most memory.
-            fewest = math.ceil(sum(sizes[index] for index in indices) / plan.pass_tokens)
-            return [group for group in _balance(indices, sizes, fewest, plan.pass_tokens) if group]
-        groups: list[list[int]] = []
-        for index in indices:
-            if groups and _fit_together([examples[member] for member in (*groups[-1], index)], plan):
-                groups[-1].append(index)
-            else:
-                groups.append([index])
-        return groups
-
-    longest_first = sorted(range(len(examples)), key=lambda index: -sizes[index])
-    by_rank = [split(indices) for indices in _balance(longest_first, sizes, plan.world_size)]
+    if packed and shared:
+        shares = _deal_with_prefixes(examples, plan)
+    else:
+        singles = [_Bundle([index], count_tokens([example])) for index, example in enumerate(examples)]
+        shares = _deal(singles, plan.world_size)
+    by_rank = [_micro_batches_of(share, examples, plan, packed) for share in shares]
     missing = max(map(len, by_rank)) - len(by_rank[rank])
     return by_rank[rank] + [[] for _ in range(missing)]
 
@@ -110,6 +177,8 @@ class MicroBatch:
     """How many of those positions each sequence has."""
     last_positions: torch.Tensor
     """The position of each sequence's last token."""
+    token_positions: list[np.ndarray]
+    """For each sequence, the positions of all its tokens. Those of a shared prefix are in several."""
 
     @property
     def is_packed(self) -> bool:
@@ -124,50 +193,83 @@ class MicroBatch:
         return torch.stack([part.sum() for part in values.split(self.label_counts)])
 
 
-def collate(examples: Sequence[Example], device: torch.device, packed: bool = False) -> MicroBatch:
+def _packed_inputs(
+    sequences: list[Example], loans: list[Loan], positions: list[np.ndarray], device: torch.device
+) -> dict[str, Any]:
+    """The model's arguments for one row that holds each sequence's tokens, except those that it borrows."""
+    ids, position_ids = [], []
+    for sequence, loan in zip(sequences, loans, strict=True):
+        ids.append(sequence.input_ids[loan.tokens :])
+        position_ids.append(np.arange(loan.tokens, len(sequence.input_ids)))
+    lengths = [len(own) for own in ids]
+
+    def bounds(sizes: list[int]) -> torch.Tensor:
+        return _on_device(np.cumsum([0, *sizes], dtype=np.int32), device)
+
+    inputs = {
+        "input_ids": _on_device(np.concatenate(ids)[None], device),
+        "position_ids": _on_device(np.concatenate(position_ids)[None], device),
+        # Without a mask, transformers would inspect the position ids to find the sequences, and that makes
+        # the host wait for the GPU.
+        "attention_mask": torch.ones(1, sum(lengths), dtype=torch.bool, device=device),
+        "packed_lengths": lengths,
+        "packed_bounds": bounds(lengths),
+    }
+    if any(loan.tokens for loan in loans):
+        whole = [len(each) for each in positions]
+        in_row = _on_device(np.concatenate(positions), device)
+        inputs["packed_whole"] = WholeSequences(whole, bounds(whole), in_row)
+    return inputs
+
+
+def _padded_inputs(sequences: list[Example], device: torch.device) -> dict[str, Any]:
+    """The model's arguments for one row a sequence.
+
+    Padding goes on the right, so that no position has only padding to attend to, which would give NaN.
+    """
+    lengths = np.array([len(sequence.input_ids) for sequence in sequences])
+    is_token = np.arange(lengths.max()) < lengths[:, None]
+    padded = np.zeros(is_token.shape, np.int64)
+    padded[is_token] = np.concatenate([sequence.input_ids for sequence in sequences])
+    mask: Any = _on_device(is_token, device)
+    mask.has_padding = not is_token.all()  # which `attention.py` reads
+    return {"input_ids": _on_device(padded, device), "attention_mask": mask}
+
+
+def _on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def collate(
+    examples: Sequence[Example], device: torch.device, packed: bool = False, shared: bool = False
+) -> MicroBatch:
     """Make a micro-batch on `device`. A pair becomes two sequences, the chosen one first.
 
-    With no examples, the inputs are a filler and the outputs are empty. Padding goes on the right, so that
-    no position has only padding to attend to, which would give NaN.
+    With `shared`, a packed one holds each long prefix only once. With no examples, the inputs are a filler
+    and the outputs are empty.
     """
     real = [sequence for example in examples for sequence in sequences_of(example)]
     sequences = real or [_FILLER]
-    lengths = np.array([len(sequence.input_ids) for sequence in sequences])
-    ids = np.concatenate([sequence.input_ids for sequence in sequences])
-    is_token = np.arange(lengths.max()) < lengths[:, None]
-
-    def on_device(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(device, non_blocking=True)
-
-    inputs: dict[str, Any]
+    lengths = [len(sequence.input_ids) for sequence in sequences]
     if packed:
-        starts = lengths.cumsum() - lengths
-        _, position_ids = is_token.nonzero()  # they count from 0 in each sequence
-        inputs = {
-            "input_ids": on_device(ids[None]),
-            "position_ids": on_device(position_ids[None].copy()),
-            # Without a mask, transformers would inspect the position ids to find the sequences, and that
-            # makes the host wait for the GPU.
-            "attention_mask": torch.ones(1, len(ids), dtype=torch.bool, device=device),
-            "packed_lengths": lengths.tolist(),
-            "packed_bounds": on_device(np.append(starts, len(ids)).astype(np.int32)),
-        }
+        loans = find_loans(sequences) if shared else [Loan()] * len(sequences)
+        positions = token_positions(lengths, loans)
+        inputs = _packed_inputs(sequences, loans, positions, device)
     else:
-        starts = np.arange(len(lengths)) * lengths.max()
-        padded = np.zeros(is_token.shape, np.int64)
-        padded[is_token] = ids
-        inputs = {"input_ids": on_device(padded), "attention_mask": on_device(is_token)}
-        inputs["attention_mask"].has_padding = not is_token.all()  # which `attention.py` reads
+        width = max(lengths)
+        positions = [row * width + np.arange(length) for row, length in enumerate(lengths)]
+        inputs = _padded_inputs(sequences, device)
 
     loss_positions, targets = [], []
-    for sequence, start in zip(sequences, starts, strict=True):
+    for sequence, own in zip(sequences, positions, strict=True):
         offsets = np.flatnonzero(sequence.labels[1:] != IGNORED)
-        loss_positions.append(start + offsets)
+        loss_positions.append(own[offsets])
         targets.append(sequence.labels[offsets + 1])
     return MicroBatch(
         inputs=inputs,
-        loss_positions=on_device(np.concatenate(loss_positions)),
-        targets=on_device(np.concatenate(targets)),
+        loss_positions=_on_device(np.concatenate(loss_positions), device),
+        targets=_on_device(np.concatenate(targets), device),
         label_counts=[len(labels) for labels in targets[: len(real)]],
-        last_positions=on_device((starts + lengths - 1)[: len(real)]),
+        last_positions=_on_device(np.concatenate([own[-1:] for own in positions])[: len(real)], device),
+        token_positions=positions[: len(real)],
     )

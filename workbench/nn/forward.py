@@ -77,9 +77,11 @@ def _inputs(model: Any, batch: MicroBatch) -> Iterator[dict[str, Any]]:
         yield batch.inputs
         return
     inputs, lengths = dict(batch.inputs), batch.inputs["packed_lengths"]
+    whole = inputs.get("packed_whole")
     if layers := separate_sequences(model):
+        assert not whole, "the self-check lets no model with such layers share a prefix"
         inputs["packed_calls"] = _most_on_any_rank(len(lengths), layers[0], batch.targets.device)
-    with packed_masks(lengths):
+    with packed_masks(whole.lengths if whole else lengths):
         yield inputs
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -57,6 +58,13 @@ class Host:
 
 def _flat(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors] or [torch.empty(0)])
+
+
+def _positions_of(batch: MicroBatch, has_loss: bool) -> torch.Tensor:
+    """Return the position of each token in the sequences that have a loss mask, or in those with none."""
+    pairs = zip(batch.token_positions, batch.label_counts, strict=True)
+    chosen = [positions for positions, count in pairs if bool(count) == has_loss]
+    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *chosen]))
 
 
 class Reader:
@@ -156,8 +164,13 @@ class Reader:
             return self._scores[0, -count - 1 : -1, 0].float()
         return logits[0].float()
 
-    def plain(self, examples: Sequence[Example], jitter: torch.Generator | None = None) -> Reading:
-        """Read transformers' own forward pass, on one example at a time. A loss mask must end its example."""
+    def plain(
+        self, examples: Sequence[Example], jitter: torch.Generator | None = None, shared: bool = False
+    ) -> Reading:
+        """Read transformers' own forward pass, on one example at a time. A loss mask must end its example.
+
+        With `shared`, the gradients at a prefix that `fast` would share are added up over its examples.
+        """
         outputs, inputs, weights = [], [], []
         for example in examples:
             if not count_labels([example]):
@@ -169,6 +182,11 @@ class Reader:
                     inputs.append(of_inputs)
                     weights.append(of_weights)
         reading = {OUTPUTS: _flat(outputs)}
+        if self.has_gradient and shared:
+            batch = collate(examples, torch.device("cpu"), packed=True, shared=True)
+            used, places = _positions_of(batch, has_loss=True).unique(return_inverse=True)
+            rows = torch.cat(inputs).cpu().double()
+            inputs = [rows.new_zeros(len(used), *rows.shape[1:]).index_add_(0, places, rows)]
         if self.has_gradient:
             reading |= {INPUT_GRADIENT: _flat(inputs), WEIGHT_GRADIENT: torch.stack(weights).sum(0)}
         return reading
@@ -189,20 +207,17 @@ class Reader:
         gradient: bool = True,
     ) -> Reading:
         """Read the forward pass that training uses on `path`, with all the examples in one micro-batch."""
-        batch = collate(examples, self.host.device, path.packed)
+        batch = collate(examples, self.host.device, path.packed, path.shared)
         with self._one_pass(jitter, gradient):
             outputs = self._run(partial(self._fast_outputs, batch, path))
             if not (gradient and self.has_gradient):
                 return {OUTPUTS: _flat([outputs])}
             inputs, weights = self._gradients(outputs)
-        own: list[torch.Tensor] = []
-        leaked: list[torch.Tensor] = []
-        for example, last in zip(examples, batch.last_positions.tolist(), strict=True):
-            rows = inputs[last + 1 - len(example.input_ids) : last + 1]
-            (own if count_labels([example]) else leaked).append(rows)
+        inputs = inputs.cpu()
+        used, others = _positions_of(batch, has_loss=True).unique(), _positions_of(batch, has_loss=False)
         return {
             OUTPUTS: _flat([outputs]),
-            INPUT_GRADIENT: _flat(own),
+            INPUT_GRADIENT: _flat([inputs[used]]),
             WEIGHT_GRADIENT: weights,
-            LEAK: _flat(leaked),
+            LEAK: _flat([inputs[others[~torch.isin(others, used)]]]),
         }

@@ -17,13 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from workbench.config.schema import Settings
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
 from workbench.library_errors import first_line, is_out_of_memory
+from workbench.nn import prefixes
 from workbench.nn.attention import stop_packing
 from workbench.nn.generation import Completion, sample
 from workbench.nn.loading import has_dropout
 from workbench.nn.readings import INPUT_GRADIENT, LEAK, OUTPUTS, WEIGHT_GRADIENT, Host, Reader, Reading
+from workbench.nn.stateful import separate_sequences
 from workbench.runs.self_check import FastPath, ModelCheck
 
 DRAWS = 4
@@ -108,6 +111,17 @@ class _Comparison:
             examples.append(Example(ids, labels, "", 0))
         return examples
 
+    def _examples_of_one_prompt(self, draw: int, window: int) -> list[Example]:
+        """Draw four completions of a prompt. The first, which lends it, and the third have no loss mask."""
+        random = np.random.RandomState(draw)
+        prompt = random.choice(self.token_ids, min(max(window, prefixes.MIN_TOKENS) + 1, self.longest - 1))
+        examples = []
+        for length, has_loss in ((3, False), (SCORED_TOKENS // 2, True), (2, False), (5, True)):
+            ids = np.append(prompt, random.choice(self.token_ids, length))[: self.longest]
+            labels = np.where((np.arange(len(ids)) >= len(prompt)) & has_loss, ids, IGNORED)
+            examples.append(Example(ids, labels, "", 0))
+        return examples
+
     def _read_plain(self, draw: int, window: int) -> Reading:
         try:
             return self.reader.plain(self._examples(draw, window))
@@ -164,10 +178,8 @@ class _Comparison:
                 break
         return result
 
-    def of_training(self, path: FastPath) -> _Result:
-        """Compare the training pass on `path` with transformers' forward pass."""
-        if not path.packed:
-            stop_packing(self.model)
+    def _window_to_span(self, path: FastPath) -> int:
+        """Return the attention window that an example is to outgrow, or 0."""
         window = _window(self.config)
         if not path.packed or window > min(MAX_WINDOW.get(self.host.device.type, 0), self.longest - 1):
             window = 0
@@ -179,6 +191,13 @@ class _Comparison:
             self.reader.has_gradient = False
         elif recomputes and has_dropout(self.model.config):
             window = 0
+        return window
+
+    def of_training(self, path: FastPath) -> _Result:
+        """Compare the training pass on `path` with transformers' forward pass."""
+        if not path.packed:
+            stop_packing(self.model)
+        window = self._window_to_span(path)
 
         def trial_of(draw: int) -> _Trial | str:
             examples = self._examples(draw, window)
@@ -190,6 +209,25 @@ class _Comparison:
             return _Trial(expected, actual, partial(self.reader.plain, examples))
 
         return self._judge(trial_of, "transformers' own")
+
+    def of_sharing(self, path: FastPath) -> _Result:
+        """Make the same comparison on completions of one prompt, which `path` computes only once."""
+        if not path.shared:
+            return _Result("", {})
+        if separate_sequences(self.model):
+            return _Result("some of the model's layers depend on more of it than its keys and values", {})
+        window = self._window_to_span(path)
+
+        def trial_of(draw: int) -> _Trial | str:
+            examples = self._examples_of_one_prompt(draw, window)
+            read_plain = partial(self.reader.plain, examples, shared=True)
+            try:
+                return _Trial(read_plain(), self.reader.fast(examples, path), read_plain)
+            except Exception as error:  # as for the training pass
+                return _as_problem(error)
+
+        result = self._judge(trial_of, "transformers' own")
+        return result._replace(differences={f"shared_{key}": x for key, x in result.differences.items()})
 
     def of_sampling(self, path: FastPath) -> _Result:
         """Compare the log-probabilities that the sampler draws from with the training pass's."""
@@ -253,6 +291,9 @@ class _Shortcut(NamedTuple):
 
 _PACKED = _Shortcut("packed", "when examples are packed", "they are padded, which is slower")
 _CHUNKED = _Shortcut("chunked", "when logits are chunked", "they are computed whole, which takes more memory")
+_SHARED = _Shortcut(
+    "shared", "when a prompt is shared", "it is computed for each of its completions, which is slower"
+)
 _CACHED = _Shortcut("cached", "when sampling uses the KV cache", "it goes without, which is slower")
 
 
@@ -289,6 +330,11 @@ def _fall_back(
     return ModelCheck(path, warnings, start.differences | result.differences)
 
 
+def fastest_path(settings: Settings, packed: bool = True) -> FastPath:
+    """Return the path that a new run tries first. It shares prompts if each has several completions."""
+    return FastPath(packed=packed, shared=packed and settings.spec.sequences_per_example(settings) > 1)
+
+
 def check_model(
     model: Any,
     name: str,
@@ -307,17 +353,19 @@ def check_model(
     the sampler is checked too. `is_kept` says that a run has begun on `path`, and may not leave it.
     """
     host = host or Host(model.device)
-    result = ModelCheck(path)
+    result = ModelCheck(replace(path, shared=False))
+    is_language_model = model.get_output_embeddings() is not None
     with _undisturbed(model, host.device):
-        if model.get_output_embeddings() is not None:
+        if is_language_model or path.packed:  # a padded classifier takes no shortcut
             comparison = _Comparison(model, longest, host)
-            result = _fall_back(result, [_PACKED, _CHUNKED], comparison.of_training, name, is_kept)
-            if samples:
+            shortcuts = [_PACKED, _CHUNKED] if is_language_model else [_PACKED]
+            result = _fall_back(result, shortcuts, comparison.of_training, name, is_kept)
+            if samples and is_language_model:
                 result = _fall_back(result, [_CACHED], comparison.of_sampling, name, is_kept)
-        elif path.packed:  # a padded classifier takes no shortcut
-            result = _fall_back(
-                result, [_PACKED], _Comparison(model, longest, host).of_training, name, is_kept
-            )
+            # A prefix ends before the token that predicts the first label.
+            if path.shared and result.path.packed and longest >= prefixes.MIN_TOKENS + 2:
+                result = replace(result, path=replace(result.path, shared=True))
+                result = _fall_back(result, [_SHARED], comparison.of_sharing, name, is_kept)
     if not result.path.packed:
         stop_packing(model)
     return result

@@ -22,6 +22,9 @@ class FastPath:
     """Whether logits are computed only where the loss needs them, a chunk at a time."""
     cached: bool = True
     """Whether sampling uses the KV cache."""
+    shared: bool = False
+    """Whether a packed micro-batch computes only once the prefix that several sequences begin with. Only an
+    objective with several sequences to a prompt asks for it, and a run that began without it goes on so."""
 
 
 @dataclass(frozen=True)

@@ -132,12 +132,14 @@ class Model:
 
     def split_micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return this rank's micro-batches, as indices into the examples of all ranks."""
-        return split_micro_batches(examples, self.context.plan, dist.get_rank(), self.path.packed)
+        plan, path = self.context.plan, self.path
+        return split_micro_batches(examples, plan, dist.get_rank(), path.packed, path.shared)
 
     def collate(self, examples: Sequence[Example], indices: Sequence[int]) -> MicroBatch:
         """Make the micro-batch of the examples at `indices`, and tell the supervisor of the progress."""
         self.context.progress()
-        batch = collate([examples[index] for index in indices], self.engine.device, self.path.packed)
+        path = self.path
+        batch = collate([examples[index] for index in indices], self.engine.device, path.packed, path.shared)
         if self.context.plan.device == "cpu":
             suit_micro_batch(batch.inputs["input_ids"].numel())
         return batch

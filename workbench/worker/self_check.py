@@ -11,12 +11,11 @@ import torch.distributed as dist
 from workbench.models.config import model_config
 from workbench.models.packing import why_first_release_padded
 from workbench.nn.readings import Host
-from workbench.nn.self_check import check_model
+from workbench.nn.self_check import check_model, fastest_path
 from workbench.objectives import REFERENCE
 from workbench.runs.layout import Attempt
 from workbench.runs.self_check import (
     POLICY,
-    FastPath,
     ModelCheck,
     RunCheck,
     check_to_keep,
@@ -70,11 +69,12 @@ def check_run(objective: Objective, attempt: Attempt) -> None:
     started = time.perf_counter()
     job = objective.context.job
     kept = check_to_keep(attempt, job.settings) if job.start_step else None
+    fastest = fastest_path(objective.context.settings)
     checks: dict[str, ModelCheck] = {}
     for role, model in objective.models.items():
         if role != POLICY and model is objective.policy:  # under LoRA, the policy is its own reference
             continue
-        start = _kept_check(model, role, kept) if kept else ModelCheck(FastPath())
+        start = _kept_check(model, role, kept) if kept else ModelCheck(fastest)
         if role != REFERENCE.name:
             checks[role] = _check(model, role, start, kept is not None)
             continue
