@@ -1,6 +1,7 @@
 """`wb config`: shows, changes and renders a project's settings. `check` and `plan` have their own files."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
@@ -13,11 +14,13 @@ from workbench.commands.common.output import out, print_findings, print_json
 from workbench.config.document import dump
 from workbench.config.edit import set_value
 from workbench.config.project import Override, Project, require_root
-from workbench.ds.plan import make_plan
+from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render as render_json
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import detect
+from workbench.memory.fit import option_for
+from workbench.memory.networks import workload_of
 from workbench.models.shape import hidden_size_of
 from workbench.views.text import literal
 
@@ -90,6 +93,15 @@ def set_(
         print_findings([Finding("warning", "still wrong", f"{remaining} {remaining.fix}")])
 
 
+def _with_live_parameters(project: Project, plan: Plan) -> Plan:
+    """Size ZeRO-3's limit on gathered weights as `wb config plan` does, if the model's sizes can be read."""
+    try:
+        fitted = option_for(project, workload_of(project), detect()).plan
+    except WorkbenchError:
+        return plan
+    return replace(plan, live_parameters=fitted.live_parameters)
+
+
 @app.command()
 def render(
     dtype: options.Dtype = None,
@@ -108,6 +120,8 @@ def render(
     """
     project = options.load_project(assignments, stage=stage, dtype=dtype, zero=zero)
     plan, plan_findings = make_plan(project, detect())
+    if plan.device == "cuda" and plan.zero_stage == 3:
+        plan = _with_live_parameters(project, plan)
     config, findings = render_json(project, plan, role, hidden_size=hidden_size_of(project))
     if role == "train":
         print_findings([*plan_findings, *findings])

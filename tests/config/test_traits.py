@@ -27,7 +27,7 @@ EXPECTED = {
         train.micro_batch_size train.attention train.eval_every train.save_every train.packing train.compile
         train.deterministic
         train.gradient_checkpointing train.keep_checkpoints train.stats_every train.max_skipped_steps
-        train.tiled_mlp train.offload_activations
+        train.tiled_mlp train.offload_activations deepspeed.reduce_once
         samples.prompts samples.every samples.max_new_tokens monitor.tensorboard monitor.wandb
     """,
     MAY_CHANGE_IN_FORK: """

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.families.build import small_model
 from tests.families.trial import CPU, assert_equal_to_transformers, examples, gradient
 from workbench.memory import long_context
+from workbench.models.shape import shape_from
 from workbench.nn import forward, offloading, tiling
 from workbench.nn.batches import collate
 
@@ -40,9 +42,11 @@ def test_loss_and_gradient_equal_transformers_own(family):
     assert_equal_to_transformers(model, small_model(family), packed=False)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "bloom"])
-def test_experts_and_mlps_with_a_second_input_are_left_alone(family):
-    assert tiling.tile_mlps(small_model(family)) == []
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "bloom", "opt", "mpt", "gpt2", "llama"])
+def test_experts_and_mlps_that_are_no_plain_module_are_left_alone_as_the_estimate_expects(family):
+    model = small_model(family)
+    network = SimpleNamespace(shape=shape_from(model.config.to_dict()))
+    assert bool(tiling.tile_mlps(model)) == long_context.can_tile(network) == (family in ("gpt2", "llama"))
 
 
 def test_the_gradient_under_dropout_is_the_slope_of_the_loss_that_was_computed():

@@ -21,6 +21,7 @@ FITTED = [
     "1b 2x80 layers=4 objective=grpo lora.rank=16",
     "1b 2x80 layers=4 objective=ppo lora.rank=16",
     "8b 8x80 layers=8 zero=2 offload=optimizer ckpt=true",
+    "8b 8x80 layers=2 block=128 micro=4",
     "8b 1x80 layers=4 lora.rank=16 lora.base_4bit=true ckpt=true block=128",
     "70b 64x80 layers=8 zero=3 ckpt=true",
     "mixtral 8x80 layers=4 zero=3 ckpt=true",

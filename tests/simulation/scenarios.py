@@ -62,6 +62,9 @@ MODELS = {
 SHORT_KEYS = {
     "zero": "deepspeed.zero_stage",
     "offload": "deepspeed.offload",
+    "once": "deepspeed.reduce_once",
+    "micro": "train.micro_batch_size",
+    "live": "deepspeed.overrides.zero_optimization.stage3_max_live_parameters",
     "ckpt": "train.gradient_checkpointing",
     "block": "data.block_size",
     "batch": "train.batch_size",
@@ -142,7 +145,8 @@ def describe(text, option: MemoryOption, result: Simulation | NotSimulated):
         f"  phases: {_in_gib(result.phase_peaks)}\n"
         f"  held: {_in_gib(held)}\n"
         f"  host {result.host_bytes / GIB:.1f} (estimated {estimate.offloaded_bytes / GIB:.1f}), "
-        f"sent {result.sent_bytes / GIB:.1f}, copied {result.copied_bytes / GIB:.1f}, "
+        f"sent {result.sent_bytes / GIB:.2f} (estimated {estimate.sent_bytes / GIB:.2f}), "
+        f"prefetched {result.prefetched or 0:.0%}, copied {result.copied_bytes / GIB:.1f}, "
         f"waits {sum(result.waits.values())}, in micro-batches {result.micro_batch_waits}, "
         f"mixed {result.mixed_devices}"
     )

@@ -46,9 +46,19 @@ def test_no_micro_batch_waits_for_the_host(results, text):
     if option.plan.zero_stage < 3 or offload == "none":
         assert waits == {}
         return
-    # The step on the host has to wait for the last gradients, and DeepSpeed waits for offloaded weights.
-    others = [count for place, count in waits.items() if "partition_parameters.py" not in place]
-    assert others == [1] and (offload == "all" or len(waits) == 1)
+    assert list(waits.values()) == [1]  # the step on the host has to wait for the last gradients
+
+
+@every_scenario
+def test_the_estimate_of_what_a_step_sends(results, text):
+    option, simulation = results[text]
+    tolerance = 0.15 if option.plan.zero_stage == 3 else 0.01
+    assert option.estimate.sent_bytes == pytest.approx(simulation.sent_bytes, rel=tolerance)
+
+
+def test_stage_3_prefetches_nearly_all_that_it_gathers(results):
+    shares = {text: simulation.prefetched for text, (_, simulation) in results.items() if "zero=3" in text}
+    assert min(shares.values()) > 0.95, shares
 
 
 def test_the_host_has_room_for_what_is_offloaded_and_pinned(results):

@@ -14,7 +14,8 @@ from workbench.memory.simulate import RESULT, SCENARIOS, NotSimulated, Simulatio
 pytestmark = pytest.mark.slow
 
 SMALL = "small {} layers=1 block=64 samples.max_new_tokens=4 bucket=100000"
-PLAIN = SMALL.format("2x80") + " train.micro_batch_size=1 batch=12"
+PLAIN = SMALL.format("2x80") + " micro=1 batch=12"
+EACH_TIME = PLAIN + " once=false"
 SHARDED = SMALL.format("2x80") + " zero=3"
 SAMPLING = SHARDED + " objective=grpo batch=2 grpo.max_new_tokens=9 data.eval_fraction=0"
 OFFLOADED = SMALL.format("2x80") + " offload=optimizer"
@@ -30,6 +31,7 @@ NEEDED_BY = {
     "_accelerator": PLAIN,
     "_no_autocast": SHARDED,
     "_ranks_agree": SHARDED,
+    "_gathers": SHARDED,
     "_sums_start_early": SMALL.format("2x80") + " objective=reward ckpt=true block=2048",
     "_placeholders_are_free": PLAIN,
     "_models_without_weights": PLAIN,
@@ -47,6 +49,13 @@ FILES = ("_files_without_tensors", PLAIN)
 OFF_THE_GPU = ("workbench.worker.model:_off_the_gpu", UNTIED)
 SHARED_KEYS = ("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", PADDED)
 HOST_AHEAD = [("workbench.worker.engine:keep_host_ahead", text) for text in (SHARDED, OFFLOADED)]
+HOST_AHEAD += [
+    ("workbench.worker.waiting:_order_sums_on_the_gpu", OFFLOADED + " dtype=fp32 micro=4 once=false")
+]
+HOST_AHEAD += [
+    ("workbench.worker.engine:gather_without_waiting", text)
+    for text in (SMALL.format("1x80") + " zero=3", SHARDED + " offload=all")
+]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +67,7 @@ def folder(tmp_path_factory):
 def results(folder):
     """By what is taken away, or `-`, and the scenario."""
     runs = [FILES, *NEEDED_BY.items(), *SHORTCUTS.items(), OFF_THE_GPU, SHARED_KEYS, *HOST_AHEAD]
-    runs += [("-", text) for text in dict.fromkeys(text for _, text in runs)]
+    runs += [("-", text) for text in dict.fromkeys([EACH_TIME, *(text for _, text in runs)])]
     subprocess.run(
         [sys.executable, "-m", "tests.simulation.without", folder, *(name for name, _ in runs)],
         input=SCENARIOS.dump_json([case(folder, text).scenario for _, text in runs]),
@@ -101,9 +110,10 @@ def test_no_tensor_is_written_to_disk(results, folder):
 
 def test_the_bytes_sent_are_those_of_a_ring(results):
     parameters = 2 * 4096 * 256 + 2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 1024 + 3 * 256
-    # Each of six micro-batches all-reduces the fp32 gradient, and the step gathers the 16-bit weights.
+    # The fp32 gradient is all-reduced once, or for each of six micro-batches. Then the weights are gathered.
     assert results["-", PLAIN].micro_batches == 6
-    assert results["-", PLAIN].sent_bytes == pytest.approx(6 * 4 * parameters + parameters, rel=0.01)
+    assert results["-", PLAIN].sent_bytes == pytest.approx(4 * parameters + parameters, rel=0.01)
+    assert results["-", EACH_TIME].sent_bytes == pytest.approx(6 * 4 * parameters + parameters, rel=0.01)
 
 
 def test_the_final_save_makes_no_second_model_on_the_gpu(results):
@@ -117,7 +127,11 @@ def test_shared_keys_do_not_make_a_gpu_without_flash_attention_store_scores(resu
     assert results[SHARED_KEYS].peak_bytes - results["-", PADDED].peak_bytes > scores
 
 
-@pytest.mark.parametrize("run", HOST_AHEAD, ids=["stage 3", "offload"])
+@pytest.mark.parametrize(
+    "run", HOST_AHEAD, ids=["stage 3", "offload", "fp32 offload", "one GPU", "offloaded weights"]
+)
 def test_deepspeeds_own_waits_are_taken_out_of_the_micro_batches(results, run):
-    assert results[run].micro_batch_waits and not results["-", run[1]].micro_batch_waits
+    allowed = 1 if "offload=all" in run[1] else 0  # the step on the host waits for the last gradients
+    before, after = (sum(results[name, run[1]].micro_batch_waits.values()) for name in (run[0], "-"))
+    assert before > after == allowed
     assert results[run].sent_bytes == results["-", run[1]].sent_bytes

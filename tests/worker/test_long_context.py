@@ -1,13 +1,18 @@
 """A tiled MLP and offloaded activations in real DeepSpeed, against runs without them and against float64."""
 
 import math
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
 from tests.families.build import save_small
 from tests.projects import create, project_at, ragged_rows, write_project
+from tests.worker.faults import Faults
 from tests.worker.many import REALLY_PARTITIONED, train_all
 from tests.worker.reference import train_plainly
+from tests.worker.test_resume import curve, resumed
+from workbench.hardware import detect
 from workbench.runs.self_check import RunCheck
 
 pytestmark = pytest.mark.slow
@@ -88,3 +93,15 @@ def test_an_adapter_trains_as_it_does_without_them(runs, name):
 
 def test_the_reference_rounds_as_the_policy_does(runs):
     assert runs["dpo"].metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_a_run_that_auto_tiled_resumes_bit_for_bit_on_a_machine_with_more_memory(root):
+    project = project_of(root, {"dtype": "bf16", "train.dropout": 0.1, "deepspeed.reduce_once": True})
+    small = replace(detect(), host_memory=1200 << 20)  # two ranks' runtime and weights fit, and little more
+    with patch("workbench.launch.prepare.detect", return_value=small):
+        attempts = [create(project, name) for name in ("unbroken", "broken")]
+    first = train_all(attempts, root, faults={"broken": Faults(stop_at=1)})
+    unbroken, run = first["unbroken"], train_all([resumed(root, "broken")], root)["broken"]
+    assert run.job.start_step == 1 and run.job.plan["tiled_mlp"] and run.job.plan["reduce_once"]
+    assert curve(run) == curve(unbroken) and len(run.metrics) == 3
+    assert len({(each.run.model / "model.safetensors").read_bytes() for each in (run, unbroken)}) == 1

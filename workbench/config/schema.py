@@ -249,6 +249,9 @@ class DeepSpeed(Section):
     offload: Annotated[Literal["none", "optimizer", "all"], LOWER_CASE] = "none"
     """What is offloaded to host memory: none; optimizer, which needs zero_stage 1 or above; or all, which
     adds the weights and needs zero_stage 3."""
+    reduce_once: Annotated[bool | Literal["auto"], LOWER_CASE, MAY_CHANGE_ON_RESUME] = "auto"
+    """At zero_stage 2, each rank sums all gradients itself, and sends them once a step instead of after each
+    micro-batch. auto: on GPUs that have room for it."""
     template: Annotated[Name | None, PATH, MAY_CHANGE_ON_RESUME] = None
     """The project's own Jinja template or plain DeepSpeed JSON."""
     overrides: Annotated[dict[str, JsonValue], EMPTY_IS_MAPPING, MAY_CHANGE_ON_RESUME] = {}

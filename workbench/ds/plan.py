@@ -1,7 +1,7 @@
 """Decide how a run uses a machine: its device, dtype, ranks, ZeRO stage and micro-batch size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workbench.config.project import Project
 from workbench.errors import WorkbenchError
@@ -13,6 +13,8 @@ MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 no faster. `memory.fit` lowers the limit until the run fits in memory."""
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 """For each value of `deepspeed.offload`, the lowest ZeRO stage at which DeepSpeed acts on it."""
+MIN_LIVE_PARAMETERS = 30_000_000
+"""ZeRO-3's limit on gathered weights, unless `memory.fit` finds room for one that is sized to the model."""
 LONG_CONTEXT_KEYS = ("tiled_mlp", "offload_activations")
 """The keys of `train`, and fields of `Plan`, that save memory beyond gradient checkpointing."""
 
@@ -42,6 +44,15 @@ class Plan:
     """Whether each MLP takes a tile of the tokens at a time."""
     offload_activations: bool = False
     """Whether the layers' inputs that gradient checkpointing keeps are held in host memory."""
+    reduce_once: bool = False
+    """Whether ZeRO-2 reduces the gradients once in an update, and not after each micro-batch."""
+    live_parameters: int = MIN_LIVE_PARAMETERS
+    """ZeRO-3 prefetches weights only while it holds fewer than this many."""
+
+    @property
+    def shards_sums(self) -> bool:
+        """Whether this is ZeRO-2 on several ranks, where alone `reduce_once` is a choice."""
+        return self.zero_stage == 2 and self.world_size > 1
 
 
 def ranks_per_node(project: Project, hardware: Hardware) -> int:
@@ -82,6 +93,7 @@ def make_plan(project: Project, hardware: Hardware, nodes: int = 1) -> tuple[Pla
         tiled_mlp=train.gradient_checkpointing and train.tiled_mlp is True,
         offload_activations=train.gradient_checkpointing and train.offload_activations is True,
     )
+    plan = replace(plan, reduce_once=plan.shards_sums and project.settings.deepspeed.reduce_once is True)
     return plan, [*dtype_findings, *_waste_warnings(project, hardware, plan), *stage_findings]
 
 
@@ -137,4 +149,7 @@ def _waste_warnings(project: Project, hardware: Hardware, plan: Plan) -> list[Fi
         if getattr(train, key) is True and not train.gradient_checkpointing:
             message = "has no effect without train.gradient_checkpointing"
             findings.append(Finding("warning", f"train.{key}", message))
+    if project.settings.deepspeed.reduce_once is True and plan.zero_stage == 3:
+        message = "has no effect at ZeRO stage 3, which reduces after every micro-batch"
+        findings.append(Finding("warning", "deepspeed.reduce_once", message))
     return findings

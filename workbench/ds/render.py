@@ -93,6 +93,7 @@ def _variables(project: Project, plan: Plan, role: str) -> dict[str, Any]:
         "offload_optimizer": offload != "none",
         "offload_parameters": offload == "all",
         "pin_memory": plan.device == "cuda",
+        "live_parameters": plan.live_parameters,
         "world_size": plan.world_size,
         "micro_batch_size": plan.micro_batch_size,
         "gradient_accumulation_steps": plan.accumulation_steps,

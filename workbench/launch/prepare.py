@@ -28,6 +28,7 @@ from workbench.launch.eval_checks import better_step_notes
 from workbench.launch.inputs import RunInputs, config_digest, gather_extras
 from workbench.launch.long_context import long_context_notes, with_kept_choices
 from workbench.launch.optimizer_checks import check_resumed_ranks
+from workbench.launch.reduction import with_kept_reduction
 from workbench.launch.resume.checkpoint import StartingPoint, choose_checkpoint, require_checkpoints_kept
 from workbench.launch.resume.compare import compare_inputs
 from workbench.launch.reward_trial import try_scorers
@@ -155,7 +156,7 @@ def resolve_inputs(
 
     dataset = prepare(project, model, progress)
     preflight.check_references(project, dataset)
-    to_fit = with_kept_choices(project, spec.earlier)
+    to_fit = with_kept_reduction(with_kept_choices(project, spec.earlier), plan, spec.earlier)
     fitted, memory_findings = _fit_to_memory(to_fit, plan, model, dataset, hardware, deepspeed)
     if _render_is_outdated(project, plan, fitted):
         deepspeed, deepspeed_findings = render_for(fitted, steps=dataset.steps)
@@ -236,11 +237,13 @@ def _fit_to_memory(
 def _render_is_outdated(project: Project, rendered_for: Plan, fitted: Plan) -> bool:
     """Return whether DeepSpeed's JSON depends on something that was learnt only after it was rendered.
 
-    The memory estimate reads the JSON's bucket sizes, and may then lower the micro-batch size that the JSON
-    states. And a scheduler in the project's own DeepSpeed settings must agree with the number of steps,
-    which under `train.epochs` is known only once the data is tokenized.
+    The memory estimate reads the JSON's bucket sizes, and may then change two of its values: the micro-batch
+    size, and the limit on gathered weights. And a scheduler in the project's own DeepSpeed settings must
+    agree with the number of steps, which under `train.epochs` is known only once the data is tokenized.
     """
     if fitted.micro_batch_size != rendered_for.micro_batch_size:
+        return True
+    if fitted.live_parameters != rendered_for.live_parameters:
         return True
     own = project.settings.deepspeed
     may_have_scheduler = bool(own.template) or any(key.startswith("scheduler") for key in own.overrides)

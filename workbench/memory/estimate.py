@@ -23,12 +23,11 @@ from workbench.dtypes import DTYPES
 from workbench.hardware import Hardware
 from workbench.memory.gpu_peak import Moments, Rank
 from workbench.memory.long_context import instead_of_mlp, is_tiled, offloaded_inputs
-from workbench.memory.workload import FP32_BYTES, Network, Workload
+from workbench.memory.traffic import sent_bytes
+from workbench.memory.workload import FP32_BYTES, REUSE_DISTANCE, Network, Workload
 
 _STAGE_0_BUCKET_ELEMENTS = 5e8
 """The size of the bucket in which DeepSpeed all-reduces gradients without ZeRO."""
-_DEFAULT_REUSE_DISTANCE = 1e9
-"""DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
 _CPU_KERNEL_BYTES = 64 << 20
 """The parts of torch's libraries that are paged in only once training starts. peft takes as much again."""
 _HEAP_HOLES_PER_ADAPTER_OUTPUT = 1.6
@@ -54,6 +53,10 @@ class Estimate:
     """The tokens in the largest micro-batch."""
     summed_parts: dict[str, int]
     """Each part at its own largest, as if all were there at once. On a CPU these are `parts`."""
+    micro_batches: int
+    """How many micro-batches a rank runs in an update."""
+    sent_bytes: int
+    """What a rank sends to the others in a step."""
 
     @property
     def device_bytes(self) -> int:
@@ -92,6 +95,8 @@ def estimate(
         checkpoint_bytes=terms.checkpoint(),
         model_bytes=terms.saved_model(),
         micro_batch_tokens=terms.micro_batch_tokens,
+        micro_batches=terms.micro_batches,
+        sent_bytes=sent_bytes(workload, settings, plan, terms.micro_batches),
     )
 
 
@@ -114,6 +119,9 @@ class _Terms:
         examples_per_rank = math.ceil(settings.train.batch_size / self.ranks)
         self.step_tokens = examples_per_rank * self.sequences_per_example * self.block_size
         self.micro_batch_tokens = self._micro_batch_tokens()  # T
+        sequences = self.micro_batch_tokens // self.block_size
+        self.micro_batches = math.ceil(self.step_tokens / (sequences * self.block_size))
+        self.reduces_once = plan.reduce_once and self.micro_batches > 1
 
     def _micro_batch_tokens(self) -> int:
         # A loss over pairs needs an example's sequences in one micro-batch. Any other can take them singly.
@@ -138,6 +146,8 @@ class _Terms:
             # In 16 bits autograd's own gradients, w P, exist beside the sums.
             per_parameter = FP32_BYTES if is_fp32 else FP32_BYTES + self.dtype_bytes
             return self.trained * per_parameter
+        if self.reduces_once:  # the shard is made once the activations are freed, which a CPU does not reuse
+            return FP32_BYTES * self.trained + (self.gradient_shard() if self.plan.device == "cpu" else 0)
         # In fp32, stage 2 holds a micro-batch's gradients beside the sum of the earlier ones.
         accumulates = self.micro_batch_tokens < self.step_tokens
         copies = 2 if self.stage == 2 and is_fp32 and accumulates else 1
@@ -246,7 +256,7 @@ class _Terms:
 
     def optimizer_step(self) -> float:
         """What the optimizer's step adds to `gradients`: it makes a flat copy of the gradient shard."""
-        if self.stage < 2:
+        if self.stage < 2 or self.reduces_once:
             return self.gradient_shard()
         # By then only the shard and its copy are left of the gradients.
         return 2 * self.gradient_shard() - self.gradients()
@@ -278,7 +288,7 @@ class _Terms:
         is_already_on_device = self.ranks == 1 and self.offload != "all"
         if self.stage < 3 or is_already_on_device:
             return 0
-        distance = self.zero.get("max_reuse_distance", _DEFAULT_REUSE_DISTANCE)
+        distance = self.zero.get("max_reuse_distance", REUSE_DISTANCE)
         distance = float(self.zero.get("stage3_max_reuse_distance", distance))
         parameters = min(self.policy.base_parameters, distance / 2 + self.policy.shape.embedding)
         return self.dtype_bytes * parameters
@@ -362,6 +372,6 @@ def _offload(terms: _Terms, parts: dict[str, float]) -> float:
     if terms.offload == "all":
         moved += parts["weights"]
         parts["weights"] = 0
-    if terms.stage >= 2:  # each bucket of gradients goes to the host as soon as it is reduced
+    if terms.stage >= 2 and not terms.reduces_once:  # each bucket goes to the host as soon as it is reduced
         parts["gradients"] = 0
     return 2 * terms.gradient_shard() + moved  # the host has the gradient shard and its flat copy

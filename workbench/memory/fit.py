@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.config.project import Project
-from workbench.ds.plan import MAX_MICRO_BATCH_TOKENS, Plan, make_plan, ranks_per_node
+from workbench.ds.plan import MAX_MICRO_BATCH_TOKENS, MIN_LIVE_PARAMETERS, Plan, make_plan, ranks_per_node
 from workbench.ds.render import assemble
 from workbench.dtypes import DTYPES
 from workbench.hardware import Hardware
 from workbench.memory.estimate import Estimate, estimate
 from workbench.memory.gpu_peak import RUNTIME_BYTES, USABLE_FRACTION
+from workbench.memory.long_context import can_tile
+from workbench.memory.traffic import live_parameters
 from workbench.memory.workload import Workload
 
 GIB = 1 << 30
@@ -45,16 +47,49 @@ def fit(
     so that a resumed run splits its steps as before.
 
     The batches of `eval.metrics` are sized last, to the memory that is left. So adding a metric never changes
-    how a step is split, nor therefore its rounding.
+    how a step is split, nor therefore its rounding. What spares traffic gets only the memory that
+    those two leave, and so changes neither.
     """
-    settings = project.settings
     option = _fit_long_context(project, replace(plan, eval_completions=0), workload, machine, zero)
-    if not settings.eval.metrics:
+    reduces_once = option.plan.reduce_once or _may_reduce_once(option, workload, machine, zero)
+    if project.settings.eval.metrics:
+        option = _fit_evaluation(project, option.plan, workload, machine, zero)
+    if reduces_once:
+        return _assess(project, replace(option.plan, reduce_once=True), workload, machine, zero)
+    return _with_prefetching(option, workload, machine, zero)
+
+
+def _with_prefetching(
+    option: MemoryOption, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> MemoryOption:
+    """Size ZeRO-3's limit on gathered weights to the model, if there is room and the project sets none."""
+    project, plan, key = option.project, option.plan, "stage3_max_live_parameters"
+    gathers = plan.world_size > 1 or project.settings.deepspeed.offload == "all"
+    if not (gathers and machine.gpu_memory and zero.get(key) == MIN_LIVE_PARAMETERS):
         return option
-    length = workload.eval_prompt_tokens + settings.eval.max_new_tokens
+    limit = live_parameters(workload)
+    sized = _assess(project, replace(plan, live_parameters=limit), workload, machine, zero | {key: limit})
+    return sized if _has_room(sized, machine) else option
+
+
+def _may_reduce_once(
+    option: MemoryOption, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> bool:
+    """Say whether `auto` lets each rank keep a whole sum of the gradients beside these micro-batches."""
+    project, plan = option.project, option.plan
+    is_wanted = project.settings.deepspeed.reduce_once == "auto" and option.estimate.micro_batches > 1
+    if not (is_wanted and plan.shards_sums and machine.gpu_memory):
+        return False
+    return _has_room(_assess(project, replace(plan, reduce_once=True), workload, machine, zero), machine)
+
+
+def _fit_evaluation(
+    project: Project, plan: Plan, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> MemoryOption:
+    length = workload.eval_prompt_tokens + project.settings.eval.max_new_tokens
     completions = max(1, min(_MAX_EVAL_TOKENS[plan.device] // length, MAX_EVAL_COMPLETIONS))
     while True:
-        option = _assess(project, replace(option.plan, eval_completions=completions), workload, machine, zero)
+        option = _assess(project, replace(plan, eval_completions=completions), workload, machine, zero)
         if _has_room(option, machine) or completions == 1:
             return option
         completions //= 2
@@ -71,7 +106,7 @@ def _fit_long_context(
         plan, tiled_mlp=train.tiled_mlp is True, offload_activations=train.offload_activations is True
     )
     option = _fit_training(project, plan, workload, machine, zero)
-    if train.tiled_mlp == "auto" and not workload.policy.shape.experts and _lacks_room(option, machine):
+    if train.tiled_mlp == "auto" and can_tile(workload.policy) and _lacks_room(option, machine):
         plan = replace(plan, tiled_mlp=True)
         option = _fit_training(project, plan, workload, machine, zero)
     if train.offload_activations == "auto" and plan.device == "cuda" and _lacks_room(option, machine):

@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.config.schema import Settings
-from workbench.ds.plan import Plan
+from workbench.ds.plan import MIN_LIVE_PARAMETERS, Plan
 from workbench.dtypes import DTYPES
 from workbench.memory.long_context import instead_of_mlp, is_tiled
-from workbench.memory.workload import CHUNK_LOGITS, FP32_BYTES, Network, Workload, pinned_bytes
+from workbench.memory.workload import (
+    CHUNK_LOGITS,
+    FP32_BYTES,
+    REUSE_DISTANCE,
+    Network,
+    Workload,
+    pinned_bytes,
+)
 from workbench.objectives import CRITIC
 
 RUNTIME_BYTES = 1 << 29
@@ -26,8 +33,6 @@ _STATISTICS_ELEMENTS = 1 << 24
 """The parameters' statistics work through this many numbers at a time, in a few float64 copies."""
 _SUB_GROUP_ELEMENTS = 1e9
 """DeepSpeed's default for `sub_group_size`: ZeRO-3 steps about this many parameters at a time."""
-_REUSE_DISTANCE = 1e9
-"""DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
 _NORM_ELEMENTS = 2.5e8
 """ZeRO-3 copies this much of an offloaded gradient to float64 at a time, for its norm."""
 _STAGE_0_BUCKET_ELEMENTS = 5e8
@@ -97,6 +102,7 @@ class Moments:
         self.is_bf16_optimizer = self.stage == 1 and rank.plan.dtype == "bf16" and not self.is_offloaded
         is_alone = self.ranks == 1 and self.stage in (1, 2) and not self.is_offloaded
         self.adds_directly = is_alone and not self.is_bf16_optimizer  # see worker/one_rank.py
+        self.reduces_once = rank.plan.reduce_once and rank.accumulates  # see worker/local_sums.py
         self.bucket = float(rank.zero.get("reduce_bucket_size", 0))
         trains_embedding = not policy.lora_rank or policy.counts.largest_gradient >= policy.shape.embedding
         self.embedding = policy.shape.embedding if trains_embedding else 0
@@ -108,6 +114,8 @@ class Moments:
     def peak(self) -> float:
         """Return the bytes of the fullest moment."""
         moments = [self.sampling(), self.micro_batch(), self.optimizer_step() + self.rank.step_bytes]
+        if self.reduces_once:
+            moments.append(self._single_reduction())
         return max(_MARGIN * (self._held() + max(moments)), self.start())
 
     def parts(self, largest: dict[str, float]) -> dict[str, float]:
@@ -167,10 +175,23 @@ class Moments:
             return 0
         # In fp32 a rank keeps the whole of each gradient that reaches into its shard, and their sum apart.
         whole = min(max(self.shard + self.matrix, self.largest), self.trained)
-        return FP32_BYTES * whole * (2 if self.rank.accumulates else 1)
+        return FP32_BYTES * whole * (2 if self.rank.accumulates and not self.reduces_once else 1)
 
     def _gradients(self, done: float) -> float:
         """The gradients once a backward pass has reached `done` parameters, and the buckets beside them."""
+        return FP32_BYTES * self.trained if self.reduces_once else self._deepspeeds_gradients(done)
+
+    def _single_reduction(self) -> float:
+        """The whole sum after the last backward pass, the shard that it goes to, and the copies between."""
+        buckets = 2 if self.rank.zero.get("overlap_comm") is True else 1
+        copies = FP32_BYTES * min(self.bucket, self.trained)
+        if self.is_offloaded:  # a large gradient is cloned, and in fp32 its norm is taken at once
+            norm = _FLOAT64_BYTES * min(self.largest, self.shard) if self.dtype_bytes == FP32_BYTES else 0
+            copies = max(copies, FP32_BYTES * self.largest, norm)
+        return FP32_BYTES * (self.trained + buckets * self.bucket) + self._gradient_sums() + copies
+
+    def _deepspeeds_gradients(self, done: float) -> float:
+        """What `_gradients` are in DeepSpeed's own hands."""
         if self.is_bf16_optimizer:
             return self.dtype_bytes * done
         sums = self._gradient_sums()
@@ -184,7 +205,7 @@ class Moments:
     def _reduction(self, size: float) -> float:
         """The copies that are made of a gradient of `size` numbers, in order to add it to its sum."""
         converted = FP32_BYTES if self.dtype_bytes < FP32_BYTES else 0
-        if self.adds_directly:
+        if self.adds_directly or self.reduces_once:
             return 0
         if self.stage < 2:
             return converted * size
@@ -277,7 +298,7 @@ class Moments:
             return 0
         zero = self.rank.zero
         reach = (
-            float(zero.get("stage3_max_reuse_distance", zero.get("max_reuse_distance", _REUSE_DISTANCE))) / 2
+            float(zero.get("stage3_max_reuse_distance", zero.get("max_reuse_distance", REUSE_DISTANCE))) / 2
         )
         parameters = 0.0
         for network in self.trained_networks:
@@ -291,12 +312,22 @@ class Moments:
             parameters += block
         return self.dtype_bytes * parameters
 
+    def _prefetched(self, largest: float, in_whole_layers: bool = False) -> float:
+        """What stage 3 holds if it prefetches up to its limit, which one weight of `largest` size passes."""
+        zero = self.rank.zero
+        limit = float(zero.get("stage3_max_live_parameters", zero.get("max_live_parameters", 0)))
+        if not self.gathers or limit <= MIN_LIVE_PARAMETERS:  # the other terms cover as few as that
+            return 0
+        if in_whole_layers:
+            limit -= limit % self.policy.shape.layer_parameters
+        everything = sum(network.counts.held for network in self.trained_networks)
+        return self.dtype_bytes * (min(limit + largest, everything) + self.bucket)
+
     def _gathered_in_layer(self, network: Network) -> float:
         """One layer, what is being prefetched, and the embedding if the head shares it."""
         shape = network.shape
-        layer = (shape.without_head - shape.embedding) / shape.layers
         tied = shape.embedding if shape.tied else 0
-        return self.dtype_bytes * (layer + tied + self.bucket) if self.gathers else 0
+        return self.dtype_bytes * (shape.layer_parameters + tied + self.bucket) if self.gathers else 0
 
     def _layer_moment(self, network: Network) -> float:
         """A layer's backward pass, with its weights' gradient and the copies that reduce it."""
@@ -334,10 +365,13 @@ class Moments:
         shape = policy.shape
         kept = sum(self._kept(network, network.shape.layers) for network in self.trained_networks)
         states = self.tokens * dtype_bytes * shape.hidden
-        gathered = self._gathered_at_head()
+        gathered = max(self._gathered_at_head(), self._prefetched(_largest_matrix(policy)))
         earlier_sums = self._gradients(0) if self.rank.accumulates else 0
         final_states = (3 if self._has_fused_norms(policy) else 6) * states
         moments = [earlier_sums + kept + final_states + gathered + self._head()]
+
+        if with_head := self._prefetched(shape.embedding):  # during the last layers of the forward pass
+            moments.append(kept + with_head + (self._whole_layer(policy) if self.recomputes else 0))
 
         head = self.embedding if policy.head == "lm" else 0
         waiting = dtype_bytes * head if shape.tied else 0  # until the embedding's gradient is added to it
@@ -349,9 +383,11 @@ class Moments:
         if self.gathers and not shape.tied and policy.head == "lm":
             gathered -= dtype_bytes * shape.embedding  # the head is done with
         for network in self.trained_networks:
-            in_layer = self._gathered_in_layer(network)
+            in_layer = max(self._gathered_in_layer(network), self._prefetched(_largest_matrix(network)))
             last = self._gradients(reduced) + kept - self._kept(network, 1) + max(in_layer, gathered)
-            first = self._gradients(self.trained - self.embedding) + in_layer
+            # The embedding is prefetched once the layers that are left come under the limit.
+            with_embedding = self._prefetched(network.shape.embedding, in_whole_layers=True)
+            first = self._gradients(self.trained - self.embedding) + max(in_layer, with_embedding)
             moments.append(self._layer_moment(network) + waiting + max(last, first))
 
         own = dtype_bytes * self.embedding
@@ -369,7 +405,7 @@ class Moments:
                 return max(0 if stays else FP32_BYTES * min(self.shard, self._sub_group()), statistics)
             # The search for infinities copies the gradients, and makes a flag for each.
             return max((FP32_BYTES + 1) * self.shard, FP32_BYTES * self.shard + statistics)
-        gradients = self._gradients(self.trained)
+        gradients = self._deepspeeds_gradients(self.trained)
         if self.stage == 0:
             bucket = FP32_BYTES * min(_STAGE_0_BUCKET_ELEMENTS, self.trained)
             return gradients + max(_FLOAT64_BYTES * self.largest, bucket)
@@ -435,7 +471,8 @@ class Moments:
         rounding = size(fp32_shard) - fp32_shard
         if self.stage < 3:
             # The master weights and the gradients are pinned, and so is a copy of the weights on their way.
-            sums = size(shard) if self.dtype_bytes == FP32_BYTES and self.rank.accumulates else 0
+            sums_here = self.dtype_bytes == FP32_BYTES and self.rank.accumulates and not self.reduces_once
+            sums = size(shard) if sums_here else 0
             return 2 * rounding + size(shard) + sums + size(self.dtype_bytes * self.largest) - fp32_shard
         groups, rest = divmod(self.shard, float(self.rank.zero.get("sub_group_size", _SUB_GROUP_ELEMENTS)))
         in_groups = groups * size(FP32_BYTES * self._sub_group()) + size(FP32_BYTES * rest)

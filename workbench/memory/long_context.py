@@ -13,6 +13,11 @@ MAX_TILES = 16
 MIN_TILE_TOKENS = 1024
 OFFLOAD_BLOCK_BYTES = 16 << 20
 """A layer's input goes to host memory in blocks of this size."""
+UNTILED_FAMILIES = (
+    "bart", "biogpt", "bloom", "ctrl", "electra", "falcon_mamba", "gpt_neox_japanese", "mamba", "mamba2",
+    "mpt", "openai-gpt", "opt", "recurrent_gemma", "rwkv", "xglm", "xlstm", "zamba", "zamba2",
+)  # fmt: skip
+"""Those whose MLP is no module of its own in a layer, or takes a second input, as in BERT and its kin too."""
 
 
 def tile_tokens(tokens: int) -> int:
@@ -23,9 +28,15 @@ def tile_tokens(tokens: int) -> int:
     return min(max(math.ceil(tokens / MAX_TILES), MIN_TILE_TOKENS), math.ceil(tokens / 2))
 
 
+def can_tile(network: Network) -> bool:
+    """Say whether `nn/tiling.py` finds MLPs to tile in the network. Experts are never tiled."""
+    shape = network.shape
+    return not (shape.experts or shape.family in UNTILED_FAMILIES or "bert" in shape.family)
+
+
 def is_tiled(network: Network, plan: Plan) -> bool:
-    """Say whether the network's MLPs are tiled under this plan. Experts never are."""
-    return plan.tiled_mlp and not network.shape.experts
+    """Say whether the network's MLPs are tiled under this plan."""
+    return plan.tiled_mlp and can_tile(network)
 
 
 def instead_of_mlp(network: Network, plan: Plan, tokens: int) -> float:

@@ -10,6 +10,7 @@ from workbench.ds.plan import LOWEST_STAGE
 from workbench.hardware import Hardware
 from workbench.memory.fit import MemoryOption, fits_device, option_for
 from workbench.memory.simulate import UNSEEN, NotSimulated, Simulation
+from workbench.memory.traffic import sending_time
 from workbench.memory.workload import Workload
 from workbench.models.quantization import UNPACKABLE
 
@@ -20,12 +21,13 @@ _RECOMMENDED_KEYS = (
     "train.micro_batch_size",
 )
 
-# The time of a step, relative to stages 0 to 2 with no offload. These factors only rank the options: they are
-# not measurements.
+# The time of a step, relative to stages 0 to 2 with no offload and no traffic. These factors only rank the
+# options: they are not measurements.
 _OFFLOAD_SLOWDOWN = {"none": 1, "optimizer": 2, "all": 3}
 _STAGE_3_SLOWDOWN = 1.2
 _CHECKPOINTING_SLOWDOWN = 4 / 3  # a second forward pass, where a backward pass costs as much as two
 _ACTIVATION_OFFLOAD_SLOWDOWN = 1.1  # a tiled MLP adds too little work to have a factor
+_TIE = 1.05  # factors as rough as these cannot tell apart times that are closer than this
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def advise(project: Project, workload: Workload, machine: Hardware, nodes: int =
         candidates = [
             as_set if as_set.fits else fallback for as_set, fallback in zip(options, automatic, strict=True)
         ]
-    fastest = _fastest(candidates, current_stage=project.settings.deepspeed.zero_stage)
+    fastest = _fastest(candidates, workload, current_stage=project.settings.deepspeed.zero_stage)
     return Advice(workload, machine, current, options, fastest)
 
 
@@ -147,7 +149,7 @@ def _sharding_variants(project: Project, workload: Workload) -> Iterator[Project
                 )
 
 
-def _slowdown(option: MemoryOption) -> float:
+def _slowdown(option: MemoryOption, workload: Workload) -> float:
     settings = option.project.settings
     factor: float = _OFFLOAD_SLOWDOWN[settings.deepspeed.offload]
     if option.plan.zero_stage == 3:
@@ -156,10 +158,10 @@ def _slowdown(option: MemoryOption) -> float:
         factor *= _CHECKPOINTING_SLOWDOWN
     if option.plan.offload_activations:
         factor *= _ACTIVATION_OFFLOAD_SLOWDOWN
-    return factor
+    return factor + sending_time(option.estimate.sent_bytes, workload, settings, option.plan)
 
 
-def _fastest(options: list[MemoryOption], current_stage: int) -> MemoryOption | None:
+def _fastest(options: list[MemoryOption], workload: Workload, current_stage: int) -> MemoryOption | None:
     """Pick the fastest of the options that fit and are allowed.
 
     Ties go to the larger micro-batch, then to the project's current stage, then to the higher stage.
@@ -167,10 +169,12 @@ def _fastest(options: list[MemoryOption], current_stage: int) -> MemoryOption | 
 
     def ranking(option: MemoryOption) -> tuple[float, ...]:
         stage = option.project.settings.deepspeed.zero_stage
-        return _slowdown(option), -option.estimate.micro_batch_tokens, stage != current_stage, -stage
+        return -option.estimate.micro_batch_tokens, stage != current_stage, -stage
 
     usable = [option for option in options if option.fits and option.is_allowed]
-    return min(usable, key=ranking, default=None)
+    least = min((_slowdown(option, workload) for option in usable), default=0)
+    tied = [option for option in usable if _slowdown(option, workload) <= _TIE * least]
+    return min(tied, key=ranking, default=None)
 
 
 def _option_as_json(option: MemoryOption) -> dict[str, Any]:
@@ -181,6 +185,8 @@ def _option_as_json(option: MemoryOption) -> dict[str, Any]:
         "gradient_checkpointing": settings.train.gradient_checkpointing,
         "tiled_mlp": option.plan.tiled_mlp,
         "offload_activations": option.plan.offload_activations,
+        "reduce_once": option.plan.reduce_once,
+        "sent_bytes": option.estimate.sent_bytes,
         "device_bytes": option.estimate.device_bytes,
         "host_bytes": option.host_bytes,
         "fits": option.fits,

@@ -70,6 +70,8 @@ class Simulation:
     """The operations that were given tensors of both the GPU and the host, which CUDA would refuse."""
     micro_batches: int
     """How many micro-batches the rank ran in one step."""
+    prefetched: float | None
+    """The share of the weights that ZeRO-3 gathered before they were needed. None if it gathered none."""
 
 
 @dataclass(frozen=True)

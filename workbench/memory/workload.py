@@ -15,6 +15,8 @@ from workbench.objectives import Head
 FP32_BYTES = 4
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 """By device, the most logits that exist at once, since the head is applied in chunks."""
+REUSE_DISTANCE = 1_000_000_000
+"""DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
 _MIN_QUERIES = 256
 """The fewest queries that packed attention takes at a time under a sliding window."""
 NF4_BYTES = 0.5 + FP32_BYTES / 64

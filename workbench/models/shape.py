@@ -115,6 +115,11 @@ class Shape:
         return self.vocabulary * self.hidden
 
     @property
+    def layer_parameters(self) -> int:
+        """The parameter count of an average layer."""
+        return (self.without_head - self.embedding) // self.layers
+
+    @property
     def without_head(self) -> int:
         """The parameter count without the output head."""
         return self.parameters if self.tied else self.parameters - self.embedding

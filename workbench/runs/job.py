@@ -37,6 +37,8 @@ class PlanRecord(TypedDict, total=False):
     eval_completions: int
     tiled_mlp: bool
     offload_activations: bool
+    reduce_once: bool
+    live_parameters: int
 
 
 class SourceRecord(TypedDict, total=False):

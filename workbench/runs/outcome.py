@@ -73,7 +73,7 @@ def memory_advice(attempt: Attempt) -> str:
     zero_stage = job.plan["zero_stage"]
     offload = job.settings["deepspeed"]["offload"]
 
-    on_resume = []
+    on_resume = ["deepspeed.reduce_once: false"] if job.plan.get("reduce_once") else []
     if job.plan["micro_batch_size"] > 1:
         on_resume.append("a lower train.micro_batch_size")
     if not job.settings["train"]["gradient_checkpointing"]:

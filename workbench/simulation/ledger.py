@@ -70,7 +70,7 @@ class Ledger:
         self._peak_at: tuple[str, str, dict[str, int]] = ("", "", {})
         self._host_bytes = self._host_peak = 0
         self._spare_pinned: Counter[int] = Counter()
-        self._sent = self._copied = 0.0
+        self._sent = self._copied = self._gathered = self._gathered_late = 0.0
         self._waits: dict[str, float] = defaultdict(float)
         self._micro_batch_waits: dict[str, float] = defaultdict(float)
 
@@ -142,6 +142,14 @@ class Ledger:
         """Count bytes that go to other ranks."""
         self._sent += self._weight * size
 
+    def gather(self, count: int) -> None:
+        """Count weights that ZeRO-3 gathers."""
+        self._gathered += self._weight * count
+
+    def miss(self, count: int) -> None:
+        """Count those of them that a module needed before their gathering had begun."""
+        self._gathered_late += self._weight * count
+
     def copy(self, size: int) -> None:
         """Count bytes that go between the device and the host."""
         self._copied += self._weight * size * self.is_gpu
@@ -170,4 +178,5 @@ class Ledger:
             micro_batch_waits=_most_first(self._micro_batch_waits),
             mixed_devices=sorted(self.mixed_devices),
             micro_batches=self.micro_batches,
+            prefetched=max(1 - self._gathered_late / self._gathered, 0) if self._gathered else None,
         )

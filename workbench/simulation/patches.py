@@ -246,6 +246,20 @@ def _ranks_agree(world: _World) -> None:
     _set(partitioned_param_coordinator, "assert_ints_same_as_other_ranks", _nothing)
 
 
+def _gathers(world: _World) -> None:
+    """Tell the ledger what ZeRO-3 tells its profiler: what it gathers, and what it had not prefetched."""
+    names = partitioned_param_coordinator.PartitionedParameterCoordinator
+
+    def stop_event(real: Any, profiler: Any, name: str, count: int) -> None:
+        if name in (names.FORWARD_ALL_GATHER, names.BACKWARD_ALL_GATHER):
+            world.ledger.gather(count)
+        elif name in (names.FORWARD_FETCH_SUBMIT, names.BACKWARD_FETCH_SUBMIT):
+            world.ledger.miss(count * world.ranks)  # this count is of one shard
+        real(profiler, name, count)
+
+    _wrap(partitioned_param_coordinator.PartitionedParameterProfiler, "stop_event", stop_event)
+
+
 def _sums_start_early(world: _World) -> None:
     """A rank makes its fp32 sum at its shard's first gradient. Do so as early as the last rank does."""
 
@@ -471,6 +485,7 @@ PATCHES = [
     _accelerator,
     _no_autocast,
     _ranks_agree,
+    _gathers,
     _sums_start_early,
     _placeholders_are_free,
     _models_without_weights,

@@ -166,6 +166,8 @@ def _simulation(advice: Advice, result: Simulation | NotSimulated) -> Iterator[R
         "by phase": Text(", ".join(_largest_phases(result))),
         "sends": Text(f"{_size(result.sent_bytes)} a step, to the other ranks"),
     }
+    if result.prefetched is not None and current.plan.world_size > 1:
+        rows["prefetches"] = Text(f"{result.prefetched:.0%} of the weights that it gathers")
     if current.plan.device == "cuda":
         waits, inside = sum(result.waits.values()), sum(result.micro_batch_waits.values())
         rows["host copies"] = Text(f"{_size(result.copied_bytes)} a step, to and from the GPU")
@@ -196,6 +198,8 @@ def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
     if advice.fastest is None:
         yield Text(_nothing_fits(advice), "bold red")
         return
+    if advice.current.plan.world_size > 1:
+        yield Text(_traffic(advice.current, advice.fastest))
     micro_batch = f"at {advice.fastest.estimate.micro_batch_tokens:,} tokens per micro-batch"
     if turned_on := [f"train.{key}" for key in LONG_CONTEXT_KEYS if getattr(advice.fastest.plan, key)]:
         micro_batch += f", with {' and '.join(turned_on)} on"
@@ -203,6 +207,11 @@ def _verdict(advice: Advice, commands: list[str]) -> Iterator[RenderableType]:
         yield Text(f"The fastest choice that fits, {micro_batch}:", "bold")
     else:
         yield Text(f"What is set is the fastest choice that fits, {micro_batch}.", "bold green")
+
+
+def _traffic(current: MemoryOption, fastest: MemoryOption) -> str:
+    now, then = _size(current.estimate.sent_bytes), _size(fastest.estimate.sent_bytes)
+    return f"A rank sends {now} a step" + ("." if now == then else f", and {then} under the choice below.")
 
 
 def _nothing_fits(advice: Advice) -> str:

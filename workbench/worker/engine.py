@@ -17,10 +17,11 @@ from workbench.nn.allocator import release_before_gradient
 from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
 from workbench.worker.gradient_norm import find_overflow_by_norm, take_norm_in_pieces
+from workbench.worker.local_sums import can_sum_locally, summing_locally
 from workbench.worker.one_rank import add_gradients_directly, step_weights_in_place
 from workbench.worker.optimizers.choice import client_optimizer
 from workbench.worker.phases import Phases
-from workbench.worker.waiting import keep_host_ahead
+from workbench.worker.waiting import gather_without_waiting, keep_host_ahead
 
 T = TypeVar("T")
 
@@ -70,6 +71,7 @@ class InferenceEngine:
         )
         self.device: torch.device = self._engine.device
         self._is_running = False
+        gather_without_waiting(module)
 
     def run(self, compute: Callable[[], T]) -> T:
         """Call `compute` as the engine's forward pass. It may use any part of the module, and may nest."""
@@ -162,6 +164,8 @@ class Engine(InferenceEngine):
         self._engine.tput_timer.config.synchronized = False  # it would wait for the GPU in each micro-batch
         keep_host_ahead(self.optimizer)
         self.phases = Phases(self.device)
+        self.has_room_for_sums = False
+        """Whether each of several ranks may keep a whole sum of the gradients: `Plan.reduce_once`."""
         # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
         # it knows. So each share went in as the group's `lr`, and is read back from there.
         for group in self.optimizer.param_groups:
@@ -173,10 +177,12 @@ class Engine(InferenceEngine):
     def _can_reduce_once(self) -> bool:
         """Whether ZeRO-2 may skip its reduction after each micro-batch.
 
-        That reduction shards the gradients and adds them up in fp32. One rank in fp32 needs neither. It
+        That reduction shards the gradients and adds them up in fp32. One rank in fp32 needs neither, which
         matters only where the gradients are not added directly, as under Muon.
         """
         engine = self._engine
+        if self.has_room_for_sums:
+            return can_sum_locally(self.optimizer)
         is_fp32 = not (engine.fp16_enabled() or engine.bfloat16_enabled())
         is_alone = dist.get_world_size() == 1 and not engine.zero_use_cpu_optimizer()
         return engine.zero_optimization_stage() == 2 and is_fp32 and is_alone and not self._adds_directly
@@ -204,7 +210,7 @@ class Engine(InferenceEngine):
         sum_to_mean = dist.get_world_size() / batch.term_count
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         reduces_once = len(batch.micro_batches) > 1 and self._can_reduce_once
-        with engine.coalesce_grad_reduction() if reduces_once else nullcontext():
+        with summing_locally(engine) if reduces_once else nullcontext():
             for number, loss_sum in enumerate(batch.micro_batches, 1):
                 is_last = number == len(batch.micro_batches)
                 engine.set_gradient_accumulation_boundary(is_last)

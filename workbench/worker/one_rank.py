@@ -39,7 +39,7 @@ def _zeros(count: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(count, dtype=torch.float32, device=device)
 
 
-def _add(total: torch.Tensor, gradient: torch.Tensor) -> None:
+def add_to_sum(total: torch.Tensor, gradient: torch.Tensor) -> None:
     """Add a flat gradient to its fp32 sum."""
     if gradient.is_cuda or gradient.dtype == total.dtype:
         total.add_(gradient)
@@ -76,7 +76,7 @@ def add_gradients_directly(optimizer: Any) -> bool:
         if parameter.grad is None:
             return
         total = optimizer._get_compact_grad_partition_buffer(group).flat_partition
-        _add(part_of(total, parameter, group), parameter.grad.flatten())
+        add_to_sum(part_of(total, parameter, group), parameter.grad.flatten())
         parameter.grad = None
 
     optimizer._use_compact_grad_partition_buffer = lambda group: True  # DeepSpeed says so only in 16 bits

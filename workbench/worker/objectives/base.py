@@ -35,6 +35,7 @@ class Objective(ABC):
         self.policy = Model(context, context.job.model, context.settings.spec.head)
         """The model that the run trains and saves."""
         self.engine = self._make_engine()
+        self.engine.has_room_for_sums = context.plan.reduce_once
         self.policy.engine = self.engine
         self.module = self.engine.module
         """All that the engine trains: the policy, and a critic if there is one."""
