@@ -193,7 +193,7 @@ def test_deepspeed_is_given_the_micro_batch_size_that_fits(root, monkeypatch):
     assert micro_batch_size * config["gradient_accumulation_steps"] == 512
 
 
-def test_compiling_is_refused_without_a_compiler_and_said_to_do_nothing_in_16_bits(root, monkeypatch):
+def test_compiling_is_refused_without_a_compiler_and_said_to_do_nothing_under_emulation(root, monkeypatch):
     project = project_at(root, case("sft", "bf16", train__compile=True))
     assert "train.compile" in [finding.where for finding in make_plan(project, Hardware())[1]]
     monkeypatch.setenv("CXX", "no-such-compiler")

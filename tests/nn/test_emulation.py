@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from workbench.ds.plan import Plan
 from workbench.nn import emulation
@@ -40,3 +41,18 @@ def test_a_large_product_is_taken_in_blocks_and_rounded_once(rows, inner, column
     with sums_in_fp32(Plan("cpu", "bf16", True, 1, 2, 1, 1, None)):
         product = left @ right
     assert torch.equal(product, (left.double() @ right.double()).bfloat16())
+
+
+def test_native_bf16_leaves_other_operators_alone_and_torchs_kernel_comes_back():
+    def frequent_gradient(dtype):
+        embedding = torch.nn.Embedding(2, 4, dtype=dtype)
+        embedding(torch.zeros(769, dtype=torch.long)).sum().backward()
+        return embedding.weight.grad[0, 0].item()
+
+    plan = Plan("cpu", "bf16", False, 1, 2, 1, 1, None)
+    with sums_in_fp32(plan):
+        assert not is_in_torch_dispatch_mode()
+        with sums_in_fp32(plan):
+            assert frequent_gradient(torch.float32) == 769
+        assert frequent_gradient(torch.bfloat16) == 768
+    assert frequent_gradient(torch.bfloat16) == 256

@@ -142,8 +142,8 @@ def _waste_warnings(project: Project, hardware: Hardware, plan: Plan) -> list[Fi
     if hardware.unusable_gpus:
         message = "this machine has a GPU, but the installed torch has no CUDA: training uses the CPU"
         findings.append(Finding("warning", "", message))
-    if train.compile and plan.device == "cpu" and plan.dtype != "fp32":
-        message = f"has no effect in {plan.dtype} on a CPU, where torch compiles nothing under wb's fp32 sums"
+    if train.compile and plan.device == "cpu" and plan.emulated:
+        message = f"has no effect in {plan.dtype} on this CPU, since torch compiles nothing that wb emulates"
         findings.append(Finding("warning", "train.compile", message))
     for key in LONG_CONTEXT_KEYS:
         if getattr(train, key) is True and not train.gradient_checkpointing:

@@ -1,12 +1,14 @@
 """Makes a CPU add up 16-bit values as a GPU does: in fp32, with one rounding at the end."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # documented, though its module is private
 
 from workbench.ds.plan import Plan
+from workbench.nn.cpu_kernels import Kernel, replaced_kernel
 
 _aten = torch.ops.aten
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -19,18 +21,26 @@ _MATRIX_PRODUCTS = {
     _ATTENTION,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 }
-# On every CPU, torch adds up a token's embedding gradients in 16 bits, and so loses those of frequent tokens.
-_EMBEDDING_GRADIENT = {_aten.embedding_dense_backward.default}
 MAX_BLOCK = 1 << 25
 """The most numbers of a matrix that are held in fp32 at once. A large vocabulary's head has more."""
 
 
 def _embedding_gradient(
-    gradient: torch.Tensor, ids: torch.Tensor, vocabulary: int, padding_id: int, by_frequency: bool
+    own_kernel: Kernel,
+    gradient: torch.Tensor,
+    ids: torch.Tensor,
+    vocabulary: int,
+    padding_id: int,
+    by_frequency: bool,
 ) -> torch.Tensor:
-    """Add up in fp32 only the rows of the tokens that occur."""
+    """Add up in fp32 only the rows of the tokens that occur.
+
+    On every CPU, torch would add up a token's gradients in 16 bits, and so lose those of frequent tokens.
+    """
+    if gradient.element_size() != 2:
+        return own_kernel(gradient, ids, vocabulary, padding_id, by_frequency)
     tokens, places = ids.unique(return_inverse=True)
-    rows = _aten.embedding_dense_backward(gradient.float(), places, len(tokens), -1, by_frequency)
+    rows = own_kernel(gradient.float(), places, len(tokens), -1, by_frequency)
     rows[tokens == padding_id] = 0
     return gradient.new_zeros(vocabulary, rows.shape[1]).index_copy_(0, tokens, rows.to(gradient.dtype))
 
@@ -58,18 +68,12 @@ def _product_in_blocks(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 class _InFp32(TorchDispatchMode):
-    """Runs the given operators in fp32 whenever their input has 16 bits, and rounds the result back."""
-
-    def __init__(self, operators: set[Any]) -> None:
-        super().__init__()
-        self.operators = operators
+    """Runs matrix products in fp32 whenever their input has 16 bits, and rounds the result back."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in self.operators or args[0].element_size() != 2:
+        if func not in _MATRIX_PRODUCTS or args[0].element_size() != 2:
             return func(*args, **kwargs)
-        if func in _EMBEDDING_GRADIENT:
-            return _embedding_gradient(*args)
         if func is _aten.mm.default:
             left, right = args
             if max(left.numel(), right.numel(), len(left) * right.shape[1]) > MAX_BLOCK:
@@ -90,13 +94,17 @@ class _InFp32(TorchDispatchMode):
 
 def products_in_fp32() -> AbstractContextManager[Any]:
     """Return a context in which a CPU multiplies 16-bit matrices quickly, even in a run in fp32."""
-    return _InFp32(_MATRIX_PRODUCTS)
+    return _InFp32()
 
 
-def sums_in_fp32(plan: Plan) -> AbstractContextManager[Any]:
-    """Return the context in which to run a model under `plan`. It does nothing on a GPU or in fp32."""
+@contextmanager
+def sums_in_fp32(plan: Plan) -> Iterator[None]:
+    """The context in which to run a model under `plan`. It does nothing on a GPU or in fp32."""
     if plan.device != "cpu" or plan.dtype == "fp32":
-        return nullcontext()
-    if plan.emulated:
-        return _InFp32(_EMBEDDING_GRADIENT | _MATRIX_PRODUCTS)
-    return _InFp32(_EMBEDDING_GRADIENT)
+        yield
+        return
+    with (
+        replaced_kernel(_aten.embedding_dense_backward.default, _embedding_gradient),
+        products_in_fp32() if plan.emulated else nullcontext(),
+    ):
+        yield
