@@ -15,7 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
 from workbench.nn.batches import collate
 from workbench.nn.forward import scores
-from workbench.nn.reward_text import as_text, encode
+from workbench.nn.reward_text import CompletionDecoder, as_text, encode
 from workbench.scoring.scorers import RuleRewards
 from workbench.worker.objectives.policy_gradient import advantage_estimates, group_advantages
 from workbench.worker.reward_model import RewardModel
@@ -38,6 +38,27 @@ def test_rounding_does_not_become_an_advantage():
     equal, odd = group_advantages(np.array([[0.35] * 8, [0.35] * 7 + [0.95]], np.float32))
     assert equal.tolist() == [0] * 8
     assert odd == pytest.approx([-(8**-0.5)] * 7 + [7 * 8**-0.5], rel=1e-3)
+
+
+@given(st.lists(st.lists(st.none() | st.floats(-5, 5), min_size=3, max_size=3), min_size=1, max_size=4))
+def test_a_completion_with_no_reward_changes_no_other_advantage(groups):
+    rewards = np.array(groups, float)
+    is_rewarded = ~np.isnan(rewards)
+    found = group_advantages(np.nan_to_num(rewards), "group", is_rewarded)
+    assert not found[~is_rewarded].any()
+    for group, advantages, kept in zip(rewards, found, is_rewarded, strict=True):
+        rest = group[kept]
+        expected = (rest - rest.mean()) / (rest.std(ddof=1) + 1e-4) if len(rest) > 1 else 0 * rest
+        assert advantages[kept] == pytest.approx(expected, abs=1e-9)
+
+
+def test_tags_that_are_special_tokens_reach_the_reward_and_control_tokens_do_not(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(tmp_path, {"model": "tiny"})))
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokenizer.add_tokens(["<answer>", "</answer>", "[THINK]", "[/THINK]", "<go>"], special_tokens=True)
+    ids = tokenizer.encode("<s><go>[THINK]a .[/THINK]<|user|><answer>7</answer></s>")
+    assert CompletionDecoder(tokenizer).text(ids) == "[THINK]a .[/THINK]<answer>7</answer>"
+    assert CompletionDecoder(tokenizer, ["<go>"]).text(ids).startswith("<go>[THINK]")
 
 
 def checks(root, *rewards):

@@ -67,6 +67,8 @@ class RolloutSettings(Section):
     """Rule-based rewards, added to the reward model's score, as in
     `[exact, {pattern: "####", weight: 0.2}, file.py:name]`.
     See [the rewards](post-training.md#ppo-and-grpo)."""
+    reward_timeout: Annotated[Positive | None, MAY_CHANGE_ON_RESUME] = None
+    """The seconds after which a call of a reward function is ended. null: 60, and 2 for each completion."""
     max_new_tokens: PositiveCount = 128
     """The most tokens in a completion."""
     temperature: Annotated[NonNegative, AfterValidator(_check_temperature)] = 1.0

@@ -51,7 +51,7 @@ def try_scorers(project: Project, dataset: Dataset, is_queued: bool) -> list[Fin
     if not rollouts:
         return findings
     try:
-        with closing(RuleRewards(project, rollouts.rewards, logs_traceback=False)) as rewards:
+        with closing(RuleRewards(project, rollouts.rewards, False, rollouts.reward_timeout)) as rewards:
             stores = chain(dataset.stores, dataset.eval_stores)
             require_columns(rewards.functions.values(), [store[0] for store in stores if len(store)])
             findings += _try_rewards(project, rewards, dataset)

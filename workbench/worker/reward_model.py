@@ -10,7 +10,7 @@ from workbench.data.dataset import Example
 from workbench.data.tokenizer import own_tokenizer
 from workbench.nn.forward import log_odds
 from workbench.nn.loading import is_causal
-from workbench.nn.reward_text import as_text, encode, max_tokens_of
+from workbench.nn.reward_text import as_text, encode, max_tokens_of, with_reply
 from workbench.objectives import REWARD_MODEL
 from workbench.worker.context import Context
 from workbench.worker.metrics import Metrics
@@ -48,7 +48,7 @@ class RewardModel:
         separator = "" if self.context.settings.data.chat_template == "raw" else "\n\n"
         texts = []
         for prompt, completion in zip(prompts, completions, strict=True):
-            messages = [*prompt.messages, {"role": "assistant", "content": completion}]
+            messages = with_reply(prompt.messages, completion)
             texts.append(as_text(self.tokenizer, messages, prompt.tools, separator, prompt.template_kwargs))
         examples, were_truncated = encode(self.tokenizer, texts, self.max_tokens)
         metrics.add("reward_truncated", were_truncated)

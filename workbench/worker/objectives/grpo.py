@@ -99,8 +99,10 @@ class Grpo(Online):
         grpo = self.grpo
         rollout = self.roll_out(step, examples, grpo.group_size, metrics)
         groups = rollout.rewards.reshape(-1, grpo.group_size)
-        metrics.add("no_signal", np.ptp(groups, axis=1) == 0)  # equal rewards give no advantage
-        advantages = policy_gradient.group_advantages(groups, grpo.scale_rewards).ravel()
+        is_rewarded = rollout.is_rewarded.reshape(groups.shape)
+        advantages = policy_gradient.group_advantages(groups, grpo.scale_rewards, is_rewarded)
+        metrics.add("no_signal", ~advantages.any(axis=1))  # equal rewards give no advantage
+        advantages = advantages.ravel()
         kept = [index for index, cut in enumerate(rollout.cut) if not (cut and grpo.mask_truncated)]
         trained = [rollout.examples[index] for index in kept]
         # A prompt with no completion left has a loss of 0, where a mean of nothing would be recorded as NaN.

@@ -15,8 +15,10 @@ from workbench.errors import WorkbenchError
 from workbench.nn.batches import MicroBatch, count_tokens
 from workbench.nn.generation import Completion
 from workbench.nn.prompts import with_completion
+from workbench.nn.reward_text import CompletionDecoder
 from workbench.objectives import REFERENCE, REWARD_MODEL
-from workbench.scoring.scorers import RuleRewards
+from workbench.scoring.functions import Logged
+from workbench.scoring.scorers import Completed, RuleRewards
 from workbench.worker.context import Context
 from workbench.worker.metrics import Metrics
 from workbench.worker.model import Reference
@@ -26,6 +28,8 @@ from workbench.worker.reward_model import RewardModel
 
 SAMPLES_SHOWN = 3
 """How many of a step's prompts are recorded, each with one completion, for the dashboard."""
+MODEL_REWARD = "reward-model"
+"""The name of the reward model's score among the rewards. No rule's name has a hyphen."""
 EVALUATION_STEP = 0
 """Every evaluation samples with this step's seeds, so that two evaluations differ only by the weights."""
 
@@ -39,6 +43,10 @@ class Rollout:
     rewards: np.ndarray
     cut: list[bool]
     """Whether each completion hit a limit before it had ended."""
+    by_name: list[dict[str, float | None]]
+    """For each completion, each of its rewards before its weight. None where a function gave none."""
+    is_rewarded: np.ndarray
+    """False for a completion whose rewards were all None. It has 0 in `rewards`."""
 
 
 class _Scored(NamedTuple):
@@ -46,7 +54,8 @@ class _Scored(NamedTuple):
 
     tokens: list[int]
     text: str
-    rule_reward: float
+    rule_reward: float | None
+    by_name: dict[str, float | None]
     cut: bool
     """Whether it hit the token limit."""
 
@@ -58,7 +67,9 @@ class Online(Objective):
         assert context.settings.rollouts
         self.settings: RolloutSettings = context.settings.rollouts
         roles = context.settings.roles
-        self.rules = RuleRewards(context.project, self.settings.rewards)
+        self.rules = RuleRewards(context.project, self.settings.rewards, timeout=self.settings.reward_timeout)
+        self._has_warned = False
+        self._decoder = CompletionDecoder(context.tokenizer, context.settings.data.add_tokens)
         # It is loaded before the engine is made, since a critic may start from it.
         self.reward_model = RewardModel(context) if REWARD_MODEL in roles else None
         super().__init__(context)
@@ -86,45 +97,76 @@ class Online(Objective):
             self.policy.sample(completions, self.settings.temperature)
         return local
 
-    def _score(self, prompt: Example, completion: Completion) -> _Scored:
-        text = self.context.tokenizer.decode(completion.text_tokens, skip_special_tokens=True)
-        # Logits that were not finite give no true sample. A NaN reward makes the engine skip the step.
-        reward = self.rules.reward(prompt, text) if completion.is_finite else np.nan
-        return _Scored(completion.tokens, text, reward, completion.is_finite and not completion.stopped)
+    def _score(self, step: int, local: list[tuple[Example, Completion]]) -> tuple[list[_Scored], Logged]:
+        """Apply the rule-based rewards to this rank's completions, as one batch."""
+        texts = [self._decoder.text(completion.text_tokens) for _, completion in local]
+        batch = [
+            Completed(prompt, text, completion.tokens)
+            for (prompt, completion), text in zip(local, texts, strict=True)
+            if completion.is_finite
+        ]
+        scores = self.rules.score(batch, max(step - 1, 0), self.context.dataset.steps)
+        results = zip(scores.totals, scores.by_name, strict=True)
+        scored = []
+        for (_, completion), text in zip(local, texts, strict=True):
+            # Logits that were not finite give no true sample. A NaN reward makes the engine skip the step.
+            total, by_name = next(results) if completion.is_finite else (math.nan, {})
+            cut = completion.is_finite and not completion.stopped
+            scored.append(_Scored(completion.tokens, text, total, by_name, cut))
+        return scored, scores.logged
 
-    def _score_and_gather(self, local: list[tuple[Example, Completion]]) -> list[_Scored]:
-        """Apply the rule-based rewards to this rank's completions, and return those of all ranks in order."""
-        scored, failure = [], None
+    def _score_and_gather(
+        self, step: int, local: list[tuple[Example, Completion]], metrics: Metrics
+    ) -> list[_Scored]:
+        """Score this rank's completions, and return those of all ranks in order. Each reward gets a curve."""
+        result, failure = None, None
         try:
-            scored = [self._score(prompt, completion) for prompt, completion in local]
+            result = self._score(step, local)
         except WorkbenchError as error:  # shared with the other ranks, or they would wait for this one
             failure = (str(error), error.fix)
         gathered: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(gathered, (scored, failure))
+        dist.all_gather_object(gathered, (result, failure))
         for _, failure in gathered:
             if failure:
                 message, fix = failure
                 raise RewardError(message, fix=fix)
-        return [each for scored, _ in gathered for each in scored]
+        scored: list[_Scored] = []
+        for (of_rank, logged), _ in gathered:
+            scored += of_rank
+            for name, values in logged.items():
+                metrics.add(f"rewards/logged/{name}", np.array(values))
+        for name in self.rules.names:
+            values = [each.by_name[name] for each in scored if each.by_name.get(name) is not None]
+            metrics.add(f"rewards/{name}", np.array(values))
+        return scored
 
     def roll_out(self, step: int, prompts: Sequence[Example], copies: int, metrics: Metrics) -> Rollout:
         """Sample `copies` completions of each prompt, and reward them: the rules plus the reward model."""
         local = self._sample_local(step, prompts, copies)
-        scored = self._score_and_gather(local)
+        scored = self._score_and_gather(step, local, metrics)
         repeated = [prompt for prompt in prompts for _ in range(copies)]
         texts = [each.text for each in scored]
-        rewards = np.array([each.rule_reward for each in scored])
+        rewards = np.array([each.rule_reward or 0.0 for each in scored])
+        by_name = [each.by_name for each in scored]
+        is_rewarded = np.array([each.rule_reward is not None or bool(self.reward_model) for each in scored])
         if self.reward_model:
-            rewards = rewards + self.reward_model.rewards(repeated, texts, metrics)
+            of_model = self.reward_model.rewards(repeated, texts, metrics)
+            rewards = rewards + of_model
+            by_name = [each | {MODEL_REWARD: float(own)} for each, own in zip(by_name, of_model, strict=True)]
+            if self.rules.names:
+                metrics.add(f"rewards/{MODEL_REWARD}", of_model)
+        if not is_rewarded.all():
+            self._warn_of_no_reward(repeated[is_rewarded.argmin()])
         examples = [
             with_completion(prompt, each.tokens) for prompt, each in zip(repeated, scored, strict=True)
         ]
 
         metrics.add("finished", [completion.stopped for _, completion in local])
-        metrics.add("reward", rewards)
+        metrics.add("reward", rewards[is_rewarded])
         metrics.add("length", [len(each.tokens) for each in scored])
         metrics.tokens = count_tokens(examples)
-        metrics.row_rewards = rewards.reshape(-1, copies).mean(1).tolist()
+        counts = is_rewarded.reshape(-1, copies).sum(1).clip(min=1)
+        metrics.row_rewards = (rewards.reshape(-1, copies).sum(1) / counts).tolist()
         metrics.samples = [
             {
                 "prompt": repeated[index].messages[-1]["content"],
@@ -134,7 +176,12 @@ class Online(Objective):
             | ({"cut": True} if scored[index].cut else {})
             for index in range(0, len(repeated), copies)[:SAMPLES_SHOWN]
         ]
-        return Rollout(examples, rewards, [each.cut for each in scored])
+        return Rollout(examples, rewards, [each.cut for each in scored], by_name, is_rewarded)
+
+    def _warn_of_no_reward(self, prompt: Example) -> None:
+        if not self._has_warned:
+            print(f"warning: {prompt.file}:{prompt.line}: every reward gave None. This is said only once")
+        self._has_warned = True
 
     def reference_log_probs(self, batch: MicroBatch) -> torch.Tensor | None:
         """Return the reference's log-probability of each token. With no KL penalty there is no reference."""

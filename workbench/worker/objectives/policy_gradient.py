@@ -66,19 +66,27 @@ def advantage_estimates(rewards: np.ndarray, values: np.ndarray, gamma: float, l
     return advantages
 
 
-def group_advantages(rewards: np.ndarray, scale: str = "group") -> np.ndarray:
+def group_advantages(
+    rewards: np.ndarray, scale: str = "group", is_rewarded: np.ndarray | None = None
+) -> np.ndarray:
     """Return each completion's advantage within its group. `rewards` has one row for each prompt.
 
         A = (reward - mean(group)) / (std(group) + GROUP_EPSILON)
 
     (Shao et al. 2024, "DeepSeekMath", arXiv:2402.03300.) With `scale` "batch" the standard deviation is that
-    of all the rewards, and with "none" there is no division.
+    of all the rewards, and with "none" there is no division. A completion that is not `is_rewarded` counts
+    in neither the mean nor the deviation, and has no advantage.
     """
+    if is_rewarded is None:
+        is_rewarded = np.ones(rewards.shape, bool)
+    counts = is_rewarded.sum(1, keepdims=True)
     # Subtracting the first reward changes no advantage, but makes that of equal rewards exactly zero.
-    shifted = rewards.astype(np.float64) - rewards[:, :1]
-    centred = shifted - shifted.mean(1, keepdims=True)
-    if scale == "none":
+    first = np.take_along_axis(rewards, is_rewarded.argmax(1, keepdims=True), 1)
+    shifted = np.where(is_rewarded, rewards.astype(np.float64) - first, 0)
+    centred = np.where(is_rewarded, shifted - shifted.sum(1, keepdims=True) / counts.clip(min=1), 0)
+    if scale == "none" or counts.sum() < 2:
         return centred
     if scale == "batch":
-        return centred / (rewards.std(ddof=1, dtype=np.float64) + GROUP_EPSILON)
-    return centred / (shifted.std(1, ddof=1, keepdims=True) + GROUP_EPSILON)
+        return centred / (rewards[is_rewarded].std(ddof=1, dtype=np.float64) + GROUP_EPSILON)
+    variances = np.square(centred).sum(1, keepdims=True) / (counts - 1).clip(min=1)
+    return centred / (np.sqrt(variances) + GROUP_EPSILON)
