@@ -66,7 +66,14 @@ def checks(root, *rewards):
     return RuleRewards(project, project.settings.grpo.rewards)
 
 
-PROMPT = Example(np.ones(1), np.ones(1), "p.jsonl", 4, reference="#### 1,200", messages=[{"content": "Sum?"}])
+PROMPT = Example(
+    np.ones(1),
+    np.ones(1),
+    "p.jsonl",
+    4,
+    reference="#### 1,200",
+    messages=[{"role": "user", "content": "Sum?"}],
+)
 
 
 @pytest.mark.parametrize(
