@@ -152,7 +152,7 @@ def named_rewards(rewards: Sequence[Reward]) -> dict[str, Reward]:
     given = {reward.name for reward in rewards}
     named: dict[str, Reward] = {}
     for reward in rewards:
-        first = name = reward.name or _natural_name(reward)
+        first = name = reward.name or reward.check or (reward.function or "pattern").rpartition(":")[2]
         number = 1
         while name in named or (name in given and name != reward.name):
             number += 1
