@@ -370,7 +370,11 @@ class Moments:
         final_states = (3 if self._has_fused_norms(policy) else 6) * states
         moments = [earlier_sums + kept + final_states + gathered + self._head()]
 
-        if with_head := self._prefetched(shape.embedding):  # during the last layers of the forward pass
+        # A weight that is gathered together with an adapter's is then copied apart from it.
+        copied = _largest_matrix(policy) if policy.lora_rank else 0
+        if with_head := self._prefetched(
+            shape.embedding + copied
+        ):  # during the last layers of the forward pass
             moments.append(kept + with_head + (self._whole_layer(policy) if self.recomputes else 0))
 
         head = self.embedding if policy.head == "lm" else 0
@@ -378,7 +382,9 @@ class Moments:
         reduced = 0 if shape.tied else head
         if reduced:
             reducing = dtype_bytes * head + self._reduction(head)
-            moments.append(self._gradients(0) + kept + final_states + gathered + reducing)
+            # The head's weights are let go by then, and nothing is prefetched in their place yet.
+            left = max(self._gathered_at_head(), gathered - dtype_bytes * head)
+            moments.append(self._gradients(0) + kept + final_states + left + reducing)
 
         if self.gathers and not shape.tied and policy.head == "lm":
             gathered -= dtype_bytes * shape.embedding  # the head is done with
