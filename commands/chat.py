@@ -81,7 +81,9 @@ def chat(
         str | None,
         Option("--prompt", metavar="TEXT", help="Answer this and leave. With -, answer all of stdin."),
     ] = None,
-    system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system prompt.")] = None,
+    system: Annotated[
+        str | None, Option("--system", metavar="TEXT", help="The system prompt, in place of data.system.")
+    ] = None,
     temperature: Annotated[
         float, Option("--temperature", metavar="T", help="Sample at this temperature. 0: greedy.")
     ] = 0.0,
@@ -119,6 +121,8 @@ def chat(
         print_findings([Finding("note", "", f"talking to {source.name}")])
     if session.prompt_format.is_text and not plain:
         print_findings([Finding("note", source.name, "not trained on conversations: it continues the text")])
+    elif (form := source.project.settings.data.format.get("prompt")) and not plain:
+        print_findings([Finding("note", source.name, f"its prompts had this form in training: {form}")])
 
     is_interactive = prompt is None and sys.stdin.isatty()
     turns: Iterable[str]

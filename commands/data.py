@@ -11,6 +11,7 @@ from workbench.commands.common.output import out, print_findings, print_json
 from workbench.commands.common.progress import preparing_data
 from workbench.config.project import Project
 from workbench.data.dataset import Dataset, Example
+from workbench.data.likeness import likeness
 from workbench.data.prepare import check_order, examine
 from workbench.data.stats import statistics
 from workbench.errors import WorkbenchError
@@ -96,15 +97,16 @@ def stats(
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Count rows, tokens and steps, and chart the lengths.
+    """Count rows, tokens and steps, chart the lengths, and name the rows that repeat or contradict others.
 
     Example: wb data stats --set data.block_size=512
     """
     dataset = _examine(_load_project(assignments, stage, data, model))
+    alike = likeness(dataset)
     if as_json:
-        print_json(statistics(dataset))
+        print_json(statistics(dataset, alike))
     else:
-        out.print(views.statistics(dataset))
+        out.print(views.statistics(dataset, alike))
 
 
 @app.command()

@@ -95,7 +95,7 @@ def _print_check(check: "LogitsCheck") -> None:
 
 def _print_serving(result: "ExportResult") -> None:
     if result.system_prompt is not None:
-        out.print("Every training row has this system prompt, so each request needs it too:")
+        out.print("It was trained with this system prompt, so each request needs it too:")
         out.print(literal(textwrap.indent(result.system_prompt, "  ")), soft_wrap=True)
     if result.ollama:
         out.print("Run it in Ollama with:")

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from workbench.commands.common.output import err, out, print_findings, print_json
 from workbench.commands.common.progress import working
+from workbench.config.project import require_root
 from workbench.config.root import runs_folder
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding, without_code
+from workbench.launch import unused_tokens
 from workbench.launch.dependants import Removal, find_dependants, require_ended
 from workbench.launch.pruning import PruningPlan, plan_pruning, prune_run
 from workbench.runs.layout import Run, find_run, lookup_run
@@ -121,8 +123,12 @@ def _describe(plan: PruningPlan) -> str:
     return f"{text}; keeps {', '.join(_kept_names(plan))}" if plan.kept else text
 
 
-def prune(references: Sequence[str], yes: bool, as_json: bool) -> None:
-    """Prune the runs that the command line names."""
+def prune(references: Sequence[str], cache: bool, yes: bool, as_json: bool) -> None:
+    """Prune the runs that the command line names and, with `cache`, the tokens that no run uses."""
+    if not references and not cache:
+        fix = "Name the runs, or give --cache to clear the token caches that no run uses."
+        raise WorkbenchError("there is nothing to prune", fix=fix)
+    unused = unused_tokens.unused_paths(require_root()) if cache else []
     readers = [RunOutline(run) for run in _find_ended(references)]
     with working("Checking the weights that are to be kept"):
         plans = [plan_pruning(reader) for reader in readers]
@@ -141,14 +147,26 @@ def prune(references: Sequence[str], yes: bool, as_json: bool) -> None:
     if to_do:
         lines.append(f"{_freed_text(usage, added)} A pruned run can be neither resumed nor forked.")
     removals = [Removal(plan.run, plan.paths) for plan in to_do]
-    findings += _confirm(removals, lines, f"Prune {counted(len(to_do), 'run')}?", yes or not to_do)
+    actions = [f"prune {counted(len(to_do), 'run')}"] if to_do else []
+    if unused:
+        size = size_text(DiskUsage.of(unused).size)
+        lines.append(f".wb/tokens: drops what no run uses ({size}), which can be made again")
+        actions.append("clear those tokens")
+    elif cache:
+        lines.append(".wb/tokens: holds nothing that is unused")
+    findings += _confirm(removals, lines, f"{' and '.join(actions).capitalize()}?", yes or not actions)
     with working("Pruning") as say:
         for plan in to_do:
             say(f"Pruning {plan.run.name}")
             require_ended(plan.run)  # those before it may have taken minutes
             prune_run(plan)
     pruned: list[dict[str, object]] = [{"name": plan.run.name, "kept": _kept_names(plan)} for plan in to_do]
-    _conclude("Pruned", pruned, usage.unshared_size - added, findings, as_json)
+    cache_freed = unused_tokens.clear(require_root(), unused) if unused else 0
+    if cache and not as_json:
+        out.print(f"Cleared {size_text(cache_freed)} of cached tokens.")
+    if references or as_json:
+        freed = usage.unshared_size - added + (cache_freed if as_json else 0)
+        _conclude("Pruned", pruned, freed, findings, as_json)
 
 
 def delete(references: Sequence[str], yes: bool, as_json: bool) -> None:

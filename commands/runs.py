@@ -199,7 +199,15 @@ _Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 
 
 @app.command()
-def prune(runs: _Runs, yes: _Yes = False, as_json: options.Json = False) -> None:
+def prune(
+    runs: Annotated[
+        list[str] | None,
+        Argument(metavar="[RUN]...", help="Names of runs, paths of their folders, or latest."),
+    ] = None,
+    cache: Annotated[bool, Option("--cache", help="Also clear the token caches that no run uses.")] = False,
+    yes: _Yes = False,
+    as_json: options.Json = False,
+) -> None:
     """Drop the optimizer state of runs that have ended. They can no longer be resumed or forked.
 
     Each keeps its final model or else its newest weights, its best step's weights, and all its records.
@@ -208,7 +216,7 @@ def prune(runs: _Runs, yes: _Yes = False, as_json: options.Json = False) -> None
     """
     from workbench.commands import freeing  # what it imports would slow down `wb runs list`
 
-    freeing.prune(runs, yes, as_json)
+    freeing.prune(runs or [], cache, yes, as_json)
 
 
 @app.command()

@@ -19,7 +19,7 @@ EXPECTED = {
     """,
     SHAPES_TOKENS: """
         data.block_size data.encoding data.skip_bad_rows data.chat_template data.train_on_prompt data.too_long
-        data.columns data.chat_template_kwargs data.split_turns data.add_tokens
+        data.columns data.chat_template_kwargs data.split_turns data.add_tokens data.format data.system
     """,
     MAY_CHANGE_ON_RESUME: """
         launch.nproc launch.stall_seconds launch.slurm deepspeed.template deepspeed.overrides

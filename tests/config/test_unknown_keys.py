@@ -35,6 +35,7 @@ def fix_for(key, text=""):
         ("data.path", "data.train"),
         ("data.template", "data.chat_template"),
         ("data.dataset_text_field", "data.columns.text"),
+        ("data.system_prompt", "data.system"),
         ("data.batch_size", "train.batch_size"),
         ("train.bf16", "dtype"),
         ("train.seed", "seed"),
@@ -70,7 +71,6 @@ def test_the_projects_objective_decides_between_two_meanings(objective, meant):
     ("key", "advice"),
     [
         ("train.adam_epsilon", "deepspeed.overrides.optimizer.params.eps"),
-        ("data.system_prompt", "no key for a fixed system prompt. Give each row a `system` column"),
         ("lora.rank_pattern", "Make the adapter with peft"),
         ("train.gradient_accumulation_steps", "Set train.batch_size"),
         ("train.per_device_train_batch_size", "Set train.micro_batch_size for each rank"),

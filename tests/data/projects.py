@@ -9,7 +9,7 @@ from workbench.config.project import Project
 from workbench.config.schema import Settings
 from workbench.data.encoding import open_reader
 from workbench.data.prepare import examine, prepare
-from workbench.data.sources import find_source
+from workbench.data.sources import columns_of, find_source
 from workbench.errors import WorkbenchError
 from workbench.models.locate import locate_model
 
@@ -58,9 +58,7 @@ def read(root, name, content=None, **settings):
     if content is not None:
         (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     project = project_of(root, train=name, **settings)
-    reader, report = open_reader(
-        project, find_source(project, "data.train", name, project.settings.data.columns)
-    )
+    reader, report = open_reader(project, find_source(project, "data.train", name, columns_of(project)))
     return [row for batch in reader.batches() for row in batch], report
 
 
@@ -68,6 +66,12 @@ def turn_contents(root, name, content=None, **settings):
     """The contents of each row's turns."""
     rows, _ = read(root, name, content, **settings)
     return [[turn["content"] for turn in row.content.sides[0].messages] for row in rows]
+
+
+def warnings_in(root, name, **settings):
+    """The warnings from reading a file, one a line."""
+    _, report = read(root, name, **settings)
+    return "".join(f"{finding.message}\n" for finding in report.findings(8) if finding.level == "warning")
 
 
 def refusal(call, *arguments, **settings):

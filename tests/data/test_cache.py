@@ -73,6 +73,8 @@ OTHER_VALUES = {
     "data.eval": "eval.jsonl",
     "data.eval_fraction": 0.5,
     "data.columns": {"input": None},
+    "data.format": {"prompt": "Q: {{ prompt }}"},
+    "data.system": "Be brief.",
     "data.encoding": "cp1252",
     "data.skip_bad_rows": True,
     "data.chat_template": "plain",

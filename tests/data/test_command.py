@@ -62,10 +62,20 @@ def test_stats(data):
     assert found == {
         "rows": 20, "examples": 20, "tokens": 160, "supervised_tokens": 50, "block_size": 8, "truncated": 10,
         "dropped": 0, "skipped": 0, "duplicates": 0, "overlap": 0, "train_examples": 19, "eval_examples": 1,
-        "steps": 3,
+        "steps": 3, "near_duplicates": 0, "near_duplicate_rows": [], "held_out_not_compared": 0,
+        "conflicts": 0, "conflicting_rows": [],
     }  # fmt: skip
     chart = [line.split()[:2] for line in data("stats", "--set", "data.block_size=8").splitlines()[-3:]]
     assert chart == [["8-8", "10"], ["--", "block"], ["9-10", "10"]]
+
+
+def test_stats_names_rows_that_repeat_or_contradict_others(data, tmp_path):
+    write_rows(tmp_path / "[e].jsonl", [{"prompt": "Q3?", "answer": "a3"}, {"prompt": "q4", "answer": "no"}])
+    shown = data("stats", "--set", "data.eval=./[e].jsonl")
+    assert "[e].jsonl:1 is 100% like rows.jsonl:4" in shown and "rows.jsonl:5, [e].jsonl:2" in shown
+    found = data("stats", "--set", "data.eval=./[e].jsonl", "--json")
+    assert (found["near_duplicates"], found["conflicts"]) == (1, 1)
+    assert found["near_duplicate_rows"][0]["trained"] == {"file": "rows.jsonl", "line": 4}
 
 
 def test_stats_of_a_mix_and_of_nothing(data, tmp_path):

@@ -115,7 +115,7 @@ def test_bad_rows_are_reported_together_by_line(tmp_path, bad_first):
     for line, message in BAD.items():
         assert f"a.jsonl:{lines.index(line) + 1}: {message}" in error
     rows, report = read(tmp_path, "a.jsonl", skip_bad_rows=True)
-    assert len(rows) == 9 and "9 of 18 rows were skipped" in report.findings(8)[0].message
+    assert len(rows) == 9 and "9 of 18 rows were skipped" in report.findings(8)[-1].message
 
 
 def test_a_file_of_bad_rows_is_not_read_to_its_end(tmp_path):

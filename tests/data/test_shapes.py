@@ -185,7 +185,12 @@ def test_columns_choose_and_switch_off(tmp_path):
             {},
             "not valid JSON",
         ),
-        ({"chosen": "a", "rejected": "b"}, {}, "not a prompt followed by an answer"),
+        ({"chosen": "a", "rejected": "b"}, {}, "do not begin alike"),
+        (
+            {"chosen": [assistant("a")], "rejected": [assistant("b")]},
+            {},
+            "not a prompt followed by an answer",
+        ),
     ],
 )
 def test_what_cannot_be_read_is_explained(tmp_path, row, columns, message):

@@ -43,14 +43,15 @@ def test_a_folder_and_a_glob_are_read_in_order_of_name(tmp_path):
         ("missing/train.jsonl", "there is no file"),
         ("data/*.csv", "there is no file"),
         ("empty", "holds no data files"),
-        ("sheet.xlsx", "Save a spreadsheet as CSV"),
+        ("sheet.xlsx", "not a readable Excel workbook"),
+        ("sheet.ods", "Save another spreadsheet as .xlsx"),
         ("pointer.parquet", "not a readable Parquet file"),
     ],
 )
 def test_a_name_that_leads_to_no_data(tmp_path, name, message):
     write_rows(tmp_path / "data/train.jsonl", numbered(1))
     (tmp_path / "empty").mkdir()
-    for other in ("sheet.xlsx", "pointer.parquet"):
+    for other in ("sheet.xlsx", "sheet.ods", "pointer.parquet"):
         (tmp_path / other).write_text("version 1")
     assert message in refusal(turn_contents, tmp_path, name)
 

@@ -21,6 +21,8 @@ _OTHER_NAMES = {
     "data.columns.prompt": "field_instruction data_prompt",
     "data.columns.response": "field_output data_response data_completion",
     "data.columns.system": "field_system",
+    "data.system": "system system_prompt system_message default_system_message",
+    "data.format": "formatting_func prompt_template prompt_format no_input_format",
     "data.chat_template": "chat_template_path chat_template_jinja",
     "data.train_on_prompt": "train_on_inputs",
     "data.too_long": "excess_length_strategy truncation_mode",
@@ -84,10 +86,6 @@ _NO_EQUIVALENT = {
         "eps adam_eps adam_epsilon train_epsilon"
     ),
     "DeepSpeed's own keys go under deepspeed.overrides.": "zero_optimization",
-    "wb has no key for a fixed system prompt. Give each row a `system` column or a system turn; "
-    "data.columns.system names a column that is called something else.": (
-        "system system_prompt system_message default_system_message"
-    ),
     "Set train.batch_size, which counts a step's examples over all ranks. wb works out the accumulation.": (
         "gradient_accumulation_steps"
     ),

@@ -93,8 +93,9 @@ class LayeredValues:
     def _merge(self, target: dict[str, Any], changes: dict[str, Any], stage: str, section: Key) -> None:
         for name, value in changes.items():
             key = (*section, name)
-            # `data.columns` describes one data file, so a stage's replaces the top-level one as a whole.
-            is_mergeable = isinstance(target.get(name), dict) and key != ("data", "columns")
+            # These describe one data file, so a stage's replaces the top-level one as a whole.
+            describes_a_file = key in (("data", "columns"), ("data", "format"))
+            is_mergeable = isinstance(target.get(name), dict) and not describes_a_file
             # A stage's `train:` with nothing below it reads as None, and must not erase that section.
             is_heading_alone = is_mergeable and value is None and not section
             if is_mergeable and isinstance(value, dict):

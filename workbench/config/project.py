@@ -106,6 +106,9 @@ class Project:
     detects_labels: bool = True
     """Whether a column that labels completions as good or bad is found without being named.
     It is False only for a run that began on all the rows of such a file."""
+    corrects_rows: bool = True
+    """Whether rows go through `data/dialects.py`, and links, Markdown fences and a text's own EOS are heeded.
+    It is False only for a run that began without that."""
 
     def where(self, key: str) -> Place:
         """Return where a setting got its value: `wb.yaml:12: train.lr` or `--set: train.lr`."""

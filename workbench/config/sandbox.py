@@ -38,6 +38,7 @@ _ITEM_COST = 16
 _CALL_COST = 2 * _STEP_COST
 _IMPORT_COST = 20 * _STEP_COST
 _FILTERED_CHARACTER_COST = 3
+_PASSES_OVER_VARIABLES = 64
 
 # The filters and methods whose work is not bounded by the size of their operands.
 _SIZED_BY_A_NUMBER = {
@@ -73,9 +74,7 @@ def render_within_limits(source: str, variables: dict[str, Any], loader: BaseLoa
     environment = _BudgetedEnvironment(
         ImmutableSandboxedEnvironment(loader=loader, undefined=StrictUndefined)
     )
-    tokens = (kind for _, kind, _ in environment.lex(source) if kind != "whitespace")
-    if any(islice(tokens, MAX_SYNTAX_TOKENS, None)):
-        raise ValueError(f"it is longer than the limit of {MAX_SYNTAX_TOKENS:,} Jinja tokens")
+    _check_length(source, environment)
     pieces = []
     size = 0
     for piece in environment.from_string(source).generate(variables):
@@ -84,6 +83,36 @@ def render_within_limits(source: str, variables: dict[str, Any], loader: BaseLoa
             raise ValueError("it renders more than the limit of 1 MiB")
         pieces.append(piece)
     return "".join(pieces)
+
+
+def _check_length(source: str, environment: Environment) -> None:
+    tokens = (kind for _, kind, _ in environment.lex(source) if kind != "whitespace")
+    if any(islice(tokens, MAX_SYNTAX_TOKENS, None)):
+        raise ValueError(f"it is longer than the limit of {MAX_SYNTAX_TOKENS:,} Jinja tokens")
+
+
+class BudgetedTemplate:
+    """A template that is rendered many times, each time with a budget of its own."""
+
+    def __init__(self, tree: nodes.Template, like: Environment) -> None:
+        """Compile what `parse` returned, with the filters and globals of `like`."""
+        self._environment = _BudgetedEnvironment(like)
+        self._template = self._environment.from_string(tree)
+
+    @staticmethod
+    def parse(source: str, like: Environment) -> nodes.Template:
+        """Parse a template, or raise ValueError if it is too long."""
+        _check_length(source, like)
+        return like.parse(source)
+
+    def render(self, variables: dict[str, Any], size: int) -> str:
+        """Render it, or raise `OverBudgetError`. The budget grows with `size`, the variables' characters."""
+        self._environment.renew_budget(extra=_PASSES_OVER_VARIABLES * size)
+        pieces = []
+        for piece in self._template.generate(variables):
+            self._environment.spend_on_output(piece)
+            pieces.append(piece)
+        return "".join(pieces)
 
 
 def check_budget(source: str, like: Environment, trials: list[dict[str, Any]]) -> None:
@@ -155,6 +184,7 @@ class _BudgetedEnvironment(ImmutableSandboxedEnvironment):
         super().__init__(
             loader=like.loader,
             undefined=like.undefined,
+            finalize=like.finalize,
             trim_blocks=like.trim_blocks,
             lstrip_blocks=like.lstrip_blocks,
             extensions=[type(extension) for extension in like.extensions.values()],
@@ -168,8 +198,11 @@ class _BudgetedEnvironment(ImmutableSandboxedEnvironment):
         self.tests = {name: self._paying(name, function) for name, function in self.tests.items()}
         self.filters[_CHARGE_FILTER] = self._charge_expression
 
-    def renew_budget(self) -> None:
-        self._budget = MAX_STEPS * _STEP_COST
+    def renew_budget(self, extra: int = 0) -> None:
+        self._budget = MAX_STEPS * _STEP_COST + extra
+
+    def spend_on_output(self, text: str) -> None:
+        self._spend(len(text))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**" and isinstance(left, int) and isinstance(right, int):

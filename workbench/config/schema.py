@@ -45,6 +45,8 @@ Column = Literal[
 """The roles that a column of a data file can have."""
 Columns = Annotated[dict[Column, str | PositiveCount | None], EMPTY_IS_MAPPING]
 """For each role, the column's name or number. None turns off a column that would be detected."""
+Formats = Annotated[dict[Column, Name | None], EMPTY_IS_MAPPING]
+"""For each role, a Jinja template over a row's columns."""
 
 
 def _check_encoding(name: str) -> str:
@@ -63,7 +65,9 @@ class SourceSettings(Section):
     weight: Positive | None = None
     """Its share of the mix, relative to the other sources. null: 1, or its size if no source has a weight."""
     columns: Columns = {}
-    """Replaces data.columns for this source."""
+    """Replaces data.columns and data.format for this source."""
+    format: Formats = {}
+    """Replaces data.format and data.columns for this source."""
 
 
 def _bare_paths_as_sources(value: Any) -> Any:
@@ -99,6 +103,10 @@ class Data(Section):
     columns: Annotated[Columns, SHAPES_TOKENS] = {}
     """Maps a field of an example, such as prompt, response, messages or chosen, to the name of a column or to
     its number from 1. Fields that are left out are detected from the column names."""
+    format: Annotated[Formats, SHAPES_TOKENS] = {}
+    """Makes a field of an example from a row's columns, with Jinja: {prompt: "Review: {{ sentence }}"}."""
+    system: Annotated[str | None, SHAPES_TOKENS] = None
+    """The system prompt of the rows that have none. Evaluation, prediction and chat use it too."""
     encoding: Annotated[Name, AfterValidator(_check_encoding), SHAPES_TOKENS] = "utf-8"
     """The text encoding of the data files."""
     skip_bad_rows: Annotated[bool, SHAPES_TOKENS] = False

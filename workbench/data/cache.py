@@ -154,6 +154,7 @@ def _shared_key(project: Project, model_files: Path) -> dict[str, Any]:
         "short_floats": project.short_floats,
         "as_prompted": project.as_prompted,
         "detects_labels": project.detects_labels,
+        "corrects_rows": project.corrects_rows,
         # A reward model is never prompted. Under wb's own templates that makes no difference.
         "is_scored": spec.head == "score" and not _is_own_template(template, model_files),
     }

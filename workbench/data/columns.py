@@ -6,10 +6,11 @@ switch the role off with null. The other roles are detected by their usual names
 """
 
 import json
+import keyword
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.data.rows import BadRow
 from workbench.objectives import DataKind
@@ -20,7 +21,7 @@ USUAL_NAMES = {
     "input": ["input", "context"],
     "response": ["output", "response", "completion", "answer", "solution"],
     "chosen": ["chosen", "preferred_output", "chosen_response"],
-    "rejected": ["rejected", "non_preferred_output", "rejected_response"],
+    "rejected": ["rejected", "non_preferred_output", "rejected_response", "rejected_messages"],
     "reference": ["reference", "ground_truth", "reference_answer", "reward_model"],
     "system": ["system", "system_prompt"],
     "history": ["history"],
@@ -37,9 +38,16 @@ ANSWER_ROLES = {"response", "reference", "label", *_PAIR_ROLES}
 """The roles that are no part of a prompt."""
 # A longer key is shortened in messages. In a table's first row it is more likely data than a name.
 _LONGEST_NAME = 40
+_JINJA_WORDS = ("row", "self", "true", "false", "none")
 
 KeyPath = tuple[str, ...]
 """A row's key, followed by any keys and list indices below it."""
+
+
+class Format(NamedTuple):
+    """A value of `data.format`, where a source's `columns` would name a column. `formats.py` applies it."""
+
+    template: str
 
 
 class AmbiguousColumns(BadRow):
@@ -117,6 +125,11 @@ def recognise(keys: Sequence[str], columns: dict[Any, Any], preferred: DataKind)
     if "prompt" not in candidates and "prompt" not in columns and "input" in candidates:
         candidates["prompt"] = candidates.pop("input")
 
+    # In ms-swift's pairs, the chosen side is the usual completion: a column, or the last of the messages.
+    lacks_chosen = "rejected" in candidates and "chosen" not in candidates | columns
+    if lacks_chosen and "response" in candidates and not named.keys() & {"response", "reference"}:
+        candidates["chosen"] = candidates.pop("response")
+
     rejected_is_off = "rejected" in columns and columns["rejected"] is None
     choice = _choose_kind(set(candidates), set(named), preferred, rejected_is_off)
     if choice is None:
@@ -167,7 +180,9 @@ def _choose_kind(
 
     if is_pair:
         if "chosen" not in present:
-            return None
+            if "messages" not in present:
+                return None
+            context = ["system", "messages", "tools", "chat_template_kwargs"]
         if preferred == "prompts":
             return "prompts", [*context, "chosen", "reference"]
         if rejected_is_off:
@@ -211,9 +226,14 @@ def suggest_columns(fields: dict[str, Any], is_table: bool) -> str:
     if is_table and any(len(key) > _LONGEST_NAME for key in fields):
         return f"If the file has no header, number its columns under `data:` in wb.yaml: {numbered}."
 
-    prompt, response = _guess_prompt_and_response(list(fields))
+    guesses = _guess_prompt_and_response(list(fields))
+    prompt, response = map(_as_yaml, guesses)
     fix = f"{name_them} `columns: {{prompt: {prompt}, response: {response}}}`"
     fix += f", or `columns: {{text: {prompt}}}` for plain text."
+    prompt, response = (f"{{{{ {as_variable(name)} }}}}" for name in guesses)
+    fix += (
+        f' To put text around them, write `format: {{prompt: "Answer: {prompt}", response: "{response}"}}`.'
+    )
     if is_table:
         fix += f" If the file has no header, number them: {numbered}."
     return fix
@@ -222,12 +242,24 @@ def suggest_columns(fields: dict[str, Any], is_table: bool) -> str:
 def _guess_prompt_and_response(keys: list[str]) -> list[str]:
     """For each of the two, take a key with a usual name, or else the next unknown key that is no id."""
     unknown = [key for key in keys if normalized(key) not in _KNOWN_NAMES]
-    spare = (key for key in unknown if not re.search(r"(^|_)id$", normalized(key)))
+    spare = (
+        key
+        for key in unknown
+        if not re.search(r"(^|_)(id|idx|index)$|^column_\d+$|^unnamed:", normalized(key))
+    )
     guesses = []
     for role in ("prompt", "response"):
         usual = [key for key in keys if normalized(key) in USUAL_NAMES[role]]
-        guesses.append(_as_yaml(usual[0] if usual else next(spare, "NAME")))
+        guesses.append(usual[0] if usual else next(spare, "NAME"))
     return guesses
+
+
+def as_variable(name: str) -> str:
+    """Spell a column as a format reads it."""
+    for spelling in (name, normalized(name)):
+        if spelling.isidentifier() and not keyword.iskeyword(spelling) and spelling not in _JINJA_WORDS:
+            return spelling
+    return f"row[{name[:_LONGEST_NAME]!r}]"
 
 
 def _as_yaml(name: str) -> str:

@@ -21,16 +21,17 @@ from workbench.data.store import FACTS_FILE, StoreWriter
 from workbench.data.stored_tokenizer import stored_tokenizer
 from workbench.data.template import Template
 from workbench.data.text_encoder import TextEncoder
+from workbench.data.token_encoder import TokenEncoder
 from workbench.data.tokenizer import built_in_template, load_tokenizer, opening_ids
+from workbench.data.wording import wording_of
 from workbench.errors import WorkbenchError
 from workbench.models.config import model_folder, model_limits
 from workbench.models.lazy_transformers import rare_garbage_collection
-from workbench.objectives import DataKind
 
 Progress = Callable[[str, int], None]
 """A callback that is given a source's name and the number of examples made from it so far."""
 
-RowEncoder = ChatEncoder | TextEncoder
+RowEncoder = ChatEncoder | TextEncoder | TokenEncoder
 
 
 class _RenderedRow(NamedTuple):
@@ -43,10 +44,8 @@ class _RenderedRow(NamedTuple):
 
 def open_reader(project: Project, source: DataSource) -> tuple[SourceReader, ReadingReport]:
     """Start reading a source as the project's settings ask. The report fills up as rows are read."""
-    settings = project.settings
-    report = ReadingReport(source.name, settings.data.skip_bad_rows)
-    preferred = "prompts" if source.as_prompts else settings.spec.data_kind
-    return SourceReader(source, preferred, report, project.short_floats, project.detects_labels), report
+    report = ReadingReport(source.name, project.settings.data.skip_bad_rows)
+    return SourceReader(project, source, report), report
 
 
 class Encoder:
@@ -75,7 +74,7 @@ class Encoder:
         """Write the source's store into an empty folder. With `max_examples`, stop soon after that many."""
         reader, report = open_reader(self._project, source)
         with StoreWriter(folder) as writer, ThreadPoolExecutor(1) as pool, rare_garbage_collection():
-            encoder = self._row_encoder(reader.kind, report, writer)
+            encoder = self._row_encoder(reader, report, writer)
             # The tokenizer releases the GIL, so it works on one batch while this thread renders the next.
             pending: list[tuple[list[_RenderedRow], Future[list[Any]]]] = []
             stored = self._stored
@@ -84,6 +83,9 @@ class Encoder:
                 texts = [text for row in rendered for text in row.texts]
                 tokenized = pool.submit(self.backend.encode_batch, texts, add_special_tokens=False)
                 pending.append((rendered, tokenized))
+                for each in rendered:
+                    if wording := wording_of(each.row.content, reader.kind):
+                        writer.add_wording(each.row, *wording)
                 if stored and _warn_of_other_ids(stored, rendered, tokenized, report):
                     stored = None  # one example is enough, and comparing doubles the work
                 if len(pending) > 1:
@@ -113,9 +115,14 @@ class Encoder:
         }
         (folder / FACTS_FILE).write_text(json.dumps(facts))
 
-    def _row_encoder(self, kind: DataKind, report: ReadingReport, writer: StoreWriter) -> RowEncoder:
+    def _row_encoder(self, reader: SourceReader, report: ReadingReport, writer: StoreWriter) -> RowEncoder:
         tokenizer = self._tokenizer
         settings = self._project.settings.data
+        kind = reader.kind
+        if reader.is_tokenized:
+            vocabulary_size = min(len(tokenizer), self._vocabulary_size or len(tokenizer))
+            truncates = settings.too_long == "truncate"
+            return TokenEncoder(tokenizer, vocabulary_size, self._block_size, truncates, report, writer)
         is_plain = str(tokenizer.chat_template).endswith(built_in_template("plain"))  # BOS may come first
         if tokenizer.eos_token_id is None and (kind == "text" or is_plain):
             raise WorkbenchError(
@@ -124,9 +131,7 @@ class Encoder:
                 fix="Set eos_token in the model's tokenizer_config.json.",
             )
         if kind == "text":
-            return TextEncoder(
-                tokenizer, self._opening, self._block_size, report, writer, settings.add_tokens
-            )
+            return TextEncoder(tokenizer, self._opening, self._block_size, report, writer, self._project)
 
         if settings.chat_template:
             name = f"the chat template {settings.chat_template}"

@@ -11,7 +11,7 @@ from workbench.findings import Place
 
 _NAME_CONFIG_SPLIT = re.compile(r"(.+?)(?::([\w.-]+))?(?:@([\w.-]+))?", re.DOTALL)
 _OWNER_AND_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|te?xt|md|gz|xlsx?)$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|te?xt|md|gz|zst|bz2|xz|xls[xm]?)$", re.IGNORECASE)
 _CARD_WITH_CONFIGS = re.compile(rb"---\s.*^configs:", re.DOTALL | re.MULTILINE)
 
 

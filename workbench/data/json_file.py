@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from workbench.data.json_tables import rows_of_table
 from workbench.data.json_values import invalid_json, parse
 from workbench.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, too_deep, too_large
 from workbench.data.sources import DataFile
@@ -12,6 +13,7 @@ from workbench.data.text_file import bounded_lines, open_text
 from workbench.errors import WorkbenchError
 from workbench.findings import Place
 
+MAX_TABLE_CHARACTERS = 256 << 20
 # The characters that are read at a time.
 _WINDOW = 1 << 18
 # A number, literal or escape that the window cuts short is reported at most this far from the window's end.
@@ -20,6 +22,7 @@ _WHITE_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 # JSON Lines whose rows are bare lists of turns also start with "[", but are not one array.
 _LINES_OF_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:.*\]\s*\n\s*\[')
 _INDENTED_OBJECT = re.compile(r"\{[ \t]*\n")
+_OBJECT_OF_CONTAINERS = re.compile(r'\{\s*"[^"]*"\s*:\s*[\[{]')
 # This lenient decoder only finds where a row ends. `parse` then checks the row, so that a repeated key or a
 # huge number spoils that row and not the rest of the file.
 _SCANNER = json.JSONDecoder(strict=False, parse_int=str)
@@ -32,7 +35,11 @@ def read_json(file: DataFile) -> Iterator[Row]:
     """Stream the rows of a JSON file. Its content tells its layout, since suffixes are often wrong."""
     with open_text(file) as stream:
         start = stream.read(_WINDOW).lstrip()
-        stream.seek(0)
+    if table := _whole_table(file, start):
+        size = file.path.stat().st_size // len(table)
+        yield from (Row(file.name, number, fields, size) for number, fields in enumerate(table, 1))
+        return
+    with open_text(file) as stream:
         if _is_json_lines(file, start):
             texts = _split_lines(stream)
         else:
@@ -42,6 +49,22 @@ def read_json(file: DataFile) -> Iterator[Row]:
                 yield Row(file.name, line, too_large(), MAX_ROW_CHARACTERS)
             else:
                 yield Row(file.name, line, _parse_fields(text), len(text))
+
+
+def _whole_table(file: DataFile, start: str) -> list[dict[str, Any]] | None:
+    """Return the rows of a file that is one object with a table in it. Such a file cannot be streamed."""
+    if not _OBJECT_OF_CONTAINERS.match(start) or "\n{" in start:
+        return None
+    with open_text(file) as stream:
+        text = stream.read(MAX_TABLE_CHARACTERS + 1)
+    if len(text) > MAX_TABLE_CHARACTERS and "\n{" not in text:
+        message = f"one JSON object, longer than the limit of {MAX_TABLE_CHARACTERS:,} characters"
+        fix = 'Save it with one row a line. In pandas, that is to_json(path, orient="records", lines=True).'
+        raise WorkbenchError(message, where=file.name, fix=fix)
+    try:
+        return rows_of_table(parse(text))
+    except BadRow:  # reading it row by row says where
+        return None
 
 
 def _is_json_lines(file: DataFile, start: str) -> bool:

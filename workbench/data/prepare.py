@@ -12,7 +12,7 @@ from workbench.data.dataset import Dataset, indices_in_slice
 from workbench.data.encoding import Progress
 from workbench.data.order import MAX_DRAWS_SHUFFLED_TOGETHER
 from workbench.data.report import BLOCK_SIZE_CODES
-from workbench.data.sources import DataSource, find_source
+from workbench.data.sources import DataSource, columns_of, find_source
 from workbench.data.store import Store
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -42,7 +42,8 @@ def prepare(project: Project, model: str, progress: Progress | None = None) -> D
                 "plain text has no answers, so every token is trained, "
                 f"as under objective: {_objectives_for('text')}"
             )
-            dataset.findings.append(Finding("warning", store.name, message))
+            fix = "If other columns hold answers, make a prompt and a response of them with data.format."
+            dataset.findings.append(Finding("warning", store.name, message, fix))
     check_order(project, dataset)
     return dataset
 
@@ -117,7 +118,7 @@ def _how_to_use(kind: DataKind) -> str:
         case "prompts":  # more often than not, these are conversations whose completions were not recognised
             return (
                 f"If a column holds the answers, set objective: {imitating} "
-                "and name it in data.columns.response."
+                "and name it in data.columns.response, or make them with data.format.response."
             )
 
 
@@ -172,10 +173,10 @@ def find_sources(project: Project) -> list[DataSource]:
         forced_columns = {"rejected": None}
     sources = []
     for entry in entries:
-        columns = (entry.columns or data.columns) | forced_columns
+        columns = columns_of(project, entry.path) | forced_columns
         sources.append(find_source(project, "data.train", entry.path, columns))
     if data.eval is not None:
-        sources.append(find_source(project, "data.eval", data.eval, data.columns | forced_columns))
+        sources.append(find_source(project, "data.eval", data.eval, columns_of(project) | forced_columns))
     return sources
 
 
@@ -193,11 +194,12 @@ def _manifest(
         "eval": described[len(entries) :],
         "tokenizer": _path_in_cache(project, tokenizer_file),
         "seed": settings.seed,
-        # A resumed run reads these four back, to get the same tokens from the same files.
+        # A resumed run reads these five back, to get the same tokens from the same files.
         "day": project.day.isoformat(),
         "short_floats": project.short_floats,
         "as_prompted": project.as_prompted,
         "detects_labels": project.detects_labels,
+        "corrects_rows": project.corrects_rows,
         **settings.data.model_dump(include={"eval_fraction", "global_sample_mapping"}),
         **settings.train.model_dump(include={"epochs", "steps", "batch_size"}),
     }

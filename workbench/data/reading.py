@@ -8,7 +8,8 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from workbench.data import arrow_file, labels
+from workbench.config.project import Project
+from workbench.data import arrow_file, labels, token_encoder
 from workbench.data.columns import (
     ANSWER_ROLES,
     AmbiguousColumns,
@@ -19,13 +20,17 @@ from workbench.data.columns import (
     recognise,
     suggest_columns,
 )
+from workbench.data.dialects import Dialects
+from workbench.data.formats import RowFormats
 from workbench.data.json_file import read_json
 from workbench.data.report import ReadingReport
-from workbench.data.rows import BadRow, Passage, Row
-from workbench.data.shapes import Chat, as_feedback, shape_row
+from workbench.data.rows import BadRow, Passage, Row, refuse_bad_cell
+from workbench.data.shapes import Chat, add_system_prompt, as_feedback, shape_row
 from workbench.data.sources import FORMATS, DataSource
+from workbench.data.spreadsheet_file import read_spreadsheet
 from workbench.data.table_file import read_table
 from workbench.data.text_file import in_passages, read_text
+from workbench.data.token_encoder import Tokens
 from workbench.errors import WorkbenchError, nearest
 from workbench.objectives import DataKind
 
@@ -45,19 +50,16 @@ _MAX_UNUSED_KEYS = 21
 class SourceReader:
     """Reads one source, once. Constructing it reads the first rows, to decide the source's `kind`."""
 
-    def __init__(
-        self,
-        source: DataSource,
-        preferred: DataKind,
-        report: ReadingReport,
-        short_floats: bool,
-        detects_labels: bool = True,
-    ) -> None:
-        """`columns.recognise` explains `preferred`, and `Project` the last two."""
+    def __init__(self, project: Project, source: DataSource, report: ReadingReport) -> None:
+        self._project = project
         self._source = source
-        self._preferred = preferred
+        preferred = "prompts" if source.as_prompts else project.settings.spec.data_kind
+        self._preferred: DataKind = preferred
+        """`columns.recognise` explains it."""
         self._report = report
-        self._short_floats = short_floats
+        self._formats = RowFormats(source.name, source.columns, report)
+        self._formatted_roles = self._formats.roles
+        self._dialects = Dialects(report)
         # Rows may differ in their keys, but seldom in many ways.
         self._mapping_for = lru_cache(256)(self._recognise)
         # These are for `describe`. The dicts serve as ordered sets.
@@ -67,9 +69,15 @@ class SourceReader:
 
         rows = self._read_files()
         sample = _take_sample(rows)
-        self._rows = chain(sample, rows)
+        self._source = replace(source, columns=self._formats.bind(_keys_of(sample), source.as_prompts))
+        sample = [self._formats.apply(row) for row in sample]
+        self._formats.warn_if_constant(sample)
+        self._used_keys |= self._formats.used_keys
+        self._rows = chain(sample, map(self._formats.apply, rows))
+        self.is_tokenized = False
+        """Whether the rows are token ids. They count as text or as conversations, whichever is wanted."""
         self._row_kind = self._decide_kind(sample)
-        self.label_column = self._find_label_column(sample, detects_labels)
+        self.label_column = self._find_label_column(sample, project.detects_labels)
         """Where a row says whether its completion is good or bad. None: the source has no labels."""
         self._labels = labels.LabelReader()
         self.kind = self._row_kind
@@ -77,9 +85,13 @@ class SourceReader:
         has_labels = self.label_column and preferred != "conversations"
         if has_labels or (self._row_kind == "pairs" and preferred == "feedback"):
             self.kind = "feedback"
+        if project.settings.data.system and (self.kind == "text" or self.is_tokenized):
+            report.note(source.name, "has no turns, so data.system has no effect on it", "warning")
+        if self._formatted_roles and any(isinstance(row.content, Passage) for row in sample):
+            report.note(source.name, "has no columns, so data.format has no effect on it", "warning")
 
     def batches(self) -> Iterator[list[Row]]:
-        """Yield the good rows, whose `content` is a `Passage` or a `Chat`. The last batch may be empty."""
+        """Yield the good rows, each with a `Passage`, `Chat` or `Tokens`. The last batch may be empty."""
         batch: list[Row] = []
         size = 0
         for row in self._good_rows():
@@ -100,7 +112,8 @@ class SourceReader:
         if source.hub_rows is None and len(source.files) > 1:
             names = [file.name for file in source.files]
             description += f" from {len(names):,} files: {list_names(names, 5)}"
-        if unused := [key for key in self._unused_keys if key not in self._used_keys]:
+        used = self._used_keys | self._formats.used_keys
+        if unused := [key for key in self._unused_keys if key not in used]:
             description += f"; columns not used: {list_names(unused)}"
         if source.ignored:
             description += f"; files not read: {list_names(source.ignored, 5)}"
@@ -108,20 +121,24 @@ class SourceReader:
 
     def _read_files(self) -> Iterator[Row]:
         source = self._source
+        columns = self._formats.header_names
+        short_floats = self._project.short_floats
         if source.hub_rows is not None:
             batches = source.hub_rows.with_format("arrow").iter(arrow_file.BATCH_ROWS)
-            yield from arrow_file.read_batches(source.name, batches, self._short_floats)
+            yield from arrow_file.read_batches(source.name, batches, short_floats)
             return
         for file in source.files:
             match FORMATS[file.suffix]:
                 case "json":
                     yield from read_json(file)
                 case "parquet":
-                    yield from arrow_file.read_parquet(file, self._short_floats)
+                    yield from arrow_file.read_parquet(file, short_floats)
                 case "text":
                     yield from read_text(file)
                 case "table":
-                    yield from read_table(file, source.columns, self._report)
+                    yield from read_table(file, columns, self._report, fences=self._project.corrects_rows)
+                case "spreadsheet":
+                    yield from read_spreadsheet(file, columns, self._report)
 
     def _columns_for(self, keys: Sequence[str]) -> dict[Any, Any]:
         """Return `data.columns` as it applies to rows with these keys."""
@@ -137,7 +154,22 @@ class SourceReader:
     def _recognise(self, keys: tuple[str, ...]) -> ColumnMapping:
         # Feedback is read as conversations are, and `_labelled` then adds the label.
         preferred = "conversations" if self._preferred == "feedback" else self._preferred
-        mapping = recognise(keys, self._columns_for(keys), preferred)
+        try:
+            mapping = recognise(keys, self._columns_for(keys), preferred)
+        except BadRow as error:
+            if (
+                "input_ids" not in keys
+                or isinstance(error, AmbiguousColumns)
+                or any(self._source.columns.values())
+            ):
+                raise
+            paths: dict[str, KeyPath] = {key: (key,) for key in token_encoder.COLUMNS if key in keys}
+            mapping = ColumnMapping("text" if self._preferred == "text" else "conversations", paths)
+        if "input_ids" in keys and "input_ids" not in mapping.paths:
+            switched_off = ", ".join(f"{role}: null" for role in mapping.paths)
+            fix = f"To train on the ids as they are, set data.columns: {{{switched_off}}}."
+            message = "its text is tokenized afresh, so its input_ids and their labels are not used"
+            self._report.note(self._source.name, message, "warning", fix)
         for role, path in mapping.paths.items():
             self._used_keys.add(path[0])
             self._roles_read[f"{role}: {'.'.join(path)}"] = None
@@ -151,8 +183,8 @@ class SourceReader:
         if not sample:
             raise WorkbenchError("has no rows", where=source.name, fix="Is it the right file?")
         records = [row.content for row in sample if isinstance(row.content, dict)]
-        keys = list(dict.fromkeys(chain.from_iterable(records)))
-        is_table = any(FORMATS.get(file.suffix) == "table" for file in source.files)
+        keys = _keys_of(sample)
+        is_table = any(row.is_of_table for row in sample)
         for role, column in self._columns_for(keys).items():
             if keys and role != "label" and column is not None and not find_column(column, keys):
                 raise self._no_column(role, keys, suggest_columns(records[0], is_table))
@@ -161,7 +193,9 @@ class SourceReader:
         ambiguity = ""
         for fields in records:
             try:
-                kinds[self._mapping_for(_keys_with_values(fields)).kind] += 1
+                mapping = self._mapping_for(_keys_with_values(fields))
+                kinds[mapping.kind] += 1
+                self.is_tokenized |= "input_ids" in mapping.paths
             except BadRow as error:
                 ambiguity = f"{error.message}; " if isinstance(error, AmbiguousColumns) else ""
         if keys and not kinds:
@@ -183,9 +217,8 @@ class SourceReader:
 
     def _find_label_column(self, sample: list[Row], detects: bool) -> KeyPath | None:
         """Return the column that `data.columns.label` names, or else the one that is detected."""
-        records = [row.content for row in sample if isinstance(row.content, dict)]
-        keys = list(dict.fromkeys(chain.from_iterable(records)))
-        if self._row_kind != "conversations" or not keys:
+        keys = _keys_of(sample)
+        if self._row_kind != "conversations" or self.is_tokenized or not keys:
             return None
         path = None
         if (named := self._source.columns.get("label")) is not None:
@@ -193,7 +226,7 @@ class SourceReader:
                 raise self._no_column("label", keys, "Name the column that says good or bad.")
         elif detects and "label" not in self._source.columns:
             unused = [key for key in keys if key not in self._used_keys]
-            rows = list(self._with_completions(records))
+            rows = list(self._with_completions(sample))
             if key := labels.detect_column(unused, rows, is_needed=self._preferred == "feedback"):
                 path = (key,)
         if path:
@@ -201,12 +234,14 @@ class SourceReader:
             self._roles_read[f"label: {'.'.join(path)}"] = None
         return path
 
-    def _with_completions(self, records: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], str]]:
-        for fields in records:
-            with suppress(BadRow):  # it is reported when its turn comes
-                chat = shape_row(fields, self._mapping_for(_keys_with_values(fields)))
-                if isinstance(chat, Chat):
-                    yield fields, chat.sides[0].messages[-1]["content"]
+    def _with_completions(self, sample: list[Row]) -> Iterator[tuple[dict[str, Any], str]]:
+        for row in sample:
+            if isinstance(row.content, dict):
+                with suppress(BadRow):  # it is reported when its turn comes
+                    mapping = self._mapping_for(_keys_with_values(row.content))
+                    chat = self._content(row, mapping, Dialects(ReadingReport("", skip_bad_rows=True)))
+                    if isinstance(chat, Chat):
+                        yield row.content, chat.sides[0].messages[-1]["content"]
 
     def _good_rows(self) -> Iterator[Row]:
         report = self._report
@@ -241,9 +276,9 @@ class SourceReader:
         mapping = self._mapping_for(keys)
         if mapping.kind == "prompts" and self._row_kind == "conversations":
             raise BadRow(f"has no answer; it has {list_names(keys)}")
-        self._check_kind(mapping.kind)
+        self._check_kind(mapping.kind, "input_ids" in mapping.paths)
         fields = row.content
-        row.content = shape_row(fields, mapping)
+        row.content = self._content(row, mapping, self._dialects)
         if self.label_column:
             label = None
             with suppress(BadRow):
@@ -259,7 +294,24 @@ class SourceReader:
         else:
             yield row
 
-    def _check_kind(self, kind: DataKind) -> None:
+    def _content(self, row: Row, mapping: ColumnMapping, dialects: Dialects) -> Passage | Chat | Tokens:
+        values = mapping.values(row.content)
+        if row.is_of_table:
+            for value in values.values():
+                refuse_bad_cell(value)
+        if self.is_tokenized:
+            return token_encoder.read_tokens(values)
+        if self._project.corrects_rows:
+            dialects.rewrite(values, row, self._formatted_roles)
+        content = shape_row(values, mapping.kind)
+        if isinstance(content, Chat) and (system := self._project.settings.data.system):
+            add_system_prompt(content, system)
+        return content
+
+    def _check_kind(self, kind: DataKind, is_tokenized: bool = False) -> None:
+        if is_tokenized != self.is_tokenized:
+            fix = "Give token ids and text each their own entry in data.train."
+            raise BadRow("has token ids, among rows of text" if is_tokenized else "has no input_ids", fix)
         if kind != self._row_kind:
             fix = "Correct it, or give each kind of data its own entry in data.train."
             raise BadRow(f"has the shape of {kind}, among rows of {self._row_kind}", fix)
@@ -274,6 +326,10 @@ def _take_sample(rows: Iterator[Row]) -> list[Row]:
         if size > SAMPLE_CHARACTERS:
             break
     return sample
+
+
+def _keys_of(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows if isinstance(row.content, dict) for key in row.content))
 
 
 def _keys_with_values(fields: dict[str, object]) -> tuple[str, ...]:

@@ -17,6 +17,8 @@ WARNINGS = {
     "nothing_left": "dropped because the block size of {block_size} leaves nothing to learn",
     "labelled_bad": "dropped for being labelled bad, so that only the good ones are learnt",
     "empty": "dropped for having nothing to learn",
+    "turns_as_text": "found to have a text that spells out turns, which is trained on as text",
+    "common_start": "found to have no prompt, so the common start of the chosen and rejected text is one",
     "special": "found to spell out a special token, which the model sees as that token",
     "merged": "found to have an answer whose first token also holds the end of the header",
     "blank_turn": "found to have a user's turn with no text",

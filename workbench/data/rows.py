@@ -21,6 +21,25 @@ class BadRow(Exception):
         self.fix = fix
 
 
+class BadCell(str):
+    """A spreadsheet's cell that has no value, such as `#N/A`. It spoils a row only if its column is used."""
+
+    problem: str
+    fix: str
+
+    def __new__(cls, text: str, problem: str, fix: str) -> "BadCell":
+        cell = super().__new__(cls, text)
+        cell.problem = problem
+        cell.fix = fix
+        return cell
+
+
+def refuse_bad_cell(value: Any) -> None:
+    """Raise `BadRow` if the value is a `BadCell`."""
+    if isinstance(value, BadCell):
+        raise BadRow(f"holds {value.problem}", value.fix)
+
+
 def too_large() -> BadRow:
     """Make the error for a row of more than `MAX_ROW_CHARACTERS`."""
     return BadRow(f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters a row", "Split the row.")
@@ -63,7 +82,7 @@ class Row:
 
     file: str
     line: int
-    """The line that it starts on. In a Parquet file or Hugging Face data set, the row's number."""
+    """The line that it starts on. Where rows have no lines, as in Parquet, the row's number."""
     content: Any
     """From a file's reader: a dict of fields, a `Passage` or a `BadRow`. Once `reading.SourceReader` has
     understood it: a `Passage` or a `shapes.Chat`."""
@@ -71,6 +90,8 @@ class Row:
     """About how many characters it holds. Batches are bounded by this."""
     number: int = 0
     """Its position in the whole source, from 1, bad rows included. A document's passages share a number."""
+    is_of_table: bool = False
+    """Whether its file can hold a list or an object only as text, as a CSV file or a spreadsheet can."""
 
     @property
     def place(self) -> Place:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.data import turns
-from workbench.data.columns import ColumnMapping
 from workbench.data.rows import BadRow, Passage, checked
 from workbench.data.turns import Message, as_text
 from workbench.objectives import DataKind
@@ -39,12 +38,11 @@ class Chat:
     """What the row's label says of its completion, if the source has labels."""
 
 
-def shape_row(fields: dict[str, Any], mapping: ColumnMapping) -> Passage | Chat:
-    """Build what a row's fields stand for, or raise `BadRow`."""
-    values = mapping.values(fields)
-    if mapping.kind == "text":
+def shape_row(values: dict[str, Any], kind: DataKind) -> Passage | Chat:
+    """Build what a row's values stand for, or raise `BadRow`."""
+    if kind == "text":
         return Passage(checked(as_text(values["text"], "the text")))
-    chat = _chat(values, mapping.kind)
+    chat = _chat(values, kind)
     chat.template_kwargs = values.get("chat_template_kwargs")
     return chat
 
@@ -57,6 +55,8 @@ def _chat(values: dict[str, Any], kind: DataKind) -> Chat:
     tools = turns.read_tools(values.get("tools"))
 
     if kind == "pairs":
+        if "chosen" not in values:
+            *values["messages"], values["chosen"] = _ending_in_answer(_context(values))
         return Chat(_pair_sides(values), tools, _optional_reference(values))
     if kind == "prompts":
         if "chosen" in values:  # a pair gives its prompt, with the chosen completion as the reference
@@ -73,6 +73,20 @@ def _chat(values: dict[str, Any], kind: DataKind) -> Chat:
     else:
         messages = _context(values)
     return Chat([_side(_with_system(messages, values), first_trained=0)], tools, _optional_reference(values))
+
+
+def _ending_in_answer(messages: list[Message]) -> list[Message]:
+    if len(messages) < 2 or messages[-1]["role"] != "assistant":
+        raise BadRow("has a rejected answer, but no chosen one, and its messages do not end in an answer")
+    return messages
+
+
+def add_system_prompt(chat: Chat, system: str) -> None:
+    """Give a chat this system prompt, unless it has its own."""
+    for side in chat.sides:
+        if not any(message["role"] == "system" for message in side.messages):
+            side.messages = [{"role": "system", "content": system}, *side.messages]
+            side.trained_turns = [index + 1 for index in side.trained_turns]
 
 
 def _optional_reference(values: dict[str, Any]) -> str | None:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from workbench.data.dataset import Dataset, Examples
+from workbench.data.likeness import Likeness
+from workbench.findings import Place
 
 _SUMMED_FACTS = ("rows", "examples", "tokens", "supervised_tokens", "truncated", "dropped", "skipped")
 
@@ -54,7 +56,11 @@ def lengths(dataset: Dataset) -> np.ndarray:
     return np.concatenate(per_store).astype(np.int64)
 
 
-def statistics(dataset: Dataset) -> dict[str, Any]:
+def _as_json(place: Place) -> dict[str, Any]:
+    return {"file": place.file, "line": place.line}
+
+
+def statistics(dataset: Dataset, likeness: Likeness) -> dict[str, Any]:
     """Return the object that `wb data stats --json` prints."""
     return totals(dataset) | {
         "block_size": dataset.block_size,
@@ -63,4 +69,12 @@ def statistics(dataset: Dataset) -> dict[str, Any]:
         "train_examples": len(dataset.train),
         "eval_examples": sum(map(len, dataset.eval.values())),
         "steps": dataset.steps,
+        "near_duplicates": len(likeness.near_duplicates),
+        "near_duplicate_rows": [
+            {"held_out": _as_json(held_out), "trained": _as_json(trained), "similarity": round(similarity, 3)}
+            for held_out, trained, similarity in likeness.near_duplicates
+        ],
+        "held_out_not_compared": likeness.held_out_rows - likeness.held_out_compared,
+        "conflicts": likeness.conflicts,
+        "conflicting_rows": [[_as_json(place) for place in places] for places in likeness.first_conflicts],
     }

@@ -9,13 +9,17 @@ A store is a folder of these files. Runs refer to their stores, so the format ha
     references.bin  for each prompt, JSON with its `reference`, `messages`, `tools` and any `template_kwargs`;
                     for each conversation and pair, JSON with its `last_turn`, which older stores lack;
                     for feedback, that and `is_good`
+    words.bin       a hash of each word of each row, end to end; older stores lack it and the next
+    wording.bin     one `WORDING` record for each row
     facts.json      counts, findings and the files' sizes; see `Store.facts`
 """
 
+import fcntl
 import hashlib
 import json
+import weakref
 from array import array
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -46,6 +50,9 @@ _INDEX_FIELDS = (
 )
 INDEX = np.dtype([(name, "=u8") for name in _INDEX_FIELDS])
 _DTYPES: dict[str, Any] = {"tokens": "=u4", "trained": "?", "index": INDEX, "rows": "=u8", "references": "u1"}
+WORDING = np.dtype([(name, "=u8") for name in ("row", "file", "line", "words", "question", "answer")])
+"""A row's place, how many words it has, and the digests of `wording.Wording`."""
+_OPTIONAL_DTYPES: dict[str, Any] = {"words": "=u4", "wording": WORDING}
 _to_json = json.JSONEncoder(default=str).encode  # `json.dumps` would build an encoder for every row
 
 
@@ -125,7 +132,8 @@ class StoreWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._outputs = {
-            name: self.enter_context((folder / f"{name}.bin").open("wb", 1 << 20)) for name in _DTYPES
+            name: self.enter_context((folder / f"{name}.bin").open("wb", 1 << 20))
+            for name in _DTYPES | _OPTIONAL_DTYPES
         }
         self._fingerprint = hashlib.sha256()
         self._file_indices: dict[str, int] = {}
@@ -138,6 +146,14 @@ class StoreWriter(ExitStack):
     def add_row(self, digest: int) -> None:
         """Record the digest of a row's tokens, whether or not the row gives an example."""
         self._outputs["rows"].write(array("Q", [digest]))
+
+    def add_wording(self, row: Row, words: "array[int]", question: int, answer: int) -> None:
+        """Record what a row says, by which it is compared with the others."""
+        file_index = self._file_indices.setdefault(row.file, len(self._file_indices))
+        self._outputs["words"].write(words)
+        self._outputs["wording"].write(
+            array("Q", [row.number, file_index, row.line, len(words), question, answer])
+        )
 
     def add_example(
         self,
@@ -201,7 +217,7 @@ def is_intact(folder: Path) -> bool:
     """Tell whether a folder holds a store whose files all have the sizes that were recorded."""
     try:
         sizes = json.loads((folder / FACTS_FILE).read_bytes())["bytes"]
-        return all((folder / f"{name}.bin").stat().st_size == sizes[name] for name in _DTYPES)
+        return all((folder / f"{name}.bin").stat().st_size == sizes[name] for name in {*_DTYPES, *sizes})
     except (OSError, ValueError, KeyError):
         return False
 
@@ -226,7 +242,13 @@ class Store:
             raise WorkbenchError(f"the cached tokens of {name} are missing or damaged", where=folder, fix=fix)
         self.name = name
         self.folder = folder
-        self.facts = json.loads((folder / FACTS_FILE).read_bytes())
+        facts_file = (folder / FACTS_FILE).open("rb")
+        weakref.finalize(self, facts_file.close)
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(
+                facts_file, fcntl.LOCK_SH | fcntl.LOCK_NB
+            )  # so that `wb runs prune --cache` leaves it
+        self.facts = json.load(facts_file)
         self._arrays = {array_name: self._map(array_name) for array_name in _DTYPES}
         self.index = self._arrays["index"]
         self.row_digests = self._arrays["rows"]
@@ -240,6 +262,10 @@ class Store:
     def findings(self) -> list[Finding]:
         """The notes and warnings from tokenizing the source. Those in an older store have no `code`."""
         return [Finding(**finding) for finding in self.facts["findings"]]
+
+    def wording(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's `WORDING` record, and all the rows' words. An older store has neither."""
+        return np.asarray(self._map("wording")), np.asarray(self._map("words"))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -260,9 +286,10 @@ class Store:
         return Example(input_ids, labels, *origin, cut=record["cut"], rejected=rejected, **prompt)
 
     def _map(self, name: str) -> np.ndarray:
-        if not self.facts["bytes"][name]:  # an empty file cannot be mapped
-            return np.empty(0, _DTYPES[name])
-        return np.memmap(self.folder / f"{name}.bin", _DTYPES[name], "r")
+        dtype = (_DTYPES | _OPTIONAL_DTYPES)[name]
+        if not self.facts["bytes"].get(name):  # an empty file cannot be mapped
+            return np.empty(0, dtype)
+        return np.memmap(self.folder / f"{name}.bin", dtype, "r")
 
     def _read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the input ids and labels of a sequence, as int64 copies."""

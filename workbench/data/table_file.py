@@ -4,92 +4,73 @@ import csv
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from workbench.data.columns import count_known_names, normalized
+from workbench.data.columns import count_known_names
 from workbench.data.report import ReadingReport
 from workbench.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, too_large
 from workbench.data.sources import DataFile
+from workbench.data.tables import HEADER_WITHIN_ROWS, Header, Record, best_header, is_numbered, named_rows
 from workbench.data.text_file import bounded_lines, open_text
 from workbench.errors import WorkbenchError
 from workbench.findings import Place
 
-HEADER_WITHIN_ROWS = 20
+_FENCE = re.compile(r"(`{3,}|~{3,}) ?\w{0,20}")
+_MAX_ROWS_ABOVE_FENCE = 3
+_MARKDOWN_RULE = re.compile(r"\s*(:?-+:?)?\s*")
 
 
-@dataclass(frozen=True)
-class _Header:
-    """The row that names a table's columns."""
+class _Layout(NamedTuple):
+    """One way to read the file."""
 
     delimiter: str
-    line: int
-    cells: list[str]
-    rows_above: int
-    """How many rows that are not blank, such as titles, come before it."""
+    header: Header
+    fence_line: int
+    """The line of the Markdown fence that opens the table, as in one copied from a chat. 0: it has none."""
 
 
 class _UnreadableTable(WorkbenchError):
     """The file cannot be split into rows with the delimiter and quoting that were tried."""
 
 
-def read_table(file: DataFile, columns: dict[Any, Any], report: ReadingReport) -> Iterator[Row]:
-    """Stream the rows below the header. `columns` is the source's `data.columns`."""
-    header = _find_header(file, columns)
-    quoted = header.delimiter != "\t" or _tabs_are_quoted(file, report)
-    has_header = not any(isinstance(column, int) for column in columns.values())
-    if has_header:
-        names = [cell.strip() for cell in header.cells]
-        _check_header(file, header, columns, report)
-    else:
-        names = [str(number) for number in range(1, len(header.cells) + 1)]
-        report.note(file.name, "data.columns gives numbers, so the first row is data, not a header")
-    keys = [name or f"column {number}" for number, name in enumerate(names, 1)]
+def read_table(file: DataFile, columns: dict[Any, Any], report: ReadingReport, fences: bool) -> Iterator[Row]:
+    """Stream the rows below the header. `columns` is the source's `data.columns`.
 
-    for line, cells in _records(file, header.delimiter, quoted):
-        if has_header and line <= header.line:
-            continue
-        size = sum(map(len, cells))
-        # Spreadsheets pad rows, so unnamed columns may be missing and blank cells may be left over.
-        lacks_a_named_cell = any(names[len(cells) :])
-        has_an_extra_cell = any(map(str.strip, cells[len(names) :]))
-        content: dict[str, str] | BadRow
-        if size > MAX_ROW_CHARACTERS:
-            content = too_large()
-        elif lacks_a_named_cell or has_an_extra_cell:
-            content = _wrong_width(len(cells), len(names))
-        elif has_header and cells == header.cells and len(cells) > 1:
-            content = BadRow("repeats the header", "Delete the line.")
-        else:
-            content = dict(zip(keys, cells, strict=False))
-        yield Row(file.name, line, content, size)
-
-
-def _wrong_width(cells: int, expected: int) -> BadRow:
-    noun = "cells" if cells > 1 else "cell"
-    fix = "Put quotes around a cell that holds the separator or a line break."
-    return BadRow(f"has {cells} {noun} where the first row has {expected}", fix)
-
-
-def _check_header(file: DataFile, header: _Header, columns: dict[Any, Any], report: ReadingReport) -> None:
-    """Report what is unusual about the header, and refuse two columns of one name that would be used."""
-    if header.rows_above:
-        report.note(file.name, f"the header is on line {header.line}; what is above it is not read")
-    if len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]):
+    Without `fences`, a Markdown fence is a row like any other.
+    """
+    delimiter, header, fence_line = _find_layout(file, columns, fences)
+    quoted = delimiter in ",;" or _cells_are_quoted(file, delimiter, report)
+    is_spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    if is_spaced and not is_numbered(columns):
         message = "its header has a space after each separator; in a cell, that space is part of the text"
         report.note(file.name, f"{message}, and so are the quotes that follow it", "warning")
-    names = [cell.strip() for cell in header.cells]
-    normalized_names = [normalized(name) for name in names]
-    for name in names:
-        if count_known_names([name], columns) and normalized_names.count(normalized(name)) > 1:
-            where = Place(file=file.name, line=header.line)
-            raise WorkbenchError(f"two columns are named {name!r}", where=where, fix="Rename one of them.")
+    records = _records(file, delimiter, quoted)
+    if fence_line:
+        records = _within_fence(file, records, fence_line, report)
+    return named_rows(file.name, header, records, columns, report)
 
 
-def _records(
-    file: DataFile, delimiter: str, quoted: bool, strict: bool = True
-) -> Iterator[tuple[int, list[str]]]:
+def _is_fence(cells: list[str]) -> bool:
+    return bool(_FENCE.fullmatch(cells[0].strip())) and not any(map(str.strip, cells[1:]))
+
+
+def _within_fence(
+    file: DataFile, records: Iterator[Record], fence_line: int, report: ReadingReport
+) -> Iterator[Record]:
+    report.note(file.name, f"line {fence_line} opens a Markdown fence; only what is inside it is read")
+    for line, cells in records:
+        if line <= fence_line:
+            continue
+        if _is_fence(cells):
+            if next(records, None):
+                message = f"the text after the fence that closes on line {line} is not read"
+                report.note(file.name, message, "warning", "If it holds rows, take the fences out.")
+            return
+        yield line, cells
+
+
+def _records(file: DataFile, delimiter: str, quoted: bool, strict: bool = True) -> Iterator[Record]:
     """Yield the first line and the cells of each row that is not blank."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -124,48 +105,42 @@ def _records(
             raise unreadable(BadRow(f"a quoted cell is not closed properly ({error})", fix)) from None
 
 
-def _find_header(file: DataFile, columns: dict[Any, Any]) -> _Header:
+def _find_layout(file: DataFile, columns: dict[Any, Any], fences: bool) -> _Layout:
     """Choose the delimiter and the header together, by trying each delimiter on the first rows."""
-    # A tie goes to the earlier delimiter and the earlier row.
-    delimiters = "\t,;" if file.suffix == ".tsv" else ",;\t"
-    candidates: list[tuple[tuple[int, int, int], _Header]] = []
-    for delimiter in delimiters:
-        candidates.extend(_header_candidates(file, delimiter, columns))
-    if not candidates:  # the file is empty, or not even its first row can be read
-        return _Header(",", line=0, cells=[], rows_above=0)
-    _, header = max(candidates, key=lambda candidate: candidate[0])
-    return header
+    delimiters = "\t,;" if file.suffix == ".tsv" else ",;\t"  # a tie goes to the earlier one
+    layouts = [_layout_with(delimiter, file, columns, fences) for delimiter in delimiters]
+    best = max(layouts, key=lambda layout: layout.header.score)
+    # Text often holds a bar, so bars separate cells only if they show more of a header, or nothing else does.
+    barred = _layout_with("|", file, columns, fences)
+    score, barred_score = best.header.score, barred.header.score
+    wants_whole_lines = {*columns.values()} - {None} == {1}
+    is_unsplit = (
+        not score.known_names and not wants_whole_lines and barred_score.rows_alike > score.rows_alike
+    )
+    if barred_score.known_names <= score.known_names and not is_unsplit:
+        return best
+    below = (cells for line, cells in _records(file, "|", quoted=False) if line > barred.header.line)
+    if (cells := next(below, None)) and all(map(_MARKDOWN_RULE.fullmatch, cells)):
+        where = Place(file=file.name, line=barred.header.line)
+        fix = "Paste it into a spreadsheet, or save it as CSV."
+        raise WorkbenchError("a Markdown table, whose cells are padded and escaped", where=where, fix=fix)
+    return barred
 
 
-def _header_candidates(
-    file: DataFile, delimiter: str, columns: dict[Any, Any]
-) -> Iterator[tuple[tuple[int, int, int], _Header]]:
-    """Yield the rows that could be the header, each after its score.
-
-    The best header has the most known column names; then the most rows with as many cells; then the most
-    cells that are filled in.
-    """
-    top_rows: list[tuple[int, list[str]]] = []
+def _layout_with(delimiter: str, file: DataFile, columns: dict[Any, Any], fences: bool) -> _Layout:
+    top_rows: list[Record] = []
     with suppress(_UnreadableTable):  # the rows before the error are kept
         top_rows.extend(islice(_records(file, delimiter, quoted=True, strict=False), HEADER_WITHIN_ROWS))
-    widths = [sum(1 for cell in cells if cell.strip()) for _, cells in top_rows]
-    for index, (line, cells) in enumerate(top_rows):
-        width = widths[index]
-        # A title has one cell, or at any rate fewer than the header.
-        only_titles_above = max(widths[:index], default=0) < max(width, 2)
-        known_names = count_known_names(cells, columns)
-        # One known name, such as "text", may be a cell of data, or a title over much wider rows.
-        if known_names == 1 and not (only_titles_above and width * 2 > max(widths)):
-            known_names = 0
-        rows_alike = 0
-        if width > 1:  # with the wrong delimiter every row has one cell, which proves nothing
-            rows_alike = sum(len(other) == len(cells) for _, other in top_rows)
-        if known_names or only_titles_above:
-            yield (known_names, rows_alike, width), _Header(delimiter, line, cells, rows_above=index)
+    for index, (line, cells) in enumerate(top_rows[: _MAX_ROWS_ABOVE_FENCE + 1] if fences else []):
+        if count_known_names(cells, columns):
+            break
+        if _is_fence(cells) and (inside := [row for row in top_rows[index:] if not _is_fence(row[1])]):
+            return _Layout(delimiter, best_header(inside, columns), line)
+    return _Layout(delimiter, best_header(top_rows, columns), 0)
 
 
-def _tabs_are_quoted(file: DataFile, report: ReadingReport) -> bool:
-    """Decide whether quotes around the cells of a tab-separated file are quoting, or part of the text.
+def _cells_are_quoted(file: DataFile, delimiter: str, report: ReadingReport) -> bool:
+    """Decide whether quotes around cells between tabs or bars are quoting, or part of the text.
 
     Spreadsheets quote a cell that needs it, and most scripts never quote. Only the whole file tells which
     of them wrote it, so it is read once as if nothing were quoted.
@@ -174,7 +149,7 @@ def _tabs_are_quoted(file: DataFile, report: ReadingReport) -> bool:
     has_quotes = False
     has_unclosed_quote = False
     has_typical_quoting = False
-    for index, (_, cells) in enumerate(_records(file, "\t", quoted=False)):
+    for index, (_, cells) in enumerate(_records(file, delimiter, quoted=False)):
         row_widths.add(len(cells))
         for cell in cells:
             if not cell.startswith('"'):
@@ -185,18 +160,18 @@ def _tabs_are_quoted(file: DataFile, report: ReadingReport) -> bool:
             elif index == 0 or re.search('[,"]', cell[1:-1]):
                 # A writer quotes the header if it quotes everything, and else a cell with these characters.
                 has_typical_quoting = True
-    # A quoted tab or line break splits its cell, which leaves a quote unclosed and the rows uneven.
+    # A quoted delimiter or line break splits its cell, which leaves a quote unclosed and the rows uneven.
     looks_quoted = len(row_widths) > 1 if has_unclosed_quote else has_typical_quoting
-    quoted = looks_quoted and _parses_with_quoting(file)
+    quoted = looks_quoted and _parses_with_quoting(file, delimiter)
     if has_quotes:
         meaning = "a spreadsheet's quoting, and removed" if quoted else "part of the text"
         report.note(file.name, f"quotes at the start and end of a cell are read as {meaning}")
     return quoted
 
 
-def _parses_with_quoting(file: DataFile) -> bool:
+def _parses_with_quoting(file: DataFile, delimiter: str) -> bool:
     try:
-        for _ in _records(file, "\t", quoted=True):
+        for _ in _records(file, delimiter, quoted=True):
             pass
     except _UnreadableTable:
         return False

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
+from workbench.config.project import Project
 from workbench.data.report import ReadingReport
 from workbench.data.rows import Passage, Row
 from workbench.data.store import MaskedTokens, StoreWriter, digest_of
@@ -25,13 +26,14 @@ class TextEncoder:
         block_size: int,
         report: ReadingReport,
         writer: StoreWriter,
-        added_tokens: list[str],
+        project: Project,
     ) -> None:
-        """`opening` holds the tokens that start each document. The text may spell out `added_tokens`."""
+        """`opening` holds the tokens that start each document."""
         self._backend = tokenizer.backend_tokenizer
         self._opening = opening
         self._eos = tokenizer.eos_token_id
-        self._special = special_token_pattern(tokenizer, without=added_tokens)
+        self._special = special_token_pattern(tokenizer, without=project.settings.data.add_tokens)
+        self._eos_text = tokenizer.eos_token if project.corrects_rows else None
         self._block_size = block_size
         self._report = report
         self._writer = writer
@@ -45,6 +47,9 @@ class TextEncoder:
     def render(self, row: Row) -> tuple[list[str], None]:
         """Return the one text to tokenize: the passage, with its context. Plain text has no spans."""
         passage: Passage = row.content
+        # A document that ends itself needs no second EOS after its last line break.
+        if self._eos_text and not passage.after and passage.text.rstrip().endswith(self._eos_text):
+            passage.text = passage.text.rstrip()
         if self._special.search(passage.text):
             self._report.count("special", row)
         return [passage.before + passage.text + passage.after], None

@@ -1,13 +1,15 @@
 """Opens a data file as text, and cuts long plain-text documents into passages."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TextIO
+from typing import Any, TextIO
 
 from workbench.data.rows import MAX_ROW_CHARACTERS, Passage, Row
 from workbench.data.sources import DataFile
@@ -19,7 +21,9 @@ PASSAGE_CHARACTERS = 1 << 16
 CONTEXT_CHARACTERS = 1 << 10
 """How much of its neighbours a passage is tokenized with, so that no word is split at its edges."""
 
-_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
+_DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_COMPRESSION_NAMES = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "Zstandard"}
+_DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 # This error handler decodes a bad byte as a lone surrogate, which no well-encoded text holds.
 _UNDECODABLE = "\udcff"
 codecs.register_error("workbench.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -27,9 +31,13 @@ codecs.register_error("workbench.mark", lambda error: (_UNDECODABLE, getattr(err
 
 def _open(file: DataFile, errors: str, newline: str | None) -> TextIO:
     encoding = "utf-8-sig" if codecs.lookup(file.encoding).name == "utf-8" else file.encoding
-    if file.path.suffix.lower() == ".gz":
-        return gzip.open(file.path, "rt", encoding=encoding, errors=errors, newline=newline)
-    return open(file.path, encoding=encoding, errors=errors, newline=newline)
+    if file.compression == ".zst":
+        import pyarrow
+
+        return io.TextIOWrapper(pyarrow.input_stream(file.path, "zstd"), encoding, errors, newline)
+    opener = _DECOMPRESSORS.get(file.compression, open)
+    stream: TextIO = opener(file.path, "rt", encoding=encoding, errors=errors, newline=newline)
+    return stream
 
 
 @contextmanager
@@ -40,7 +48,7 @@ def open_text(file: DataFile, newline: str | None = None) -> Iterator[TextIO]:
             # UTF-16 with no byte-order mark can be valid UTF-8, with a null in every other place.
             if stream.read(16).count("\0") > 2:
                 raise UnicodeError
-            stream.seek(0)
+        with _open(file, "strict", newline) as stream:
             yield stream
     except UnicodeError as error:
         line = _first_undecodable_line(file) if isinstance(error, UnicodeDecodeError) else 1
@@ -50,15 +58,20 @@ def open_text(file: DataFile, newline: str | None = None) -> Iterator[TextIO]:
             fix="Save the file as UTF-8, or set data.encoding to what it is: cp1252 for Western Windows, "
             "utf-16 for Excel's Unicode Text, gbk, shift_jis, ...",
         ) from None
-    except _GZIP_ERRORS as error:
-        fix = "Copy the file again, or take .gz off its name if it is not compressed."
-        raise WorkbenchError(f"not a whole gzip file: {error}", where=file.name, fix=fix) from None
+    except _DECOMPRESSION_ERRORS as error:
+        if not file.compression or getattr(
+            error, "errno", None
+        ):  # the system's, such as a lack of permission
+            raise
+        message = f"not a whole {_COMPRESSION_NAMES[file.compression]} file: {error}"
+        fix = f"Copy the file again, or take {file.compression} off its name if it is not compressed."
+        raise WorkbenchError(message, where=file.name, fix=fix) from None
 
 
 def _first_undecodable_line(file: DataFile) -> int:
     """Read the file again to find the line: a `UnicodeDecodeError` gives only an offset in some buffer."""
     line = 1
-    with suppress(UnicodeError, *_GZIP_ERRORS), _open(file, "workbench.mark", None) as stream:
+    with suppress(UnicodeError, *_DECOMPRESSION_ERRORS), _open(file, "workbench.mark", None) as stream:
         while text := stream.read(PASSAGE_CHARACTERS):
             decoded, bad_byte, _ = text.partition(_UNDECODABLE)
             line += decoded.count("\n")

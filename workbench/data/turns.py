@@ -23,7 +23,7 @@ ROLES = {
 """The role that each speaker's name in a file stands for."""
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # The optional keys of a turn that are copied into its message.
-_KEPT_KEYS = ("name", "tool_call_id", "weight", *REASONING_KEYS)
+KEPT_KEYS = ("name", "tool_call_id", "weight", *REASONING_KEYS)
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
@@ -80,7 +80,7 @@ def read_message(turn: Any, what: str) -> Message:
 
     message: Message = {"role": role, "content": _read_content(content, role, what)}
     if len(turn) > 2:  # most turns have only a role and content
-        message |= {key: turn[key] for key in _KEPT_KEYS if key in turn}
+        message |= {key: turn[key] for key in KEPT_KEYS if key in turn}
         if turn.get("train") is False or turn.get("loss") is False:
             message["weight"] = 0
     if calls:

@@ -93,7 +93,7 @@ class ChatSession:
         seed: int | None,
         warn: Callable[[Finding], None],
     ) -> None:
-        """Load the model. `system` is the system prompt, and `plain` leaves out the chat template."""
+        """Load the model. `system` replaces `data.system`, and `plain` leaves out the chat template."""
         if source.is_classifier:
             message = "a reward model: it scores completions, and writes none"
             fix = "Measure it with `wb eval`, or talk to a model that was trained against it."
@@ -102,6 +102,10 @@ class ChatSession:
         if system is not None and self.prompt_format.is_text:
             message = "this model continues plain text, and has no roles"
             raise WorkbenchError(message, where="--system", fix="Put the text in the prompt.")
+        if system is None and not self.prompt_format.is_text:
+            system = source.project.settings.data.system or None
+        elif not system and source.project.settings.data.system:
+            system = None  # an empty --system takes the run's away
         self._warn = warn
         self._context_size, self._vocabulary_size = model_limits(source.project, source.model)
         self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]

@@ -12,7 +12,7 @@ from workbench.data.cache import load_stores
 from workbench.data.dataset import Dataset, Example, Examples
 from workbench.data.encoding import Progress
 from workbench.data.prepare import examine
-from workbench.data.sources import DataSource, find_source
+from workbench.data.sources import DataSource, columns_of, find_source
 from workbench.data.tokenizer import own_tokenizer
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
@@ -109,8 +109,7 @@ def read_file(
 
 def named_file(project: Project) -> DataSource:
     """Find the source that data.eval names, which is where --data is put."""
-    data = project.settings.data
-    return find_source(project, "data.eval", str(data.eval), data.columns)
+    return find_source(project, "data.eval", str(project.settings.data.eval), columns_of(project))
 
 
 def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
@@ -144,15 +143,11 @@ def every_prompt(source: StoredModel, progress: Progress) -> EvaluationSet:
 
 def _held_out_pairs(source: StoredModel, project: Project, dataset: Dataset, tokenizer: Any) -> list[Example]:
     """Read the dataset's held-out rows from their files again, with a classifier's own tokenizer."""
-    data = project.settings.data
-    columns_by_file = {}
-    if not isinstance(data.train, str):
-        columns_by_file = {entry.path: entry.columns for entry in data.train}
     pairs = []
     for held in dataset.eval.values():
         for store, indices in held.parts:
             key = "data.eval" if store in dataset.eval_stores else "data.train"
-            file = find_source(project, key, store.name, columns_by_file.get(store.name) or data.columns)
+            file = find_source(project, key, store.name, columns_of(project, store.name))
             row_numbers = set(store.index["row"][indices].tolist())
             pairs += read_pairs(source, tokenizer, file, row_numbers).examples
     return pairs

@@ -33,7 +33,7 @@ class ExportRecord:
     context_length: int | None
     """How many positions the model has. None if it has no limit."""
     system_prompt: str | None
-    """The system prompt that every training row has. None if they differ, have none, or are gone."""
+    """The system prompt that every training row has, or else `data.system`."""
     template_kwargs: dict[str, Any]
     """The chat template's variables in training, from `data.chat_template_kwargs`."""
     dataset: Dataset | None = None
@@ -101,6 +101,9 @@ def export_record(source: StoredModel) -> ExportRecord:
     """Gather the record. No weights are read."""
     prompt_format = PromptFormat(source)
     dataset = None if prompt_format.is_text else _training_data(source)
+    system_prompt = common_system_prompt(dataset.train) if dataset else None
+    if system_prompt is None and not prompt_format.is_text:
+        system_prompt = source.project.settings.data.system or None
     context_length, _ = model_limits(source.project, source.model)
     return ExportRecord(
         source=source,
@@ -108,7 +111,7 @@ def export_record(source: StoredModel) -> ExportRecord:
         base=_base(source),
         stop_token_ids=prompt_format.stop_token_ids(),
         context_length=context_length,
-        system_prompt=common_system_prompt(dataset.train) if dataset else None,
+        system_prompt=system_prompt,
         template_kwargs=dict(template_kwargs.of_project(source.project)),
         dataset=dataset or source.dataset,
     )

@@ -147,7 +147,7 @@ def _prompting(record: ExportRecord) -> Paragraphs:
     else:
         paragraphs.append("Use the chat template that comes with it.")
     if record.system_prompt is not None:
-        paragraphs.append("It was always trained with this system prompt, so send it with each request:")
+        paragraphs.append("It was trained with this system prompt, so send it with each request:")
         paragraphs.append(_fenced(record.system_prompt, "text"))
     if record.template_kwargs:
         paragraphs.append("Give the chat template these variables:")

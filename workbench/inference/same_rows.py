@@ -17,7 +17,7 @@ from workbench.data.columns import ANSWER_ROLES
 from workbench.data.dataset import Example
 from workbench.data.encoding import Progress
 from workbench.data.prepare import find_sources
-from workbench.data.sources import DataSource
+from workbench.data.sources import DataSource, columns_of
 from workbench.data.store import digest_of
 from workbench.data.tokenizer import BUILT_IN, load_tokenizer, own_tokenizer
 from workbench.errors import WorkbenchError
@@ -30,7 +30,7 @@ from workbench.objectives import learning_from
 
 _DECIDED_BY_LEAD = {
     "data.columns", "data.encoding", "data.skip_bad_rows", "data.split_turns", "data.train_on_prompt",
-    "data.too_long", "data.block_size",
+    "data.too_long", "data.block_size", "data.format",
 }  # fmt: skip
 """The settings that shape tokens by choosing rows or the loss mask. All others shape the prompt."""
 
@@ -84,14 +84,10 @@ def _reading_project(source: StoredModel, led: EvaluationSet) -> Project:
 def _with_own_prompts(source: StoredModel, file: DataSource, is_whole_file: bool) -> DataSource:
     """Take the prompts from the columns that a run was trained on, if it knows this file."""
     data = source.project.settings.data
-    columns_by_file = {data.eval: data.columns}
-    if isinstance(data.train, str):
-        columns_by_file[data.train] = data.columns
-    else:
-        columns_by_file |= {entry.path: entry.columns or data.columns for entry in data.train}
-    if not source.job or not (is_whole_file or file.name in columns_by_file):
+    trained = [data.train] if isinstance(data.train, str) else [entry.path for entry in data.train]
+    if not source.job or not (is_whole_file or file.name in (data.eval, *trained)):
         return file
-    own = columns_by_file.get(file.name, data.columns)
+    own = columns_of(source.project, file.name)
     prompts = {role: column for role, column in own.items() if role not in ANSWER_ROLES}
     answers = {role: column for role, column in file.columns.items() if role in ANSWER_ROLES}
     return replace(file, columns=prompts | answers)

@@ -101,9 +101,6 @@ def with_recorded_reading(project: Project, job: Job) -> Project:
             facts = project.cache / job.data["train"][0]["folder"] / "facts.json"
             day = date.fromtimestamp(facts.stat().st_mtime)
     # A job that recorded its data without these keys read the long digits, and took finished turns.
-    short_floats = job.data.get("short_floats", not job.data)
-    as_prompted = job.data.get("as_prompted", not job.data)
-    detects_labels = job.data.get("detects_labels", not job.data)
-    return replace(
-        project, day=day, short_floats=short_floats, as_prompted=as_prompted, detects_labels=detects_labels
-    )
+    corrections = ("short_floats", "as_prompted", "detects_labels", "corrects_rows")
+    made: dict[str, Any] = {name: job.data.get(name, not job.data) for name in corrections}
+    return replace(project, day=day, **made)

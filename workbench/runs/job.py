@@ -69,6 +69,8 @@ class DataRecord(TypedDict, total=False):
     """As `Project.as_prompted`."""
     detects_labels: bool
     """As `Project.detects_labels`."""
+    corrects_rows: bool
+    """As `Project.corrects_rows`."""
     # The rest are the settings of these names, which decide the examples of each step.
     seed: int
     slice: list[float]

@@ -9,11 +9,13 @@ from rich.text import Text
 
 from workbench.data import stats
 from workbench.data.dataset import Dataset
+from workbench.data.likeness import Likeness
 from workbench.views.text import counted, literal
 
 BINS = 8
 BAR_WIDTH = 40
 STEPS_SHOWN = 20
+ROWS_NAMED = 5
 
 
 def summary(dataset: Dataset) -> str:
@@ -29,11 +31,16 @@ def summary(dataset: Dataset) -> str:
     )
 
 
-def statistics(dataset: Dataset) -> RenderableType:
+def statistics(dataset: Dataset, likeness: Likeness) -> RenderableType:
     """Lay out `wb data stats`: the counts, the mix if there are several sources, and a chart of lengths."""
-    counts = stats.statistics(dataset)
+    counts = stats.statistics(dataset, likeness)
     supervised_share = counts["supervised_tokens"] / max(counts["tokens"], 1)
     epochs = dataset.draws / max(len(dataset.train), 1)
+    compared = "training rows, in evaluation"
+    if counts["held_out_not_compared"]:
+        compared = (
+            f"training rows, in {likeness.held_out_compared:,} of {likeness.held_out_rows:,} held-out rows"
+        )
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(justify="right")
@@ -43,10 +50,12 @@ def statistics(dataset: Dataset) -> RenderableType:
         ("  truncated", "truncated", ""),
         ("  dropped", "dropped", f"{counts['skipped']:,} of them bad rows" if counts["skipped"] else ""),
         ("  duplicates", "duplicates", "kept" if counts["duplicates"] else ""),
+        ("  conflicts", "conflicts", "prompts with different answers"),
         ("examples", "examples", ""),
         ("  training", "train_examples", ""),
         ("  evaluation", "eval_examples", "from data.eval" if dataset.eval_stores else ""),
         ("  overlap", "overlap", "in both training and evaluation"),
+        ("  near-duplicates", "near_duplicates", f"of {compared}"),
         ("tokens", "tokens", ""),
         ("  with a loss", "supervised_tokens", f"{supervised_share:.0%}"),
         ("block size", "block_size", ""),
@@ -59,7 +68,25 @@ def statistics(dataset: Dataset) -> RenderableType:
         parts += ["", _mix(dataset)]
     if counts["examples"]:
         parts += ["", _histogram(stats.lengths(dataset), dataset.block_size)]
+    near_duplicates = [
+        f"{held_out} is {similarity:.0%} like {trained}"
+        for held_out, trained, similarity in likeness.near_duplicates[:ROWS_NAMED]
+    ]
+    parts += _listed(
+        "held-out rows that nearly repeat a training row", near_duplicates, counts["near_duplicates"]
+    )
+    conflicts = [", ".join(map(str, places)) for places in likeness.first_conflicts[:ROWS_NAMED]]
+    parts += _listed("rows with the same prompt and different answers", conflicts, likeness.conflicts)
     return Group(*parts)
+
+
+def _listed(heading: str, lines: list[str], total: int) -> list[RenderableType]:
+    if not lines:
+        return []
+    parts: list[RenderableType] = ["", Text(heading, "bold"), *(literal(f"  {line}") for line in lines)]
+    if total > len(lines):
+        parts.append(Text(f"  and {total - len(lines):,} more; see --json", "dim"))
+    return parts
 
 
 def _mix(dataset: Dataset) -> Table:

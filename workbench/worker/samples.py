@@ -66,8 +66,10 @@ class FixedSamples:
             if is_plain_text:
                 yield text, np.array(text_prompt(tokenizer, text))
             else:
-                kwargs = self.context.settings.data.chat_template_kwargs
-                yield text, np.array(chat_prompt(tokenizer, [{"role": "user", "content": text}], kwargs))
+                data = self.context.settings.data
+                messages = [{"role": "system", "content": data.system}] if data.system else []
+                messages.append({"role": "user", "content": text})
+                yield text, np.array(chat_prompt(tokenizer, messages, data.chat_template_kwargs))
         if not self.settings.prompts:
             examples = next(iter(dataset.eval.values()), dataset.train)
             for example in examples[:DEFAULT_PROMPTS]:
