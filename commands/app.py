@@ -23,6 +23,7 @@ COMMANDS = {
     "inspect": "Tabulate the tensors of a checkpoint, model or run.",
     "eval": "Measure a model's loss and task scores, or compare several.",
     "predict": "Write a model's completion of each row of a file.",
+    "blame": "Find the training rows that taught a response, or look mislabelled.",
     "chat": "Talk to a model, prompted as it was trained.",
     "export": "Turn a run or checkpoint into a Hugging Face folder.",
     "completion": "Print the script for shell completion.",

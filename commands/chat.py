@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from workbench.commands.common.group import command_app
-from workbench.commands.common.options import AnyModel, Dtype, Json, Set, Step, overrides
+from workbench.commands.common.options import AnyModel, Dtype, Json, Set, Step, overrides, require_utf8
 from workbench.commands.common.output import err, print_error, print_findings, print_json
 from workbench.commands.common.progress import working
 from workbench.errors import WorkbenchError
@@ -24,19 +24,10 @@ _CUT_SHORT = {
 }
 
 
-def _require_utf8(text: str, where: str) -> str:
-    """Return `text`, unless it has the surrogates that Python makes of bytes that are not UTF-8."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise WorkbenchError("not UTF-8", where=where, fix="Convert the text to UTF-8.") from None
-    return text
-
-
 def _piped_lines() -> Iterator[str]:
     for number, line in enumerate(sys.stdin.buffer, 1):
         text = line.decode("utf-8-sig", "surrogateescape")
-        yield _require_utf8(text, f"line {number} of stdin").rstrip("\r\n")
+        yield require_utf8(text, f"line {number} of stdin").rstrip("\r\n")
 
 
 def _typed_lines() -> Iterator[str]:
@@ -107,10 +98,10 @@ def chat(
         raise WorkbenchError("out of range", where="--temperature", fix="Give 0, or 0.001 to 1000.")
     if prompt == "-":
         prompt = "\n".join(_piped_lines())
-    if prompt is not None and not _require_utf8(prompt, "--prompt").strip():
+    if prompt is not None and not require_utf8(prompt, "--prompt").strip():
         raise WorkbenchError("is empty", where="--prompt", fix="Give the text to answer.")
     if system is not None:
-        _require_utf8(system, "--system")
+        require_utf8(system, "--system")
     source = find_stored_model(model, overrides(assignments, dtype=dtype), step=step)
     with working(f"Loading {source.name}"):
         from workbench.inference.conversation import ChatSession
@@ -134,7 +125,7 @@ def chat(
     replies = []
     for text in turns:
         try:
-            reply = session.reply(_require_utf8(text, "stdin"), max_new_tokens, temperature, show)
+            reply = session.reply(require_utf8(text, "stdin"), max_new_tokens, temperature, show)
         except WorkbenchError as error:
             if not is_interactive:
                 raise

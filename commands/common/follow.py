@@ -109,8 +109,12 @@ class Interrupts:
         """The folder of the pipeline that the run is a stage of, which gets the same requests."""
         self.seen: set[int] = set()
         """The signals received so far."""
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
+        self._replaced = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+
+    def restore(self) -> None:
+        """Put the earlier handlers back, for a command that goes on after the run has ended."""
+        for number, handler in self._replaced.items():
+            signal.signal(number, handler)
 
     def _handle(self, number: int, _frame: object) -> None:
         if not self.seen:

@@ -67,6 +67,15 @@ AnyModel = Annotated[
 ]
 
 
+def require_utf8(text: str, where: str) -> str:
+    """Return `text`, unless it has the surrogates that Python makes of bytes that are not UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise WorkbenchError("not UTF-8", where=where, fix="Convert the text to UTF-8.") from None
+    return text
+
+
 def _parse_step(text: str) -> int | str:
     if text.strip().lower() == "best":
         return "best"

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 Say = Callable[[str], None]
 """A function that replaces the text beside a spinner."""
 LOG_SECONDS = 10
-"""With no terminal, the least time between two lines about a download."""
+"""With no terminal, the least time between two lines of progress."""
 
 
-def _logging_now_and_then() -> Say:
+def logging_now_and_then() -> Say:
+    """Make a function that prints a line of progress, unless it has just printed one."""
     due = 0.0
 
     def log(words: str) -> None:
@@ -39,7 +40,7 @@ def working(first: str) -> Iterator[Say]:
         def say(words: str) -> None:
             status.update(literal(words))
 
-        with reporting_downloads(say if err.is_terminal else _logging_now_and_then()):
+        with reporting_downloads(say if err.is_terminal else logging_now_and_then()):
             yield say
 
 

@@ -55,6 +55,13 @@ class Examples(Sequence[Example]):
         store, indices = self.parts[part]
         return store[indices[index - self._starts[part]]]
 
+    def select(self, positions: Sequence[int]) -> "Examples":
+        """Return the examples at these ascending positions, without reading any."""
+        wanted = np.asarray(positions, np.int64)
+        by_part = np.split(wanted, wanted.searchsorted(self._starts[1:-1]))
+        parts = zip(self.parts, by_part, self._starts, strict=False)
+        return Examples([(store, indices[some - start]) for (store, indices), some, start in parts])
+
 
 def with_references(examples: Iterable[Example]) -> list[Example]:
     """List the prompts, and the conversations with their last turn as the reference.

@@ -22,6 +22,7 @@ from workbench.nn.predictions import scored_row
 from workbench.objectives import REFERENCE
 from workbench.scoring.classes import class_report
 from workbench.scoring.rows import ScoredRow, mean_scores
+from workbench.scoring.scorers import Scorers
 
 WINDOW = 256
 """How many examples at a time are sorted by length into micro-batches."""
@@ -224,9 +225,32 @@ class _Evaluator:
             )
         ]
 
+    def disagreements(self) -> torch.Tensor:
+        """See the function of this name."""
+        source, loss = self.source, _preference_loss(self.source)
+        if source.is_classifier:
+            return -margins_of(self._run(Replica.scores, 0))
+        if loss is None:
+            log_probs, counts = self._run(Replica.log_probs).unbind(1)
+            return -log_probs / counts
+        rewards = loss.rewards(self._own_outputs())
+        if len(rewards) > len(self.examples):
+            return -margins_of(rewards)
+        return torch.where(torch.tensor([bool(each.is_good) for each in self.examples]), -rewards, rewards)
+
     def measure_prompts(self) -> None:
         self._run(None)
         self.summary["examples"] = len(self.rows)
+
+
+def disagreements(source: StoredModel, data: EvaluationSet, advance: Advance) -> list[float]:
+    """Say how far a run's model is from each example, by the measure that it was trained on.
+
+    That is the mean loss of the tokens, reward(rejected) - reward(chosen) of a pair, the reward of a bad
+    completion, or minus that of a good one.
+    """
+    task = Task(Scorers(source.project, []), generates=False, max_new_tokens=0)
+    return _Evaluator(source, data, task, advance).disagreements().tolist()
 
 
 def measure(

@@ -6,7 +6,7 @@ Each method takes some examples and yields its results a batch at a time, by ind
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -19,8 +19,8 @@ from workbench.inference.stored_model import StoredModel
 from workbench.library_errors import is_out_of_memory
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import forward, four_bit
-from workbench.nn.batches import collate, split_micro_batches
+from workbench.nn import forward, four_bit, influence
+from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.generation import Completion, sample
 from workbench.nn.loading import attention_for
@@ -33,6 +33,9 @@ BATCH_ROWS = {"cpu": 64, "cuda": 256}
 """By device, how many prompts are completed at once by default."""
 BATCH_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 17}
 """By device, the most tokens that a batch's KV cache may come to hold."""
+
+BACKWARD_TOKENS = {"cpu": 512, "cuda": 2048}
+"""By device, the most tokens in a micro-batch of several examples that has a backward pass."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,36 @@ class Replica:
             return forward.log_odds(logits.double(), preferred_class)
 
         return self._read(examples, read_out, self._path.packed)
+
+    def _for_backward(self, examples: Sequence[Example]) -> tuple[list[list[int]], Iterator[MicroBatch]]:
+        """Return micro-batches that leave room for a backward pass, first as indices into `examples`."""
+        if self._source.project.settings.train.gradient_checkpointing:
+            self._model.gradient_checkpointing_enable({"use_reentrant": False})
+        plan = replace(self._plan, pass_tokens=BACKWARD_TOKENS[self._plan.device])
+        groups = split_micro_batches(examples, plan, 0, self._path.packed)
+        device, packed = self._model.device, self._path.packed
+        return groups, (collate([examples[index] for index in group], device, packed) for group in groups)
+
+    def direction(
+        self, _: Sequence[Example], responses: Sequence[Example], sample: Sequence[Example]
+    ) -> Iterator[dict[int, influence.Direction]]:
+        """Yield the one `Direction` of all the responses, with the curvature that the sample gives."""
+        with self._running():
+            of_responses = collate(responses, self._model.device, self._path.packed)
+            batches = self._for_backward(sample)[1]
+            direction = influence.direction_of(self._model, of_responses, batches, self._path.chunked)
+        yield {0: direction}
+
+    def influences(
+        self, examples: Sequence[Example], direction: influence.Direction
+    ) -> Iterator[dict[int, list]]:
+        """Yield each sequence's influence on each of the direction's responses."""
+        groups, batches = self._for_backward(examples)
+        results = influence.influences(self._model, batches, direction, self._path.chunked)
+        for indices in groups:
+            with self._running():
+                values = next(results).cpu().chunk(len(indices))
+            yield {index: part.tolist() for index, part in zip(indices, values, strict=True)}
 
     @cached_property
     def _predictor(self) -> Predictor:

@@ -32,6 +32,8 @@ def create_attempt(prepared: PreparedLaunch) -> Attempt:
     with new_run(spec.project.runs, spec.name, spec.project.settings.objective) as run:
         if spec.trial:
             spec.trial.write(run)
+        if spec.masked_examples:
+            run.rerun_marker.touch()
         attempt = _write_attempt(prepared, run, 1)
         if spec.earlier:
             _copy_into_fork(prepared, spec.earlier, attempt)

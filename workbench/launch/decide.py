@@ -50,6 +50,8 @@ class LaunchSpec:
     """The step at which this attempt stops, if that is before the run's last."""
     trial: TrialRecord | None = None
     """The sweep that a new run is a trial of."""
+    masked_examples: Sequence[int] = ()
+    """For a new run, as `Job.masked_examples`. A resume or a fork keeps those of the earlier run."""
 
     @classmethod
     def decide(

@@ -75,6 +75,10 @@ def prepare_launch(
 
     inputs = resolve_inputs(spec, cluster, progress)
     findings = [*inputs.findings, *spec.changes]
+    masked = list(earlier.job.masked_examples if earlier else spec.masked_examples)
+    if masked:
+        message = f"`wb blame --verify` has masked the loss of {len(masked):,} of this run's examples"
+        findings.append(Finding("note", "", message))
     starting_point = StartingPoint()
     if earlier:
         if earlier.run.checkpoints():
@@ -107,6 +111,7 @@ def prepare_launch(
         extras=inputs.extras,
         has_warnings=any(finding.level == "warning" for finding in findings),
         stop_step=spec.stop_step,
+        masked_examples=masked,
     )
     return PreparedLaunch(spec, inputs, job, starting_point, findings)
 

@@ -175,6 +175,8 @@ class Job:
     """Whether any of the `notes` is a warning."""
     stop_step: int | None = None
     """The step after which the attempt evaluates, saves and stops, without a change to the run's schedule."""
+    masked_examples: list[int] = field(default_factory=list)
+    """The training examples, by index, that keep their place in the order but have no loss."""
 
     @property
     def is_external(self) -> bool:

@@ -173,6 +173,11 @@ class Run:
         return self.path / "stage.json"
 
     @property
+    def rerun_marker(self) -> Path:
+        """An empty file in a run that `wb blame --verify` trained. Such a run is never `latest`."""
+        return self.path / "rerun"
+
+    @property
     def model(self) -> Path:
         """The folder of the trained model, which exists once the run has finished."""
         return self.path / "model"
@@ -260,7 +265,7 @@ def list_runs(folder: Path) -> list[Run]:
 def lookup_run(reference: str, folder: Path) -> Run | None:
     """Return the run that `reference` means, if any: a name in `folder`, the path of a run, or `latest`."""
     if reference == "latest":
-        runs = list_runs(folder)
+        runs = [run for run in list_runs(folder) if not run.rerun_marker.exists()]
         return runs[-1] if runs else None
     is_path = "/" in reference or reference in ("", ".", "..")
     candidates = [Path(reference)] if is_path else [folder / reference, Path(reference)]

@@ -14,6 +14,7 @@ from textual.binding import Binding, BindingType
 from workbench.errors import WorkbenchError
 from workbench.runs.curves import Curves
 from workbench.scoring.rows import LOSS, ScoredRow, read_rows
+from workbench.tui.blaming import ask_to_blame
 from workbench.tui.held_out_files import Loaded, RowsFile, Wanted, file_until, files_of
 from workbench.tui.held_out_table import HeldOutDetail, HeldOutTable
 from workbench.tui.pane import SearchablePane
@@ -42,6 +43,7 @@ class EvalsPane(SearchablePane):
         Binding("b", "best", "best", tooltip="The best step's evaluation"),
         Binding("c", "compare", "compare", tooltip="Compare with another run, the baseline, the one before"),
         Binding("m", "measure", "metric", tooltip="Order by the next score, or by the loss"),
+        Binding("w", "blame", "why", tooltip="Find the training rows that taught this completion"),
         Binding("d", "toggle_marks", "marks", show=False, tooltip="Mark the differences, or not"),
         Binding(
             "escape", "clear", "newest", key_display="esc", tooltip="Clear the search, or follow the run"
@@ -182,6 +184,13 @@ class EvalsPane(SearchablePane):
             self._chosen_measure = measures[(measures.index(current) + 1) % len(measures)]
             self.table.select(0)
             self.show()
+
+    def action_blame(self) -> None:
+        """Rank the training rows by how much they taught the completion under the cursor."""
+        if self.table.row and self.table.loaded:
+            ask_to_blame(
+                self.app, self.watched.reader, self.table.loaded.wanted.file.step, self.table.row.row
+            )
 
     def action_toggle_marks(self) -> None:
         """Take the marks off the differences, or put them back."""

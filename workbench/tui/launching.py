@@ -24,7 +24,8 @@ from workbench.tui.dialogs import FormDialog, TextScreen
 from workbench.views.text import literal, printable
 
 # -P: a file in the project's folder must not be taken for a module.
-COMMAND = [sys.executable, "-P", "-m", "workbench", "train", "--detach", "--json"]
+WB = [sys.executable, "-P", "-m", "workbench"]
+COMMAND = [*WB, "train", "--detach", "--json"]
 POLL_SECONDS = 0.2
 
 

@@ -166,7 +166,7 @@ class StepRowsScreen(ModalScreen[None]):
         from workbench.views.row_texts import RowTexts  # slow to import, and seldom needed
 
         try:
-            self.table.texts = RowTexts(self.watched.reader.run, self.watched.reader.job)
+            self.table.texts = RowTexts.of_run(self.watched.reader.run, self.watched.reader.job)
         except WorkbenchError as error:
             self.table.why_no_texts = error.message
         except OSError as error:

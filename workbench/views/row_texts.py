@@ -1,4 +1,4 @@
-"""Gives the dashboard the text of a run's training examples, decoded from the tokens that it trained on."""
+"""Gives the text of a run's training examples, decoded from the tokens that it trained on."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from rich.text import Span, Text
 from tokenizers import Tokenizer
 
 from workbench.config.project import Project
-from workbench.data.dataset import Example, cache_folders, open_dataset
+from workbench.data.dataset import Dataset, Example, cache_folders, open_dataset
 from workbench.errors import WorkbenchError
 from workbench.runs.job import Job
 from workbench.runs.layout import Run
@@ -18,15 +18,23 @@ MAX_GIST_CHARACTERS = 400
 
 
 class RowTexts:
-    """A run's training examples as text, by their index in `dataset.train`.
+    """A run's training examples as text, by their index in `dataset.train`."""
 
-    Constructing it raises `WorkbenchError` if the run's tokens are no longer cached.
-    """
-
-    def __init__(self, run: Run, job: Job) -> None:
-        self.dataset = open_dataset(job.data, _find_cache(run, job))
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
         self.tokenizer = Tokenizer.from_file(str(self.dataset.tokenizer_file))
         self._gists: dict[int, str] = {}
+
+    @classmethod
+    def of_run(cls, run: Run, job: Job) -> "RowTexts":
+        """Open a run's tokens. Raise `WorkbenchError` if they are no longer cached."""
+        return cls(open_dataset(job.data, _find_cache(run, job)))
+
+    def last_prompt(self, index: int) -> str:
+        """Return one line of the turn before an example's last completion. Plain text has none."""
+        turn = self.dataset.train[index].last_turn
+        content = turn["messages"][-1].get("content") if turn and turn["messages"] else ""
+        return " ".join(str(content or "").split())[:MAX_GIST_CHARACTERS]
 
     def full_text(self, index: int, palette: Palette) -> Text:
         """Return an example in full: both sides of a pair, or a prompt with its reference."""

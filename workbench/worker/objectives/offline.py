@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from workbench.data.dataset import Example
+from workbench.data.dataset import IGNORED, Example
 from workbench.data.store import digest_of
 from workbench.nn.batches import MicroBatch, count_tokens, sequences_of
 from workbench.nn.losses import Outputs, loss_for
@@ -30,6 +30,11 @@ REFERENCE_FILE = "reference.json"
 def _digest(example: Example) -> str:
     arrays = [array for sequence in sequences_of(example) for array in (sequence.input_ids, sequence.labels)]
     return str(digest_of(*arrays))
+
+
+def _without_loss(example: Example) -> Example:
+    rejected = _without_loss(example.rejected) if example.rejected else None
+    return replace(example, labels=np.full_like(example.labels, IGNORED), rejected=rejected)
 
 
 def _sequence_sums(
@@ -94,6 +99,7 @@ class Offline(Objective):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.loss = loss_for(context.settings)
+        self._masked = set(context.job.masked_examples)
         self.reference_cache = None
         if REFERENCE in context.settings.roles:
             self.reference_cache = ReferenceCache(self.policy)
@@ -129,19 +135,25 @@ class Offline(Objective):
 
     def _loss_sum(self, examples: Sequence[Example], indices: list[int], metrics: Metrics) -> torch.Tensor:
         loss = self.loss(self.outputs(examples, indices))
-        metrics.add_rows(indices, loss.per_example, loss.term_counts)
+        # An example whose loss is masked has no terms, and is recorded with a loss of 0.
+        metrics.add_rows(indices, loss.per_example, [count or 1 for count in loss.term_counts])
         for name, terms in loss.metrics.items():
             metrics.add(name, terms.values, terms.term_count)
         return loss.total
 
     def updates(self, step: int, examples: Sequence[Example], metrics: Metrics) -> Iterator[UpdateBatch]:
+        # Counted before any masking, so that the other examples keep the weight that they have without it.
+        term_count = self.loss.count_terms(examples)
+        if self._masked:
+            drawn = zip(self.context.dataset.batch(step), examples, strict=True)
+            examples = [_without_loss(each) if index in self._masked else each for index, each in drawn]
         self._begin_step(examples, metrics)
         metrics.tokens = count_tokens(examples)
         micro_batches = [
             partial(self._loss_sum, examples, indices, metrics)
             for indices in self.policy.split_micro_batches(examples)
         ]
-        yield UpdateBatch(micro_batches, self.loss.count_terms(examples))
+        yield UpdateBatch(micro_batches, term_count)
 
     def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
         self._begin_step(examples, metrics)
