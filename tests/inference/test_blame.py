@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from tests.inference.support import CHATS, PAIRS, completion_log_probs, load, write_llama, write_rows
 from tests.projects import create, project_at, write_project
+from tests.tui.driving import drive
 from tests.worker.many import train_all
 from workbench.commands.starting import Start
 from workbench.launch import rerun
@@ -70,7 +71,7 @@ def test_a_reward_model_disagrees_by_its_margin(trained, run, tmp_path):
 
 
 def test_a_held_out_row_gives_the_prompt_and_the_model_the_response(trained, run):
-    held_out = json.loads((trained / "runs/lora/evals/step-2.jsonl").read_text().splitlines()[0])
+    held_out = json.loads(Run(trained / "runs/lora").evaluation(2).read_text().splitlines()[0])
     by_row = blame(
         run, trained, "lora", "--row", f"{held_out['file']}:{held_out['line']}", "--response", "hi"
     )
@@ -113,6 +114,17 @@ def test_a_run_whose_learning_rate_was_changed_is_not_repeated(trained):
     reader.metrics[1]["lr"] /= 2
     with pytest.raises(Exception, match="changed its learning rate"):
         rerun.require_repeatable(reader)
+
+
+@pytest.mark.slow
+def test_a_key_on_a_held_out_row_shows_what_taught_it(trained):
+    async def script(user):
+        await user.after("9", "step 2")
+        await user.after("w", "what taught data/train.jsonl:")
+        await user.sees("These did most to teach it", "The ranking is an estimate")
+        await user.after("escape", "step 2", but="what taught")
+
+    drive(script, Run(trained / "runs/lora").attempts()[0])
 
 
 def weights(reader):

@@ -50,9 +50,8 @@ def gradients(model, example):
     for name, layer in layers.items():
         inputs, output = seen[name]
         of_weight, of_output = torch.autograd.grad(total, [layer.weight, output], retain_graph=True)
-        is_used = of_output[0].any(dim=1)
         of_weight = of_weight.T if isinstance(layer, Conv1D) else of_weight
-        found[name] = of_weight, inputs[0, is_used].detach(), of_output[0, is_used]
+        found[name] = of_weight, inputs[0].detach(), of_output[0]
     return found
 
 

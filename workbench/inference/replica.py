@@ -106,7 +106,10 @@ class Replica:
 
     def _for_backward(self, examples: Sequence[Example]) -> tuple[list[list[int]], Iterator[MicroBatch]]:
         """Return micro-batches that leave room for a backward pass, first as indices into `examples`."""
-        if self._source.project.settings.train.gradient_checkpointing:
+        if (
+            self._source.project.settings.train.gradient_checkpointing
+            and not self._model.is_gradient_checkpointing
+        ):
             self._model.gradient_checkpointing_enable({"use_reentrant": False})
         plan = replace(self._plan, pass_tokens=BACKWARD_TOKENS[self._plan.device])
         groups = split_micro_batches(examples, plan, 0, self._path.packed)

@@ -133,15 +133,15 @@ def direction_of(model: Any, responses: MicroBatch, sample: Iterable[MicroBatch]
     covariances: dict[str, list[torch.Tensor]] = {}
     tokens = 0
 
-    def add_to_covariances(name: str, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
-        is_used = gradients.any(dim=1, keepdim=True)  # padding is not
-        products = [rows.T @ rows for rows in (_narrowed(inputs * is_used), _narrowed(gradients))]
+    def add_to_covariances(is_token: Any, name: str, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
+        products = [rows.T @ rows for rows in (_narrowed(inputs * is_token), _narrowed(gradients))]
         for total, product in zip(covariances.get(name, ()), products, strict=False):
             product += total
         covariances[name] = products
 
     for batch in sample:
-        _visit_layers(model, batch, chunked, add_to_covariances)
+        is_token = batch.inputs["attention_mask"].reshape(-1, 1)
+        _visit_layers(model, batch, chunked, partial(add_to_covariances, is_token))
         tokens += sum(batch.label_counts)
 
     layers = {}
