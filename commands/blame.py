@@ -149,7 +149,7 @@ def blame(
     print_findings(dict.fromkeys(source.findings))
 
     name, texts = rows.reader.run.name, RowTexts(rows.dataset)
-    found = {
+    found: dict[str, Any] = {
         "run": name,
         "step": rows.step,
         "prompt": said.prompt if said else None,

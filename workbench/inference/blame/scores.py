@@ -44,7 +44,8 @@ def _continuation(tokenizer: Any, prompt_ids: list[int], text: str) -> list[int]
     return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
 
-def _refuse_unreadable(source: StoredModel, ids: Sequence[int]) -> None:
+def _room_after(source: StoredModel, ids: Sequence[int]) -> int:
+    """Return how many more tokens may follow these. Raise if the model cannot read them."""
     positions, vocabulary = model_limits(source.project, source.model)
     limit = min(positions or MAX_TOKENS, MAX_TOKENS)
     if len(ids) > limit:
@@ -52,6 +53,7 @@ def _refuse_unreadable(source: StoredModel, ids: Sequence[int]) -> None:
         raise WorkbenchError(message, fix="Give only the part of the response that is wrong.")
     if vocabulary and max(ids) >= vocabulary:
         raise WorkbenchError("the prompt or the response has a token that the model has no embedding for")
+    return limit - len(ids)
 
 
 def response_to(source: StoredModel, prompt: str | Example, text: str | None) -> Response:
@@ -60,10 +62,11 @@ def response_to(source: StoredModel, prompt: str | Example, text: str | None) ->
     if isinstance(prompt, str):
         turns = [{"role": "user", "content": prompt}]
         prompt_ids = prompt_format.encode(turns)
-        _refuse_unreadable(source, prompt_ids)
+        _room_after(source, prompt_ids)
         example = Example(np.array(prompt_ids), np.array(prompt_ids), "--prompt", 0, messages=turns)
     else:
         example = prompt
+    is_own = text is None
     if text is None or not isinstance(prompt, str):
         # Completing an example also tells where its prompt ends, for which one token is enough.
         limit = source.project.settings.eval.max_new_tokens if text is None else 1
@@ -73,9 +76,11 @@ def response_to(source: StoredModel, prompt: str | Example, text: str | None) ->
         prompt, prompt_ids = case.prompt, case.prompt_ids.tolist()
         text = prediction.text if text is None else text
     ids = _continuation(prompt_format.tokenizer, prompt_ids, text)
+    if is_own:
+        ids = ids[: _room_after(source, prompt_ids)]
     if not ids:
         raise WorkbenchError("its response is empty", where=source.name, fix="Give one with --response.")
-    _refuse_unreadable(source, prompt_ids + ids)
+    _room_after(source, prompt_ids + ids)
     bare = Example(np.array(prompt_ids), np.array(prompt_ids), example.file, example.line)
     return Response(prompt, text, with_completion(bare, ids))
 
