@@ -29,7 +29,7 @@ def examples(seed, count):
 
 
 def gradients(model, example):
-    """By layer: the weight's gradient as outputs by inputs, the layer's inputs, and its outputs' gradients."""
+    """By layer: the weight's gradient as outputs by inputs, the inputs, and the outputs' gradients."""
     seen = {}
     layers = {
         name: layer
