@@ -8,7 +8,7 @@ import json
 import signal
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -45,22 +45,22 @@ class Row:
     """Those that `--tune` tries. The first was the best on the machine of docs/figures.md."""
     objective: str = "sft"
     model: str = BASE
-    batch_size: int = 8
+    batch_size: int = 4
     has_adapter: bool = False
     dtype: str = "auto"
     is_of_memory: bool = False
 
 
 def _memory_row(title: str, dtype: str, has_adapter: bool = False) -> Row:
-    return Row(title, 1, (OF_1,), batch_size=4, has_adapter=has_adapter, dtype=dtype, is_of_memory=True)
+    return Row(title, 1, (OF_1,), batch_size=2, has_adapter=has_adapter, dtype=dtype, is_of_memory=True)
 
 
 ROWS = {
-    "grpo": Row("GRPO", 3.5, (OF_2, OF_1, OF_4, OF_8), "grpo", INSTRUCT, batch_size=2),
-    "dpo": Row("DPO", 3, (OF_1, OF_2, OF_4), "dpo", INSTRUCT, batch_size=4),
-    "sft": Row("SFT, all weights", 1.75, (NO_PADDING, OF_1, OF_2)),
-    "lora": Row("SFT, LoRA", 2, (NO_PADDING, OF_1, OF_2), has_adapter=True),
-    "experts": Row("SFT, a mixture of experts", 1.5, (NO_PADDING, OF_1, OF_2, OF_8), model=EXPERTS),
+    "grpo": Row("GRPO", 3.5, (OF_1, OF_2, OF_8), "grpo", INSTRUCT, batch_size=1),
+    "dpo": Row("DPO", 3, (OF_1, OF_2), "dpo", INSTRUCT, batch_size=2),
+    "sft": Row("SFT, all weights", 1.75, (OF_1, OF_2, NO_PADDING)),
+    "lora": Row("SFT, LoRA", 2, (OF_1, OF_2, NO_PADDING), has_adapter=True),
+    "experts": Row("SFT, a mixture of experts", 1.5, (OF_1, OF_2, OF_4, NO_PADDING), model=EXPERTS),
     "memory-fp32": _memory_row("all weights, fp32", "fp32"),
     "memory-bf16": _memory_row("all weights, bf16", "bf16"),
     "memory-lora": _memory_row("LoRA", "auto", has_adapter=True),
@@ -241,16 +241,18 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(ROWS), default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=5, help="timed steps of each side in a round")
+    parser.add_argument("--batch-size", type=int, help="in place of the row's own")
     parser.add_argument("--tune", action="store_true", help="first find TRL's best setting on this machine")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for wb")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="the page in whose tables the rows go")
     asked = parser.parse_args()
-    if asked.write and (min(asked.rounds, asked.steps) < 5 or asked.set):
-        parser.error("--write takes wb's defaults, and at least five rounds of five steps")
+    if asked.write and (min(asked.rounds, asked.steps) < 5 or asked.set or asked.batch_size):
+        parser.error("--write takes the rows as they are, and at least five rounds of five steps")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # or a stopped run would stay behind
     for name in asked.only:
         with tempfile.TemporaryDirectory() as scratch:
-            cells = compare(ROWS[name], asked, Path(scratch))
+            row = replace(ROWS[name], batch_size=asked.batch_size or ROWS[name].batch_size)
+            cells = compare(row, asked, Path(scratch))
         print(f"\n{markdown([cells])}", flush=True)
         if asked.write:
             write_row(asked.write, "memory" if ROWS[name].is_of_memory else "speed", cells)
