@@ -112,6 +112,8 @@ def test_a_run_keeps_its_path_unless_the_user_changes_packing(root, runs):
     assert "the path that the run began on" in broken.outcome.error
     packed = {name for name, run in later.items() if paths(run, "packed")["policy"]}
     assert packed == {"switched", "old-llama"}
+    quick = {name for name, run in later.items() if run.self_check.quick_kernels}
+    assert quick == later.keys() - {"old-llama", "old-gemma", "old-fork"}
     for name in ("fell-back", "fork"):
         assert_learn_the_same(later[name], runs["padded"])
         assert later[name].self_check.warnings == runs["leaky"].self_check.warnings

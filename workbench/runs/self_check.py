@@ -51,6 +51,9 @@ class RunCheck:
     """The `path_settings` under which it decided."""
     models: dict[str, ModelCheck] = field(default_factory=dict)
     """By role. It is empty if the run was begun by the first release, which had no check."""
+    quick_kernels: bool = False
+    """Whether a CPU with native bf16 takes the kernels of `nn/cpu_bf16.py`. They round differently, so a run
+    that began without them goes on so."""
 
     @property
     def packed(self) -> bool | None:
@@ -80,7 +83,7 @@ class RunCheck:
                 role: ModelCheck(FastPath(**model["path"]), list(model["warnings"]), model["differences"])
                 for role, model in stored["models"].items()
             }
-            return cls(stored["settings"], models)
+            return cls(stored["settings"], models, bool(stored.get("quick_kernels")))
 
         try:
             return read_json_if_intact(run.self_check, convert)

@@ -7,6 +7,7 @@ number. Evaluating, saving and stopping happen only between steps.
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from workbench.config.schema import Settings
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
 from workbench.nn.allocator import keep_freed_memory
+from workbench.nn.cpu_bf16 import quick_kernels
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.failed_step import FailedStep, step_seed
 from workbench.runs.evaluations import BASELINE_STEP
@@ -32,7 +34,7 @@ from workbench.worker.metrics import Metrics, means
 from workbench.worker.objectives.base import RewardError, objective_for
 from workbench.worker.run_writer import RunWriter
 from workbench.worker.samples import FixedSamples
-from workbench.worker.self_check import check_run
+from workbench.worker.self_check import check_run, takes_quick_kernels
 from workbench.worker.statistics import Statistics
 from workbench.worker.steering import Steering
 
@@ -42,9 +44,12 @@ def train(attempt: Attempt) -> None:
     settings = Settings.model_validate(Job.read(attempt).settings)
     with RunWriter(attempt) as writer, deterministic_kernels(settings.train.deterministic):
         trainer = Trainer(attempt, writer)
-        if trainer.plan.device == "cpu":
+        plan = trainer.plan
+        if plan.device == "cpu":
             keep_freed_memory()
-        with sums_in_fp32(trainer.plan):
+        is_native_bf16 = plan.device == "cpu" and plan.dtype == "bf16" and not plan.emulated
+        is_quick = is_native_bf16 and takes_quick_kernels(attempt, trainer.job)
+        with sums_in_fp32(plan), quick_kernels() if is_quick else nullcontext():
             trainer.run()
         trainer.objective.close()
 

@@ -13,6 +13,7 @@ from workbench.models.packing import why_first_release_padded
 from workbench.nn.readings import Host
 from workbench.nn.self_check import check_model, fastest_path
 from workbench.objectives import REFERENCE
+from workbench.runs.job import Job
 from workbench.runs.layout import Attempt
 from workbench.runs.self_check import (
     POLICY,
@@ -61,6 +62,12 @@ def _check(model: Model, role: str, start: ModelCheck, is_kept: bool) -> ModelCh
     return replace(result, warnings=start.warnings + result.warnings)
 
 
+def takes_quick_kernels(attempt: Attempt, job: Job) -> bool:
+    """A new run does. One that is continued keeps the kernels that it began with."""
+    kept = check_to_keep(attempt, job.settings) if job.start_step else None
+    return kept is None or kept.quick_kernels
+
+
 def check_run(objective: Objective, attempt: Attempt) -> None:
     """Choose the path of every model, or keep that of a run that is continued. Call it on every rank.
 
@@ -82,7 +89,7 @@ def check_run(objective: Objective, attempt: Attempt) -> None:
         checks[role] = _check(model, role, replace(start, path=checks[POLICY].path), kept is not None)
         if model.path != objective.policy.path:
             checks[POLICY] = _check(objective.policy, POLICY, replace(checks[POLICY], path=model.path), False)
-    outcome = RunCheck(path_settings(job.settings), checks)
+    outcome = RunCheck(path_settings(job.settings), checks, takes_quick_kernels(attempt, job))
     dist.barrier()  # every rank has read the earlier outcome
     if dist.get_rank() == 0:
         outcome.write(attempt.run)
