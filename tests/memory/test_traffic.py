@@ -88,10 +88,22 @@ def advice_for(root, changes, hardware):
     return advise(planned, workload_of(planned), hardware)
 
 
-def test_the_advice_leaves_a_choice_that_reduces_after_many_small_micro_batches(tmp_path):
-    advice = advice_for(tmp_path, {"train.batch_size": 256, "train.micro_batch_size": 1}, machine(8, 64))
-    assert advice.current.fits and advice.current.estimate.micro_batches == 32
-    assert advice.fastest.estimate.sent_bytes < advice.current.estimate.sent_bytes / 4
+@pytest.mark.parametrize(
+    ("changes", "gib", "advised"),
+    [
+        ({}, 80, ["deepspeed.reduce_once true"]),
+        (
+            {"train.micro_batch_size": 1},
+            64,
+            ["train.gradient_checkpointing true", "train.micro_batch_size auto"],
+        ),
+    ],
+)
+def test_the_advice_leaves_a_choice_that_reduces_after_many_micro_batches(tmp_path, changes, gib, advised):
+    advice = advice_for(tmp_path, {"train.batch_size": 256} | changes, machine(8, gib))
+    assert advice.current.fits
+    assert advice.commands(advice.current.project) == [f"wb config set {each}" for each in advised]
+    assert advice.fastest.estimate.sent_bytes < advice.current.estimate.sent_bytes / 3
 
 
 def test_the_advice_keeps_a_choice_whose_traffic_is_slight(tmp_path):

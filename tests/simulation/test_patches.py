@@ -32,7 +32,7 @@ NEEDED_BY = {
     "_no_autocast": SHARDED,
     "_ranks_agree": SHARDED,
     "_gathers": SHARDED,
-    "_sums_start_early": SMALL.format("2x80") + " objective=reward ckpt=true block=2048",
+    "_sums_start_early": SMALL.format("2x80") + " objective=reward ckpt=true block=2048 once=false",
     "_placeholders_are_free": PLAIN,
     "_models_without_weights": PLAIN,
     "_sizes_by_device": PLAIN,
@@ -48,6 +48,11 @@ SHORTCUTS = {"_three_micro_batches": PLAIN, "_last_tokens_only": SAMPLING}
 FILES = ("_files_without_tensors", PLAIN)
 OFF_THE_GPU = ("workbench.worker.model:_off_the_gpu", UNTIED)
 SHARED_KEYS = ("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", PADDED)
+RECOMPUTED = (
+    "workbench.worker.engine:hold_recomputed_weights",
+    SHARDED
+    + " layers=2 lora.rank=4 ckpt=true deepspeed.overrides.zero_optimization.stage3_max_reuse_distance=0",
+)
 HOST_AHEAD = [("workbench.worker.engine:keep_host_ahead", text) for text in (SHARDED, OFFLOADED)]
 HOST_AHEAD += [
     ("workbench.worker.waiting:_order_sums_on_the_gpu", OFFLOADED + " dtype=fp32 micro=4 once=false")
@@ -66,7 +71,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(folder):
     """By what is taken away, or `-`, and the scenario."""
-    runs = [FILES, *NEEDED_BY.items(), *SHORTCUTS.items(), OFF_THE_GPU, SHARED_KEYS, *HOST_AHEAD]
+    runs = [FILES, *NEEDED_BY.items(), *SHORTCUTS.items(), OFF_THE_GPU, SHARED_KEYS, RECOMPUTED, *HOST_AHEAD]
     runs += [("-", text) for text in dict.fromkeys([EACH_TIME, *(text for _, text in runs)])]
     subprocess.run(
         [sys.executable, "-m", "tests.simulation.without", folder, *(name for name, _ in runs)],
@@ -114,6 +119,12 @@ def test_the_bytes_sent_are_those_of_a_ring(results):
     assert results["-", PLAIN].micro_batches == 6
     assert results["-", PLAIN].sent_bytes == pytest.approx(4 * parameters + parameters, rel=0.01)
     assert results["-", EACH_TIME].sent_bytes == pytest.approx(6 * 4 * parameters + parameters, rel=0.01)
+
+
+def test_a_recomputed_layers_frozen_weights_are_not_gathered_a_third_time(results):
+    layers = 2 * (2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 1024)  # a rank sends half of each, in 16 bits
+    saved = results[RECOMPUTED].sent_bytes - results["-", RECOMPUTED[1]].sent_bytes
+    assert 0.7 * layers <= saved <= layers
 
 
 def test_the_final_save_makes_no_second_model_on_the_gpu(results):

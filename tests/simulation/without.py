@@ -16,6 +16,7 @@ UNDONE = {
     "workbench.worker.engine:keep_host_ahead": lambda optimizer: None,
     "workbench.worker.engine:gather_without_waiting": lambda module: None,
     "workbench.worker.waiting:_order_sums_on_the_gpu": lambda zero: None,
+    "workbench.worker.engine:hold_recomputed_weights": lambda module: None,
     "transformers.integrations.sdpa_attention:use_gqa_in_sdpa": attention._transformers_shares_keys,
 }
 """What a function of wb would do without the fix that it holds."""

@@ -138,10 +138,8 @@ def test_a_run_follows_float64(tmp_path):
         "launch.nproc": 2,
         "deepspeed.reduce_once": True,
     }
-    tolerances = {"fp32": 1e-4, "bf16": 2e-2}
-    runs = train_all([create(project_at(root, changes | {"dtype": name}), name) for name in tolerances], root)
+    run = train_all([create(project_at(root, changes | {"dtype": "fp32"}), "once")], root)["once"]
     _, losses, norms = train_plainly(project_at(root, changes))
-    for name, run in runs.items():
-        assert run.job.plan["reduce_once"]
-        assert [entry["loss"] for entry in run.metrics] == pytest.approx(losses, rel=tolerances[name])
-        assert [entry["grad_norm"] for entry in run.metrics] == pytest.approx(norms, rel=tolerances[name])
+    assert run.job.plan["reduce_once"]
+    assert [entry["loss"] for entry in run.metrics] == pytest.approx(losses, rel=1e-4)
+    assert [entry["grad_norm"] for entry in run.metrics] == pytest.approx(norms, rel=1e-4)

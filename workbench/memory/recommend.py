@@ -19,6 +19,7 @@ _RECOMMENDED_KEYS = (
     "deepspeed.offload",
     "train.gradient_checkpointing",
     "train.micro_batch_size",
+    "deepspeed.reduce_once",
 )
 
 # The time of a step, relative to stages 0 to 2 with no offload and no traffic. These factors only rank the
@@ -28,6 +29,7 @@ _STAGE_3_SLOWDOWN = 1.2
 _CHECKPOINTING_SLOWDOWN = 4 / 3  # a second forward pass, where a backward pass costs as much as two
 _ACTIVATION_OFFLOAD_SLOWDOWN = 1.1  # a tiled MLP adds too little work to have a factor
 _TIE = 1.05  # factors as rough as these cannot tell apart times that are closer than this
+_MIN_BUSY_TOKENS = 1024  # a smaller micro-batch is taken to leave a GPU partly idle
 
 
 @dataclass(frozen=True)
@@ -120,13 +122,31 @@ def advise(project: Project, workload: Workload, machine: Hardware, nodes: int =
     options = options_of(project)
     candidates = options
     if project.settings.train.micro_batch_size != "auto":
-        # Where the micro-batch size that is set does not fit, an automatic one may.
+        # An automatic size may fit where the one that is set does not, or send less in fewer micro-batches.
         automatic = options_of(project.changed({"train.micro_batch_size": "auto"}))
         candidates = [
-            as_set if as_set.fits else fallback for as_set, fallback in zip(options, automatic, strict=True)
+            as_set if as_set.fits and not _is_faster(other, as_set, workload) else other
+            for as_set, other in zip(options, automatic, strict=True)
         ]
+    candidates = [*candidates, *_reducing_once(candidates, workload, machine, nodes)]
     fastest = _fastest(candidates, workload, current_stage=project.settings.deepspeed.zero_stage)
     return Advice(workload, machine, current, options, fastest)
+
+
+def _reducing_once(
+    options: list[MemoryOption], workload: Workload, machine: Hardware, nodes: int
+) -> Iterator[MemoryOption]:
+    """Yield the options that can reduce once a step at the price of smaller micro-batches, unlike `auto`."""
+    for option in options:
+        is_open = option.project.settings.deepspeed.reduce_once == "auto" and not option.plan.reduce_once
+        if is_open and option.plan.shards_sums and machine.gpus:
+            forced = option_for(
+                option.project.changed({"deepspeed.reduce_once": True}), workload, machine, nodes
+            )
+            if forced.estimate.micro_batch_tokens >= _MIN_BUSY_TOKENS and _is_faster(
+                forced, option, workload
+            ):
+                yield forced
 
 
 def _sharding_variants(project: Project, workload: Workload) -> Iterator[Project]:
@@ -159,6 +179,10 @@ def _slowdown(option: MemoryOption, workload: Workload) -> float:
     if option.plan.offload_activations:
         factor *= _ACTIVATION_OFFLOAD_SLOWDOWN
     return factor + sending_time(option.estimate.sent_bytes, workload, settings, option.plan)
+
+
+def _is_faster(option: MemoryOption, other: MemoryOption, workload: Workload) -> bool:
+    return option.fits and _TIE * _slowdown(option, workload) < _slowdown(other, workload)
 
 
 def _fastest(options: list[MemoryOption], workload: Workload, current_stage: int) -> MemoryOption | None:

@@ -21,6 +21,7 @@ from workbench.worker.local_sums import can_sum_locally, summing_locally
 from workbench.worker.one_rank import add_gradients_directly, step_weights_in_place
 from workbench.worker.optimizers.choice import client_optimizer
 from workbench.worker.phases import Phases
+from workbench.worker.recomputing import hold_recomputed_weights
 from workbench.worker.waiting import gather_without_waiting, keep_host_ahead
 
 T = TypeVar("T")
@@ -163,6 +164,7 @@ class Engine(InferenceEngine):
                 release_before_gradient(part)
         self._engine.tput_timer.config.synchronized = False  # it would wait for the GPU in each micro-batch
         keep_host_ahead(self.optimizer)
+        hold_recomputed_weights(module)
         self.phases = Phases(self.device)
         self.has_room_for_sums = False
         """Whether each of several ranks may keep a whole sum of the gradients: `Plan.reduce_once`."""
