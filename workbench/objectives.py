@@ -8,7 +8,7 @@ that do the arithmetic are named here as text, and imported when they are needed
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -73,6 +73,16 @@ CRITIC = Role(
 )
 """Estimates, at each token, the reward that is still to come."""
 
+TEACHER = Role(
+    name="teacher",
+    head="lm",
+    is_trained=False,
+    setting="teacher",
+    starts_from=None,
+    is_needed=lambda settings: bool(settings.of_objective("teacher")),
+)
+"""A model with the policy's vocabulary, whose logits the loss compares with the policy's."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Refusal:
@@ -99,7 +109,8 @@ class ObjectiveSpec:
     head: Head
     """The policy's head."""
     samples: bool
-    """Whether it learns from completions that the policy samples. Its section is then a `RolloutSettings`."""
+    """Whether it learns from completions that the policy samples. If those earn rewards, its section is a
+    `RolloutSettings`."""
     loss_unit: Literal["token", "pair", "completion"]
     """What the loss is a mean over: the tokens in the loss mask, preference pairs, or whole completions."""
     section: str | None
@@ -110,7 +121,7 @@ class ObjectiveSpec:
     """The metric that the dashboard and reports show first."""
     loss: str
     """`module:Class` of its `nn.losses.Loss`, which training, the doctor and `wb eval` share. An objective
-    that samples computes its loss in its trainer, and names here the loss whose gradient stands in for it."""
+    with rewards computes its loss in its trainer, and names here the loss whose gradient stands in for it."""
     trainer: str
     """`module:Class` of the `worker.objectives.base.Objective` that turns a step's examples into updates."""
     roles: tuple[Role, ...]
@@ -119,7 +130,13 @@ class ObjectiveSpec:
     """The key in its section that turns on a moving average of the policy's weights."""
     mixed_text_setting: str | None
     """The key in its section that names plain text whose next-token loss is added to its own."""
+    on_policy_setting: str | None
+    """The key in its section that has the policy sample the completions, instead of reading the data's."""
     refusals: tuple[Refusal, ...]
+
+    def on_policy(self) -> ObjectiveSpec:
+        """Return the row as it is while `on_policy_setting` is on."""
+        return replace(self, samples=True, data_kinds=("prompts",))
 
     def key(self, setting: str) -> str:
         """Return the dotted key of a setting in this objective's section, such as `ppo.kl_coef`."""
@@ -155,6 +172,7 @@ PRETRAIN = ObjectiveSpec(
     roles=(),
     ema_setting=None,
     mixed_text_setting=None,
+    on_policy_setting=None,
     refusals=(),
 )
 
@@ -172,6 +190,7 @@ SFT = ObjectiveSpec(
     roles=(),
     ema_setting=None,
     mixed_text_setting=None,
+    on_policy_setting=None,
     refusals=(),
 )
 
@@ -189,6 +208,7 @@ REWARD = ObjectiveSpec(
     roles=(),
     ema_setting=None,
     mixed_text_setting=None,
+    on_policy_setting=None,
     refusals=(),
 )
 
@@ -206,6 +226,7 @@ DPO = ObjectiveSpec(
     roles=(REFERENCE,),
     ema_setting=None,
     mixed_text_setting=None,
+    on_policy_setting=None,
     refusals=(),
 )
 
@@ -223,12 +244,38 @@ KTO = ObjectiveSpec(
     roles=(REFERENCE,),
     ema_setting=None,
     mixed_text_setting=None,
+    on_policy_setting=None,
     refusals=(
         Refusal(
             applies=lambda settings: settings.train.batch_size < 2,
             key="train.batch_size",
             why="KTO judges a completion against the others of its step, and this step has one",
             fix="Set train.batch_size to 8 or more; train.micro_batch_size may stay at 1.",
+        ),
+    ),
+)
+
+DISTILL = ObjectiveSpec(
+    name="distill",
+    data_kinds=("conversations", "text", "feedback"),
+    head="lm",
+    samples=False,
+    loss_unit="token",
+    section="distill",
+    sequences_per_example=lambda settings: 1,
+    lead_metric="loss",
+    loss="workbench.nn.losses:DistillationLoss",
+    trainer="workbench.worker.objectives.offline:Offline",
+    roles=(TEACHER,),
+    ema_setting=None,
+    mixed_text_setting=None,
+    on_policy_setting="on_policy",
+    refusals=(
+        Refusal(
+            applies=lambda settings: not settings.distill.teacher,
+            key="distill.teacher",
+            why="there is no teacher to learn from",
+            fix="Name a model or a run that has the student's tokenizer.",
         ),
     ),
 )
@@ -247,6 +294,7 @@ PPO = ObjectiveSpec(
     roles=(REWARD_MODEL, CRITIC, REFERENCE),
     ema_setting="ema_decay",
     mixed_text_setting="pretrain_data",
+    on_policy_setting=None,
     refusals=(
         Refusal(
             applies=lambda settings: settings.ppo.critic_lr and not settings.train.lr,
@@ -271,16 +319,18 @@ GRPO = ObjectiveSpec(
     roles=(REWARD_MODEL, REFERENCE),
     ema_setting=None,
     mixed_text_setting=None,
+    on_policy_setting=None,
     refusals=(),
 )
 
-OBJECTIVES = {spec.name: spec for spec in (PRETRAIN, SFT, REWARD, DPO, KTO, PPO, GRPO)}
+OBJECTIVES = {spec.name: spec for spec in (PRETRAIN, SFT, REWARD, DPO, KTO, DISTILL, PPO, GRPO)}
 DEFAULT_OBJECTIVE = SFT
 
 
 def learning_from(kind: DataKind, head: Head | None = None) -> list[ObjectiveSpec]:
     """List the objectives that are meant for this kind of data, in the table's order.
 
-    With `head`, list only those that train a model with that head.
+    One that learns from a teacher is not among them. With `head`, list only those that train that head.
     """
-    return [spec for spec in OBJECTIVES.values() if spec.data_kind == kind and head in (None, spec.head)]
+    from_data = [spec for spec in OBJECTIVES.values() if TEACHER not in spec.roles]
+    return [spec for spec in from_data if spec.data_kind == kind and head in (None, spec.head)]

@@ -50,6 +50,21 @@ def _check_temperature(temperature: float) -> float:
     return temperature
 
 
+class DistillSettings(Section):
+    """The settings of distillation."""
+
+    teacher: Annotated[Name | None, PATH] = None
+    """The model to learn from, named in the same ways as `model`. It must have the same vocabulary."""
+    on_policy: bool = False
+    """false: the loss is on the data's completions. true: on those that the student samples."""
+    beta: _Fraction | None = None
+    """0: KL(teacher ‖ student). 1: the reverse. Between: Jensen-Shannon. null: 0, or 1 under on_policy."""
+    temperature: Annotated[NonNegative, Field(ge=0.01)] = 1.0
+    """Both models' logits are divided by this. The student samples at it too."""
+    max_new_tokens: PositiveCount = 128
+    """Under on_policy, the most tokens in a completion."""
+
+
 def _check_group_size(size: int) -> int:
     if size < 2:
         raise should("be at least 2: a completion is compared with the others for its prompt")
@@ -126,5 +141,6 @@ class ObjectiveSections(Section):
 
     dpo: DpoSettings = DpoSettings()
     kto: KtoSettings = KtoSettings()
+    distill: DistillSettings = DistillSettings()
     ppo: PpoSettings = PpoSettings()
     grpo: GrpoSettings = GrpoSettings()

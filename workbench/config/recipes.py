@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from workbench.config import starter
 from workbench.errors import WorkbenchError, nearest
-from workbench.objectives import DPO, GRPO, KTO, PRETRAIN, SFT, ObjectiveSpec
+from workbench.objectives import DISTILL, DPO, GRPO, KTO, PRETRAIN, SFT, ObjectiveSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class Recipe:
 
     name: str
     learns_from: str
-    """One word for the question that `wb init` asks."""
+    """A word or two for the question that `wb init` asks."""
     objective: ObjectiveSpec
     """The objective that the recipe trains. For a recipe with stages, one that reads the same data."""
     template: str
@@ -94,6 +94,15 @@ _ROWS = (
         starter_file="data/prompts.jsonl",
         starter_text=starter.sums,
         needs_reward_rule=True,
+    ),
+    Recipe(
+        name="distill",
+        learns_from="a teacher",
+        objective=DISTILL,
+        template="distill.yaml.j2",
+        starter_file="data/train.jsonl",
+        starter_text=starter.conversations,
+        needs_reward_rule=False,
     ),
 )
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
-from workbench.config.objective_settings import ObjectiveSections, RolloutSettings
+from workbench.config.objective_settings import DistillSettings, ObjectiveSections, RolloutSettings
 from workbench.config.scorer_settings import EvalSettings
 from workbench.config.traits import (
     KEEPS_TOKENS,
@@ -321,15 +321,27 @@ class Settings(ObjectiveSections, _SharedSettings):
 
     @property
     def spec(self) -> ObjectiveSpec:
-        """The objective's row in the table of objectives."""
-        return OBJECTIVES[self.objective]
+        """The objective's row in the table of objectives, as it applies under these settings."""
+        spec = OBJECTIVES[self.objective]
+        if (
+            spec.section
+            and spec.on_policy_setting
+            and getattr(getattr(self, spec.section), spec.on_policy_setting)
+        ):
+            return spec.on_policy()
+        return spec
 
     @property
-    def rollouts(self) -> RolloutSettings | None:
+    def sampling(self) -> RolloutSettings | DistillSettings | None:
         """The objective's own section, if the objective learns from completions that it samples."""
         if self.spec.samples and self.spec.section:
             return getattr(self, self.spec.section)
         return None
+
+    @property
+    def rollouts(self) -> RolloutSettings | None:
+        """The objective's own section, if the completions that it samples earn rewards."""
+        return self.sampling if isinstance(self.sampling, RolloutSettings) else None
 
     def of_objective(self, setting: str | None) -> Any:
         """Return the value of a key in the objective's own section, or None if `setting` is None."""

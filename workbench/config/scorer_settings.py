@@ -31,6 +31,7 @@ CHECKS: tuple[Check, ...] = get_args(Check)
 RESERVED_NAMES = frozenset({
     "accuracy", "cut", "entropy", "finished", "kl", "length", "loss", "loss_by_source", "margin",
     "perplexity", "reward", "reward_truncated", "router_loss", "seconds", "step", "tokens",
+    "bad_reward", "good_reward",
 })  # fmt: skip
 """What `eval_NAME` or a column of `wb eval` already means, so that no score may have the name."""
 

@@ -91,6 +91,10 @@ def _misfit(project: Project, store: Store) -> Finding | None:
     fix = _how_to_use(store.kind)
     if (store.kind, spec.data_kind) == ("conversations", "feedback"):
         fix = f"Name the labels in data.columns.label, or set objective: {_objectives_for(store.kind)}."
+    elif store.kind == "prompts" and spec.on_policy_setting:
+        fix = f"Set {spec.key(spec.on_policy_setting)}: true, which needs none. {fix}"
+    elif store.kind == "text" and spec.on_policy_setting:
+        fix = f"Set {spec.key(spec.on_policy_setting)}: false."
     return Finding("error", store.name, message, fix, code="wrong_data_kind")
 
 

@@ -51,15 +51,15 @@ def with_completions(setup: TrainingSetup, model: Any, examples: Sequence[Exampl
 
     The doctor's built-in text, which stands in when there is no data, is left as it is.
     """
-    rollouts = setup.settings.rollouts
-    if rollouts is None or setup.case.uses_built_in_text:
+    sampling = setup.settings.sampling
+    if sampling is None or setup.case.uses_built_in_text:
         return list(examples)
     dataset = setup.case.dataset
     block_size = dataset.block_size if dataset else DEFAULT_BLOCK_SIZE
     stop_token_ids = dataset.stop_token_ids if dataset else []
     completions = []
     for seed, prompt in enumerate(examples):
-        max_tokens = min(rollouts.max_new_tokens, MAX_COMPLETION_TOKENS, block_size - len(prompt.input_ids))
+        max_tokens = min(sampling.max_new_tokens, MAX_COMPLETION_TOKENS, block_size - len(prompt.input_ids))
         completions.append(Completion(prompt.input_ids, max_tokens, np.random.RandomState(seed)))
     for start in range(0, len(completions), MAX_PROMPTS):
         sample(
@@ -67,7 +67,7 @@ def with_completions(setup: TrainingSetup, model: Any, examples: Sequence[Exampl
             completions[start : start + MAX_PROMPTS],
             stop_token_ids,
             setup.device,
-            rollouts.temperature,
+            sampling.temperature,
             cached=setup.path.cached,
         )
     return [

@@ -135,7 +135,7 @@ class Examination:
         if settings.lora.rank and settings.lora.base_4bit:
             message = "QLoRA's base model was examined as it is stored, not in 4 bits"
             yield Finding("note", "lora.base_4bit", message)
-        if settings.spec.samples:
+        if settings.rollouts:
             message = (
                 "only the policy was examined, on short completions of its own. No rewards were computed, so "
                 f"{type(self.setup.loss).__name__} stood in for the loss of {settings.objective}"

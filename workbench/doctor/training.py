@@ -2,7 +2,7 @@
 
 The loss is the class that the objective's row in `workbench.objectives` names. Two things are stood in for:
 
-- An objective that samples has a loss that needs rewards and advantages, which the doctor does not compute.
+- An objective with rewards has a loss that needs rewards and advantages, which the doctor does not compute.
   Its row names a stand-in loss, and that is the one used here, on completions that the model has sampled.
 - The policy stands in for its reference model, as is exact at the first step.
 """
@@ -20,6 +20,7 @@ import transformers
 
 from workbench.data.dataset import Example
 from workbench.data.stats import lengths
+from workbench.data.teacher import check_teacher
 from workbench.doctor import memory
 from workbench.doctor.case import Case
 from workbench.doctor.trial import LossScaleRange, TrialBatch
@@ -31,12 +32,14 @@ from workbench.hardware import detect
 from workbench.library_errors import first_line, is_out_of_memory
 from workbench.memory.workload import CHUNK_LOGITS
 from workbench.models.config import model_config
+from workbench.models.locate import locate_model
 from workbench.models.packing import why_padded
-from workbench.nn import adapted, forward, four_bit, tokens
+from workbench.nn import adapted, distillation, forward, four_bit, tokens
 from workbench.nn.batches import collate
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.losses import Outputs, loss_for
 from workbench.nn.self_check import check_model, fastest_path
+from workbench.objectives import TEACHER
 from workbench.runs.self_check import FastPath
 
 T = TypeVar("T")
@@ -74,6 +77,20 @@ class TrainingSetup:
         """What the self-check found."""
         self._is_checked = path is not None
         self._block_size = block_size
+        self._teacher_name = self._locate_teacher()
+        self._teacher: Any = None
+        """It is loaded beside the model, in the same dtype."""
+
+    def _locate_teacher(self) -> str | None:
+        project, spec = self.case.project, self.settings.spec
+        if TEACHER not in spec.roles:
+            return None
+        key = spec.key(str(TEACHER.setting))
+        if not project.value(key):
+            raise WorkbenchError("there is no teacher", where=project.where(key), fix="Name one.")
+        teacher = locate_model(project, key)
+        check_teacher(project, key, teacher, self.case.model)
+        return teacher
 
     def loss_scale_range(self, dtype: str) -> LossScaleRange:
         """Return the loss scales that the run could reach if it were trained in `dtype`."""
@@ -94,6 +111,10 @@ class TrainingSetup:
         try:
             with sums_in_fp32(replace(self.plan, device=self.device.type, dtype=dtype, emulated=is_emulated)):
                 model = self._load(name or self.case.model, dtype)
+                if self._teacher_name:
+                    self._teacher = self._load(self._teacher_name, dtype, is_teacher=True).requires_grad_(
+                        False
+                    )
                 if not self._is_checked:
                     self._check(model)
                 result = use(model)
@@ -109,6 +130,7 @@ class TrainingSetup:
                 message += f". The doctor compares with fp32, and training in {self.plan.dtype} needs less"
             raise WorkbenchError(message, where=self.case.name, fix=fix) from None
         del model
+        self._teacher = None
         # A collection is slow, so run one only if a reference cycle is keeping weights alive.
         if any(weight() is not None for weight in weights):
             gc.collect()
@@ -130,9 +152,9 @@ class TrainingSetup:
         if checked.differences:  # or else the outputs are not finite, which the examination itself reports
             self.findings += [Finding("warning", name, f"self-check: {text}") for text in checked.warnings]
 
-    def _load(self, name: str, dtype: str) -> Any:
+    def _load(self, name: str, dtype: str, is_teacher: bool = False) -> Any:
         """Load a transformers model in evaluation mode, with LoRA's layers inside it if the run has them."""
-        has_adapter = self.settings.lora.rank > 0
+        has_adapter = self.settings.lora.rank > 0 and not is_teacher
         transformers.logging.disable_progress_bar()
         try:
             if dtype == "fp32":
@@ -142,7 +164,7 @@ class TrainingSetup:
                 dtype,
                 self.settings.spec.head,
                 self.settings,
-                self.path.packed,
+                self.path.packed and not is_teacher,
                 has_adapter,
                 device_map={"": self.device},
             )
@@ -164,6 +186,10 @@ class TrainingSetup:
         # Logits that fit in one chunk come from the model's own forward, so that all of it is watched.
         logit_count = batch.inputs["input_ids"].numel() * tokens.row_count(model)
         chunked = self.path.chunked and logit_count > CHUNK_LOGITS[self.device.type]
+        if self._teacher is not None:
+            lesson = distillation.teach(self._teacher, collate(examples, self.device))
+            values = distillation.compare_with(lesson, model, batch, self.loss.compare, chunked, True)
+            return Outputs(label_counts=batch.label_counts, comparisons=batch.sequence_sums(values))
         predictions = forward.predict(model, batch, chunked=chunked, is_watched=True)
         outputs = Outputs.of_predictions(batch, predictions, model.training)
         is_good = [example.is_good for example in examples]

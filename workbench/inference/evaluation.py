@@ -1,5 +1,6 @@
 """Measures a model for `wb eval`, with the code that training uses: its loss or accuracy, and its scores."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 
 from workbench.data.dataset import Example
+from workbench.data.teacher import check_teacher
+from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference import loading
 from workbench.inference.examples import EvaluationSet
@@ -16,10 +19,11 @@ from workbench.inference.stored_model import StoredModel
 from workbench.inference.task import Task
 from workbench.models.adapters import base_of
 from workbench.models.kinds import class_index
-from workbench.models.recorded import starting_model
+from workbench.models.locate import locate_model
+from workbench.models.recorded import recorded_hub_model, starting_model
 from workbench.nn.losses import Outputs, RewardLoss, RewardModelLoss, loss_for, margins_of
 from workbench.nn.predictions import scored_row
-from workbench.objectives import REFERENCE
+from workbench.objectives import REFERENCE, TEACHER
 from workbench.scoring.classes import class_report
 from workbench.scoring.rows import ScoredRow, mean_scores
 from workbench.scoring.scorers import Scorers
@@ -77,6 +81,24 @@ def completed_rows(
 def _preference_loss(source: StoredModel) -> RewardLoss | None:
     loss = loss_for(source.project.settings) if source.job else None
     return loss if isinstance(loss, RewardLoss) else None
+
+
+def _teacher_of(source: StoredModel) -> StoredModel | None:
+    """Return the teacher that a run learnt from, or that `--set` names. One that is gone gives a warning."""
+    project, job = source.project, source.job
+    if not job or TEACHER not in project.settings.roles:
+        return None
+    key = project.settings.spec.key(str(TEACHER.setting))
+    section, _, setting = key.partition(".")
+    model = job.model_of(TEACHER) or ""
+    try:
+        if job.settings[section][setting] != project.value(key) or not os.path.isdir(model):
+            model = recorded_hub_model(job, project, key) or locate_model(project, key)
+        check_teacher(project, key, model, source.model)
+    except WorkbenchError as error:
+        source.findings.append(Finding("warning", key, f"not compared with: {error.message}", error.fix))
+        return None
+    return StoredModel("its teacher", project, model)
 
 
 def judge_of(source: StoredModel) -> str:
@@ -207,7 +229,12 @@ class _Evaluator:
         }
 
     def measure_loss(self) -> None:
-        self._add_loss(*self._run(Replica.log_probs).unbind(1))
+        if teacher := _teacher_of(self.source):
+            log_probs, counts, divergences = self._run(Replica.beside_teacher, teacher).unbind(1)
+            self._add_loss(log_probs, counts)
+            self.summary["teacher_kl"] = float(divergences.sum() / counts.sum())
+        else:
+            self._add_loss(*self._run(Replica.log_probs).unbind(1))
 
     def _add_loss(self, log_probs: torch.Tensor, counts: torch.Tensor) -> None:
         cross_entropy = -log_probs.sum() / counts.sum()

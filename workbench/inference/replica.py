@@ -19,7 +19,7 @@ from workbench.inference.stored_model import StoredModel
 from workbench.library_errors import is_out_of_memory
 from workbench.models.config import model_config
 from workbench.models.packing import why_padded
-from workbench.nn import forward, four_bit, influence
+from workbench.nn import distillation, forward, four_bit, influence
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.emulation import sums_in_fp32
 from workbench.nn.generation import Completion, sample
@@ -57,6 +57,8 @@ class Replica:
         self._source = source
         self._generation = generation
         self._plan = loading.plan_for(source)
+        self._longest, self._rank = longest, rank
+        self._teacher: Replica | None = None
         self._batch_tokens = BATCH_TOKENS[self._plan.device]
         train = source.project.settings.train
         if generation:
@@ -94,6 +96,19 @@ class Replica:
         # What follows a shared start is padded, so a micro-batch should then hold examples of like length.
         packed = self._path.packed and not self._sharing.would_share(examples)
         return self._read(examples, self._sharing.log_probs, packed)
+
+    def beside_teacher(self, examples: Sequence[Example], teacher: StoredModel) -> Iterator[dict[int, list]]:
+        """Yield what `log_probs` does, followed by the sum over those tokens of KL(teacher || this model)."""
+        other = self._teacher = self._teacher or Replica(teacher, self._longest, None, self._rank)
+
+        def read_out(some: list[Example]) -> torch.Tensor:
+            batch, theirs = (collate(some, self._model.device, each._path.packed) for each in (self, other))
+            lesson = distillation.teach(other._model, theirs, other._path.chunked)
+            columns = distillation.measure(lesson, self._model, batch, self._path.chunked)
+            log_probs, divergences = map(batch.sequence_sums, columns)
+            return torch.column_stack([log_probs, log_probs.new_tensor(batch.label_counts), divergences])
+
+        return self._read(examples, read_out, self._path.packed)
 
     def scores(self, examples: Sequence[Example], preferred_class: int) -> Iterator[dict[int, list]]:
         """Yield a classifier's score of each sequence."""

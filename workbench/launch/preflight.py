@@ -16,11 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.config.objective_settings import RolloutSettings
+from workbench.config.objective_settings import DistillSettings, RolloutSettings
 from workbench.config.project import Project
 from workbench.data import hub
 from workbench.data.dataset import Dataset, Examples
 from workbench.data.sources import find_source
+from workbench.data.teacher import check_teacher
 from workbench.data.tokenizer import chosen_template
 from workbench.ds.plan import make_plan
 from workbench.ds.render import assemble
@@ -44,7 +45,7 @@ from workbench.models.quantization import (
     stored_format,
 )
 from workbench.models.shape import hidden_size_of
-from workbench.objectives import OBJECTIVES, REWARD_MODEL, ObjectiveSpec, Refusal, Role
+from workbench.objectives import OBJECTIVES, REWARD_MODEL, TEACHER, ObjectiveSpec, Refusal, Role
 from workbench.runs.layout import Run
 from workbench.scoring.checks import check_scorers, reference_warnings, require_references
 from workbench.tensors.opening import open_file
@@ -286,6 +287,9 @@ def check_models(project: Project, models: dict[str, str], stand_ins: Collection
     for key, role in project.settings.named_models.items():
         if key not in stand_ins:
             _check_role(project, key, role, models[key])
+        # A stand-in has the tokenizer of the model to come, but for the tokens that its stage adds.
+        if role is TEACHER and not (key in stand_ins and project.settings.data.add_tokens):
+            check_teacher(project, key, models[key], models["model"])
 
 
 def _check_policy(project: Project, model: str) -> None:
@@ -388,12 +392,14 @@ def remarks(project: Project, model: str, dataset: Dataset) -> list[Finding]:
         message = "its adapter is trained further, with the alpha and targets that it has"
         findings.append(Finding.at("note", project.where("model"), message))
     findings += _stored_format_remarks(project, model)
-    if settings.rollouts:
-        findings += _prompt_warnings(project, settings.rollouts, dataset)
+    if settings.sampling:
+        findings += _prompt_warnings(project, settings.sampling, dataset)
     return findings + eval_remarks(project, dataset)
 
 
-def _prompt_warnings(project: Project, rollouts: RolloutSettings, dataset: Dataset) -> Iterator[Finding]:
+def _prompt_warnings(
+    project: Project, sampling: RolloutSettings | DistillSettings, dataset: Dataset
+) -> Iterator[Finding]:
     """Warn of prompts that earn a low reward whatever the model does, which would look like a bad model."""
     parts = list(dataset.train.parts)
     for held_out in dataset.eval.values():
@@ -402,7 +408,7 @@ def _prompt_warnings(project: Project, rollouts: RolloutSettings, dataset: Datas
 
     prompt_lengths = np.concatenate([store.index["length"][indices] for store, indices in parts])
     room = dataset.block_size - prompt_lengths
-    cramped = int((room < rollouts.max_new_tokens).sum())
+    cramped = int((room < sampling.max_new_tokens).sum())
     if cramped:
         message = (
             f"the block size of {dataset.block_size:,} leaves {cramped:,} of {len(prompts):,} prompts "
@@ -411,4 +417,5 @@ def _prompt_warnings(project: Project, rollouts: RolloutSettings, dataset: Datas
         where = project.where(project.settings.spec.key("max_new_tokens"))
         yield Finding.at("warning", where, message, "Raise data.block_size.")
 
-    yield from reference_warnings(rollouts.rewards, prompts)
+    if rollouts := project.settings.rollouts:
+        yield from reference_warnings(rollouts.rewards, prompts)

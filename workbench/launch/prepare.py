@@ -219,8 +219,8 @@ def _fit_to_memory(
 ) -> tuple[Plan, list[Finding]]:
     """Size automatic micro-batches to the memory, and warn if even the smallest may not fit."""
     longest = int(lengths(dataset).max(initial=2))
-    if project.settings.rollouts:
-        longest += project.settings.rollouts.max_new_tokens
+    if project.settings.sampling:
+        longest += project.settings.sampling.max_new_tokens
     try:
         workload = workload_of(project, model, min(longest, dataset.block_size))
     except WorkbenchError:

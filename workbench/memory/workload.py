@@ -17,6 +17,8 @@ CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 """By device, the most logits that exist at once, since the head is applied in chunks."""
 REUSE_DISTANCE = 1_000_000_000
 """DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
+COMPARED_CHUNK_DIVISOR = 3
+"""A chunk is smaller by this factor if it is compared with a teacher's, which takes as much more memory."""
 _MIN_QUERIES = 256
 """The fewest queries that packed attention takes at a time under a sliding window."""
 NF4_BYTES = 0.5 + FP32_BYTES / 64

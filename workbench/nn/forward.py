@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -29,6 +30,16 @@ class Predictions(NamedTuple):
     """The entropy of the next-token distribution, with no gradient. Empty unless it was asked for."""
     router_loss: torch.Tensor | None = None
     """A mixture of experts' load-balancing loss times its coefficient, if its config asks for one."""
+
+
+class Reading(NamedTuple):
+    """What to compute from a language model's logits at a micro-batch's loss positions."""
+
+    read: Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]
+    """Is given some rows of the logits and the same rows of `beside`. Each result has a value for each."""
+    beside: torch.Tensor
+    chunk_divisor: int = 1
+    """How many times smaller than usual a chunk has to be."""
 
 
 def as_forward_of(
@@ -98,20 +109,20 @@ def _router_loss(model: Any, output: Any) -> torch.Tensor | None:
 
 
 def _in_chunks(
-    head: Any, headless: Headless, batch: MicroBatch, temperature: float, entropy: bool, is_watched: bool
+    head: Any, headless: Headless, batch: MicroBatch, reading: Reading, is_watched: bool
 ) -> list[torch.Tensor]:
     """Apply the head at the loss positions, a chunk at a time."""
     after_head = headless.after_head
     has_adapter = next(head.children(), None) is not None  # which may have dropout, and has ZeRO-3's hooks
-    size = max(CHUNK_LOGITS[batch.targets.device.type] // head.out_features, 1)
+    size = max(CHUNK_LOGITS[batch.targets.device.type] // reading.chunk_divisor // head.out_features, 1)
     if not batch.is_packed and not has_adapter and len(headless.hidden) <= size:
         # It all fits in one chunk. A product's last bits depend on its shape, and this is transformers' own.
         logits = after_head(head(headless.hidden))[batch.loss_positions]
-        return _log_probs_and_entropy(logits, batch.targets, temperature, entropy)
+        return reading.read(logits, reading.beside)
 
-    def one_chunk(states: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
+    def one_chunk(states: torch.Tensor, beside: torch.Tensor) -> list[torch.Tensor]:
         logits = head(states) if is_watched else head.forward(states)
-        return _log_probs_and_entropy(after_head(logits), targets, temperature, entropy)
+        return reading.read(after_head(logits), beside)
 
     def all_chunks(states: torch.Tensor) -> list[torch.Tensor]:
         # The backward pass recomputes every chunk but the last, so the short chunk goes first.
@@ -119,7 +130,7 @@ def _in_chunks(
         cuts = list(range(first_size, len(states), size))
         if has_adapter:
             cuts = [0] * (_most_on_any_rank(len(cuts), head, states.device) - len(cuts)) + cuts
-        *early, last = zip(states.tensor_split(cuts), batch.targets.tensor_split(cuts), strict=True)
+        *early, last = zip(states.tensor_split(cuts), reading.beside.tensor_split(cuts), strict=True)
         results = [
             checkpoint(one_chunk, *chunk, use_reentrant=False, preserve_rng_state=has_adapter)
             for chunk in early
@@ -129,6 +140,23 @@ def _in_chunks(
 
     states = headless.hidden[batch.loss_positions]
     return all_chunks(states) if is_watched else as_forward_of(head, head, all_chunks, states)
+
+
+def up_to_head(model: Any, batch: MicroBatch, chunked: bool) -> tuple[Headless | None, Any]:
+    """Run a language model without its head if `chunked` and it can be, or else whole. Add its output."""
+    with _inputs(model, batch) as inputs:
+        headless = without_head(model, inputs) if chunked else None
+        return headless, headless.output if headless else model.forward(**inputs, use_cache=False)
+
+
+def read_logits(
+    model: Any, batch: MicroBatch, reading: Reading, chunked: bool, is_watched: bool
+) -> tuple[list[torch.Tensor], Any]:
+    """Return the results of `reading`, and the model's own output. `predict` explains the last two."""
+    headless, output = up_to_head(model, batch, chunked)
+    if headless:
+        return _in_chunks(model.get_output_embeddings(), headless, batch, reading, is_watched), output
+    return reading.read(output.logits.flatten(0, 1)[batch.loss_positions], reading.beside), output
 
 
 def predict(
@@ -145,16 +173,10 @@ def predict(
     tokens-by-vocabulary matrix exists. With `chunked=False` the model's own forward computes all of it. With
     `is_watched` each chunk is a call of the head, so that forward hooks see its logits. ZeRO-3 forbids that.
     """
-    with _inputs(model, batch) as inputs:
-        headless = without_head(model, inputs) if chunked else None
-        output = headless.output if headless else model.forward(**inputs, use_cache=False)
-    if headless:
-        log_probs, entropies = _in_chunks(
-            model.get_output_embeddings(), headless, batch, temperature, entropy, is_watched
-        )
-    else:
-        logits = output.logits.flatten(0, 1)[batch.loss_positions]
-        log_probs, entropies = _log_probs_and_entropy(logits, batch.targets, temperature, entropy)
+    reading = Reading(
+        partial(_log_probs_and_entropy, temperature=temperature, with_entropy=entropy), batch.targets
+    )
+    (log_probs, entropies), output = read_logits(model, batch, reading, chunked, is_watched)
     return Predictions(log_probs, entropies, _router_loss(model, output))
 
 

@@ -1,12 +1,13 @@
-"""The losses of the objectives that learn from the data as it is, without sampling.
+"""The losses of the objectives that need no rewards.
 
 Training, `wb doctor` and `wb eval` all use these classes, and find the right one through the table in
-`workbench.objectives`. The objectives that sample have their formulas in worker/objectives/.
+`workbench.objectives`. The objectives with rewards have their formulas in worker/objectives/.
 
 A loss is always a sum over one micro-batch. The caller divides by the number of terms in the whole step,
 because a mean of micro-batch means would depend on how the step was split.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from torch.nn.functional import logsigmoid
 from workbench.config.schema import Settings
 from workbench.data.dataset import IGNORED, Example
 from workbench.nn.batches import MicroBatch, count_labels
+from workbench.nn.distillation import kl_divergence
 from workbench.nn.forward import Predictions
 
 _EMPTY = torch.empty(0)
@@ -45,6 +47,8 @@ class Outputs:
     """The same sum under the reference model, if the objective has one."""
     scores: torch.Tensor = _EMPTY
     """One score for each sequence, if the policy has a `score` head."""
+    comparisons: torch.Tensor = _EMPTY
+    """With a teacher, in place of the log-probabilities: each sequence's float64 sum of `Loss.compare`."""
     is_good: Sequence[bool | None] = ()
     """For each example of feedback, whether its completion is labelled good."""
     router_loss: torch.Tensor | None = None
@@ -101,6 +105,10 @@ class Loss(ABC):
         """
         return {}
 
+    def compare(self, logits: torch.Tensor, teacher_logits: torch.Tensor) -> torch.Tensor:
+        """Turn a chunk of both models' logits into a value for each row. An objective with a teacher does."""
+        raise NotImplementedError
+
     @abstractmethod
     def __call__(self, outputs: Outputs) -> LossSum:
         """Sum the loss over one micro-batch, which may hold no example."""
@@ -129,6 +137,34 @@ class NextTokenLoss(Loss):
             total = total + outputs.router_loss * tokens
             metrics["router_loss"] = MetricTerms(outputs.router_loss * tokens, tokens)
         return LossSum(total, -outputs.log_probs, outputs.label_counts, metrics)
+
+
+class DistillationLoss(Loss):
+    """The generalized Jensen-Shannon divergence between the student's next-token distribution s and the
+    teacher's t, with one term for each token in the loss mask:
+
+        m = β t + (1 - β) s
+        loss = β KL(t || m) + (1 - β) KL(s || m)
+
+    That vanishes at either end, where the loss is instead KL(t || s) for β = 0, and KL(s || t) for β = 1.
+    (Agarwal et al. 2024, "On-Policy Distillation of Language Models", arXiv:2306.13649.)
+    """
+
+    def compare(self, logits: torch.Tensor, teacher_logits: torch.Tensor) -> torch.Tensor:
+        own = self.settings.distill
+        beta = float(own.on_policy) if own.beta is None else own.beta
+        student, teacher = (
+            (each.float() / own.temperature).log_softmax(-1) for each in (logits, teacher_logits)
+        )
+        if beta == 0:
+            return kl_divergence(teacher, student)
+        if beta == 1:
+            return kl_divergence(student, teacher)
+        mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+        return beta * kl_divergence(teacher, mixture) + (1 - beta) * kl_divergence(student, mixture)
+
+    def __call__(self, outputs: Outputs) -> LossSum:
+        return LossSum(outputs.comparisons.sum().float(), outputs.comparisons, outputs.label_counts)
 
 
 def margins_of(rewards: torch.Tensor) -> torch.Tensor:

@@ -98,7 +98,7 @@ def _data_changes(project: Project, folder: Path, ranks: int) -> dict[str, Any]:
     spec, batch_size = settings.spec, settings.train.batch_size
     positions = shape_of(project, locate_model(project)).positions
     block_size = choose_block_size(settings.data.block_size, None, positions)[0]
-    new_tokens = settings.rollouts.max_new_tokens if settings.rollouts else 0
+    new_tokens = settings.sampling.max_new_tokens if settings.sampling else 0
     most_rows = max(_MAX_TOKENS // block_size, 2)
     rows = min(_steps(settings) * batch_size, most_rows)
     data = {

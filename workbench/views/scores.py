@@ -54,6 +54,8 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
             f"loss {summary['loss']:.4f}, perplexity {number(summary['perplexity'], 5)}, "
             f"over {summary['tokens']:,} tokens of {summary['examples']:,} examples"
         )
+    if "teacher_kl" in summary:
+        lines.append(f"KL(teacher ‖ model) {number(summary['teacher_kl'], 4)} a token")
     if "ranked_right" in summary:
         good, bad = number(summary["good_reward"]), number(summary["bad_reward"])
         lines.append(

@@ -143,6 +143,9 @@ class Evaluator:
         if len(loss_by_source) > 1:
             values["loss_by_source"] = loss_by_source
         rows = [replace(row, loss=loss) for row, loss in zip(self._blank_rows, losses, strict=True)]
+        if rollouts and not self.settings.rollouts:  # without rewards, the loss is a mean over sampled tokens
+            counts = [count_labels([rollout]) for rollout, _ in rollouts]
+            rows = [replace(row, tokens=count) for row, count in zip(rows, counts, strict=True)]
         if rollouts and not self._scorers.names:
             rows = [self._with_rollout(row, *rollout) for row, rollout in zip(rows, rollouts, strict=True)]
         return values, rows

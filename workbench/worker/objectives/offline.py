@@ -1,13 +1,16 @@
-"""The trainer of every objective that learns from the data as it is, with one update a step.
+"""The trainer of every objective that needs no rewards. It makes one update a step.
 
 The objective's own part is its `Loss` class in `nn/losses.py`.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +18,17 @@ import torch.distributed as dist
 
 from workbench.data.dataset import IGNORED, Example
 from workbench.data.store import digest_of
+from workbench.nn import distillation
 from workbench.nn.batches import MicroBatch, count_tokens, sequences_of
 from workbench.nn.losses import Outputs, loss_for
-from workbench.objectives import REFERENCE
+from workbench.nn.prompts import with_completion
+from workbench.objectives import REFERENCE, TEACHER
 from workbench.worker.context import Context
 from workbench.worker.engine import UpdateBatch
 from workbench.worker.metrics import Metrics
 from workbench.worker.model import Model, Reference
 from workbench.worker.objectives.base import Objective
+from workbench.worker.objectives.sampling import EVALUATION_STEP, SAMPLES_SHOWN, sample_local
 
 REFERENCE_FILE = "reference.json"
 
@@ -104,12 +110,32 @@ class Offline(Objective):
         if REFERENCE in context.settings.roles:
             self.reference_cache = ReferenceCache(self.policy)
             self.models[REFERENCE.name] = self.reference_cache.reference.model
+        if teacher := TEACHER in context.settings.roles and context.job.model_of(TEACHER):
+            self.models[TEACHER.name] = Model(context, teacher, TEACHER.head, trained=False)
+
+    def _lesson(self, examples: Sequence[Example], indices: list[int]) -> distillation.Lesson:
+        teacher = self.models[TEACHER.name]
+        batch = teacher.collate(examples, indices)  # it may be padded where the policy's is packed
+        with torch.no_grad():
+            # A plain list goes through the engine, whose hooks rebuild the containers that they are given.
+            lesson: list[Any] = teacher.engine.run(
+                lambda: list(distillation.teach(teacher.network, batch, teacher.path.chunked))
+            )
+        return distillation.Lesson(*lesson)
 
     def outputs(self, examples: Sequence[Example], indices: list[int]) -> Outputs:
         """Run the models on the micro-batch that holds the examples at `indices`."""
         batch = self.policy.collate(examples, indices)
         if self.context.settings.spec.head == "score":
             return Outputs(scores=self.policy.scores(batch)[:, 0])
+        if TEACHER.name in self.models:
+            lesson, policy = self._lesson(examples, indices), self.policy
+            values = self.engine.run(
+                lambda: distillation.compare_with(
+                    lesson, policy.network, batch, self.loss.compare, policy.path.chunked
+                )
+            )
+            return Outputs(label_counts=batch.label_counts, comparisons=batch.sequence_sums(values))
         outputs = Outputs.of_predictions(batch, self.policy.predict(batch), self.module.training)
         if not self.reference_cache:
             return outputs
@@ -127,6 +153,24 @@ class Offline(Objective):
             self.policy, cut, lambda batch: self.policy.predict(batch).log_probs - reference.log_probs(batch)
         ).flatten()
 
+    def _completed(self, step: int, prompts: Sequence[Example], metrics: Metrics) -> list[Example]:
+        """Extend each prompt by a completion that the policy samples. All ranks get all of them."""
+        local = [completion for _, completion in sample_local(self.policy, step, prompts, 1)]
+        metrics.add("finished", [completion.stopped for completion in local])
+        metrics.add("length", [len(completion.tokens) for completion in local])
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, local)
+        pairs = list(zip(prompts, chain.from_iterable(gathered), strict=True))
+        metrics.samples = [
+            {
+                "prompt": prompt.messages[-1]["content"],
+                "answer": self.context.tokenizer.decode(completion.text_tokens, skip_special_tokens=True),
+            }
+            | ({} if completion.stopped else {"cut": True})
+            for prompt, completion in pairs[:SAMPLES_SHOWN]
+        ]
+        return [with_completion(prompt, completion.tokens) for prompt, completion in pairs]
+
     def _begin_step(self, examples: Sequence[Example], metrics: Metrics) -> None:
         if self.reference_cache:
             self.reference_cache.fill(examples)
@@ -142,6 +186,8 @@ class Offline(Objective):
         return loss.total
 
     def updates(self, step: int, examples: Sequence[Example], metrics: Metrics) -> Iterator[UpdateBatch]:
+        if self.context.settings.spec.samples:
+            examples = self._completed(step, examples, metrics)
         # Counted before any masking, so that the other examples keep the weight that they have without it.
         term_count = self.loss.count_terms(examples)
         if self._masked:
@@ -156,6 +202,9 @@ class Offline(Objective):
         yield UpdateBatch(micro_batches, term_count)
 
     def evaluate(self, examples: Sequence[Example], metrics: Metrics) -> None:
+        if self.context.settings.spec.samples:
+            examples = self._completed(EVALUATION_STEP, examples, metrics)
+            metrics.rollouts += [(example, math.nan) for example in examples]  # there is no reward
         self._begin_step(examples, metrics)
         for indices in self.policy.split_micro_batches(examples):
             term_count = self.loss.count_terms([examples[index] for index in indices])
