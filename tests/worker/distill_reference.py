@@ -1,4 +1,4 @@
-"""Distillation in plain PyTorch, on whole logits in float64, and the same loop with TRL computing the loss."""
+"""Distillation in plain PyTorch, on whole logits in float64, and with TRL computing the loss."""
 
 from types import SimpleNamespace
 

@@ -71,7 +71,7 @@ def compare_with(
 
 @torch.no_grad()
 def measure(lesson: Lesson, student: Any, batch: MicroBatch, chunked: bool) -> list[torch.Tensor]:
-    """Return at each loss position the student's log-probability of the target, and KL(teacher || student)."""
+    """Return at each loss position the student's log-probability of the token, and KL(teacher || student)."""
 
     def read(logits: torch.Tensor, rows: torch.Tensor) -> list[torch.Tensor]:
         own = logits.float().log_softmax(-1)
