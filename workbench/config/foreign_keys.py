@@ -70,6 +70,7 @@ _OTHER_NAMES = {
     "*.kl_coef": "beta init_kl_coef kl_coeff",
     "*.beta": "rl_beta",
     "*.reward_model": "reward_model_path reward_model_name_or_path",
+    "*.teacher": "teacher_model teacher_model_name_or_path",
     "*.rewards": "reward_funcs reward_weights",
     "*.max_new_tokens": "max_completion_length response_length",
     "*.clip_range": "epsilon cliprange",
