@@ -15,7 +15,7 @@ from workbench.config.traits import (
 EXPECTED = {
     PATH: """
         model data.train data.eval data.chat_template deepspeed.template
-        ppo.reward_model ppo.pretrain_data grpo.reward_model
+        ppo.reward_model ppo.pretrain_data grpo.reward_model distill.teacher
     """,
     SHAPES_TOKENS: """
         data.block_size data.encoding data.skip_bad_rows data.chat_template data.train_on_prompt data.too_long

@@ -150,6 +150,6 @@ def test_eval_judges_a_kto_run_by_its_reward(runs, plain, wb):
     result = wb("eval", "run:kto", "--data", "feedback.jsonl")
     assert result["examples"] == len(good)
     assert [result[name] for name in ("good_reward", "bad_reward", "ranked_right")] == pytest.approx(
-        [good.mean(), bad.mean(), (good[:, None] > bad).double().mean()], abs=1e-3
+        [each.double().mean().item() for each in (good, bad, good[:, None] > bad)], abs=1e-3
     )
     assert wb("eval", "run:kto", "--data", "pairs.jsonl")["judged_by"] == "implicit_reward"

@@ -11,9 +11,12 @@ from typing import Any
 from workbench.data.columns import normalized
 from workbench.data.rows import BadRow
 from workbench.data.turns import as_text
+from workbench.objectives import learning_from
 
+# LLaMA-Factory names the column after the objective that reads it.
+_TAGS = [f"{spec.name}_tag" for spec in learning_from("feedback")]
 USUAL_NAMES = (
-    "label", "kto_tag", "thumbs_up", "thumbs", "thumb", "feedback", "vote", "rating", "is_good", "good",
+    "label", *_TAGS, "thumbs_up", "thumbs", "thumb", "feedback", "vote", "rating", "is_good", "good",
     "is_desirable", "desirable", "liked",
 )  # fmt: skip
 """The names that the column is detected by, the likeliest first."""

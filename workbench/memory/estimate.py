@@ -24,7 +24,16 @@ from workbench.hardware import Hardware
 from workbench.memory.gpu_peak import Moments, Rank
 from workbench.memory.long_context import instead_of_mlp, is_tiled, offloaded_inputs
 from workbench.memory.traffic import sent_bytes
-from workbench.memory.workload import FP32_BYTES, REUSE_DISTANCE, Network, Workload
+from workbench.memory.workload import (
+    CHUNK_LOGITS,
+    COMPARED_CHUNK_DIVISOR,
+    FP32_BYTES,
+    REUSE_DISTANCE,
+    Network,
+    Workload,
+    compared_logit_bytes,
+)
+from workbench.objectives import TEACHER
 
 _STAGE_0_BUCKET_ELEMENTS = 5e8
 """The size of the bucket in which DeepSpeed all-reduces gradients without ZeRO."""
@@ -222,7 +231,11 @@ class _Terms:
         return size
 
     def logits(self) -> float:
-        """12 bytes for each of the policy's logits that exist at once."""
+        """12 bytes for each of the policy's logits that exist at once, or more beside a teacher's."""
+        if TEACHER in self.settings.roles:
+            chunk = CHUNK_LOGITS[self.plan.device] // COMPARED_CHUNK_DIVISOR
+            logits = min(self.micro_batch_tokens * self.policy.shape.vocabulary, chunk)
+            return logits * compared_logit_bytes(self.settings, self.dtype_bytes)
         return self.policy.logit_bytes(self.micro_batch_tokens, self.plan.device)
 
     def rollouts(self) -> float:

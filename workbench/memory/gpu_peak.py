@@ -13,13 +13,15 @@ from workbench.dtypes import DTYPES
 from workbench.memory.long_context import instead_of_mlp, is_tiled
 from workbench.memory.workload import (
     CHUNK_LOGITS,
+    COMPARED_CHUNK_DIVISOR,
     FP32_BYTES,
     REUSE_DISTANCE,
     Network,
     Workload,
+    compared_logit_bytes,
     pinned_bytes,
 )
-from workbench.objectives import CRITIC
+from workbench.objectives import CRITIC, TEACHER
 
 RUNTIME_BYTES = 1 << 29
 """Set aside for each rank: for its libraries in host memory, and again for its CUDA context on a GPU."""
@@ -344,20 +346,26 @@ class Moments:
 
     def _head(self) -> float:
         """The logits of one chunk, with the head's gradient from the others, or else two such gradients."""
-        policy, rollouts = self.policy, self.settings.rollouts
+        policy, sampling = self.policy, self.settings.sampling
         if policy.head != "lm":
             return 0
         tokens: float = self.tokens
         per_logit = 3 * FP32_BYTES  # the log-probabilities, their gradient, and the gradient of the logits
-        if rollouts:  # the loss is on the completions alone
-            tokens *= min(rollouts.max_new_tokens / self.workload.block_size, 1)
+        chunk, teachers_head = CHUNK_LOGITS["cuda"], 0
+        if sampling:  # the loss is on the completions alone
+            tokens *= min(sampling.max_new_tokens / self.workload.block_size, 1)
             if CRITIC not in self.settings.roles:  # the entropy is taken in the same pass
                 per_logit = 4 * FP32_BYTES + self.dtype_bytes
+        if TEACHER in self.settings.roles:
+            per_logit = compared_logit_bytes(self.settings, self.dtype_bytes)
+            chunk //= COMPARED_CHUNK_DIVISOR
+            if self.gathers:
+                teachers_head = self.dtype_bytes * self.workload.networks[-1].shape.embedding
         if policy.shape.caps_scores:  # such a model caps its logits too
             per_logit += self.dtype_bytes
-        logits = min(tokens * policy.shape.vocabulary, CHUNK_LOGITS["cuda"])
+        logits = min(tokens * policy.shape.vocabulary, chunk)
         earlier = self.dtype_bytes * self.embedding if logits < tokens * policy.shape.vocabulary else 0
-        return earlier + max(per_logit * logits, self.dtype_bytes * (self.embedding + logits))
+        return teachers_head + earlier + max(per_logit * logits, self.dtype_bytes * (self.embedding + logits))
 
     def micro_batch(self) -> float:
         """The fullest moment of a forward and backward pass."""

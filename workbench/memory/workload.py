@@ -18,11 +18,18 @@ CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 REUSE_DISTANCE = 1_000_000_000
 """DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
 COMPARED_CHUNK_DIVISOR = 3
-"""A chunk is smaller by this factor if it is compared with a teacher's, which takes as much more memory."""
+"""A chunk is smaller by this factor if it is compared with a teacher's, which takes more memory."""
 _MIN_QUERIES = 256
 """The fewest queries that packed attention takes at a time under a sliding window."""
 NF4_BYTES = 0.5 + FP32_BYTES / 64
 """One QLoRA weight: four bits, and its part of the fp32 scale that 64 weights share."""
+
+
+def compared_logit_bytes(settings: Settings, dtype_bytes: int) -> int:
+    """Return the peak memory for each logit of a chunk that is compared with a teacher's."""
+    # Both logits, both log-probabilities and three terms or gradients. A mixture of the two takes four more.
+    is_mixture = 0 < (settings.of_objective("beta") or 0) < 1
+    return 2 * dtype_bytes + FP32_BYTES * (9 if is_mixture else 5)
 
 
 def pinned_bytes(size: float) -> int:

@@ -5,7 +5,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -174,7 +173,7 @@ def predict(
     `is_watched` each chunk is a call of the head, so that forward hooks see its logits. ZeRO-3 forbids that.
     """
     reading = Reading(
-        partial(_log_probs_and_entropy, temperature=temperature, with_entropy=entropy), batch.targets
+        lambda logits, ids: _log_probs_and_entropy(logits, ids, temperature, entropy), batch.targets
     )
     (log_probs, entropies), output = read_logits(model, batch, reading, chunked, is_watched)
     return Predictions(log_probs, entropies, _router_loss(model, output))
