@@ -33,6 +33,7 @@ def completion(example):
     [
         (True, False), (1, 0), (1.0, 0.0), ("+1", "-1"), (" TRUE", "False "), ("Yes", "no"), ("good", "BAD"),
         ("thumbsUp", "thumbs_down"), ("Thumbs up", "thumbs-down"), ("👍🏽", "👎\ufe0f"), (":+1:", ":-1:"),
+        ("1.000e+00", "0E+00"),
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("key", ["label", "Thumbs Up", "kto_tag"])

@@ -34,9 +34,9 @@ _WORDS = [
 ]  # fmt: skip
 _IS_GOOD = {"1": True, "0": False, "-1": False}
 _IS_GOOD |= {word: word == good for good, bad in _WORDS for word in (good, bad)}
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d\d?)?")
 # What joins words, the colons of :thumbsup:, and an emoji's skin tone or variation selector.
-_DECORATION = re.compile(r"[\s_:\U0001f3fb-\U0001f3ff\ufe0f]|(?<=[a-z])-")
+_DECORATION = re.compile(r"[\s_:\U0001f3fb-\U0001f3ff\ufe0f]|(?<=[a-z])-(?=[a-z])")
 _LONGEST = 40
 _SWITCH_OFF = "If the column does not judge the completions, set data.columns.label: null."
 
@@ -47,7 +47,8 @@ def _spelling(value: Any) -> str:
         return "?"
     text = "" if value is None else _DECORATION.sub("", str(value)[:_LONGEST].casefold())
     if _NUMBER.fullmatch(text):
-        return re.sub(r"^\+|^-(?=0)|[.,]0+$", "", text)
+        number = float(text.replace(",", "."))
+        return str(int(number) if number.is_integer() else number)
     return text
 
 

@@ -257,6 +257,7 @@ class KtoLoss(RewardLoss):
 
     def begin_step(self, examples: Sequence[Example], log_ratios: LogRatios) -> dict[str, float]:
         self.kl = 0.0
+        examples = [each for each in examples if count_labels([each])]  # a rerun may mask some
         if len(examples) > 1:  # a run's last step may have one example, and so no other prompt
             mismatched = [self._mismatch(each, examples[index - 1]) for index, each in enumerate(examples)]
             self.kl = float(log_ratios(mismatched).mean().clamp(min=0))
