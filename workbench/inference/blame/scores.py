@@ -19,7 +19,7 @@ from workbench.inference.stored_model import StoredModel
 from workbench.models.config import model_limits
 from workbench.nn.prompts import with_completion
 
-CURVATURE_TOKENS = 8192
+CURVATURE_TOKENS = 4096
 """How many tokens of the training data the curvature is estimated on."""
 MAX_TOKENS = 4096
 """The most tokens in a prompt and its response together. Memory and time grow with their number."""
