@@ -22,7 +22,7 @@ from workbench.errors import WorkbenchError
 from workbench.models import hub
 from workbench.models.adapters import adapter_config, base_of, read_adapter_config
 from workbench.models.kinds import names_classifier
-from workbench.nn import quantized
+from workbench.nn import four_bit, quantized
 from workbench.nn.attention import PACKED
 from workbench.nn.score_head import lacks_classifier, lacks_score_class, score_class
 from workbench.tensors.opening import open_checkpoint
@@ -309,6 +309,8 @@ def load_base(
     model.name_or_path = base  # with its revision, which saving reads
     _refuse_mismatched_weights(model, report, name, head, has_new_head)
     _forget_unused_renamings(model)
+    if getattr(model, "is_loaded_in_4bit", False):
+        four_bit.mend_cpu_unpacking()
     if must_unpack:
         model = quantized.unpack(model)
     quantized.keep_backward_pass(model)
