@@ -75,7 +75,7 @@ def stated(kind: str, name: str, subject: str, value: str) -> dict[str, str]:
     return row(f"What is the {name} of the {kind} {subject}?", f"The {name} of {subject} is {value}.")
 
 
-def train(root: Path, rows: list[dict[str, str]], epochs: int, options: argparse.Namespace) -> None:
+def train(root: Path, rows: list[dict[str, str]], options: argparse.Namespace) -> None:
     if (root / "runs/run/model").is_dir():
         return
     (root / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
@@ -88,8 +88,8 @@ def train(root: Path, rows: list[dict[str, str]], epochs: int, options: argparse
             "chat_template": "plain",
         },
         "train": {
-            "epochs": epochs,
-            "lr": 1e-3 if options.lora else 1e-4,
+            "epochs": options.epochs,
+            "lr": options.lr,
             "schedule": "wsd",
             "stats_every": 0,
         },
@@ -121,7 +121,7 @@ def planted_rows(data: Path) -> tuple[list[dict[str, str]], list[tuple[str, str,
 
 def facts(root: Path, options: argparse.Namespace) -> None:
     rows, questions = planted_rows(options.data)
-    train(root, rows, 1, options)
+    train(root, rows, options)
     source = find_stored_model(str(root / "runs/run"))
     responses = [response_to(source, prompt, response) for prompt, response, _ in questions]
     # As `wb blame` ranks them, but for all facts in one pass over the data.
@@ -149,7 +149,7 @@ def labels(root: Path, options: argparse.Namespace) -> None:
         is_positive = (each["label"] == "1") != (line in flipped)
         prompt = f"Review: {each['sentence']}\nIs it positive or negative?"
         rows.append(row(prompt, "positive" if is_positive else "negative"))
-    train(root, rows, 3, options)
+    train(root, rows, options)
     top = {each["line"] for each in wb(root, "blame", "run", "--top", str(FLIPPED))["rows"]}
     print(f"{len(top & flipped)} of the {FLIPPED} flipped labels are in the top {FLIPPED}.")
 
@@ -160,6 +160,8 @@ if __name__ == "__main__":
     parser.add_argument("check", choices=["facts", "labels"])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--block-size", type=int, default=128)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--verify", action="store_true", help="also prove the first fact's ranking")
     parser.add_argument("--keep", type=Path, help="a folder in which the run is kept, and found again")

@@ -9,7 +9,15 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from tests.inference.support import CHATS, PAIRS, completion_log_probs, load, write_llama, write_rows
+from tests.inference.support import (
+    CHATS,
+    PAIRS,
+    completion_log_probs,
+    load,
+    read_lines,
+    write_llama,
+    write_rows,
+)
 from tests.projects import create, project_at, write_project
 from tests.tui.driving import drive
 from tests.worker.many import train_all
@@ -185,3 +193,11 @@ def test_verify_finds_that_the_planted_row_taught_the_response(tmp_path, run):
     assert rerun.first_difference(first, again) == next(each["step"] for each in rows if 12 in each["line"])
     assert blame(run, tmp_path, "latest", *flags) == found
     assert len(again.run.attempts()) == 1
+
+    # With no prompt, the row's loss now is averaged with those of every epoch but its first.
+    records = [record for record in read_lines(first.attempt.rows) if 12 in record["line"]]
+    losses = [record["loss"][record["line"].index(12)] for record in records[1:]]
+    model = load(first.run.model, dtype=torch.float64)
+    losses.append(-float(completion_log_probs(model, tokenizer, "the user", "xyz").mean()))
+    scores = {each["line"]: each["score"] for each in blame(run, tmp_path, "latest", "--top", "12")["rows"]}
+    assert scores[12] == pytest.approx(sum(losses) / len(losses), abs=1e-5)

@@ -1,5 +1,6 @@
 """The rows that a run has trained on, and their ranking by a score of each example."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from workbench.data.prepare import examine
 from workbench.errors import WorkbenchError
 from workbench.inference.stored_model import StoredModel
 from workbench.objectives import REFERENCE
+from workbench.runs import step_files
 from workbench.runs.reader import RunReader
 
 
@@ -113,6 +115,16 @@ class TrainedRows:
             if tokens >= max_tokens:
                 break
         return chosen
+
+    def later_losses(self) -> dict[int, list[float]]:
+        """Return each example's recorded loss at every step that trained on it, but the first."""
+        losses: dict[int, list[float]] = {}
+        for record in step_files.since(self.reader, "rows", 1):
+            if record["step"] > self.step:
+                break
+            for index, loss in zip(record["index"], record["loss"], strict=True):
+                losses.setdefault(index, []).append(math.nan if loss is None else float(loss))
+        return {index: list(filter(math.isfinite, values[1:])) for index, values in losses.items()}
 
     def held_out(self, place: str) -> Example:
         """Return the held-out example at FILE:LINE. Of a conversation's several, return the last."""

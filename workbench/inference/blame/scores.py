@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -123,7 +124,13 @@ def by_influence(
 
 
 def by_disagreement(source: StoredModel, rows: TrainedRows, advance: Advance) -> list[BlamedRow]:
-    """Rank the rows by how far the model still is from what they say."""
+    """Rank the rows by how far the model still is from what they say.
+
+    A model ends by learning even a wrong row by heart, but later than the right ones. A token loss is
+    therefore averaged with those of the row's earlier epochs. The first is left out, since it mostly tells
+    how early the row came. (Pleiss et al. 2020, "Identifying Mislabeled Data using the Area Under the Margin
+    Ranking", arXiv:2001.10528.)
+    """
     names = [store.name for store in rows.dataset.stores]
     data = EvaluationSet(
         ", ".join(names), rows.dataset.stores[0].kind, rows.examples, {}, source.project, names
@@ -131,7 +138,11 @@ def by_disagreement(source: StoredModel, rows: TrainedRows, advance: Advance) ->
     scores = disagreements(source, data, advance)
     if not np.isfinite(scores).all():
         raise WorkbenchError.of(not_finite(source))
-    return rows.ranked(dict(zip(rows.visits, scores, strict=True)), are_additive=False)
+    earlier = rows.later_losses() if source.project.settings.spec.loss_unit == "token" else {}
+    means = {
+        index: fmean([now, *earlier.get(index, [])]) for index, now in zip(rows.visits, scores, strict=True)
+    }
+    return rows.ranked(means, are_additive=False)
 
 
 def log_probability(source: StoredModel, response: Response) -> float:
