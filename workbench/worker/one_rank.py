@@ -65,7 +65,10 @@ def add_gradients_directly(optimizer: Any) -> bool:
         start = int(optimizer.grad_partition_insertion_offset[group][0][optimizer.get_param_id(parameter)])
         return total[start : start + parameter.numel()]
 
+    untouched: dict[int, set[int]] = {}  # by group, the ids of the parameters whose sum is still zero
+
     def new_sum(group: int) -> Any:
+        untouched[group] = set(map(id, optimizer.params_in_partition[group]))
         weights = optimizer.bit16_groups_flat[group]
         total = _zeros(len(weights), weights.device)
         parts = [part_of(total, each, group).view_as(each) for each in optimizer.params_in_partition[group]]
@@ -76,7 +79,12 @@ def add_gradients_directly(optimizer: Any) -> bool:
         if parameter.grad is None:
             return
         total = optimizer._get_compact_grad_partition_buffer(group).flat_partition
-        add_to_sum(part_of(total, parameter, group), parameter.grad.flatten())
+        part, gradient = part_of(total, parameter, group), parameter.grad.flatten()
+        if id(parameter) in untouched[group]:  # reading new pages before writing them would fault twice
+            untouched[group].remove(id(parameter))
+            part.copy_(gradient)
+        else:
+            add_to_sum(part, gradient)
         parameter.grad = None
 
     optimizer._use_compact_grad_partition_buffer = lambda group: True  # DeepSpeed says so only in 16 bits
