@@ -28,6 +28,8 @@ class Faults:
     disk_full: bool = False
     chunk_logits: int | None = None
     """The head computes this many logits at a time, so that a small vocabulary is chunked too."""
+    recomputed_head: bool = False
+    """The head takes no gradient in the forward pass."""
     avx512_bf16: bool = False
     """bitsandbytes takes this CPU for one on which it repacks 4-bit weights in evaluation mode."""
     leaky_packing: bool = False
@@ -153,6 +155,8 @@ def planted(faults, attempt):
             patches.enter_context(
                 patch.dict("workbench.memory.workload.CHUNK_LOGITS", cpu=faults.chunk_logits)
             )
+        if faults.recomputed_head:
+            patches.enter_context(patch("workbench.nn.early_gradient.suits", return_value=False))
         if faults.disk_full:
             patches.enter_context(patch("shutil.disk_usage", return_value=Mock(free=1000)))
         if faults.avx512_bf16:

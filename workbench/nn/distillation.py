@@ -1,7 +1,7 @@
 """Compares a student's next-token distributions with a teacher's, while neither's whole logits exist.
 
 The teacher runs first, and leaves the input of its head at each loss position. The two heads are then applied
-side by side, a chunk of positions at a time, and again in the backward pass.
+side by side, a chunk of positions at a time.
 """
 
 from collections.abc import Callable
@@ -58,13 +58,14 @@ def compare_with(
     compare: Compare,
     chunked: bool = True,
     is_watched: bool = False,
+    foreseen: float | None = None,
 ) -> torch.Tensor:
-    """Return what `compare` gives at each loss position. `forward.predict` explains the last two."""
+    """Return what `compare` gives at each loss position. `forward.predict` explains the last three."""
 
     def read(logits: torch.Tensor, states: torch.Tensor) -> list[torch.Tensor]:
         return [compare(logits, lesson.beside(logits, states))]
 
-    reading = forward.Reading(read, lesson.states, COMPARED_CHUNK_DIVISOR)
+    reading = forward.Reading(read, lesson.states, COMPARED_CHUNK_DIVISOR, foreseen)
     (values,), _ = forward.read_logits(student, batch, reading, chunked, is_watched)
     return values
 

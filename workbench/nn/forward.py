@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from workbench.memory.workload import CHUNK_LOGITS
+from workbench.nn import early_gradient
 from workbench.nn.attention import packed_masks
 from workbench.nn.batches import MicroBatch
 from workbench.nn.head import Headless, without_head
@@ -39,6 +40,8 @@ class Reading(NamedTuple):
     beside: torch.Tensor
     chunk_divisor: int = 1
     """How many times smaller than usual a chunk has to be."""
+    foreseen: float | torch.Tensor | None = None
+    """The gradient that the backward pass will give each value of the first result, if that is known."""
 
 
 def as_forward_of(
@@ -124,9 +127,18 @@ def _in_chunks(
         return reading.read(after_head(logits), beside)
 
     def all_chunks(states: torch.Tensor) -> list[torch.Tensor]:
-        # The backward pass recomputes every chunk but the last, so the short chunk goes first.
+        # The backward pass may recompute every chunk but the last, so the short chunk goes first.
         first_size = len(states) % size or size
         cuts = list(range(first_size, len(states), size))
+        if cuts and reading.foreseen is not None and early_gradient.suits(head, states):
+            return early_gradient.read_chunks(
+                head,
+                states,
+                cuts,
+                lambda logits, beside: reading.read(after_head(logits), beside),
+                reading.beside,
+                states.new_ones(len(states), dtype=torch.float32) * reading.foreseen,
+            )
         if has_adapter:
             cuts = [0] * (_most_on_any_rank(len(cuts), head, states.device) - len(cuts)) + cuts
         *early, last = zip(states.tensor_split(cuts), reading.beside.tensor_split(cuts), strict=True)
@@ -165,15 +177,19 @@ def predict(
     entropy: bool = False,
     chunked: bool = True,
     is_watched: bool = False,
+    foreseen: float | torch.Tensor | None = None,
 ) -> Predictions:
     """Compute the log-probability of every token in the loss mask.
 
     The logits are computed only at the loss positions, a chunk at a time, so no more than a chunk of the
     tokens-by-vocabulary matrix exists. With `chunked=False` the model's own forward computes all of it. With
     `is_watched` each chunk is a call of the head, so that forward hooks see its logits. ZeRO-3 forbids that.
+    `foreseen` is the gradient that the log-probabilities are going to get, which spares recomputing chunks.
     """
     reading = Reading(
-        lambda logits, ids: _log_probs_and_entropy(logits, ids, temperature, entropy), batch.targets
+        lambda logits, ids: _log_probs_and_entropy(logits, ids, temperature, entropy),
+        batch.targets,
+        foreseen=foreseen,
     )
     (log_probs, entropies), output = read_logits(model, batch, reading, chunked, is_watched)
     return Predictions(log_probs, entropies, _router_loss(model, output))

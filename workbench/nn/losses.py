@@ -89,6 +89,9 @@ class LossSum:
 class Loss(ABC):
     """Computes an objective's loss from its models' outputs."""
 
+    token_weight: float | None = None
+    """The derivative of the loss sum by each token's log-probability or comparison, if it is a constant."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
@@ -129,6 +132,8 @@ class NextTokenLoss(Loss):
     term (Fedus et al. 2021, "Switch Transformers", arXiv:2101.03961).
     """
 
+    token_weight = -1.0
+
     def __call__(self, outputs: Outputs) -> LossSum:
         total = -outputs.token_log_probs.sum()
         metrics = {}
@@ -149,6 +154,8 @@ class DistillationLoss(Loss):
     That vanishes at either end, where the loss is instead KL(t || s) for β = 0, and KL(s || t) for β = 1.
     (Agarwal et al. 2024, "On-Policy Distillation of Language Models", arXiv:2306.13649.)
     """
+
+    token_weight = 1.0
 
     def compare(self, logits: torch.Tensor, teacher_logits: torch.Tensor) -> torch.Tensor:
         own = self.settings.distill

@@ -166,6 +166,8 @@ class Engine(InferenceEngine):
         keep_host_ahead(self.optimizer)
         hold_recomputed_weights(module)
         self.phases = Phases(self.device)
+        self.gradient_of_sum = math.nan
+        """During an update: the gradient that a micro-batch's loss sum is going to get."""
         self.has_room_for_sums = False
         """Whether each of several ranks may keep a whole sum of the gradients: `Plan.reduce_once`."""
         # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
@@ -210,6 +212,7 @@ class Engine(InferenceEngine):
             group["lr"] = lr * group[LR_SHARE]
         # DeepSpeed averages the gradients over the ranks, which the world size undoes.
         sum_to_mean = dist.get_world_size() / batch.term_count
+        self.gradient_of_sum = sum_to_mean * (self.loss_scale or 1)
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         reduces_once = len(batch.micro_batches) > 1 and self._can_reduce_once
         with summing_locally(engine) if reduces_once else nullcontext():

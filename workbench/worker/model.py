@@ -145,12 +145,19 @@ class Model:
         return batch
 
     def predict(
-        self, batch: MicroBatch, temperature: float = 1.0, entropy: bool = False
+        self,
+        batch: MicroBatch,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        foreseen: float | torch.Tensor | None = None,
     ) -> forward.Predictions:
-        """Compute the log-probability of every token in the loss mask."""
+        """Compute the log-probability of every token in the loss mask. See `forward.predict`."""
+        chunked = self.path.chunked
         # A plain list goes through the engine, whose hooks rebuild the containers that they are given.
         outputs: list[Any] = self.engine.run(
-            lambda: list(forward.predict(self.network, batch, temperature, entropy, self.path.chunked))
+            lambda: list(
+                forward.predict(self.network, batch, temperature, entropy, chunked, foreseen=foreseen)
+            )
         )
         return forward.Predictions(*outputs)
 

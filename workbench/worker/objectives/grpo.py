@@ -64,10 +64,24 @@ class Grpo(Online):
         self.grpo = context.settings.grpo
         super().__init__(context)
 
+    def _foreseen(self, grouped: _GroupedBatch) -> torch.Tensor | None:
+        """Return the gradient that each token's log-probability is going to get, where that is known.
+
+        In a step's first update every ratio is 1, so without a KL penalty it follows from the advantage.
+        """
+        batch, loss = grouped.batch, self.grpo.loss
+        if grouped.old_log_probs is not None or grouped.reference_log_probs is not None or loss == "gspo":
+            return None
+        gradients = torch.full_like(batch.targets, self.engine.gradient_of_sum, dtype=torch.float32)
+        if loss == "grpo":
+            gradients = gradients / _for_each_token(np.array(batch.label_counts), batch, gradients)
+        return gradients * -_for_each_token(grouped.advantages, batch, gradients)
+
     def _loss_sum(self, grouped: _GroupedBatch, metrics: Metrics) -> torch.Tensor:
         grpo, batch, reference = self.grpo, grouped.batch, grouped.reference_log_probs
         is_first_update = grouped.old_log_probs is None
-        log_probs, entropy, _ = self.policy.predict(batch, grpo.temperature, entropy=is_first_update)
+        foreseen = self._foreseen(grouped)
+        log_probs, entropy, _ = self.policy.predict(batch, grpo.temperature, is_first_update, foreseen)
         if grouped.old_log_probs is None:
             # The weights have not changed since sampling, which saves a forward pass.
             grouped.old_log_probs = log_probs.detach()

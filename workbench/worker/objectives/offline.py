@@ -128,15 +128,18 @@ class Offline(Objective):
         batch = self.policy.collate(examples, indices)
         if self.context.settings.spec.head == "score":
             return Outputs(scores=self.policy.scores(batch)[:, 0])
+        weight = self.loss.token_weight
+        foreseen = None if weight is None else weight * self.engine.gradient_of_sum
         if TEACHER.name in self.models:
             lesson, policy = self._lesson(examples, indices), self.policy
             values = self.engine.run(
                 lambda: distillation.compare_with(
-                    lesson, policy.network, batch, self.loss.compare, policy.path.chunked
+                    lesson, policy.network, batch, self.loss.compare, policy.path.chunked, foreseen=foreseen
                 )
             )
             return Outputs(label_counts=batch.label_counts, comparisons=batch.sequence_sums(values))
-        outputs = Outputs.of_predictions(batch, self.policy.predict(batch), self.module.training)
+        predictions = self.policy.predict(batch, foreseen=foreseen)
+        outputs = Outputs.of_predictions(batch, predictions, self.module.training)
         if not self.reference_cache:
             return outputs
         reference = self.reference_cache.log_probs([examples[index] for index in indices])

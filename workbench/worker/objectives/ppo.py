@@ -146,7 +146,8 @@ class Ppo(Online):
         weight = self.ppo.pretrain_coef * token_count / count_labels(blocks)
 
         def loss_sum(indices: list[int]) -> torch.Tensor:
-            terms = -self.policy.predict(self.policy.collate(blocks, indices)).log_probs
+            foreseen = -weight * self.engine.gradient_of_sum
+            terms = -self.policy.predict(self.policy.collate(blocks, indices), foreseen=foreseen).log_probs
             metrics.add("pretrain_loss", terms)
             return terms.sum() * weight
 
