@@ -40,6 +40,8 @@ def _environment(nproc: int, device: str, node: int) -> dict[str, str]:
         defaults["GLIBC_TUNABLES"] = (
             "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
         )
+        # oneDNN compiles a kernel of 0.6 MiB for each shape of a bf16 product, and would keep 1,024 of them.
+        defaults["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "256"
     else:
         defaults["THP_MEM_ALLOC_ENABLE"] = "1"
     required = {
