@@ -41,7 +41,8 @@ def _environment(nproc: int, device: str, node: int) -> dict[str, str]:
             "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
         )
         # oneDNN compiles a kernel of 0.6 MiB for each shape of a bf16 product, and would keep 1,024 of them.
-        defaults["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "256"
+        # So would the layer between it and torch.
+        defaults |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
     else:
         defaults["THP_MEM_ALLOC_ENABLE"] = "1"
     required = {
