@@ -222,11 +222,12 @@ def test_micro_batches_keep_their_limit_and_every_token(prompts, completions, op
         (4, 2, (1024, 0), [[8, 8], [8, 8]]),
         (2, 4, (1024, 0), [[4]] * 4),  # no rank is left idle
         (1, 1, (800, 0), [[5, 3]]),
+        (2, 1, (256, 921), [[8, 8]]),
     ],
 )
 def test_a_group_is_parted_only_to_fit_or_to_balance(prompts, ranks, limits, expected):
     examples = groups([530] * prompts, [48] * 8)
-    plan = Plan("cpu", "fp32", False, ranks, 2, 1, 1, limits[0])
+    plan = Plan("cpu", "fp32", False, ranks, 2, 1, 1, limits[0], shared_tokens=limits[1])
     shares = [split_micro_batches(examples, plan, rank, True, True) for rank in range(ranks)]
     assert [[len(indices) for indices in share] for share in shares] == expected
     assert all(len({index // 8 for index in indices}) == 1 for share in shares for indices in share)

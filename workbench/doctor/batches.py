@@ -105,7 +105,7 @@ def first_batches(setup: TrainingSetup, count: int | None, model: Any) -> Chosen
     plan = setup.plan
     tokens_per_batch = plan.pass_tokens or DEFAULT_BLOCK_SIZE * plan.micro_batch_size
     if count is None and max_tokens / 3 < tokens_per_batch:  # so that about three micro-batches fit
-        plan = replace(plan, pass_tokens=int(max_tokens / 3))
+        plan = replace(plan, pass_tokens=int(max_tokens / 3), shared_tokens=0)
     chosen = ChosenBatches()
     for examples, whole_step in islice(_in_training_order(setup, plan, model), count or DEFAULT_BATCH_COUNT):
         is_over_budget = count is None and count_tokens([*chosen.examples, *examples]) > max_tokens

@@ -48,6 +48,8 @@ class Plan:
     """Whether ZeRO-2 reduces the gradients once in an update, and not after each micro-batch."""
     live_parameters: int = MIN_LIVE_PARAMETERS
     """ZeRO-3 prefetches weights only while it holds fewer than this many."""
+    shared_tokens: int = 0
+    """What stands for `pass_tokens` if sampled completions share their prompt. 0 if nothing does."""
 
     @property
     def shards_sums(self) -> bool:

@@ -22,6 +22,7 @@ from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
 from workbench.hardware import Hardware
 from workbench.memory.gpu_peak import Moments, Rank
+from workbench.memory.groups import shared_group
 from workbench.memory.long_context import instead_of_mlp, is_tiled, offloaded_inputs
 from workbench.memory.traffic import sent_bytes
 from workbench.memory.workload import (
@@ -130,6 +131,10 @@ class _Terms:
         self.micro_batch_tokens = self._micro_batch_tokens()  # T
         sequences = self.micro_batch_tokens // self.block_size
         self.micro_batches = math.ceil(self.step_tokens / (sequences * self.block_size))
+        if plan.shared_tokens and (group := shared_group(workload, settings)):
+            self.step_tokens = examples_per_rank * group.tokens
+            self.micro_batch_tokens = max(plan.shared_tokens, self.block_size)
+            self.micro_batches = group.micro_batches(examples_per_rank, self.micro_batch_tokens)
         self.reduces_once = plan.reduce_once and self.micro_batches > 1
 
     def _micro_batch_tokens(self) -> int:

@@ -11,6 +11,7 @@ from workbench.dtypes import DTYPES
 from workbench.hardware import Hardware
 from workbench.memory.estimate import Estimate, estimate
 from workbench.memory.gpu_peak import RUNTIME_BYTES, USABLE_FRACTION
+from workbench.memory.groups import shared_group
 from workbench.memory.long_context import can_tile
 from workbench.memory.traffic import live_parameters
 from workbench.memory.workload import Workload
@@ -19,6 +20,8 @@ GIB = 1 << 30
 MIN_MICRO_BATCH_TOKENS = 256
 """The smallest token limit that `train.micro_batch_size: auto` gives a micro-batch."""
 MAX_EVAL_COMPLETIONS = 128
+_MAX_GROUP_IN_PROMPTS = 8
+"""A micro-batch grows to at most this many times its prompt's length, since little is then left to save."""
 _MAX_EVAL_TOKENS = {"cpu": 4096, "cuda": 65536}
 """By device, the most tokens in the prompts and completions that an evaluation generates at a time."""
 
@@ -49,7 +52,41 @@ def fit(
     The batches of `eval.metrics` are sized last, to the memory that is left. So adding a metric never changes
     how a step is split, nor therefore its rounding. What spares traffic gets only the memory that
     those two leave, and so changes neither.
+
+    All that is decided as if no prompt were shared, since the self-check may yet rule sharing out.
     """
+    unshared = _fit_unshared(project, replace(plan, shared_tokens=0), workload, machine, zero)
+    return _with_shared_prompts(unshared, workload, machine, zero)
+
+
+def _with_shared_prompts(
+    option: MemoryOption, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> MemoryOption:
+    """Size the micro-batches in which a prompt is computed once for all its sampled completions.
+
+    Where there is room, one grows to hold a whole group. Otherwise a prompt that nearly fills a micro-batch
+    would be computed again for each completion.
+    """
+    project, plan = option.project, option.plan
+    group = shared_group(workload, project.settings)
+    if not (group and plan.pass_tokens):
+        return option
+    if plan.live_parameters != MIN_LIVE_PARAMETERS:
+        zero = zero | {"stage3_max_live_parameters": plan.live_parameters}
+    tokens = min(group.tokens, _MAX_GROUP_IN_PROMPTS * group.prompt)
+    while tokens > max(plan.pass_tokens, workload.block_size):
+        in_training = replace(plan, shared_tokens=tokens, eval_completions=0)
+        if _has_room(_assess(project, in_training, workload, machine, zero), machine):
+            break
+        tokens = (group.prompt + tokens) // 2  # half as many completions
+    step_tokens = math.ceil(project.settings.train.batch_size / plan.world_size) * group.tokens
+    tokens = min(max(tokens, plan.pass_tokens), step_tokens)
+    return _assess(project, replace(plan, shared_tokens=tokens), workload, machine, zero)
+
+
+def _fit_unshared(
+    project: Project, plan: Plan, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> MemoryOption:
     option = _fit_long_context(project, replace(plan, eval_completions=0), workload, machine, zero)
     reduces_once = option.plan.reduce_once or _may_reduce_once(option, workload, machine, zero)
     if project.settings.eval.metrics:

@@ -10,6 +10,7 @@ from typing import Any
 from workbench.config.schema import Settings
 from workbench.ds.plan import MIN_LIVE_PARAMETERS, Plan
 from workbench.dtypes import DTYPES
+from workbench.memory.groups import shared_group
 from workbench.memory.long_context import instead_of_mlp, is_tiled
 from workbench.memory.workload import (
     CHUNK_LOGITS,
@@ -353,7 +354,9 @@ class Moments:
         per_logit = 3 * FP32_BYTES  # the log-probabilities, their gradient, and the gradient of the logits
         chunk, teachers_head = CHUNK_LOGITS["cuda"], 0
         if sampling:  # the loss is on the completions alone
-            tokens *= min(sampling.max_new_tokens / self.workload.block_size, 1)
+            group = shared_group(self.workload, self.settings) if self.plan.shared_tokens else None
+            sequence = group.tokens / group.completions if group else self.workload.block_size
+            tokens *= min(sampling.max_new_tokens / sequence, 1)
             if CRITIC not in self.settings.roles:  # the entropy is taken in the same pass
                 per_logit = 4 * FP32_BYTES + self.dtype_bytes
         if TEACHER in self.settings.roles:

@@ -9,6 +9,7 @@ import math
 from workbench.config.schema import Settings
 from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES
+from workbench.memory.groups import shared_group
 from workbench.memory.workload import FP32_BYTES, REUSE_DISTANCE, Network, Workload
 
 _OPERATIONS_PER_SENT_BYTE = 2000
@@ -57,6 +58,8 @@ def sending_time(sent: int, workload: Workload, settings: Settings, plan: Plan) 
         return 0
     examples = math.ceil(settings.train.batch_size / plan.world_size)
     tokens = examples * settings.spec.sequences_per_example(settings) * workload.block_size
+    if plan.shared_tokens and (group := shared_group(workload, settings)):
+        tokens = examples * group.tokens
     per_token = 0.0
     for network in workload.networks:
         # A product takes two operations a weight. The backward pass has one for the input's gradient, and

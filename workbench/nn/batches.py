@@ -8,7 +8,7 @@ need not communicate.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -150,6 +150,7 @@ def split_micro_batches(
     ZeRO needs every rank to run the same number of micro-batches, so some may be empty.
     """
     if packed and shared:
+        plan = replace(plan, pass_tokens=plan.pass_tokens and (plan.shared_tokens or plan.pass_tokens))
         shares = _deal_with_prefixes(examples, plan)
     else:
         singles = [_Bundle([index], count_tokens([example])) for index, example in enumerate(examples)]

@@ -19,11 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.data.dataset import IGNORED, Example
-
-MIN_TOKENS = 32
-MIN_SHARE = 0.1
-"""A prefix is borrowed if it has `MIN_TOKENS`, and is this share of its sequence. A borrower's attention
-costs more, which a shorter prefix would not pay for."""
+from workbench.memory.groups import MIN_PREFIX_SHARE, MIN_PREFIX_TOKENS
 
 
 class Loan(NamedTuple):
@@ -62,7 +58,7 @@ def find_loans(sequences: Sequence[Example]) -> list[Loan]:
         in_order.insert(place, entry)
         common, lender = max(offers, default=Loan())
         tokens = min(common, _first_output(sequence))
-        pays = tokens >= max(MIN_TOKENS, MIN_SHARE * len(sequence.input_ids))
+        pays = tokens >= max(MIN_PREFIX_TOKENS, MIN_PREFIX_SHARE * len(sequence.input_ids))
         loans.append(Loan(tokens, lender) if pays else Loan())
     return loans
 

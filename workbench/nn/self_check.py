@@ -21,7 +21,7 @@ from workbench.config.schema import Settings
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
 from workbench.library_errors import first_line, is_out_of_memory
-from workbench.nn import prefixes
+from workbench.memory.groups import MIN_PREFIX_TOKENS
 from workbench.nn.attention import stop_packing
 from workbench.nn.generation import Completion, sample
 from workbench.nn.loading import has_dropout
@@ -114,7 +114,7 @@ class _Comparison:
     def _examples_of_one_prompt(self, draw: int, window: int) -> list[Example]:
         """Draw four completions of a prompt. The first, which lends it, and the third have no loss mask."""
         random = np.random.RandomState(draw)
-        prompt = random.choice(self.token_ids, min(max(window, prefixes.MIN_TOKENS) + 1, self.longest - 1))
+        prompt = random.choice(self.token_ids, min(max(window, MIN_PREFIX_TOKENS) + 1, self.longest - 1))
         examples = []
         for length, has_loss in ((3, False), (SCORED_TOKENS // 2, True), (2, False), (5, True)):
             ids = np.append(prompt, random.choice(self.token_ids, length))[: self.longest]
@@ -363,7 +363,7 @@ def check_model(
             if samples and is_language_model:
                 result = _fall_back(result, [_CACHED], comparison.of_sampling, name, is_kept)
             # A prefix ends before the token that predicts the first label.
-            if path.shared and result.path.packed and longest >= prefixes.MIN_TOKENS + 2:
+            if path.shared and result.path.packed and longest >= MIN_PREFIX_TOKENS + 2:
                 result = replace(result, path=replace(result.path, shared=True))
                 result = _fall_back(result, [_SHARED], comparison.of_sharing, name, is_kept)
     if not result.path.packed:

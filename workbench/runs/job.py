@@ -34,6 +34,7 @@ class PlanRecord(TypedDict, total=False):
     micro_batch_size: int
     accumulation_steps: int
     pass_tokens: int | None
+    shared_tokens: int
     eval_completions: int
     tiled_mlp: bool
     offload_activations: bool

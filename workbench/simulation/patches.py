@@ -32,6 +32,8 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from workbench.hardware import Hardware
 from workbench.memory.gpu_peak import usable_bytes
 from workbench.nn import generation, shards, untouched
+from workbench.nn.self_check import fastest_path
+from workbench.nn.stateful import separate_sequences
 from workbench.simulation import kernels
 from workbench.simulation.device import META, ImaginaryDevice
 from workbench.simulation.ledger import Ledger, current_place
@@ -390,8 +392,15 @@ def _exchange_on_the_device(world: _World) -> None:
 
 
 def _values_are_sound(world: _World) -> None:
-    """The self-check compares values, and is left out. The search for weights that are not finite is run."""
-    _set_everywhere(self_check.check_run, _nothing)
+    """The self-check compares values, and is taken to pass. The search for weights not finite is run."""
+
+    def pass_check(objective: Objective, _attempt: Any) -> None:
+        shares = fastest_path(objective.context.settings).shared
+        for model in objective.models.values():
+            can_share = model.path.packed and not separate_sequences(model.network)
+            model.path = replace(model.path, shared=shares and can_share)
+
+    _set_everywhere(self_check.check_run, pass_check)
     _wrap(Statistics, "count_nonfinite", lambda real, statistics: 0 * real(statistics))
 
 
