@@ -126,7 +126,7 @@ def test_fsdp1_marks_the_parameters_that_it_flattens(use_orig_params):
 
 
 def test_python_dispatch_sees_the_cpus_private_attention_operators():
-    """nn/emulation.py"""
+    """nn/emulation.py and nn/two_part_attention.py"""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     results = {}

@@ -97,8 +97,9 @@ def test_log_probs_and_gradients_are_those_of_each_sequence_alone(family, monkey
     assert max(errors(model, each_alone(plain, mixed()), mixed())) < 2e-5
 
 
-def test_gradient_checkpointing_changes_no_bit():
-    model, _ = with_reference("mistral")
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_gradient_checkpointing_changes_no_bit(family):
+    model, _ = with_reference(family)
     found = []
     for _ in range(2):
         model.train().zero_grad()
@@ -108,8 +109,9 @@ def test_gradient_checkpointing_changes_no_bit():
     assert torch.equal(*found)
 
 
-def test_bf16_is_as_near_to_float64_as_without_sharing():
-    model, plain, _ = build("llama")
+@pytest.mark.parametrize("name", ["llama", "mistral with a window"])
+def test_bf16_is_as_near_to_float64_as_without_sharing(name):
+    model, plain, _ = build(name)
     examples = groups([40], [4] * 32)
     expected = each_alone(plain, examples)
     shared, unshared = (errors(packed(model, torch.bfloat16), expected, examples, x) for x in (True, False))
@@ -152,6 +154,7 @@ def test_the_variable_length_kernel_is_given_the_right_keys_and_no_more_than_the
         return flash_as_documented(query, key, *arguments, **options)
 
     monkeypatch.setattr(attention, "_has_flash", lambda _: True)
+    monkeypatch.setattr(attention, "_can_use_two_parts", lambda *_: False)
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     model, plain = with_reference(family)
     assert max(errors(model, each_alone(plain, mixed()), mixed())) < 2e-5
@@ -168,8 +171,9 @@ def test_the_row_holds_a_prompt_once_and_the_host_never_waits():
         forward.predict(model.train(), collate(mixed(), CPU, True, True)).log_probs.sum().backward()
 
 
-def test_a_borrowed_prefix_adds_nothing_to_what_the_backward_pass_keeps():
-    model, *_ = build("llama")
+@pytest.mark.parametrize("name", ["llama", "mistral with a window"])
+def test_a_borrowed_prefix_adds_nothing_to_what_the_backward_pass_keeps(name):
+    model, *_ = build(name)
 
     def kept_bytes(examples):
         storages = {}

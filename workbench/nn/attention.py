@@ -12,6 +12,7 @@ A packed micro-batch's mask has one of two shapes:
 A sequence that borrows a prefix (see `prefixes.py`) has fewer queries than keys, and its keys and values are
 gathered from the row. Kept for the backward pass, those copies would grow with every completion of a prompt.
 They are made again instead, which repeats attention's forward pass, so sharing adds no memory to a token.
+A CPU has a quicker way for plain causal attention, in `two_part_attention.py`.
 """
 
 import sys
@@ -31,6 +32,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from workbench.nn.fusing import unfused
+from workbench.nn.two_part_attention import TwoPartAttention
 
 PACKED = "packed"
 """The value for `attn_implementation`. Inputs that are not packed still get transformers' own attention."""
@@ -53,6 +55,8 @@ class WholeSequences:
     """Where each would begin, and where the last would end."""
     positions: torch.Tensor
     """For each of their tokens, where the row holds it."""
+    prefixes: list[tuple[slice, torch.Tensor]]
+    """For each run of sequences that borrow one prefix: their span of the row, and the prefix's positions."""
 
 
 @contextmanager
@@ -91,6 +95,13 @@ def _can_use_flash(query: torch.Tensor, value: torch.Tensor, options: dict[str, 
         and query.shape[-1] in range(8, 257, 8)
         and query.shape[-1] == value.shape[-1]  # under latent attention they differ
     )
+
+
+def _can_use_two_parts(states: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    """A CPU's fused kernel needs one dtype and one head size, whose numbers lie side by side."""
+    is_alike = len({(state.dtype, state.shape[-1]) for state in states}) == 1
+    is_plain = not options.get("dropout") and not needs_eager(options)
+    return not states[0].is_cuda and is_plain and is_alike and all(state.stride(-1) == 1 for state in states)
 
 
 def _flash(
@@ -290,6 +301,11 @@ def attend(
     if attention_mask is not None and not attention_mask.numel():
         pattern, window = None, attention_mask.shape[3]
     is_flash = pattern is None and packed_bounds is not None and _can_use_flash(query, value, options)
+    if packed_whole and pattern is None and not window and _can_use_two_parts(states, options):
+        scale = options.get("scaling")
+        return TwoPartAttention.apply(*states, packed_lengths, packed_whole.prefixes, scale).transpose(
+            1, 2
+        ), None
     outputs: list[torch.Tensor] = []
     if packed_whole and is_flash:
         outputs += _flash_with_prefixes(states, packed_lengths, packed_bounds, packed_whole, window, options)

@@ -18,7 +18,7 @@ import torch
 from workbench.data.dataset import IGNORED, Example
 from workbench.ds.plan import Plan
 from workbench.nn.attention import WholeSequences
-from workbench.nn.prefixes import Loan, find_loans, token_positions
+from workbench.nn.prefixes import Loan, borrowed_spans, find_loans, token_positions
 
 MAX_PADDING = {"cpu": 32, "cuda": 512}
 """By device: the most padding tokens for one example. Beyond it, another micro-batch costs less."""
@@ -219,7 +219,8 @@ def _packed_inputs(
     if any(loan.tokens for loan in loans):
         whole = [len(each) for each in positions]
         in_row = _on_device(np.concatenate(positions), device)
-        inputs["packed_whole"] = WholeSequences(whole, bounds(whole), in_row)
+        prefixes = [(span, _on_device(prefix, device)) for span, prefix in borrowed_spans(positions, loans)]
+        inputs["packed_whole"] = WholeSequences(whole, bounds(whole), in_row, prefixes)
     return inputs
 
 

@@ -72,3 +72,15 @@ def token_positions(lengths: Sequence[int], loans: Sequence[Loan]) -> list[np.nd
         own = np.arange(start, end)
         positions.append(np.append(positions[loan.lender][: loan.tokens], own) if loan.tokens else own)
     return positions
+
+
+def borrowed_spans(positions: Sequence[np.ndarray], loans: Sequence[Loan]) -> list[tuple[slice, np.ndarray]]:
+    """List each run of sequences that borrow one prefix: its span of the row, and where the prefix is."""
+    spans: list[tuple[slice, np.ndarray]] = []
+    for whole, loan in zip(positions, loans, strict=True):
+        if loan.tokens:
+            prefix, start = whole[: loan.tokens], int(whole[loan.tokens])
+            if spans and spans[-1][0].stop == start and np.array_equal(spans[-1][1], prefix):
+                start = spans.pop()[0].start
+            spans.append((slice(start, int(whole[-1]) + 1), prefix))
+    return spans
