@@ -32,7 +32,7 @@ FITTED = [
 HELD_OUT = [
     "3b 4x40 layers=6 objective=pretrain",
     "3b 1x24 layers=4 objective=dpo lora.rank=32 lora.base_4bit=true",
-    "qwen2-0.5b 2xT4 layers=4 objective=grpo grpo.max_new_tokens=256",
+    "qwen2-0.5b 2xT4 layers=4 objective=grpo grpo.max_new_tokens=256 batch=20",
     "qwen3-4b 1x24 layers=6 offload=optimizer ckpt=true block=2048",
     "qwen3-14b 16x80 layers=6 zero=3 block=4096 ckpt=true",
     "mistral-24b 32x80 layers=4 zero=1 ckpt=true",

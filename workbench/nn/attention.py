@@ -302,10 +302,10 @@ def attend(
         pattern, window = None, attention_mask.shape[3]
     is_flash = pattern is None and packed_bounds is not None and _can_use_flash(query, value, options)
     if packed_whole and pattern is None and not window and _can_use_two_parts(states, options):
-        scale = options.get("scaling")
-        return TwoPartAttention.apply(*states, packed_lengths, packed_whole.prefixes, scale).transpose(
-            1, 2
-        ), None
+        output = TwoPartAttention.apply(
+            *states, packed_lengths, packed_whole.prefixes, options.get("scaling")
+        )
+        return output.transpose(1, 2), None
     outputs: list[torch.Tensor] = []
     if packed_whole and is_flash:
         outputs += _flash_with_prefixes(states, packed_lengths, packed_bounds, packed_whole, window, options)

@@ -48,9 +48,8 @@ class TwoPartAttention(torch.autograd.Function):
         ]
         output, log_sums = map(_joined, zip(*own, strict=True))
         for span, positions in prefixes:
-            of_prefix, prefix_sums = _forward(
-                query[:, :, span], key[:, :, positions], value[:, :, positions], scale=scale
-            )
+            prefix = key.index_select(2, positions), value.index_select(2, positions)
+            of_prefix, prefix_sums = _forward(query[:, :, span], *prefix, scale=scale)
             log_sums[:, :, span] = torch.logaddexp(log_sums[:, :, span], prefix_sums)
             weight = (prefix_sums - log_sums[:, :, span]).exp()[..., None]
             output[:, :, span] = torch.lerp(output[:, :, span].to(weight), of_prefix.to(weight), weight)
@@ -66,10 +65,10 @@ class TwoPartAttention(torch.autograd.Function):
         # In 16 bits the log-sum-exps are fp32, and so then are the sums of the gradients.
         of_query, of_key, of_value = (_joined(parts).to(log_sums) for parts in zip(*own, strict=True))
         for span, positions in prefixes:
-            states = query[:, :, span], key[:, :, positions], value[:, :, positions]
+            states = query[:, :, span], key.index_select(2, positions), value.index_select(2, positions)
             results = output[:, :, span], log_sums[:, :, span]
             more = _backward(upstream[:, :, span], *states, *results, 0.0, False, scale=scale)
             of_query[:, :, span] += more[0]
-            of_key[:, :, positions] += more[1]
-            of_value[:, :, positions] += more[2]
+            of_key.index_add_(2, positions, more[1].to(of_key))
+            of_value.index_add_(2, positions, more[2].to(of_value))
         return of_query.to(query), of_key.to(key), of_value.to(value), None, None, None
