@@ -40,6 +40,8 @@ class Plan:
     """The most tokens in a micro-batch of several examples. None if `train.micro_batch_size` is a number."""
     eval_completions: int = 0
     """How many completions a rank generates at a time for `eval.metrics`. 0 if there are no metrics."""
+    shared_tokens: int = 0
+    """What stands for `pass_tokens` if sampled completions share their prompt. 0 if nothing does."""
     tiled_mlp: bool = False
     """Whether each MLP takes a tile of the tokens at a time."""
     offload_activations: bool = False
@@ -48,8 +50,6 @@ class Plan:
     """Whether ZeRO-2 reduces the gradients once in an update, and not after each micro-batch."""
     live_parameters: int = MIN_LIVE_PARAMETERS
     """ZeRO-3 prefetches weights only while it holds fewer than this many."""
-    shared_tokens: int = 0
-    """What stands for `pass_tokens` if sampled completions share their prompt. 0 if nothing does."""
 
     @property
     def shards_sums(self) -> bool:
