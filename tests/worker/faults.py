@@ -97,11 +97,24 @@ def leaky_packing():
     return changed_packed_attention(as_one_sequence)
 
 
+@contextmanager
 def stale_cache():
     from transformers import Cache
 
-    real = Cache.reorder_cache
-    return patch.object(Cache, "reorder_cache", lambda cache, rows: real(cache, rows.roll(1)))
+    from workbench.nn.kv_cache import KvCache
+
+    reorder, read = Cache.reorder_cache, KvCache.read_prompts
+
+    def read_into_other_rows(cache, *arguments):
+        logits = read(cache, *arguments)
+        cache._layers = [[stored.roll(1, 0) for stored in layer] for layer in cache._layers]
+        return logits
+
+    with (
+        patch.object(Cache, "reorder_cache", lambda cache, rows: reorder(cache, rows.roll(1))),
+        patch.object(KvCache, "read_prompts", read_into_other_rows),
+    ):
+        yield
 
 
 @contextmanager

@@ -19,6 +19,10 @@ REUSE_DISTANCE = 1_000_000_000
 """DeepSpeed's default for `stage3_max_reuse_distance`, in parameters."""
 COMPARED_CHUNK_DIVISOR = 3
 """A chunk is smaller by this factor if it is compared with a teacher's, which takes more memory."""
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+"""By device, the most tokens that the sampler computes in one pass over several prompts."""
+MAX_SHARED_PREFILL = 2
+"""Those prompts may have this many times as many tokens, since a start that they share is computed once."""
 _MIN_QUERIES = 256
 """The fewest queries that packed attention takes at a time under a sliding window."""
 NF4_BYTES = 0.5 + FP32_BYTES / 64

@@ -36,6 +36,11 @@ def _find(module: torch.nn.Module) -> list[torch.nn.Module]:
     return [found for child in module.children() for found in _find(child)]
 
 
+def has_stateful_layers(model: Any) -> bool:
+    """Whether any layer of a transformers model carries state along a row."""
+    return bool(_find(model.get_decoder()))
+
+
 def _cut(value: Any, span: slice, tokens: int) -> Any:
     """Take one sequence out of an argument that has an entry for each of the row's tokens."""
     if isinstance(value, tuple):
