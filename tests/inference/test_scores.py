@@ -79,16 +79,16 @@ def test_an_error_in_a_process_is_reported_and_leaves_none_behind(run, tmp_path)
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(run, trained, tmp_path, half_right, monkeypatch):
-    sample, sizes = replica.sample, []
+    sample, sizes = replica.sample_in_passes, []
 
-    def in_little_memory(model, completions, *arguments, **options):
-        sizes.append(len(completions))
-        if len(completions) > 4:
+    def in_little_memory(model, completions, *arguments, batch_size, **options):
+        sizes.append(batch_size)
+        if batch_size > 4:
             completions[0].tokens.append(7)  # as if it had failed half-way
             raise torch.OutOfMemoryError("CUDA out of memory")
-        sample(model, completions, *arguments, **options)
+        yield from sample(model, completions, *arguments, batch_size=batch_size, **options)
 
-    monkeypatch.setattr(replica, "sample", in_little_memory)
+    monkeypatch.setattr(replica, "sample_in_passes", in_little_memory)
     file = tmp_path / "out.jsonl"
     arguments = ["--data", half_right[0], "--metric", "exact", "--predictions", file, *LIMIT]
     assert_scored_as_generate(run(trained, "eval", "sft", *arguments, "--json"), file, half_right)

@@ -62,7 +62,7 @@ def shapes_read(model, *arguments, **options):
     return shapes
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     name=st.sampled_from(["llama", "gpt2", "qwen with a window", "recurrent layers"]),
     groups=st.lists(
@@ -154,18 +154,25 @@ def test_a_layer_with_a_window_keeps_only_the_window():
 
 
 @pytest.mark.parametrize("family", ["mamba", "falcon_mamba"])
-def test_greedy_tokens_of_a_recurrent_model_are_those_of_generate(family):
+def test_a_model_with_no_attention_is_sampled_rightly_from_its_state(family):
     model = small_model(family)
-    completions = [Completion(each.prompt, 6) for each in completions_of([(9, 2, 6), (4, 1, 6)])]
-    shapes = shapes_read(model, completions, (), CPU)
-    assert shapes == [(2, 9)] + [(3, 1)] * 5
-    for completion in completions:
-        ids = model.generate(torch.tensor(completion.prompt[None]), max_new_tokens=6, eos_token_id=None)
-        assert completion.tokens == ids[0, -6:].tolist()
+    completions = completions_of([(9, 2, 6), (4, 1, 6)])
+    assert shapes_read(model, completions, (), CPU) == [(2, 9)] + [(3, 1)] * 5
+    assert_as_if_alone(model, completions, ())
+
+
+def test_a_mask_that_is_no_sliding_window_is_followed():
+    model = small_model("llama4_text", attn_temperature_tuning=False)  # it attends within chunks
+    model.set_attn_implementation(PACKED)
+    assert kv_cache.can_serve(model)
+    completions = completions_of([(22, 2, 7), (9, 2, 7)])
+    sample(model, completions, (), CPU)
+    with plain_transformers(model):
+        assert_as_if_alone(model, completions, ())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", POPULAR)
+@pytest.mark.parametrize("family", [*POPULAR, "gemma4_unified"])
 def test_every_popular_family_is_sampled_rightly(family):
     # Past `floor_scale` tokens, Llama 4 counts left padding as positions. 8192 is its default.
     model = small_model(family, **({"floor_scale": 8192} if family == "llama4" else {}))

@@ -22,9 +22,9 @@ from workbench.models.packing import why_padded
 from workbench.nn import distillation, forward, four_bit, influence
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
 from workbench.nn.emulation import sums_in_fp32
-from workbench.nn.generation import Completion, sample
+from workbench.nn.generation import Completion, sample_in_passes
 from workbench.nn.loading import attention_for
-from workbench.nn.predictions import Prediction, Predictor, PromptCase
+from workbench.nn.predictions import BATCHES_AT_ONCE, Prediction, Predictor, PromptCase
 from workbench.nn.self_check import check_model
 from workbench.nn.shared_start import SharedStartModel
 from workbench.runs.self_check import FastPath
@@ -160,36 +160,39 @@ class Replica:
         stops = self._generation.stop_token_ids
         return Predictor(self._model, tokenizer, stops, project.settings.data.add_tokens)
 
-    def _sample(self, completions: list[Completion]) -> None:
-        """Fill in the completions, half at a time if their cache would be too large or memory runs out."""
-        longest = max((len(each.prompt) + each.max_tokens for each in completions), default=0)
-        tokens = longest * len(completions)
-        if len(completions) <= 1 or tokens <= self._batch_tokens:
+    def _sample(self, completions: list[Completion], batch_size: int) -> Iterator[None]:
+        """Fill in the completions, fewer at a time if their cache would be too large or memory runs out."""
+        stops, device = self._predictor.stop_token_ids, self._model.device
+        while completions := [each for each in completions if not each.is_done]:
+            longest = max(len(each.prompt) + each.max_tokens for each in completions)
+            size = max(min(batch_size, len(completions), self._batch_tokens // longest), 1)
             try:
-                stops = self._predictor.stop_token_ids
-                sample(self._sharing, completions, stops, self._model.device, cached=self._path.cached)
-                return
+                yield from sample_in_passes(
+                    self._sharing, completions, stops, device, cached=self._path.cached, batch_size=size
+                )
             except (RuntimeError, MemoryError) as error:
-                if len(completions) <= 1 or not is_out_of_memory(error):
+                if size == 1 or not is_out_of_memory(error):
                     raise
-            self._batch_tokens = tokens // 2
-            completions = [each for each in completions if not each.is_done]
-            for completion in completions:
-                completion.tokens.clear()
-        half = len(completions) // 2
-        self._sample(completions[:half])
-        self._sample(completions[half:])
+                self._batch_tokens = size * longest // 2
+                for completion in completions:
+                    if not completion.is_done:
+                        completion.tokens.clear()
 
     def complete(self, examples: Sequence[Example]) -> Iterator[dict[int, tuple[PromptCase, Prediction]]]:
         """Yield each example's case, with the model's greedy completion of it."""
         assert self._generation
         predictor = self._predictor
         cases = [predictor.case(example) for example in examples]
-
-        def fill(completions: list[Completion]) -> None:
-            with self._running():
-                self._sample(completions)
-
         batch_size = self._generation.batch_size or BATCH_ROWS[self._plan.device]
-        for batch in predictor.complete(cases, fill, self._generation.max_new_tokens, batch_size):
-            yield {index: (cases[index], prediction) for index, prediction in batch.items()}
+        for share in predictor.shares(cases, self._generation.max_new_tokens, BATCHES_AT_ONCE * batch_size):
+            passes = self._sample(list(share.values()), batch_size)
+            while share:
+                with self._running():
+                    for _ in passes:
+                        if sum(completion.is_done for completion in share.values()) >= batch_size:
+                            break
+                done = [index for index, completion in share.items() if completion.is_done]
+                yield {
+                    index: (cases[index], predictor.prediction(share.pop(index)))
+                    for index in done[:batch_size]
+                }

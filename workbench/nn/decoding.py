@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.cache_utils import CacheLayerMixin
 
 from workbench.memory.workload import MAX_SHARED_PREFILL, PREFILL_TOKENS
 from workbench.nn.completion import Completion
@@ -33,7 +34,8 @@ class ModelCall:
         self.device = device
         self.accepted = inspect.signature(model.forward).parameters
         # The name differs between versions of transformers.
-        self.cache_name = "cache" if "cache" in self.accepted else "past_key_values"
+        names = (name for name in ("cache", "cache_params") if name in self.accepted)
+        self.cache_name = next(names, "past_key_values")
 
     def on_device(self, values: Any) -> torch.Tensor:
         """Copy an array or a list from the host, which does not wait for that."""
@@ -199,6 +201,10 @@ class PaddedBatch:
             inputs["logits_to_keep"] = 1
         if self._cache is not None:
             inputs[call.cache_name] = self._cache
+            if not any(isinstance(layer, CacheLayerMixin) for layer in self._cache.layers):
+                del inputs[
+                    "attention_mask"
+                ]  # with no attention, Mamba would apply all of it to the new token
         output = call.output(**inputs)
         self._cache = output.get(call.cache_name)
         return output.logits[:, -1]

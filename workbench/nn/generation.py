@@ -4,7 +4,7 @@ The model's generation_config is ignored. With its top-k or repetition penalty, 
 samples of the policy whose log-probabilities are then trained.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from workbench.nn import kv_cache
 from workbench.nn.completion import Completion
 from workbench.nn.decoding import ModelCall, PaddedBatch, RefilledBatch
 
-__all__ = ["Completion", "sample"]
+__all__ = ["Completion", "sample", "sample_in_passes"]
 
 _NOT_FINITE = -1
 """Takes the place of a token where the logits hold NaN or infinity."""
@@ -42,7 +42,7 @@ def _append(completion: Completion, token: int, stop_token_ids: Collection[int])
 
 
 @torch.no_grad()
-def sample(
+def sample_in_passes(
     model: Any,
     completions: Sequence[Completion],
     stop_token_ids: Collection[int],
@@ -52,13 +52,11 @@ def sample(
     on_any_rank: Callable[[bool], torch.Tensor | bool] | None = None,
     cached: bool = True,
     batch_size: int | None = None,
-    after_pass: Callable[[], None] = lambda: None,
-) -> None:
-    """Fill in the tokens of `completions`, which must be all greedy or all random.
+) -> Iterator[None]:
+    """Fill in the tokens of `completions`, which must be all greedy or all random. Yield after each pass.
 
     At most `batch_size` are under way at a time. Equal prompts are read once. With `cached=False` there is no
-    KV cache, which is slow. The host waits for the device once in each forward pass, to learn the tokens, and
-    then calls `after_pass`.
+    KV cache, which is slow. The host waits for the device once in each forward pass, to learn the tokens.
 
     `run` and `on_any_rank` are for DeepSpeed. `run` carries out a forward pass inside the engine. While
     ZeRO-3 keeps the weights sharded, every pass needs all ranks, so one that is done runs idle ones.
@@ -94,4 +92,10 @@ def sample(
                     log_probs = (logits[row].float() / temperature).log_softmax(-1)
                     completion.log_probs.append(float(log_probs[token]))
         del logits  # or two passes' logits would exist at once
-        after_pass()
+        yield
+
+
+def sample(*arguments: Any, **options: Any) -> None:
+    """Run `sample_in_passes` to its end."""
+    for _ in sample_in_passes(*arguments, **options):
+        pass

@@ -34,7 +34,9 @@ Forward = Callable[..., torch.Tensor]
 def can_serve(model: Any) -> bool:
     """Whether a transformers model can be sampled with this cache."""
     is_packed = model.config.get_text_config()._attn_implementation == attention.PACKED
-    return is_packed and not has_stateful_layers(model)
+    # This family lays a pattern over its masks that is only as long as the tokens of the present pass.
+    has_overlay = model.config.model_type == "gemma4_unified"
+    return is_packed and not has_overlay and not has_stateful_layers(model)
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -20,6 +20,10 @@ from workbench.scoring.scorers import Scorers
 TEXT_PROMPT_TOKENS = 32
 """The longest prompt that is taken from a block of plain text."""
 
+BATCHES_AT_ONCE = 4
+"""The sampler is given this many batches at a time, so that it has prompts to replace finished ones. They are
+of like length, since its cache is sized for the longest."""
+
 Sample = Callable[[list[Completion]], None]
 """Fills in a batch of completions, as `nn.generation.sample` does."""
 
@@ -112,7 +116,8 @@ class Predictor:
             return max_new_tokens
         return max(0, min(max_new_tokens, self._positions - len(case.prompt_ids)))
 
-    def _prediction(self, completion: Completion) -> Prediction:
+    def prediction(self, completion: Completion) -> Prediction:
+        """Read off what a finished completion says."""
         tokens = completion.tokens if completion.is_finite else completion.tokens[:-1]
         # The sampler may know fewer stop tokens, and have gone on past one.
         stop = next((index for index, token in enumerate(tokens) if token in self.stop_token_ids), None)
@@ -121,30 +126,34 @@ class Predictor:
             return Prediction(text, cut=False, is_finite=True)
         return Prediction(text, cut=completion.is_finite, is_finite=completion.is_finite)
 
+    def shares(
+        self, cases: Sequence[PromptCase], max_new_tokens: int, size: int, rank: int = 0, world_size: int = 1
+    ) -> Iterator[dict[int, Completion]]:
+        """Yield this rank's completions to fill in, `size` at a time and by index into `cases`.
+
+        The longest prompts come first, so that a lack of memory shows at once. Every rank gets equally many
+        shares, as ZeRO-3 needs, so one may be empty.
+        """
+        order = sorted(range(len(cases)), key=lambda index: -len(cases[index].prompt_ids))
+        for start in range(0, len(order), size * world_size):
+            yield {
+                index: Completion(cases[index].prompt_ids, self._room(cases[index], max_new_tokens))
+                for index in order[start : start + size * world_size][rank::world_size]
+            }
+
     def complete(
         self,
         cases: Sequence[PromptCase],
         sample: Sample,
         max_new_tokens: int,
-        batch_size: int,
+        size: int,
         rank: int = 0,
         world_size: int = 1,
     ) -> Iterator[dict[int, Prediction]]:
-        """Complete this rank's share of the cases. Yield each batch's predictions, by index into `cases`.
-
-        A batch holds prompts of like length, so little of it is padding. The longest come first, so that a
-        lack of memory shows at once. Every rank calls `sample` equally often, as ZeRO-3 needs, so a batch
-        may be empty.
-        """
-        order = sorted(range(len(cases)), key=lambda index: -len(cases[index].prompt_ids))
-        for start in range(0, len(order), batch_size * world_size):
-            indices = order[start : start + batch_size * world_size][rank::world_size]
-            completions = [
-                Completion(cases[index].prompt_ids, self._room(cases[index], max_new_tokens))
-                for index in indices
-            ]
-            sample([completion for completion in completions if completion.max_tokens])
-            yield dict(zip(indices, map(self._prediction, completions), strict=True))
+        """Complete each of this rank's `shares`, and yield its predictions."""
+        for share in self.shares(cases, max_new_tokens, size, rank, world_size):
+            sample([completion for completion in share.values() if completion.max_tokens])
+            yield {index: self.prediction(completion) for index, completion in share.items()}
 
 
 def scored_row(case: PromptCase, prediction: Prediction, scorers: Scorers, model: str = "") -> ScoredRow:
