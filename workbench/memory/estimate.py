@@ -253,18 +253,20 @@ class _Terms:
             prompts = self.plan.micro_batch_size
             completions = prompts * self.sequences_per_example
             peak = max(peak, self._sampling(prompts, self.block_size, completions, self.block_size))
+        if self.plan.gather_to_sample and (self.ranks > 1 or self.offload == "all"):
+            peak += self.dtype_bytes * self.policy.counts.held
         return peak
 
     def _sampling(self, prompts: int, prompt_tokens: int, completions: int, length: int) -> float:
         """The KV cache, the prompts' prefill, and the sampler. `length` counts a prompt and its completion.
 
-        The cache holds a key and a value for each completion, token and layer: 2 w (L + 1) key_width per
-        token. The one layer more is the copy that is made when a layer's cache grows.
+        On a CPU it is an upper bound, since completions that are short beside their prompt share its keys.
         """
-        shape = self.policy.shape
-        cache = completions * length * 2 * shape.key_width * self.dtype_bytes * (shape.layers + 1)
-        scores = prompt_tokens if self.policy.is_eager else 0  # prompts are padded, whatever the window
-        prefill = prompts * prompt_tokens * self.policy.layer_bytes(self.dtype_bytes, scores)
+        policy, shape = self.policy, self.policy.shape
+        cache = completions * policy.cache_bytes(self.dtype_bytes, length)
+        scores = prompt_tokens if policy.is_eager else 0  # prompts may be padded, whatever the window
+        tokens = policy.prefill_tokens(prompts, prompt_tokens, self.plan.device)
+        prefill = tokens * policy.layer_bytes(self.dtype_bytes, scores)
         sampler = completions * shape.vocabulary * _SAMPLING_BYTES_PER_LOGIT
         return cache + prefill + sampler
 

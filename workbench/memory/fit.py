@@ -93,7 +93,20 @@ def _fit_unshared(
         option = _fit_evaluation(project, option.plan, workload, machine, zero)
     if reduces_once:
         return _assess(project, replace(option.plan, reduce_once=True), workload, machine, zero)
-    return _with_prefetching(option, workload, machine, zero)
+    return _with_prefetching(_with_gathering(option, workload, machine, zero), workload, machine, zero)
+
+
+def _with_gathering(
+    option: MemoryOption, workload: Workload, machine: Hardware, zero: dict[str, Any]
+) -> MemoryOption:
+    """Let ZeRO-3 gather the policy whole to sample, if there is room and the project's own limit allows."""
+    project, plan = option.project, option.plan
+    limit = float(zero.get("max_live_parameters", zero.get("stage3_max_live_parameters", math.inf)))
+    is_allowed = limit == MIN_LIVE_PARAMETERS or limit >= workload.policy.counts.held
+    if not (plan.zero_stage == 3 and is_allowed and (project.settings.spec.samples or plan.eval_completions)):
+        return option
+    gathered = _assess(project, replace(plan, gather_to_sample=True), workload, machine, zero)
+    return gathered if _has_room(gathered, machine) else option
 
 
 def _with_prefetching(

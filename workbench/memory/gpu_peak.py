@@ -453,6 +453,10 @@ class Moments:
             prompts = self.plan.micro_batch_size
             completions = prompts * self.settings.spec.sequences_per_example(self.settings)
             peak = max(peak, self._sampling(prompts, completions, self.workload.block_size))
+        if self.gathers and self.plan.gather_to_sample:
+            whole = self.dtype_bytes * self.policy.counts.held
+            is_on_host = self.settings.deepspeed.offload == "all"  # then the shards come over first
+            return whole + max(peak, whole / self.ranks if is_on_host and self.ranks > 1 else 0)
         if self.gathers:
             largest = max(self.policy.shape.embedding, 2 * _experts_of_a_layer(self.policy))
             peak += self._gathered_at_head() + self.dtype_bytes * largest
@@ -466,12 +470,17 @@ class Moments:
         layer = dtype_bytes * (
             mlp_tensors * shape.mlp_width + (4 + 3 * shape.experts_per_token) * shape.hidden
         )
-        if self.policy.is_eager:
-            layer = max(layer, shape.heads * length * (dtype_bytes + 2 * FP32_BYTES))
-        prefill = prompts * length * (shape.layers * layer_cache + layer + length)
-        sampler = shape.vocabulary * (dtype_bytes + FP32_BYTES + 2 * _FLOAT64_BYTES)
-        decoding = completions * (length * (shape.layers + 1) * layer_cache + sampler)
-        return max(prefill, decoding)
+        scores = shape.heads * length * (dtype_bytes + 2 * FP32_BYTES) if self.policy.is_eager else 0
+        sampler = completions * shape.vocabulary * (dtype_bytes + FP32_BYTES + 2 * _FLOAT64_BYTES)
+        cache = completions * self.policy.cache_bytes(dtype_bytes, length)
+        if not self.policy.has_own_cache:
+            prefill = prompts * length * (shape.layers * layer_cache + max(layer, scores) + length)
+            return max(prefill, cache + sampler)
+        # The whole cache is there from the first pass on. Eager attention takes one prompt at a time, and
+        # later copies a layer's keys and values for every query head.
+        prefill = self.policy.prefill_tokens(prompts, length, "cuda") * layer + min(prompts, 1) * length * scores
+        repeated = completions * length * 2 * shape.query_width * dtype_bytes if self.policy.is_eager else 0
+        return cache + max(prefill, sampler, repeated)
 
     # The host
 

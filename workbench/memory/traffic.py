@@ -1,7 +1,7 @@
 """Estimate what a rank sends to the others in a step, and what that costs beside its arithmetic.
 
 The symbols are those of `estimate.py`. Round a ring, a gather or a reduce-scatter sends (N - 1) / N of its
-tensor, and an all-reduce twice as much. Sampling is left out.
+tensor, and an all-reduce twice as much.
 """
 
 import math
@@ -27,6 +27,7 @@ def sent_bytes(workload: Workload, settings: Settings, plan: Plan, micro_batches
         gathered = sum(each.counts.held + _gathered_again(each) for each in networks if each.is_trained)
         update = micro_batches * (gradients + dtype_bytes * gathered)
         once = micro_batches * dtype_bytes * sum(each.counts.held for each in networks if not each.is_trained)
+        once += dtype_bytes * workload.policy.counts.held * _gathers_to_sample(settings, plan)
     else:
         reductions = micro_batches if plan.zero_stage == 2 and not plan.reduce_once else 1
         new_weights = dtype_bytes * trained if plan.zero_stage else 0
@@ -36,6 +37,13 @@ def sent_bytes(workload: Workload, settings: Settings, plan: Plan, micro_batches
 
 def _updates(settings: Settings) -> int:
     return settings.rollouts.epochs if settings.rollouts else 1
+
+
+def _gathers_to_sample(settings: Settings, plan: Plan) -> int:
+    """Count how often ZeRO-3 gathers the policy for a step's completions, if each runs to its limit."""
+    if not settings.rollouts:
+        return 0
+    return 1 if plan.gather_to_sample else plan.accumulation_steps * settings.rollouts.max_new_tokens
 
 
 def _gathered_again(network: Network) -> int:

@@ -119,6 +119,26 @@ class Network:
         reach = min(length, shape.window + max(shape.window, _MIN_QUERIES)) if self.is_packed else length
         return length - (length - reach) * shape.windowed_layers / shape.layers
 
+    @property
+    def has_own_cache(self) -> bool:
+        """Whether it is sampled with `nn/kv_cache.py`, and not padded and with transformers' growing cache."""
+        return self.is_packed and not any(self.shape.state)
+
+    def cache_bytes(self, dtype_bytes: int, length: int) -> float:
+        """Return the KV cache of a sequence: a key and a value for each layer and each token in its reach.
+
+        One layer more is counted for the copies that fill the cache, or by which it grows.
+        """
+        shape = self.shape
+        beyond_window = max(length - shape.window, 0) if self.has_own_cache else 0
+        tokens = (shape.layers + 1) * length - shape.windowed_layers * beyond_window
+        return 2 * shape.key_width * dtype_bytes * tokens
+
+    def prefill_tokens(self, prompts: int, length: int, device: str) -> int:
+        """Return the most tokens that the sampler reads in one pass, of so many prompts of this length."""
+        limit = max(PREFILL_TOKENS[device], length) if self.has_own_cache else math.inf
+        return int(min(prompts * length, limit))
+
     def layer_bytes(self, dtype_bytes: int, scores_per_head: float) -> float:
         """Return what autograd keeps of one token in one layer for the backward pass."""
         return (

@@ -40,6 +40,7 @@ class PlanRecord(TypedDict, total=False):
     offload_activations: bool
     reduce_once: bool
     live_parameters: int
+    gather_to_sample: bool
 
 
 class SourceRecord(TypedDict, total=False):

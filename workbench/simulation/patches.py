@@ -32,6 +32,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from workbench.hardware import Hardware
 from workbench.memory.gpu_peak import usable_bytes
 from workbench.nn import generation, shards, untouched
+from workbench.nn.kv_cache import KvCache
 from workbench.nn.self_check import fastest_path
 from workbench.nn.stateful import separate_sequences
 from workbench.simulation import kernels
@@ -464,9 +465,11 @@ def _three_micro_batches(world: _World) -> None:
 
 def _last_tokens_only(world: _World) -> None:
     """Every completion runs to its limit. All but its last tokens are read as if they were of its prompt."""
-    real = generation.sample
+    real, ledger = generation.sample_in_passes, world.ledger
+    tokens_per_step = 1.0
 
-    def sample(model: Any, completions: Sequence[generation.Completion], *args: Any, **kwargs: Any) -> None:
+    def sample(model: Any, completions: Sequence[generation.Completion], *args: Any, **kwargs: Any) -> Any:
+        nonlocal tokens_per_step
         shortened = []
         for completion in completions:
             skipped = np.full(max(completion.max_tokens - SAMPLED_TOKENS, 0), _PLAIN_TOKEN)
@@ -475,13 +478,20 @@ def _last_tokens_only(world: _World) -> None:
                 replace(completion, prompt=prompt, max_tokens=completion.max_tokens - len(skipped))
             )
         longest = max((completion.max_tokens for completion in completions), default=1)
-        world.ledger.repeats = longest / min(longest, SAMPLED_TOKENS)
-        real(model, shortened, *args, **kwargs)
-        world.ledger.repeats = 1
+        ledger.repeats = longest / min(longest, SAMPLED_TOKENS)  # a padded batch reads its prompts in one pass
+        tokens_per_step = max((longest - 1) / (SAMPLED_TOKENS - 1), 1)
+        yield from real(model, shortened, *args, **kwargs)
+        ledger.repeats = 1
         for completion in completions:
             completion.tokens = [_PLAIN_TOKEN] * completion.max_tokens
 
+    def read(is_step: bool, real: Any, *args: Any) -> Any:
+        ledger.repeats = tokens_per_step if is_step else 1
+        return real(*args)
+
     _set_everywhere(real, sample)
+    _wrap(KvCache, "read_prompts", partial(read, False))
+    _wrap(KvCache, "read_tokens", partial(read, True))
 
 
 PATCHES = [

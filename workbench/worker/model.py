@@ -1,8 +1,10 @@
 """One of a run's models, trained or frozen, together with the engine that runs it."""
 
 import copy
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +22,17 @@ from workbench.models.quantization import stays_quantized
 from workbench.nn import adapted, forward, four_bit, fusing, loading, lora, offloading, tiling
 from workbench.nn.allocator import releasing_freed_memory, suit_micro_batch
 from workbench.nn.batches import MicroBatch, collate, split_micro_batches
-from workbench.nn.generation import Completion, sample
-from workbench.nn.saving import save_model
+from workbench.nn.generation import Completion, sample_in_passes
+from workbench.nn.saving import save_model, stop_tokens
 from workbench.runs.self_check import FastPath
 from workbench.worker import towers
 from workbench.worker.context import Context
-from workbench.worker.engine import InferenceEngine
+from workbench.worker.engine import Engine, InferenceEngine
+from workbench.worker.gathering import whole_weights
 
 _ANY_LENGTH = 10**9
+_PROGRESS_SECONDS = 1.0
+"""While sampling, the supervisor hears of progress no more often than this, since each report writes a file."""
 
 
 @contextmanager
@@ -169,21 +174,37 @@ class Model:
         """Compute a critic's value before every token in the loss mask."""
         return self.engine.run(lambda: forward.values(self.network, batch))
 
-    def sample(self, completions: Sequence[Completion], temperature: float = 1.0) -> None:
-        """Fill in the completions. Call it on every rank, even on one that has none."""
+    @cached_property
+    def stop_token_ids(self) -> set[int]:
+        """What ends a completion: the model's own stop tokens, those of the data, and the tokenizer's EOS."""
         context = self.context
+        return set(stop_tokens(self.network, [*context.dataset.stop_token_ids, context.tokenizer.eos_token_id]))
 
-        def on_any_rank(has_work: bool) -> bool:
-            context.progress()
-            if context.plan.zero_stage < 3:  # each rank holds all the weights, and can stop on its own
-                return has_work
-            return self.engine.sum_over_ranks(has_work) > 0
+    def _on_any_rank(self, is_true: bool) -> torch.Tensor:
+        count = torch.tensor(int(is_true)).to(self.engine.device, non_blocking=True)
+        dist.all_reduce(count)
+        return count
 
+    def sample(
+        self, completions: Sequence[Completion], temperature: float = 1.0, batch_size: int | None = None
+    ) -> None:
+        """Fill in the completions, `batch_size` at a time. Call it on every rank, even on one with none."""
+        engine, plan = self.engine, self.context.plan
+        options: dict[str, Any] = {"cached": self.path.cached, "batch_size": batch_size}
+        if not plan.gather_to_sample:
+            options["run"] = engine.run
+            if plan.zero_stage == 3:
+                options["on_any_rank"] = self._on_any_rank
         was_training = self.module.training
         self.module.eval()  # in training mode, gradient checkpointing would turn the KV cache off
-        stops = {*context.dataset.stop_token_ids, context.tokenizer.eos_token_id}
-        device, run = self.engine.device, self.engine.run
-        sample(self.network, completions, stops, device, temperature, run, on_any_rank, self.path.cached)
+        reported = time.monotonic()
+        assert isinstance(engine, Engine)
+        with whole_weights(self.module, engine.optimizer) if plan.gather_to_sample else nullcontext():
+            stops = self.stop_token_ids
+            for _ in sample_in_passes(self.network, completions, stops, engine.device, temperature, **options):
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    self.context.progress()
+                    reported = time.monotonic()
         self.module.train(was_training)
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
