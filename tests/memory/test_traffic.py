@@ -76,6 +76,19 @@ def test_the_limit_on_gathered_weights_is_sized_to_the_model_where_there_is_room
     assert limit({"deepspeed.overrides.zero_optimization.max_live_parameters": 7}, 80) == MIN_LIVE_PARAMETERS
 
 
+def test_stage_3_gathers_the_policy_to_sample_where_there_is_room_and_no_limit_forbids_it(tmp_path):
+    def planned(changes, gib):
+        return option(project(tmp_path, ZERO3 | {"train.batch_size": 8} | changes), machine(8, gib))
+
+    grpo = {"objective": "grpo"}
+    gathered = planned(grpo, 80)
+    limited = planned(grpo | {"deepspeed.overrides.zero_optimization.max_live_parameters": 1e9}, 80)
+    assert gathered.plan.gather_to_sample and not limited.plan.gather_to_sample
+    assert gathered.estimate.sent_bytes < limited.estimate.sent_bytes / 4
+    assert not planned(grpo, 32).plan.gather_to_sample
+    assert not planned({}, 80).plan.gather_to_sample
+
+
 def test_config_render_shows_that_limit(tmp_path, monkeypatch, capsys):
     project(tmp_path, {})
     with patch("workbench.commands.config.detect", return_value=machine(8, 80)):

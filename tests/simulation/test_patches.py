@@ -18,6 +18,7 @@ PLAIN = SMALL.format("2x80") + " micro=1 batch=12"
 EACH_TIME = PLAIN + " once=false"
 SHARDED = SMALL.format("2x80") + " zero=3"
 SAMPLING = SHARDED + " objective=grpo batch=2 grpo.max_new_tokens=9 data.eval_fraction=0"
+SAMPLING_SHARDED = SAMPLING + " live=0"
 OFFLOADED = SMALL.format("2x80") + " offload=optimizer"
 PADDED = SMALL.format("1xT4") + " train.packing=false batch=1 block=4096 data.eval_fraction=0 lora.rank=4"
 UNTIED = "qwen2-1.5b 64x80 layers=3 block=16 batch=64 samples.every=0 data.eval_fraction=0"
@@ -72,7 +73,8 @@ def folder(tmp_path_factory):
 def results(folder):
     """By what is taken away, or `-`, and the scenario."""
     runs = [FILES, *NEEDED_BY.items(), *SHORTCUTS.items(), OFF_THE_GPU, SHARED_KEYS, RECOMPUTED, *HOST_AHEAD]
-    runs += [("-", text) for text in dict.fromkeys([EACH_TIME, *(text for _, text in runs)])]
+    texts = [EACH_TIME, SAMPLING_SHARDED, *(text for _, text in runs)]
+    runs += [("-", text) for text in dict.fromkeys(texts)]
     subprocess.run(
         [sys.executable, "-m", "tests.simulation.without", folder, *(name for name, _ in runs)],
         input=SCENARIOS.dump_json([case(folder, text).scenario for _, text in runs]),
@@ -103,6 +105,19 @@ def test_a_shortcut_gives_the_figures_of_the_whole_run(results, name, text):
     assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
     assert short.sent_bytes == pytest.approx(whole.sent_bytes, rel=0.01)
     assert sum(short.waits.values()) == pytest.approx(sum(whole.waits.values()), rel=0.1)
+
+
+@pytest.mark.parametrize("run", [("_last_tokens_only", SAMPLING), ("-", SAMPLING_SHARDED)])
+def test_the_host_waits_once_for_each_sampled_token(results, run):
+    waits = results[run].waits
+    assert sum(count for place, count in waits.items() if "/nn/" in place or "transformers" in place) == 9
+    assert all(count < 9 for place, count in waits.items() if "generation.py" not in place)
+
+
+def test_stage_3_gathers_the_weights_once_for_nine_sampled_tokens(results):
+    parameters = 2 * 4096 * 256 + 2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 1024
+    saved = results["-", SAMPLING_SHARDED].sent_bytes - results["-", SAMPLING].sent_bytes
+    assert saved / parameters == pytest.approx(8, abs=0.5)  # a gather sends half of two bytes each
 
 
 def test_no_tensor_is_written_to_disk(results, folder):

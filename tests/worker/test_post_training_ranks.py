@@ -52,7 +52,14 @@ def adapted(zero, ranks):
     return case("ppo", "fp32", zero, ranks, **start, **LORA, **CHECKPOINTING)
 
 
+# Without a limit of the project's own, the policy is gathered once for all of a step's sampling.
+GATHERED = {
+    "deepspeed.overrides": {
+        "zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    }
+}
 SECOND = {
+    "gathered": rlhf(3) | GATHERED,
     "rlhf-2": rlhf(2),
     "rlhf-3": rlhf(3),
     "rlhf-3-bf16": rlhf(3, "bf16") | {"train.steps": 1},
@@ -83,6 +90,12 @@ def runs(root):
 )
 def test_two_ranks_equal_plain_pytorch(runs, root, name):
     assert_follows(runs[name], train_plainly(project_at(root, (FIRST | SECOND)[name])))
+
+
+def test_gathering_the_policy_to_sample_changes_no_bit(runs):
+    assert [runs[name].job.plan["gather_to_sample"] for name in ("gathered", "rlhf-3")] == [True, False]
+    torch.testing.assert_close(weights(runs["gathered"]), weights(runs["rlhf-3"]), rtol=0, atol=0)
+    assert runs["gathered"].last("eval_loss") == runs["rlhf-3"].last("eval_loss")
 
 
 @pytest.mark.parametrize(

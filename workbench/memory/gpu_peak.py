@@ -463,24 +463,21 @@ class Moments:
         return peak
 
     def _sampling(self, prompts: int, completions: int, length: int) -> float:
-        """The larger of reading the prompts, and of the last token, when every completion has its cache."""
-        shape, dtype_bytes = self.policy.shape, self.dtype_bytes
-        layer_cache = 2 * shape.key_width * dtype_bytes
-        mlp_tensors = 4 if self.policy.lora_rank else 3
+        """The whole KV cache, and the largest of what exists beside it for a moment."""
+        policy, shape, dtype_bytes = self.policy, self.policy.shape, self.dtype_bytes
+        mlp_tensors = 4 if policy.lora_rank else 3
         layer = dtype_bytes * (
             mlp_tensors * shape.mlp_width + (4 + 3 * shape.experts_per_token) * shape.hidden
         )
-        scores = shape.heads * length * (dtype_bytes + 2 * FP32_BYTES) if self.policy.is_eager else 0
+        tokens = policy.prefill_tokens(prompts, length, "cuda")
+        at_once = min(tokens, length) if policy.has_own_cache else tokens  # the queries of one attention
+        prefill = tokens * layer + at_once * length  # with a mask
+        repeated = 0
+        if policy.is_eager:  # which stores scores, and copies a layer's cache for every query head
+            prefill += at_once * shape.heads * length * (dtype_bytes + 2 * FP32_BYTES)
+            repeated = completions * length * 2 * shape.query_width * dtype_bytes
         sampler = completions * shape.vocabulary * (dtype_bytes + FP32_BYTES + 2 * _FLOAT64_BYTES)
-        cache = completions * self.policy.cache_bytes(dtype_bytes, length)
-        if not self.policy.has_own_cache:
-            prefill = prompts * length * (shape.layers * layer_cache + max(layer, scores) + length)
-            return max(prefill, cache + sampler)
-        # The whole cache is there from the first pass on. Eager attention takes one prompt at a time, and
-        # later copies a layer's keys and values for every query head.
-        prefill = self.policy.prefill_tokens(prompts, length, "cuda") * layer + min(prompts, 1) * length * scores
-        repeated = completions * length * 2 * shape.query_width * dtype_bytes if self.policy.is_eager else 0
-        return cache + max(prefill, sampler, repeated)
+        return completions * policy.cache_bytes(dtype_bytes, length) + max(prefill, repeated, sampler)
 
     # The host
 

@@ -121,8 +121,8 @@ class Network:
 
     @property
     def has_own_cache(self) -> bool:
-        """Whether it is sampled with `nn/kv_cache.py`, and not padded and with transformers' growing cache."""
-        return self.is_packed and not any(self.shape.state)
+        """Whether it is known to be sampled with `nn/kv_cache.py`. Other families may be padded instead."""
+        return self.is_packed and self.shape.exact
 
     def cache_bytes(self, dtype_bytes: int, length: int) -> float:
         """Return the KV cache of a sequence: a key and a value for each layer and each token in its reach.

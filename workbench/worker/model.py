@@ -178,7 +178,9 @@ class Model:
     def stop_token_ids(self) -> set[int]:
         """What ends a completion: the model's own stop tokens, those of the data, and the tokenizer's EOS."""
         context = self.context
-        return set(stop_tokens(self.network, [*context.dataset.stop_token_ids, context.tokenizer.eos_token_id]))
+        return set(
+            stop_tokens(self.network, [*context.dataset.stop_token_ids, context.tokenizer.eos_token_id])
+        )
 
     def _on_any_rank(self, is_true: bool) -> torch.Tensor:
         count = torch.tensor(int(is_true)).to(self.engine.device, non_blocking=True)
@@ -201,7 +203,9 @@ class Model:
         assert isinstance(engine, Engine)
         with whole_weights(self.module, engine.optimizer) if plan.gather_to_sample else nullcontext():
             stops = self.stop_token_ids
-            for _ in sample_in_passes(self.network, completions, stops, engine.device, temperature, **options):
+            for _ in sample_in_passes(
+                self.network, completions, stops, engine.device, temperature, **options
+            ):
                 if time.monotonic() - reported > _PROGRESS_SECONDS:
                     self.context.progress()
                     reported = time.monotonic()
