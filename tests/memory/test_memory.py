@@ -223,18 +223,18 @@ def test_auto_takes_the_largest_micro_batch_that_fits(tmp_path, gib, tokens):
     assert enough.fits and too_small.fits
 
 
-# A prompt's 8 completions of 1,024 tokens cache 8 x 1024 x 33 x 2 x 4096 x 2 = 4.43e9 bytes, and its prefill
-# takes 0.18e9. Beside the 13.56e9 above, 16 prompts need 81.4 GiB, and so a GPU of 91.0 GiB.
-@pytest.mark.parametrize(("gib", "prompts"), [(90, 8), (92, 16)])
+# A prompt's 8 completions of 1,024 tokens cache 8 x 1024 x 33 x 2 x 4096 x 2 = 4.43e9 bytes. A prefill takes
+# 8,192 tokens at a time, in 1.47e9. Beside the 13.56e9 above, 16 prompts need 80.1 GiB: a GPU of 89.6 GiB.
+@pytest.mark.parametrize(("gib", "prompts"), [(89, 8), (90, 16)])
 def test_auto_samples_for_as_many_prompts_as_the_cache_allows(tmp_path, gib, prompts):
     sampling = option(with_model(tmp_path), LORA_7B | {"objective": "grpo"}, gib=gib)
     assert sampling.fits
     assert (sampling.plan.micro_batch_size, sampling.plan.accumulation_steps) == (prompts, 64 // prompts)
 
 
-# A completion of 1,024 + 256 tokens caches 1280 x 33 x 2 x 4096 x 2 = 0.69e9 bytes, and its prefill takes
-# 0.18e9. The limit on tokens allows 51 of them, which with the 13.56e9 above need a GPU of 60.8 GiB.
-@pytest.mark.parametrize(("gib", "completions"), [(62, 51), (60, 25), (28, 12)])
+# A completion of 1,024 + 256 tokens caches 1280 x 33 x 2 x 4096 x 2 = 0.69e9 bytes. The limit on tokens
+# allows 51 of them, which with the prefill's 1.47e9 and the 13.56e9 above need a GPU of 53.2 GiB.
+@pytest.mark.parametrize(("gib", "completions"), [(54, 51), (52, 25), (28, 12)])
 def test_an_evaluation_generates_in_the_memory_that_training_leaves(tmp_path, gib, completions):
     with_model(tmp_path)
     plain = option(tmp_path, LORA_7B, gib=gib)
@@ -247,7 +247,7 @@ def test_a_small_micro_batch_neither_slows_an_evaluation_nor_hides_its_cache(tmp
     changes = {"train.micro_batch_size": 1, "train.gradient_checkpointing": True, "eval.metrics": ["exact"]}
     scored = option(with_model(tmp_path), LORA_7B | changes, gib=80)
     assert scored.plan.eval_completions == 51
-    assert sum(scored.estimate.summed_parts.values()) == pytest.approx(13.56e9 + 51 * 0.874e9, rel=0.01)
+    assert sum(scored.estimate.summed_parts.values()) == pytest.approx(15.03e9 + 51 * 0.692e9, rel=0.01)
     assert scored.estimate.device_bytes > 13.56e9 + 51 * 0.69e9
     endless = option(tmp_path, LORA_7B | changes | {"eval.max_new_tokens": 200_000}, gib=80)
     assert (endless.fits, endless.plan.eval_completions) == (False, 1)

@@ -50,6 +50,8 @@ class Plan:
     """Whether ZeRO-2 reduces the gradients once in an update, and not after each micro-batch."""
     live_parameters: int = MIN_LIVE_PARAMETERS
     """ZeRO-3 prefetches weights only while it holds fewer than this many."""
+    gather_to_sample: bool = False
+    """Whether ZeRO-3 gathers the policy once to sample a step's completions, and not for every token."""
 
     @property
     def shards_sums(self) -> bool:

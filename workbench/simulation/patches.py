@@ -478,9 +478,7 @@ def _last_tokens_only(world: _World) -> None:
                 replace(completion, prompt=prompt, max_tokens=completion.max_tokens - len(skipped))
             )
         longest = max((completion.max_tokens for completion in completions), default=1)
-        ledger.repeats = longest / min(
-            longest, SAMPLED_TOKENS
-        )  # a padded batch reads its prompts in one pass
+        ledger.repeats = longest / min(longest, SAMPLED_TOKENS)  # of a padded batch
         tokens_per_step = max((longest - 1) / (SAMPLED_TOKENS - 1), 1)
         yield from real(model, shortened, *args, **kwargs)
         ledger.repeats = 1

@@ -32,7 +32,7 @@ from workbench.worker.gathering import whole_weights
 
 _ANY_LENGTH = 10**9
 _PROGRESS_SECONDS = 1.0
-"""While sampling, the supervisor hears of progress no more often than this, since each report writes a file."""
+"""While sampling, progress is reported no more often than this, since each report writes a file."""
 
 
 @contextmanager
