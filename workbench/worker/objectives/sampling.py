@@ -1,6 +1,5 @@
 """Shares the sampling of a step's completions among the ranks."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,9 +29,6 @@ def sample_local(
         max_tokens = min(settings.max_new_tokens, context.dataset.block_size - len(prompt.input_ids))
         random = np.random.RandomState([context.settings.seed, step, index, prompt.row])
         local.append((prompt, Completion(prompt.input_ids, max_tokens, random)))
-    # Every rank makes as many calls as the rank with the largest share, which ZeRO-3 needs.
-    batch_size = context.plan.micro_batch_size * copies
-    for start in range(0, math.ceil(total / world_size), batch_size):
-        completions = [completion for _, completion in local[start : start + batch_size]]
-        policy.sample(completions, settings.temperature)
+    completions = [completion for _, completion in local]
+    policy.sample(completions, settings.temperature, context.plan.micro_batch_size * copies)
     return local
