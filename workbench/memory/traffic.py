@@ -41,9 +41,9 @@ def _updates(settings: Settings) -> int:
 
 def _gathers_to_sample(settings: Settings, plan: Plan) -> int:
     """Count how often ZeRO-3 gathers the policy for a step's completions, if each runs to its limit."""
-    if not settings.rollouts:
+    if not settings.sampling:
         return 0
-    return 1 if plan.gather_to_sample else plan.accumulation_steps * settings.rollouts.max_new_tokens
+    return 1 if plan.gather_to_sample else plan.accumulation_steps * settings.sampling.max_new_tokens
 
 
 def _gathered_again(network: Network) -> int:
