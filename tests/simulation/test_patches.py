@@ -41,8 +41,6 @@ NEEDED_BY = {
     "_ordinary_last_step": PLAIN,
     "_exchange_on_the_device": PLAIN,
     "_values_are_sound": PLAIN,
-    "_others_complete_alike": SMALL.format("3x80") + " objective=grpo batch=2 grpo.max_new_tokens=4 "
-    "eval.metrics=[exact] eval.max_new_tokens=4",
     "_phases": PLAIN,
 }
 SHORTCUTS = {"_three_micro_batches": PLAIN, "_last_tokens_only": SAMPLING}

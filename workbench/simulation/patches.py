@@ -40,7 +40,6 @@ from workbench.simulation.device import META, ImaginaryDevice
 from workbench.simulation.ledger import Ledger, current_place
 from workbench.worker import self_check
 from workbench.worker.engine import Engine, UpdateBatch
-from workbench.worker.evaluation import Evaluator
 from workbench.worker.loop import Trainer
 from workbench.worker.objectives.base import Objective
 from workbench.worker.phases import Phases
@@ -405,16 +404,6 @@ def _values_are_sound(world: _World) -> None:
     _wrap(Statistics, "count_nonfinite", lambda real, statistics: 0 * real(statistics))
 
 
-def _others_complete_alike(world: _World) -> None:
-    """The held-out prompts of the other ranks get one of this rank's completions."""
-
-    def complete(real: Any, evaluator: Evaluator) -> Any:
-        own = next(iter(real(evaluator).values()))
-        return dict.fromkeys(range(len(evaluator._cases)), own)
-
-    _wrap(Evaluator, "_complete", complete)
-
-
 def _phases(world: _World) -> None:
     """Tell the ledger what the run is doing."""
     ledger = world.ledger
@@ -515,7 +504,6 @@ PATCHES = [
     _ordinary_last_step,
     _exchange_on_the_device,
     _values_are_sound,
-    _others_complete_alike,
     _phases,
     _three_micro_batches,
     _last_tokens_only,
