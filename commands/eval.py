@@ -25,7 +25,7 @@ from workbench.models.weights import find_weights
 from workbench.runs.layout import Run
 from workbench.scoring.classes import class_report
 from workbench.scoring.comparison import Comparison, compare
-from workbench.scoring.rows import LOSS, write_rows
+from workbench.scoring.rows import LOSS, comparable_scores, write_rows
 from workbench.views import scores
 from workbench.views.text import counted, literal
 
@@ -75,7 +75,8 @@ def _measure_all(sources: list[StoredModel], sets: list[EvaluationSet], task: Ta
 def _compare_all(results: "list[Measurement]") -> dict[str, list[Comparison]]:
     """Set each later model against the first, by each score and by the loss."""
     first, *later = results
-    metrics = [*first.rows[0].scores, *([LOSS] if LOSS in first.summary else [])]
+    metrics = comparable_scores(*(result.rows for result in results))
+    metrics += [LOSS] if LOSS in first.summary else []
     return {metric: [_compare(result, first, metric) for result in later] for metric in metrics}
 
 

@@ -181,6 +181,18 @@ def test_a_function_is_found_from_the_current_folder_and_gets_the_prompts_turns(
     assert run(tmp_path, "eval", *arguments)["metrics"] == {"size": len("say 0")}
 
 
+def test_a_function_in_trls_form_gets_columns_and_tokens_and_may_pass_over_a_row(run, trained, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def f(completions, completion_ids, level):\n"
+        "    assert len(completions) == 3 and all(completion_ids)\n"
+        "    return level\n"
+    )
+    rows = [row | {"level": level} for row, level in zip(CHATS, [None, 0, 1], strict=False)]
+    arguments = ["--data", write_rows(tmp_path / "a.jsonl", rows), "--metric=mine.py:f", *LIMIT]
+    out, _ = run(tmp_path, "eval", trained / "runs/sft", trained / "runs/sft", *arguments)
+    assert "0.500" in out and "1 of 3 rows wrong by f" in out
+
+
 def test_a_reference_that_no_completion_can_match_is_named(run, trained, tmp_path):
     rows = [{"prompt": "say 1", "completion": "1"}, {"prompt": "say 2", "completion": "two"}]
     _, err = run(

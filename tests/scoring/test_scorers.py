@@ -10,12 +10,14 @@ from tests.projects import project_at
 from workbench.errors import WorkbenchError
 from workbench.scoring import scorers
 from workbench.scoring.classes import ClassScore, Confusion, class_report
-from workbench.scoring.rows import ScoredRow, mean_loss, mean_scores, read_rows, write_rows
+from workbench.scoring.rows import ScoredRow, comparable_scores, mean_loss, mean_scores, read_rows, write_rows
 from workbench.scoring.scorers import RuleRewards, Scorers, parse_metric
 
 
 def case(reference):
-    return SimpleNamespace(messages=[{"content": "Q"}], reference=reference, file="d.jsonl", line=3)
+    return SimpleNamespace(
+        messages=[{"content": "Q"}], reference=reference, file="d.jsonl", line=3, row_values={}
+    )
 
 
 def scorers_of(root, *metrics):
@@ -125,6 +127,13 @@ def test_a_cut_last_line_is_passed_over_only_in_an_unfinished_file(tmp_path):
     assert read_rows(tmp_path / "p.jsonl", unfinished=True) == [ROWS[1]]
     with pytest.raises(WorkbenchError, match=r"p\.jsonl:2: is not a row"):
         read_rows(tmp_path / "p.jsonl")
+
+
+def test_models_are_compared_by_the_scores_that_both_have_in_some_row():
+    def rows(*scores):
+        return [ScoredRow(file="a", line=line, scores=each) for line, each in enumerate(scores)]
+
+    assert comparable_scores(rows({"a": 1}, {"b": 0}), rows({}, {"a": 1, "b": 1})) == ["b"]
 
 
 def answered(metric, *answers):

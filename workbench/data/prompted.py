@@ -51,7 +51,9 @@ class PromptedRenderer:
 
     def prompt(self, side: ChatSide, tools: Tools) -> Rendering:
         """Render turns that a completion is to be sampled for."""
-        text, _ = self._finder.render(side, tools, add_generation_prompt=True)
+        text, _ = self._finder.render(side, tools, add_generation_prompt=not side.is_open)
+        if side.is_open:
+            text = self.template.render(side.messages, tools, continue_final_message=True)
         is_lost = any(reasoning not in text for reasoning in reasoning_in(side.messages[-1]))
         return Rendering(text, [], [(len(side.messages) - 1, "reasoning")] if is_lost else [])
 

@@ -24,6 +24,7 @@ from workbench.data.dialects import Dialects
 from workbench.data.formats import RowFormats
 from workbench.data.json_file import read_json
 from workbench.data.report import ReadingReport
+from workbench.data.row_values import row_values, settle_last_turn, write_out_reference
 from workbench.data.rows import BadRow, Passage, Row, refuse_bad_cell
 from workbench.data.shapes import Chat, add_system_prompt, as_feedback, shape_row
 from workbench.data.sources import FORMATS, DataSource
@@ -303,7 +304,14 @@ class SourceReader:
             return token_encoder.read_tokens(values)
         if self._project.corrects_rows:
             dialects.rewrite(values, row, self._formatted_roles)
+        is_prompt = mapping.kind == "prompts" and self._project.corrects_rows
+        if mapping.kind != "text":
+            row.values = row_values(row.content, mapping, values)
+            if is_prompt:
+                write_out_reference(values, row.values)
         content = shape_row(values, mapping.kind)
+        if is_prompt and isinstance(content, Chat):
+            settle_last_turn(content, values, row, self._report)
         if isinstance(content, Chat) and (system := self._project.settings.data.system):
             add_system_prompt(content, system)
         return content

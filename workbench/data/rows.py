@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.findings import Place
+from workbench.scoring.cases import RowValues
 
 MAX_ROW_CHARACTERS = 16 << 20
 MAX_NESTING = 64
@@ -92,6 +93,8 @@ class Row:
     """Its position in the whole source, from 1, bad rows included. A document's passages share a number."""
     is_of_table: bool = False
     """Whether its file can hold a list or an object only as text, as a CSV file or a spreadsheet can."""
+    values: RowValues | None = None
+    """For a chat, what the user's scoring functions are told of it."""
 
     @property
     def place(self) -> Place:

@@ -21,6 +21,8 @@ class ChatSide:
     messages: list[Message]
     trained_turns: list[int]
     """The indices of the assistant's turns that the loss mask covers."""
+    is_open: bool = False
+    """Whether it is a prompt whose last turn is the start of the completion."""
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ A store is a folder of these files. Runs refer to their stores, so the format ha
     rows.bin        a digest of each tokenized row, dropped ones included, for counting duplicates
     references.bin  for each prompt, JSON with its `reference`, `messages`, `tools` and any `template_kwargs`;
                     for each conversation and pair, JSON with its `last_turn`, which older stores lack;
-                    for feedback, that and `is_good`
+                    for feedback, that and `is_good`; for any of them, the `row_values`
     words.bin       a hash of each word of each row, end to end; older stores lack it and the next
     wording.bin     one `WORDING` record for each row
     facts.json      counts, findings and the files' sizes; see `Store.facts`
@@ -30,6 +30,7 @@ from workbench.data.rows import Row
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.objectives import DataKind
+from workbench.scoring.cases import RowValues
 
 IGNORED = -100
 """The label of a token outside the loss mask, as in torch's cross-entropy."""
@@ -53,7 +54,10 @@ _DTYPES: dict[str, Any] = {"tokens": "=u4", "trained": "?", "index": INDEX, "row
 WORDING = np.dtype([(name, "=u8") for name in ("row", "file", "line", "words", "question", "answer")])
 """A row's place, how many words it has, and the digests of `wording.Wording`."""
 _OPTIONAL_DTYPES: dict[str, Any] = {"words": "=u4", "wording": WORDING}
-_to_json = json.JSONEncoder(default=str).encode  # `json.dumps` would build an encoder for every row
+_MAX_COLUMNS = 256
+"""A row that lacks a column is given None for it, for up to this many columns."""
+# `json.dumps` would build an encoder for every row. Bytes, such as an image's, are of no use as text.
+_to_json = json.JSONEncoder(default=lambda value: None if isinstance(value, bytes) else str(value)).encode
 
 
 class LastTurn(TypedDict):
@@ -96,6 +100,8 @@ class Example:
     """What a conversation or a pair is prompted with, and checked against, when completions are scored."""
     is_good: bool | None = None
     """In feedback, whether the completion is labelled good. None in all other kinds of data."""
+    row_values: RowValues = field(default_factory=RowValues)
+    """What the user's scoring functions are told of its row."""
 
 
 @dataclass(slots=True)
@@ -137,6 +143,7 @@ class StoreWriter(ExitStack):
         }
         self._fingerprint = hashlib.sha256()
         self._file_indices: dict[str, int] = {}
+        self._columns: dict[str, None] = {}
         self._tokens = 0
         self._supervised_tokens = 0
         self._reference_bytes = 0
@@ -177,6 +184,10 @@ class StoreWriter(ExitStack):
         fields = dict(prompt or {})
         if sides[0].last_turn:
             fields["last_turn"] = sides[0].last_turn
+        if row.values:
+            fields["row_values"] = row.values
+            if len(self._columns) < _MAX_COLUMNS:
+                self._columns |= dict.fromkeys(row.values.get("columns", ()))
         prompt_json = _to_json(fields).encode() if fields else b""
         record = [  # in the order of _INDEX_FIELDS
             self._tokens, length, cut, rejected_length, rejected_cut,
@@ -208,6 +219,7 @@ class StoreWriter(ExitStack):
             "tokens": self._tokens,
             "supervised_tokens": self._supervised_tokens,
             "files": list(self._file_indices),
+            "columns": list(self._columns),
             "fingerprint": self._fingerprint.hexdigest(),
             "bytes": {name: file.tell() for name, file in self._outputs.items()},
         }
@@ -282,6 +294,9 @@ class Store:
             start = record["reference_start"]
             prompt_bytes = self._arrays["references"][start : start + record["reference_length"]]
             prompt = json.loads(prompt_bytes.tobytes())
+            if names := self.facts.get("columns"):
+                values = prompt.setdefault("row_values", {})
+                values["columns"] = dict.fromkeys(names) | values.get("columns", {})
         input_ids, labels = self._read(record["start"], record["length"])
         return Example(input_ids, labels, *origin, cut=record["cut"], rejected=rejected, **prompt)
 

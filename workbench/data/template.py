@@ -157,12 +157,14 @@ class Template:
         messages: list[Any],
         tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
     ) -> str:
         """Return the text that `apply_chat_template` gives, or raise `BadRow`."""
         if self._needs_arguments_as_text:
             messages = [_with_arguments_as_text(message) for message in messages]
+        kwargs = self.kwargs | {"continue_final_message": True} if continue_final_message else self.kwargs
         try:
-            return render_chat(self._tokenizer, messages, tools, add_generation_prompt, self.kwargs)
+            return render_chat(self._tokenizer, messages, tools, add_generation_prompt, kwargs)
         except Exception as error:  # a template can raise anything
             line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise self.error(f"fails{line}: {str(error)[:200]}") from None

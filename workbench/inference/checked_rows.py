@@ -19,7 +19,7 @@ from workbench.inference.survival import MARGIN
 from workbench.inference.task import check_references, scorers_for
 from workbench.models.kinds import class_index
 from workbench.nn.batches import count_labels, sequences_of
-from workbench.nn.predictions import Prediction, PromptCase, scored_row
+from workbench.nn.predictions import Prediction, completed, scored_rows
 from workbench.scoring.checks import check_scorers
 from workbench.scoring.rows import ScoredRow
 from workbench.scoring.scorers import RuleRewards, Scorers
@@ -91,26 +91,38 @@ class CheckedRows:
         self._rewards = None
         if not self._scorers.names and settings.rollouts and settings.rollouts.rewards:
             check_scorers(source.project, settings.rollouts.rewards, "its rewards")
-            self._rewards = RuleRewards(source.project, settings.rollouts.rewards, logs_traceback=False)
+            timeout = settings.rollouts.reward_timeout
+            self._rewards = RuleRewards(source.project, settings.rollouts.rewards, False, timeout)
             self.max_new_tokens = settings.rollouts.max_new_tokens
         self.generates = bool(self._scorers.names or self._rewards)
         """Whether the prompts are completed and scored."""
         self.has_completions = data.kind != "prompts"
         """Whether the rows have completions of their own, whose log-probability is measured."""
 
-    def _with_scores(self, case: PromptCase, prediction: Prediction) -> ScoredRow:
-        row = scored_row(case, prediction, self._scorers)
-        if self._rewards:
-            return replace(row, scores={REWARD: self._rewards.reward(case, prediction.text)})
-        return row
+    @property
+    def needs_ids(self) -> bool:
+        """Whether a scorer reads a completion's tokens, which no run records."""
+        return any("completion_ids" in each.parameters for each in self._scorers.functions.values())
+
+    def _with_scores(self, predictions: Sequence[Prediction]) -> list[ScoredRow]:
+        pairs = list(zip(self.cases, predictions, strict=True))
+        rows = scored_rows(pairs, self._scorers)
+        if not self._rewards:
+            return rows
+        totals = self._rewards.score([completed(*pair) for pair in pairs]).totals
+        return [
+            row if total is None else replace(row, scores={REWARD: total})
+            for row, total in zip(rows, totals, strict=True)
+        ]
 
     def scored(self, readings: Readings) -> list[ScoredRow]:
         """Turn a model's readings into rows with a loss and scores."""
         rows = []
+        with_scores = self._with_scores(readings.predictions) if self.generates else []
         for index, example in enumerate(self.examples):
             row = ScoredRow(file=example.file, line=example.line)
             if self.generates:
-                row = self._with_scores(self.cases[index], readings.predictions[index])
+                row = with_scores[index]
             if example.rejected:
                 chosen, rejected = readings.totals[index]
                 row = replace(

@@ -22,7 +22,7 @@ from workbench.models.kinds import class_index
 from workbench.models.locate import locate_model
 from workbench.models.recorded import recorded_hub_model, starting_model
 from workbench.nn.losses import Outputs, RewardLoss, RewardModelLoss, loss_for, margins_of
-from workbench.nn.predictions import scored_row
+from workbench.nn.predictions import scored_rows
 from workbench.objectives import REFERENCE, TEACHER
 from workbench.scoring.classes import class_report
 from workbench.scoring.rows import ScoredRow, mean_scores
@@ -71,10 +71,7 @@ def completed_rows(
 ) -> Iterator[tuple[dict[int, ScoredRow], bool]]:
     """Complete and score the examples. Yield each batch's rows by index, and whether it was all finite."""
     for batch in replicas.map(Replica.complete, examples, max(PROMPT_WINDOW, task.batch_size or 0)):
-        rows = {
-            index: scored_row(case, prediction, task.scorers, source.name)
-            for index, (case, prediction) in batch.items()
-        }
+        rows = dict(zip(batch, scored_rows(batch.values(), task.scorers, source.name), strict=True))
         yield rows, all(prediction.is_finite for _, prediction in batch.values())
 
 

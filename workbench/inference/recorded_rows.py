@@ -55,6 +55,8 @@ def recorded_rows(rows: CheckedRows, step: int | None) -> list[ScoredRow] | None
     # Such a run records its objective's loss, which is not the next token's.
     if spec.samples or spec.loss_unit != "token" or spec.roles:
         return None
+    if rows.needs_ids:
+        return None
     if step is None or step not in read_evaluations(run) or not _was_always_evaluated_alike(run, rows):
         return None
     try:

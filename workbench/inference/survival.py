@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from workbench.scoring.comparison import Verdict, compare
-from workbench.scoring.rows import LOSS, ScoredRow, mean_loss, mean_scores
+from workbench.scoring.rows import LOSS, ScoredRow, comparable_scores, mean_loss, mean_scores
 
 MARGIN = "margin"
 """What preference pairs have in place of a loss: the chosen side's log-probability or score, less the
@@ -114,7 +114,8 @@ def measures_of(
     base: Sequence[ScoredRow] | None, trained: Sequence[ScoredRow], exported: Sequence[ScoredRow]
 ) -> list[Measure]:
     """Compare the three by the loss and by each score. They have the same rows, in the same order."""
-    metrics = [*([LOSS] if trained[0].loss is not None else []), *trained[0].scores]
+    metrics = [LOSS] if trained[0].loss is not None else []
+    metrics += comparable_scores(trained, exported, base or [])
     return [_measure(metric, base, trained, exported) for metric in metrics]
 
 
@@ -122,7 +123,11 @@ def flips_of(trained: Sequence[ScoredRow], exported: Sequence[ScoredRow]) -> lis
     """List the rows whose score has changed. A margin is no such score: rounding changes every row's."""
     flips = []
     for old, new in zip(trained, exported, strict=True):
-        changed = (name for name, score in old.scores.items() if name != MARGIN and new.scores[name] != score)
+        changed = (
+            name
+            for name, score in old.scores.items()
+            if name != MARGIN and new.scores.get(name, score) != score
+        )
         if metric := next(changed, None):
             scores = old.scores[metric], new.scores[metric]
             flips.append(Flip(old.file, old.line, metric, *scores, old.completion, new.completion))

@@ -75,12 +75,13 @@ def _try_rewards(project: Project, rewards: RuleRewards, dataset: Dataset) -> li
         return []
     count = min(ROWS_TRIED, len(dataset.train))
     rows = [dataset.train[index * len(dataset.train) // count] for index in range(count)]
-    rows = [row for row in rows if row.reference is not None] or rows
+    rows = list(filter(_has_answer, rows)) or rows
     tokenizer = Tokenizer.from_file(str(dataset.tokenizer_file))
     findings = []
     for name, rule in tried.items():
 
         def score(texts: Sequence[str], name: str = name) -> list[float | None]:
+            texts = [text.encode(errors="replace").decode() for text in texts]  # it may hold half a character
             ids = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
             batch = list(map(Completed, rows, texts, ids))
             return rewards.scores_by(name, batch, Progress(0, dataset.steps), {})
@@ -96,6 +97,11 @@ def _try_rewards(project: Project, rewards: RuleRewards, dataset: Dataset) -> li
     return findings
 
 
+def _has_answer(row: Example) -> bool:
+    """Tell whether a row's reference is a completion. A list or an object only describes the right ones."""
+    return row.reference is not None and not row.row_values.get("is_structured")
+
+
 def _is_nothing(right: float | None, wrong: float | None) -> bool:
     """Tell whether the right answer's score is no reward, given a wrong answer's.
 
@@ -108,7 +114,7 @@ def _is_nothing(right: float | None, wrong: float | None) -> bool:
 
 def _earns_nothing(rule: Reward, rows: Sequence[Example], score: Score) -> tuple[str, str] | None:
     """Return what is wrong and its fix, if the reference earns nothing in most rows that get a score."""
-    if all(row.reference is None for row in rows):
+    if not any(map(_has_answer, rows)):
         score([WRONG_ANSWER] * len(rows))  # which still shows whether it can be called
         return None
     right = score([str(row.reference) for row in rows])

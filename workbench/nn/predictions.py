@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ from workbench.data.dataset import IGNORED, Example
 from workbench.data.thoughts import without_empty_thought
 from workbench.models.config import POSITION_KEYS
 from workbench.nn.generation import Completion
+from workbench.nn.reward_text import CompletionDecoder
 from workbench.nn.saving import stop_tokens
+from workbench.scoring.cases import Completed, RowValues
 from workbench.scoring.rows import ScoredRow
 from workbench.scoring.scorers import Scorers
 
@@ -39,6 +41,7 @@ class PromptCase:
     reference: str | None
     file: str
     line: int
+    row_values: RowValues = field(default_factory=RowValues)
 
     @property
     def prompt(self) -> str:
@@ -54,6 +57,8 @@ class Prediction(NamedTuple):
     """Whether it hit the token limit, or the end of the model's context, before any stop token."""
     is_finite: bool
     """False if it ended because the model's logits were not finite."""
+    ids: Sequence[int] = ()
+    """Its tokens, with the stop token if it reached one."""
 
 
 class Predictor:
@@ -63,37 +68,29 @@ class Predictor:
         self, model: Any, tokenizer: Any, learnt_stops: Sequence[int], added_tokens: Collection[str] = ()
     ) -> None:
         """`learnt_stops` end the completions of the data. `added_tokens` are those of `data.add_tokens`."""
-        self._tokenizer = tokenizer
+        self._decoder = CompletionDecoder(tokenizer, added_tokens)
         self.stop_token_ids = {*stop_tokens(model, list(learnt_stops)), tokenizer.eos_token_id} - {None}
         """The model's own stop tokens, those that it learnt, and the tokenizer's EOS."""
-        # The data may spell out an added token, so a completion has to be able to.
-        self._hidden_ids = {
-            index
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if token.special and token.content not in added_tokens
-        }
         config = model.config.get_text_config()
         stated = (getattr(config, key, None) for key in POSITION_KEYS)
         self._positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
 
     def text(self, ids: Sequence[int] | np.ndarray) -> str:
-        """Decode tokens, without the tokenizer's special ones."""
-        shown = [int(token) for token in ids if token not in self._hidden_ids]
-        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+        """Decode tokens as scorers are to see them."""
+        return self._decoder.text(ids)
 
     def case(self, example: Example) -> PromptCase:
         """Return an example's prompt and reference.
 
         Those of a conversation belong to its last trained turn, and those of a pair to its chosen side.
         """
+        of_row = example.file, example.line, example.row_values
         if example.messages:
-            return PromptCase(
-                example.input_ids, example.messages, example.reference, example.file, example.line
-            )
+            return PromptCase(example.input_ids, example.messages, example.reference, *of_row)
         if turn := example.last_turn:
             lost_ids = np.array(turn.get("lost_ids", []), np.int64)
             ids = np.concatenate([example.input_ids[: turn["start"]], lost_ids])
-            return PromptCase(ids, turn["messages"], turn["reference"], example.file, example.line)
+            return PromptCase(ids, turn["messages"], turn["reference"], *of_row)
         return self._case_from_tokens(example)
 
     def _case_from_tokens(self, example: Example) -> PromptCase:
@@ -123,8 +120,8 @@ class Predictor:
         stop = next((index for index, token in enumerate(tokens) if token in self.stop_token_ids), None)
         text = without_empty_thought(self.text(tokens[:stop]))
         if stop is not None:
-            return Prediction(text, cut=False, is_finite=True)
-        return Prediction(text, cut=completion.is_finite, is_finite=completion.is_finite)
+            return Prediction(text, cut=False, is_finite=True, ids=tokens[: stop + 1])
+        return Prediction(text, cut=completion.is_finite, is_finite=completion.is_finite, ids=tokens)
 
     def shares(
         self, cases: Sequence[PromptCase], max_new_tokens: int, size: int, rank: int = 0, world_size: int = 1
@@ -156,19 +153,26 @@ class Predictor:
             yield {index: self.prediction(completion) for index, completion in share.items()}
 
 
-def scored_row(case: PromptCase, prediction: Prediction, scorers: Scorers, model: str = "") -> ScoredRow:
-    """Score a prediction. One that ended in logits that were not finite scores 0."""
-    if prediction.is_finite:
-        scores = scorers.score(case, prediction.text)
-    else:
-        scores = dict.fromkeys(scorers.names, 0.0)
-    return ScoredRow(
-        model=model,
-        file=case.file,
-        line=case.line,
-        prompt=case.prompt,
-        reference=case.reference,
-        completion=prediction.text,
-        scores=scores,
-        cut=prediction.cut,
-    )
+def completed(case: PromptCase, prediction: Prediction) -> Completed:
+    """Join a prediction with its row, as scorers take it."""
+    return Completed(case, prediction.text, prediction.ids)
+
+
+def scored_rows(
+    pairs: Collection[tuple[PromptCase, Prediction]], scorers: Scorers, model: str = ""
+) -> list[ScoredRow]:
+    """Score predictions as one batch. One that ended in logits that were not finite scores 0."""
+    scores = iter(scorers.score_all([completed(*pair) for pair in pairs if pair[1].is_finite]))
+    return [
+        ScoredRow(
+            model=model,
+            file=case.file,
+            line=case.line,
+            prompt=case.prompt,
+            reference=case.reference,
+            completion=prediction.text,
+            scores=next(scores) if prediction.is_finite else dict.fromkeys(scorers.names, 0.0),
+            cut=prediction.cut,
+        )
+        for case, prediction in pairs
+    ]

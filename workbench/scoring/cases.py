@@ -8,9 +8,11 @@ class RowValues(TypedDict):
     """What a user's function is told of a row, as the file has it. Older stores have none of it."""
 
     columns: NotRequired[dict[str, Any]]
-    """The row's columns, but for `prompt` and those that hold a conversation."""
+    """The row's columns, but for `prompt` and `completion`, and any conversation that is trained on."""
     ground_truth: NotRequired[Any]
     """The reference, if it is not text: a number, a list or an object."""
+    is_structured: NotRequired[bool]
+    """Whether the row's `reference` is the JSON of that list or object."""
     is_chat: NotRequired[bool]
     """Whether the file gives the prompt as turns, and not as one text."""
 
@@ -27,6 +29,10 @@ class Scorable(Protocol):
         """The right answer, if the row has one."""
 
     @property
+    def row_values(self) -> RowValues:
+        """What a user's function is told of the row."""
+
+    @property
     def file(self) -> str:
         """The data file that holds the row."""
 
@@ -35,9 +41,9 @@ class Scorable(Protocol):
         """The row's line in that file."""
 
 
-def values_of(case: Scorable) -> RowValues:
-    """Return what a user's function is told of a row."""
-    return getattr(case, "row_values", {})
+def is_chat(case: Scorable) -> bool:
+    """Tell whether a row's prompt is a conversation, and not one text."""
+    return case.row_values.get("is_chat", False) or len(case.messages) > 1
 
 
 class Completed(NamedTuple):

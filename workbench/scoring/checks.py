@@ -9,7 +9,7 @@ from workbench.config.project import Project
 from workbench.config.scorer_settings import Reward
 from workbench.errors import WorkbenchError, nearest
 from workbench.findings import Finding, Place
-from workbench.scoring.cases import Scorable, values_of
+from workbench.scoring.cases import Scorable
 from workbench.scoring.forms import form_of, needed_columns
 from workbench.scoring.functions import ScoringFunction
 from workbench.scoring.json_answers import find_json
@@ -66,7 +66,7 @@ def check_function(project: Project, function: str, where: object) -> None:
 
 def require_columns(functions: Iterable[ScoringFunction], cases: Iterable[Scorable]) -> None:
     """Refuse a function with a required parameter that is neither of its form nor a column of these rows."""
-    columns = dict.fromkeys(name for case in cases for name in values_of(case).get("columns", ()))
+    columns = dict.fromkeys(name for case in cases for name in case.row_values.get("columns", ()))
     for function in functions:
         for name in needed_columns(function.parameters):
             if name in columns:
@@ -80,11 +80,18 @@ def require_columns(functions: Iterable[ScoringFunction], cases: Iterable[Scorab
 
 
 def require_references(entries: Iterable[Reward], cases: Iterable[Scorable]) -> None:
-    """Refuse the first row that has no reference, if an entry compares completions with one."""
-    if check := next((entry.check for entry in entries if entry.needs_reference), None):
-        for case in cases:
-            if case.reference is None:
-                raise missing_reference(check, case)
+    """Refuse the first row with no reference that an entry's check can compare completions with."""
+    checks = [str(entry.check) for entry in entries if entry.needs_reference]
+    of_text = [check for check in checks if not check.startswith("json")]
+    for case in cases if checks else ():
+        if case.reference is None:
+            raise missing_reference(checks[0], case)
+        if of_text and case.row_values.get("is_structured"):
+            raise WorkbenchError(
+                f"its reference is a list or an object, which the {of_text[0]} check cannot compare with",
+                where=f"{case.file}:{case.line}",
+                fix="Use json or a function, or name one part in data.columns.reference, as in answers.0.",
+            )
 
 
 def reference_warnings(entries: Iterable[Reward], cases: Sequence[Scorable]) -> list[Finding]:

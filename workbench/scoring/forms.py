@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from workbench.scoring.cases import Completed, Scorable, values_of
+from workbench.scoring.cases import Completed, Scorable, is_chat
 
 ANY_KEYWORD = "**"
 CALLBACKS = ("log_metric", "log_extra")
@@ -20,11 +20,11 @@ class Progress(NamedTuple):
 
 
 def _columns(case: Scorable) -> dict[str, Any]:
-    return values_of(case).get("columns", {})
+    return case.row_values.get("columns", {})
 
 
 def _ground_truth(case: Scorable) -> Any:
-    return values_of(case).get("ground_truth", case.reference)
+    return case.row_values.get("ground_truth", case.reference)
 
 
 def _own_arguments(each: Completed) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _trl_arguments(each: Completed, as_chat: bool = False) -> dict[str, Any]:
     case = each.case
     prompt: Any = case.messages
     completion: Any = each.messages or [{"role": "assistant", "content": each.text}]
-    if not (as_chat or each.messages or values_of(case).get("is_chat")):
+    if not (as_chat or each.messages or is_chat(case)):
         prompt, completion = case.messages[-1]["content"] if case.messages else "", each.text
     given = {"prompts": prompt, "completions": completion, "completion_ids": list(map(int, each.ids))}
     return {name: value for name, value in _columns(case).items() if name != "completion"} | given

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from workbench.config.scorer_settings import LARGEST_SCORE, Reward
 from workbench.errors import WorkbenchError
-from workbench.scoring.cases import Completed, values_of
+from workbench.scoring.cases import Completed, is_chat
 from workbench.scoring.forms import TRL, Progress, arguments_for, form_of
 from workbench.scoring.user_code import CallFailed, UserCode, correction
 
@@ -123,9 +123,7 @@ class ScoringFunction:
         return WorkbenchError(message, where=self.name, fix=f"{fix}.")
 
     def _gets_text(self, each: Completed) -> bool:
-        return self._form is TRL and not (
-            self._as_chat or each.messages or values_of(each.case).get("is_chat")
-        )
+        return self._form is TRL and not (self._as_chat or each.messages or is_chat(each.case))
 
 
 def _is_in_range(value: Any) -> bool:

@@ -113,3 +113,13 @@ def paired(rows: Sequence[ScoredRow], against: Sequence[ScoredRow]) -> list[tupl
     """Pair the rows that both lists have, by file and line, in the order of `rows`."""
     others = _by_place(against)
     return [(row, others[place]) for place, row in _by_place(rows).items() if place in others]
+
+
+def comparable_scores(rows: Sequence[ScoredRow], *others: Sequence[ScoredRow]) -> list[str]:
+    """Name the scores of `rows` by which each of `others` can be compared with them. A row may lack any."""
+    names = list(mean_scores(rows))
+    for other in others:
+        if pairs := paired(rows, other):
+            shared = {name for row, twin in pairs for name in row.scores.keys() & twin.scores.keys()}
+            names = [name for name in names if name in shared]
+    return names

@@ -144,7 +144,7 @@ def shortened(text: str) -> Text:
 
 def wrong_cases(rows: Sequence[ScoredRow], metric: str, limit: int) -> RenderableType | None:
     """Show up to `limit` rows that score below 1, the lowest first. Return None if there are none."""
-    wrong = sorted((row for row in rows if row.scores[metric] < 1), key=lambda row: row.scores[metric])
+    wrong = sorted((row for row in rows if row.scores.get(metric, 1) < 1), key=lambda row: row.scores[metric])
     if not wrong or not limit:
         return None
     heading = f"{len(wrong):,} of {counted(len(rows), 'row')} wrong by {metric}"

@@ -16,11 +16,13 @@ import torch.distributed as dist
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
 from workbench.nn.batches import count_labels
-from workbench.nn.predictions import TEXT_PROMPT_TOKENS, Prediction, Predictor, PromptCase, scored_row
+from workbench.nn.predictions import TEXT_PROMPT_TOKENS, Prediction, Predictor, PromptCase, scored_rows
 from workbench.scoring.rows import ScoredRow, mean_scores
 from workbench.scoring.scorers import Scorers
 from workbench.worker.metrics import Metrics, Totals, means
 from workbench.worker.objectives.base import Objective, RewardError
+
+ROWS_SCORED_AT_ONCE = 32
 
 
 class Evaluation(NamedTuple):
@@ -179,10 +181,15 @@ class Evaluator:
         scored: dict[int, ScoredRow] = {}
         failure = None
         try:
-            for index, prediction in self._complete().items():
+            predictions = self._complete()
+            indices = sorted(predictions)
+            for start in range(0, len(indices), ROWS_SCORED_AT_ONCE):
                 self.context.progress()
-                row = scored_row(self._cases[index], prediction, self._scorers, self.context.run.name)
-                scored[index] = replace(row, loss=rows[index].loss, tokens=rows[index].tokens)
+                batch = indices[start : start + ROWS_SCORED_AT_ONCE]
+                pairs = [(self._cases[index], predictions[index]) for index in batch]
+                with_scores = scored_rows(pairs, self._scorers, self.context.run.name)
+                for index, row in zip(batch, with_scores, strict=True):
+                    scored[index] = replace(row, loss=rows[index].loss, tokens=rows[index].tokens)
         except WorkbenchError as error:  # shared with the other ranks, or they would wait for this one
             failure = (str(error), error.fix)
         gathered: list[Any] = [None] * dist.get_world_size()
