@@ -18,7 +18,7 @@ _CONVERSATION_ROLES = ("messages", "history", "chosen", "rejected")
 
 def row_values(fields: dict[str, Any], mapping: ColumnMapping, values: dict[str, Any]) -> RowValues:
     """Return a row's columns and its ground truth as the file has them."""
-    left_out = {"prompt", "completion"}
+    left_out = {"prompt", "completion", *(f"format.{role}" for role in mapping.paths)}  # see `formats`
     if mapping.kind != "prompts":  # or the store would hold every conversation once more
         left_out |= {path[0] for role, path in mapping.paths.items() if role in _CONVERSATION_ROLES}
     kept: RowValues = {}

@@ -50,6 +50,8 @@ def label(name: str) -> str:
     """Return the words for a stored metric, such as `eval completion length` for `eval_length`."""
     if name.startswith("eval_"):
         return "eval " + label(name.removeprefix("eval_"))
+    if name.startswith("rewards/"):  # the user's own name
+        return name
     return LABELS.get(name, name.replace("_", " "))
 
 
@@ -74,6 +76,7 @@ def charted(*runs: Curves) -> list[str]:
     recorded = {name.removeprefix("eval_") for curves in runs for name in curves.names} - _NOT_CHARTED
     preferred = list(LABELS)
     if leads_with_reward(runs[0]):
-        preferred = [*_FIRST_WITH_REWARDS, *preferred]
+        parts = sorted(name for name in recorded if name.startswith("rewards/") and name.count("/") == 1)
+        preferred = [*_FIRST_WITH_REWARDS, *parts, *preferred]
     known = [name for name in preferred if name in recorded]
     return list(dict.fromkeys([runs[0].reader.lead_metric, *known, *sorted(recorded)]))
