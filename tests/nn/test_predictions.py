@@ -77,8 +77,9 @@ def test_completions_are_those_of_generate_whatever_the_batch_size_and_ranks(tmp
     for index, case in enumerate(cases):
         ids = greedy(model, case.prompt_ids.tolist(), 6)
         cut = ids[-1] not in predictor.stop_token_ids
-        expected[index] = (tokenizer.decode(ids if cut else ids[:-1], skip_special_tokens=True), cut, True)
-    assert {cut for _, cut, _ in expected.values()} == {False, True}
+        text = tokenizer.decode(ids if cut else ids[:-1], skip_special_tokens=True)
+        expected[index] = (text, cut, True, ids)
+    assert {cut for _, cut, *_ in expected.values()} == {False, True}
     # A sampler that knows no stop token gives the same completions.
     for batch_size, ranks, stops in [(1, 1, predictor.stop_token_ids), (8, 1, []), (1, 3, [])]:
         fill = partial(sample, model, stop_token_ids=stops, device=torch.device("cpu"))

@@ -55,10 +55,10 @@ def test_a_completion_with_no_reward_changes_no_other_advantage(groups):
 def test_tags_that_are_special_tokens_reach_the_reward_and_control_tokens_do_not(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(locate_model(project_at(tmp_path, {"model": "tiny"})))
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
-    tokenizer.add_tokens(["<answer>", "</answer>", "[THINK]", "[/THINK]", "<go>"], special_tokens=True)
-    ids = tokenizer.encode("<s><go>[THINK]a .[/THINK]<|user|><answer>7</answer></s>")
-    assert CompletionDecoder(tokenizer).text(ids) == "[THINK]a .[/THINK]<answer>7</answer>"
-    assert CompletionDecoder(tokenizer, ["<go>"]).text(ids).startswith("<go>[THINK]")
+    tokenizer.add_tokens(["<answer>", "</answer>", "[INST]", "[/INST]", "<go>"], special_tokens=True)
+    ids = tokenizer.encode("<s><go>[INST]a .[/INST]<|user|><answer>7</answer></s>")
+    assert CompletionDecoder(tokenizer).text(ids) == "a .<answer>7</answer>"
+    assert CompletionDecoder(tokenizer, ["<go>"]).text(ids).startswith("<go>a")
 
 
 def checks(root, *rewards):

@@ -18,6 +18,7 @@ class CompletionDecoder:
     """Decodes completions without the tokenizer's special tokens, except those that an answer may hold.
 
     Those are the tokens of `data.add_tokens`, and tags that have a closing twin, such as `<answer>`.
+    Pairs in square brackets stay hidden, since Mistral's mark its turns.
     """
 
     def __init__(self, tokenizer: Any, added_tokens: Collection[str] = ()) -> None:
@@ -31,7 +32,7 @@ class CompletionDecoder:
         }  # <s> and </s> are no tags
         shown = set(added_tokens)
         for closing in contents:
-            opening = re.sub(r"^(<\|?|\[)/", r"\1", closing)
+            opening = re.sub(r"^(<\|?)/", r"\1", closing)
             if opening != closing and opening in contents:
                 shown |= {opening, closing}
         self._hidden_ids = {
