@@ -2,7 +2,7 @@
 
     python benchmarks/data_stats.py OTHER_CHECKOUT [--megabytes 20] [--model MODEL]
 
-The rows are those of data_preparation.py. They are cut from one text, so many of them are near-duplicates.
+The rows are those of data_preparation.py. They are cut from one text, so some of them are near-duplicates.
 """
 
 import argparse

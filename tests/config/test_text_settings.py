@@ -1,9 +1,12 @@
 """A setting that takes text gets it as written, although YAML would read a number or a date."""
 
+import json
+
 import pytest
 
 from workbench.config.edit import set_value
 from workbench.config.project import Override, build, read_document
+from workbench.errors import WorkbenchError
 
 SPELLINGS = [
     "0123", "007", "1:30:00", "1e3", "1E3", "0x1F", "0o17", "1_000", "1.10", "1.0", "+5", "-0", ".5", ".inf",
@@ -76,3 +79,18 @@ def test_a_column_or_a_class_is_an_index_if_it_is_written_as_an_integer_and_else
     settings = read(tmp_path, f"data: {{columns: {columns}}}\nppo: {{reward_label: 01}}").settings
     assert settings.data.columns == {"prompt": 1, "response": "02", "system": "1.10", "input": "2026-01-31"}
     assert settings.ppo.reward_label == 1
+
+
+@pytest.mark.parametrize("key", ["data.system", "data.format.prompt"])
+@pytest.mark.parametrize("text", ["Review: {{ a }} # b", "{{ ['no', 'yes'][a] }}", '"A" or "B"'])
+def test_a_format_or_system_prompt_is_taken_as_typed(tmp_path, key, text):
+    assert read(tmp_path, "seed: 1\n", [Override.parse(key, text, "--set")]).value(key) == text
+    assert Override.parse(key, json.dumps(text), "--set").value == text
+    set_value(tmp_path, Override.parse(key, text, "config set"), lambda project: None)
+    assert read(tmp_path).value(key) == text
+
+
+def test_a_template_without_quotes_is_explained(tmp_path):
+    with pytest.raises(WorkbenchError) as caught:
+        read(tmp_path, "data:\n  format:\n    prompt: {{ sentence }}\n")
+    assert "Put quotes around" in caught.value.fix

@@ -113,6 +113,8 @@ def _describe(key: Key, problems: list[ErrorDetails], objective: str) -> tuple[s
         return f"format {value!r} is not one that this wb reads", "Upgrade wb, or write `version: 1`."
     if within_stage(key) == ("eval",) and isinstance(value, str):
         return "is a section, and not a value", "Name a file in data.eval, or a scorer in eval.metrics."
+    if first["type"] == "string_type" and isinstance(value, dict):
+        return "should be text, but YAML reads it as a mapping", "Put quotes around text with a { or a colon."
     rules = dict.fromkeys(map(_rule_of, problems))  # in order, and each once
     shown_value = "null" if value is None else reprlib.repr(value)
     match = nearest(str(value), [choice for problem in problems for choice in _choices_of(problem)])

@@ -6,6 +6,7 @@ The command line wins over the stage, and the stage wins over the rest of the fi
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -26,6 +27,8 @@ from workbench.config.traits import PATH
 from workbench.errors import WorkbenchError
 from workbench.files import read_settings_text
 from workbench.findings import Place
+
+_QUOTED = re.compile(r""""([^"\\]|\\.)*"|'([^']|'')*'""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class Override:
         # A path such as `*.jsonl` or `a #1.json` is not YAML, and must stay as typed.
         if _is_path(parts) and text != "null" and not text.startswith("["):
             return cls(parts, text, flag)
+        # Nor is a sentence such as `Review: {{ sentence }}`, unless it is quoted as a whole.
+        if _is_prose(parts) and text != "null" and not _QUOTED.fullmatch(text):
+            return cls(parts, text, flag)
         return cls(parts, Document(text, flag, at=parts).values, flag)
 
     def value_from(self, root: Path) -> Any:
@@ -59,6 +65,11 @@ class Override:
 
 def _is_path(key: Key) -> bool:
     return dotted(within_stage(key)) in keys_with(PATH)
+
+
+def _is_prose(key: Key) -> bool:
+    key = within_stage(key)
+    return key == ("data", "system") or key[:-1] == ("data", "format")
 
 
 def exists_from_here(name: str) -> bool:

@@ -172,6 +172,9 @@ class _Filter:
     def may_hold(self, phrases: np.ndarray) -> np.ndarray:
         return self._bits.take(phrases & (len(self._bits) - 1))
 
+    def drop(self, phrases: np.ndarray) -> None:
+        self._bits[phrases & (len(self._bits) - 1)] = False
+
 
 def _postings(source: _Rows, probes: np.ndarray) -> np.ndarray:
     """Find the training rows that hold each probe, as sorted numbers: the phrase, then 32 bits of row."""
@@ -184,6 +187,9 @@ def _postings(source: _Rows, probes: np.ndarray) -> np.ndarray:
         positions = np.flatnonzero(wanted.may_hold(phrases))
         rows = first + starts.searchsorted(positions + starts[0], "right") - 1
         is_trained = source.trained[rows]
+        # A probe that many rows hold tells little, and its further rows would take most of the time.
+        seen, counts = _distinct(phrases[positions])
+        wanted.drop(seen[counts > 3])
         found.append(
             phrases[positions[is_trained]].astype(np.uint64) << 32 | rows[is_trained].astype(np.uint64)
         )
@@ -255,19 +261,21 @@ def _conflicts(sources: list[_Rows]) -> tuple[int, list[list[Place]]]:
         np.concatenate([source.records[name][used] for source, used in zip(sources, in_use, strict=True)])
         for name in ("question", "answer")
     )
+    if not len(rows):
+        return 0, []
     order = np.argsort(questions)
-    is_conflict = (questions[order[1:]] == questions[order[:-1]]) & (
-        answers[order[1:]] != answers[order[:-1]]
-    )
-    in_conflict, _ = _distinct(questions[order[1:][is_conflict]])
-    indices = np.flatnonzero(np.isin(questions, in_conflict, kind="sort")) if len(in_conflict) else order[:0]
-    listed: list[list[Place]] = []
-    while len(indices) and len(listed) < MAX_CONFLICTS_LISTED:
-        is_same = questions[indices] == questions[indices[0]]
-        _, first_with_answer = np.unique(answers[indices[is_same]], return_index=True)
-        shown = indices[is_same][np.sort(first_with_answer)[:MAX_ANSWERS_LISTED]]
+    questions, answers = questions[order], answers[order]
+    starts = np.flatnonzero(_ranks(questions) == 0)
+    ends = np.append(starts[1:], len(order))
+    in_conflict = np.flatnonzero(np.minimum.reduceat(answers, starts) != np.maximum.reduceat(answers, starts))
+    first_rows = np.minimum.reduceat(order, starts)[in_conflict]
+    listed = []
+    for prompt in in_conflict[np.argsort(first_rows)[:MAX_CONFLICTS_LISTED]]:
+        same = np.arange(starts[prompt], ends[prompt])
+        same = same[np.argsort(order[same])]
+        _, first_with_answer = np.unique(answers[same], return_index=True)
+        shown = order[same[np.sort(first_with_answer)[:MAX_ANSWERS_LISTED]]]
         listed.append([sources[owners[index]].place(rows[index]) for index in shown])
-        indices = indices[~is_same]
     return len(in_conflict), listed
 
 
