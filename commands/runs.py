@@ -202,7 +202,7 @@ _Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 def prune(
     runs: Annotated[
         list[str] | None,
-        Argument(metavar="RUN...", help="Names of runs, paths of their folders, or latest."),
+        Argument(metavar="RUN", help="Names of runs, paths of their folders, or latest."),
     ] = None,
     cache: Annotated[bool, Option("--cache", help="Also clear the token caches that no run uses.")] = False,
     yes: _Yes = False,
