@@ -12,7 +12,8 @@ from tests.simulation.scenarios import simulated
 pytestmark = pytest.mark.slow
 
 # With DeepSpeed's own bucket, that one buffer would be most of the peak.
-COMMON = "small 1xcpu samples.every=0 bucket=100000"
+# Left to `auto`, the real run would take this CPU's best dtype, and the simulated one fp32.
+COMMON = "small 1xcpu samples.every=0 bucket=100000 dtype=fp32"
 TEXTS = [
     f"{COMMON} {settings}"
     for settings in (
