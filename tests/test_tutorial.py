@@ -15,7 +15,7 @@ from tests.cli import wb_json
 TUTORIAL = Path(__file__).parents[1] / "docs/tutorial.md"
 SMALL_SIZE = {
     "wb data preview": "wb config set data.eval_fraction 0.008\nwb data preview",  # four held-out rows
-    "train.steps 20": "train.steps 4",
+    "train.steps 20": "train.steps 8",  # after four, two completions of the last prompt are still tied
     "1e-4,1e-3,1e-2": "1e-4,1e-3",
     "lr-3 lr-2": "lr-1 lr-2",
 }
