@@ -11,28 +11,39 @@ from typer.core import TyperCommand
 from workbench.commands.common.group import CommandGroup, command_app
 from workbench.errors import WorkbenchError
 
-COMMANDS = {
-    "init": "Create a project that is ready to train.",
-    "config": "Edit and check settings, plan memory, render DeepSpeed's JSON.",
-    "data": "Show what the model will see.",
-    "doctor": "Tell which dtypes are safe for this model, data and machine.",
-    "train": "Train or resume, under a live dashboard.",
-    "sweep": "Find the best of a grid of settings, by successive halving.",
-    "watch": "Open the dashboard on a run, or compare several.",
-    "runs": "List, report and steer runs.",
-    "inspect": "Tabulate the tensors of a checkpoint, model or run.",
-    "eval": "Measure a model's loss and task scores, or compare several.",
-    "predict": "Write a model's completion of each row of a file.",
-    "blame": "Find the training rows that taught a response, or look mislabelled.",
-    "chat": "Talk to a model, prompted as it was trained.",
-    "export": "Turn a run or checkpoint into a Hugging Face folder.",
-    "completion": "Print the script for shell completion.",
+STEPS = {
+    "Prepare": {
+        "init": "Create a project that is ready to train.",
+        "data": "Show what the model will see.",
+        "config": "Edit and check settings, plan memory, render DeepSpeed's JSON.",
+        "doctor": "Tell which dtypes are safe for this model, data and machine.",
+    },
+    "Train": {
+        "train": "Train or resume, under a live dashboard.",
+        "sweep": "Find the best of a grid of settings, by successive halving.",
+        "watch": "Open the dashboard on a run, or compare several.",
+        "runs": "List, report, steer and prune runs.",
+    },
+    "Judge": {
+        "eval": "Score a model and show its wrong cases, or compare several.",
+        "blame": "Find the rows that taught a response, or that look mislabelled.",
+        "inspect": "Tabulate the tensors of a checkpoint, model or run.",
+    },
+    "Use": {
+        "chat": "Talk to a model, prompted as it was trained.",
+        "predict": "Write a model's completion of each row of a file.",
+        "export": "Write a Hugging Face folder, or a GGUF for llama.cpp and Ollama.",
+    },
+    "Shell": {"completion": "Print the script for shell completion."},
 }
-"""Each command's line in `wb --help`. A command is a module beside this one, with a Typer named `app`."""
+"""The sections of `wb --help`, in the order in which people work, with each command's line."""
+
+COMMANDS = {name: summary for commands in STEPS.values() for name, summary in commands.items()}
+"""Each command's summary. A command is a module beside this one, with a Typer named `app`."""
 
 SUGGESTIONS = {
     "check": "wb config check",
-    "compare": "wb watch RUN RUN",
+    "compare": "wb eval RUN RUN",
     "list": "wb runs list",
     "plan": "wb config plan",
     "preview": "wb data preview",
@@ -54,6 +65,12 @@ class LazyGroup(CommandGroup):
         super().__init__(**settings)
         for name, summary in COMMANDS.items():
             self.add_command(TyperCommand(name, help=summary))
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))  # so that the summaries of all sections line up
+        for step, commands in STEPS.items():
+            with formatter.section(step):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in commands.items()])
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Read `wb help X` as `wb X --help`, and `wb` alone as `wb watch` where a dashboard can open."""

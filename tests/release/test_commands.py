@@ -88,7 +88,9 @@ REFUSED = {
 def read_help(version, command, cwd):
     """Return the subcommands in a command's help, and its flags, each with whether it takes a value."""
     text = version.wb(*command, "--help", cwd=cwd).stdout
-    subcommands = re.findall(r"^  (\S+)", text.partition("\nCommands:\n")[2].partition("\n\n")[0], re.M)
+    # A group lists its subcommands after its options, under one heading or several.
+    sections = re.findall(r"^(?!Options|Arguments)[A-Z]\w+:\n((?:  .*\n)+)", text, re.M)
+    subcommands = re.findall(r"^  ([a-z]\S*)", "".join(sections), re.M)
     flags = {}
     # Click and argparse both write `  -h, --help  Text` and `  --step N  Text`.
     for names, value in re.findall(r"^  (-[\w-]+(?:, -[\w-]+)*)( \S)?", text, re.M):
