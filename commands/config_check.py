@@ -53,7 +53,8 @@ def check(
         str | None, typer.Argument(metavar="FILE", help="A DeepSpeed JSON file. Without it: the project.")
     ] = None,
     world_size: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The number of ranks that it will run on.")
+        int | None,
+        typer.Option("--nproc", "--world-size", metavar="N", min=1, help="Ranks on all nodes."),
     ] = None,
     stage: options.Stage = None,
     assignments: options.Set = None,
@@ -61,7 +62,7 @@ def check(
 ) -> None:
     """Find what DeepSpeed would refuse, ignore or get wrong. Exits with 1 if there is an error.
 
-    Example: wb config check ds_config.json --world-size 8
+    Example: wb config check ds_config.json --nproc 8
     """
     if file is None:
         findings = _project_findings(assignments, stage, world_size)

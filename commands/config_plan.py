@@ -70,7 +70,7 @@ def _node_count(gpus: int | None) -> int:
 
 
 def _advice(project: Project, machine: Hardware, gpus: int | None) -> Advice:
-    """Plan one project or stage. `gpus` is the total over all nodes, if --gpus gave one."""
+    """Plan one project or stage. `gpus` is the total over all nodes, if --nproc gave one."""
     from workbench.launch.preflight import check_stored_format  # it imports numpy
 
     nodes = _node_count(gpus)
@@ -117,7 +117,14 @@ def _print_document(advices: list[Advice]) -> None:
 def plan(
     gpus: Annotated[
         int | None,
-        Option(metavar="N", min=0, max=1024, help="Plan for this many GPUs; 0 is the CPU."),
+        Option(
+            "--nproc",
+            "--gpus",
+            metavar="N",
+            min=0,
+            max=1024,
+            help="Ranks on all nodes, each with a GPU. 0: the CPU. Default: as `wb train` would here.",
+        ),
     ] = None,
     gpu_memory: Annotated[
         float | None,
@@ -135,7 +142,7 @@ def plan(
 ) -> None:
     """Estimate memory for each way to shard. It reads the model's config.json, and no weights.
 
-    Example: wb config plan --model Qwen/Qwen2.5-7B --gpus 4 --gpu-memory 80
+    Example: wb config plan --model Qwen/Qwen2.5-7B --nproc 4 --gpu-memory 80
     """
     machine = _machine(gpus, gpu_memory, host_memory)
     projects = options.load_stages(assignments, required=not model, stage=stage, model=model, dtype=dtype)

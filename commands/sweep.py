@@ -211,7 +211,7 @@ def sweep(
     data: options.Data = None,
     dtype: options.Dtype = None,
     zero: options.Zero = None,
-    nproc: Annotated[int | None, Option(metavar="N", help="Processes for each trial. Default: 1.")] = None,
+    nproc: Annotated[int | None, Option(metavar="N", help="Ranks for each trial. Default: 1.")] = None,
     steps: Annotated[int | None, Option(metavar="N", help="The steps of a full run.")] = None,
     assignments: options.Set = None,
     stage: options.Stage = None,

@@ -108,7 +108,7 @@ def train(
     dtype: options.Dtype = None,
     zero: options.Zero = None,
     nproc: Annotated[
-        int | None, Option(metavar="N", help="Processes on each node. Default: one a GPU.")
+        int | None, Option(metavar="N", help="Ranks on each node. Default: one for each GPU.")
     ] = None,
     steps: Annotated[int | None, Option(metavar="N", help="Optimizer steps, in place of epochs.")] = None,
     assignments: options.Set = None,

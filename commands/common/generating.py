@@ -24,9 +24,7 @@ BatchSize = Annotated[
     int | None,
     Option("--batch-size", metavar="N", min=1, help="The most prompts at once on one device."),
 ]
-Nproc = Annotated[
-    int | None, Option("--nproc", metavar="N", help="How many processes. Default: one for each GPU.")
-]
+Nproc = Annotated[int | None, Option("--nproc", metavar="N", help="Ranks. Default: one for each GPU.")]
 
 
 def changes_of(

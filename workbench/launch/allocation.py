@@ -47,4 +47,7 @@ def findings_for_any_node(project: Project, plan_findings: list[Finding]) -> lis
         message = f"asks for no CPUs, so Slurm may give a node's {launch.nproc} ranks a single one"
         findings.append(Finding.at("warning", project.where("launch.slurm"), message, "Add cpus-per-task."))
     message = "whatever depends on the hardware, such as whether the run fits, is settled when the job starts"
-    return [*findings, Finding("note", "--slurm", message, "`wb config plan --gpus N` estimates the memory.")]
+    return [
+        *findings,
+        Finding("note", "--slurm", message, "`wb config plan --nproc N` estimates the memory."),
+    ]

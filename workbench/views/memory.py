@@ -216,7 +216,7 @@ def _traffic(current: MemoryOption, fastest: MemoryOption) -> str:
 
 def _nothing_fits(advice: Advice) -> str:
     lora = advice.current.project.settings.lora
-    remedies = "a lower data.block_size or more --gpus"
+    remedies = "a lower data.block_size or more GPUs (--nproc)"
     # Suggest the next step down: first LoRA, then QLoRA, which a model that is stored quantised cannot take.
     if not lora.base_4bit and not (lora.rank and advice.workload.policy.stored_format):
         setting = "lora.base_4bit=true" if lora.rank else "lora.rank=16"

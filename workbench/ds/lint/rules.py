@@ -74,7 +74,7 @@ def check_batch_sizes(config: ParsedConfig, world_size: int | None) -> None:
     elif has_both_factors and total != product:
         ranks = total // product
         message = f"multiplies out on {ranks} data-parallel ranks only: on any other number it is refused"
-        config.report("warning", TOTAL_BATCH, message, "Say how many there are with --world-size.")
+        config.report("warning", TOTAL_BATCH, message, "Say how many there are with --nproc.")
 
 
 def _data_parallel_ranks(config: ParsedConfig, world_size: int) -> int:
