@@ -1,6 +1,7 @@
 """`wb config`: shows, changes and renders a project's settings. `check` and `plan` have their own files."""
 
 import json
+import os
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -13,6 +14,7 @@ from workbench.commands.common.group import command_app
 from workbench.commands.common.output import out, print_findings, print_json
 from workbench.config.document import dump
 from workbench.config.edit import set_value
+from workbench.config.json_schema import SCHEMA_FILE, json_schema, write_schema
 from workbench.config.project import Override, Project, require_root
 from workbench.ds.plan import Plan, make_plan
 from workbench.ds.render import render as render_json
@@ -91,6 +93,24 @@ def set_(
     out.print(literal(f"{key} = {json.dumps(change.value_from(root), default=str)}"), soft_wrap=True)
     if remaining:
         print_findings([Finding("warning", "still wrong", f"{remaining} {remaining.fix}")])
+
+
+@app.command()
+def schema(
+    writes: Annotated[
+        bool, typer.Option("--write", help="Save it in the project, and point wb.yaml's first line at it.")
+    ] = False,
+) -> None:
+    """Print the JSON Schema with which editors complete and check wb.yaml.
+
+    Example: wb config schema --write
+    """
+    if not writes:
+        print_json(json_schema(), indent=2)
+        return
+    root = require_root()
+    write_schema(root)
+    out.print(literal(f"wrote {os.path.relpath(root / SCHEMA_FILE)}"), soft_wrap=True)
 
 
 def _with_live_parameters(project: Project, plan: Plan) -> Plan:

@@ -12,6 +12,7 @@ from workbench.commands.common import options
 from workbench.commands.common.group import command_app
 from workbench.commands.common.output import out, print_error, print_findings
 from workbench.config.document import Document
+from workbench.config.json_schema import SCHEMA_FILE, write_schema
 from workbench.config.project import Override, Project, build, exists_from_here
 from workbench.config.recipes import (
     DEFAULT_RECIPE,
@@ -146,7 +147,8 @@ def init(
     imported = _import_deepspeed_json(deepspeed_file, flags) if deepspeed_file else []
     chosen_recipe, reward_check = _choose_recipe(flags)
     files = scaffold(root, chosen_recipe, settings, "data" in flags, reward_check, imported)
-    for name, was_written in files.items():
+    write_schema(root)
+    for name, was_written in (files | {SCHEMA_FILE: True}).items():
         if was_written:
             line = f"wrote {folder / name}"
         elif name == ".gitignore":
