@@ -62,8 +62,8 @@ def _project_from(root: Path, flags: dict[str, str]) -> Project:
     return build(root, Document("", FILE_NAME), options.overrides(None, **values))
 
 
-def _choose_recipe(flags: dict[str, str]) -> tuple[Recipe, str | None]:
-    """Return the recipe that was asked for or that suits the data, and the built-in reward that suits it.
+def _choose_recipe(flags: dict[str, str]) -> tuple[Recipe, str | None, list[Finding]]:
+    """Return the recipe that was asked for or suits the data, the built-in reward that does, and findings.
 
     Data that cannot be read, or does not suit the recipe, is only a warning: it may just lack a setting.
     """
@@ -72,22 +72,22 @@ def _choose_recipe(flags: dict[str, str]) -> tuple[Recipe, str | None]:
     data = flags.get("data", "")
     recipe = find_recipe(flags["recipe"]) if "recipe" in flags else recipe_by_file_name(data)
     if not data or not exists_from_here(data):
-        return recipe, None
+        return recipe, None, []
     try:
         contents = sniff(_project_from(Path.cwd(), flags), recipe.objective.name)
     except WorkbenchError as error:
-        print_findings([Finding("warning", error.where, error.message, error.fix)])
-        return recipe, None
+        return recipe, None, [Finding("warning", error.where, error.message, error.fix)]
     suitable = recipes_for(contents.kind)
+    findings = []
     if "recipe" not in flags:
         recipe = suitable[0]
-        print_findings([Finding("note", data, f"holds {contents.kind}, so the recipe is {recipe.name}")])
+        findings.append(Finding("note", data, f"holds {contents.kind}, so the recipe is {recipe.name}"))
     elif recipe not in suitable:
         names = " or ".join(other.name for other in suitable)
         message = f"holds {contents.kind}, which {recipe.name} cannot train on"
         fix = f"Name its columns in data.columns, or delete {FILE_NAME} and use --recipe {names}."
-        print_findings([Finding("warning", data, message, fix)])
-    return recipe, contents.check
+        findings.append(Finding("warning", data, message, fix))
+    return recipe, contents.check, findings
 
 
 def _import_deepspeed_json(path: Path, flags: dict[str, str]) -> list[Override]:
@@ -145,7 +145,8 @@ def init(
         flags = _ask_for_flags(root)
     settings = _project_from(root, flags).settings
     imported = _import_deepspeed_json(deepspeed_file, flags) if deepspeed_file else []
-    chosen_recipe, reward_check = _choose_recipe(flags)
+    chosen_recipe, reward_check, findings = _choose_recipe(flags)
+    print_findings(findings)
     files = scaffold(root, chosen_recipe, settings, "data" in flags, reward_check, imported)
     write_schema(root)
     for name, was_written in (files | {SCHEMA_FILE: True}).items():
@@ -157,4 +158,7 @@ def init(
             line = f"kept {folder / name} as it is; training will use it"
         out.print(literal(line), soft_wrap=True)
     change_folder = "" if root == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
-    out.print(literal("\nNext: ") + literal(f"{change_folder}wb train", "bold"), soft_wrap=True)
+    lead, command = "Next: ", "wb train"
+    if any(finding.level == "warning" for finding in findings):
+        lead, command = "Next, mend what the warning names, and then: ", "wb data preview"
+    out.print(literal(f"\n{lead}") + literal(change_folder + command, "bold"), soft_wrap=True)

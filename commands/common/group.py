@@ -18,13 +18,28 @@ from workbench.errors import WorkbenchError
 _UsageError: Any = typer.BadParameter.__base__
 
 
+_OTHER_NAMES_FOR_NPROC = {
+    "--gpus", "--num-gpus", "--world-size", "--ranks", "--nproc-per-node", "--num-processes",
+}  # fmt: skip
+"""What DeepSpeed's launcher, torchrun, accelerate and `wb config` also call it."""
+
+
+def _is_another_name_for_nproc(error: Any) -> bool:
+    typed = getattr(error, "option_name", "").replace("_", "-")
+    if typed not in _OTHER_NAMES_FOR_NPROC or not error.ctx:
+        return False
+    return any("--nproc" in parameter.opts for parameter in error.ctx.command.params)
+
+
 @contextmanager
 def _converting_usage_errors(ctx: Any) -> Iterator[None]:
     """Re-raise Typer's usage errors as `WorkbenchError`, so that one printer shows every error."""
     try:
         yield
     except _UsageError as error:
-        if error.ctx:
+        if _is_another_name_for_nproc(error):
+            fix = "The number of ranks is --nproc N."
+        elif error.ctx:
             path = error.ctx.command_path
             usage = " ".join([path, *error.ctx.command.collect_usage_pieces(error.ctx)])
             fix = f"The usage is `{usage}`. See `{path} --help`."

@@ -96,6 +96,11 @@ def test_init_imports_a_deepspeed_config(run, tmp_path):
     assert (run("init", "r", "--from-deepspeed", "absent.json")[0], (tmp_path / "r").exists()) == (2, False)
 
 
+def test_init_does_not_send_unreadable_data_to_training(run, tmp_path):
+    (tmp_path / "own.csv").write_text("Ticket,Team\na,b\n")
+    assert run("init", "--data", "own.csv")[1].endswith("and then: wb data preview\n")
+
+
 def test_init_never_overwrites(run, tmp_path):
     (tmp_path / ".gitignore").write_text("mine")
     assert run("init")[0] == 0

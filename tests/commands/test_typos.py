@@ -44,6 +44,8 @@ def run(monkeypatch, capsys, tmp_path):
         ("train --lr 1e-3", "--set train.lr=VALUE"),
         ("train --batch-size=4", "--set train.batch_size=VALUE"),
         ("train --lora-rank 8", "--set lora.rank=VALUE"),
+        ("train --gpus 2", "--nproc N"),
+        ("eval a --num_gpus=2", "--nproc N"),
         ("train --detatch", "--detach"),
         ("config set train.lr", "KEY VALUE"),
         ("doctor tiny --model tiny", "given twice"),

@@ -218,6 +218,12 @@ def test_setting_a_key_does_not_replace_a_file_that_is_not_a_mapping(file):
     assert file.read_text() == "- model: tiny\n"
 
 
+def test_a_new_mapping_goes_above_the_lines_that_end_its_section():
+    document = Document("data:\n  train: a  # mine\n\n# next\nseed: 1\n", "wb.yaml")
+    expected = "data:\n  train: a  # mine\n  columns:\n    prompt: q\n\n# next\nseed: 1\n"
+    assert document.with_value(("data", "columns"), {"prompt": "q"}) == expected
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_of_only_comments_keeps_them(newline):
     document = Document("# model: tiny\n  # later".replace("\n", newline), "wb.yaml")

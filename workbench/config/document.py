@@ -153,9 +153,9 @@ class Document:
             section = section[part]
         # ruamel attaches the blank lines and comments below a section to its last key. A key that is added
         # would land below them, so they are taken off and attached to whichever key is last afterwards.
-        # For a list or a mapping they stay put, since ruamel would write them between its key and its items.
-        lines_below = "" if isinstance(value, dict | list) else _detach_lines_below(section)
-        put(tree, key, value)
+        # If the value ends in a list they stay put, since ruamel would write them between its key and items.
+        lines_below = _detach_lines_below(section) if _ends_in_scalar(value) else ""
+        put(tree, key, _as_commented(value))
         if lines_below:
             _attach_lines_below(section, lines_below)
         text = dump(tree)
@@ -256,6 +256,19 @@ def _as_setting_takes_it(spelt: _Spelt, key: Key) -> Any:
     if key[-3:-1] == ("launch", "slurm") and str(spelt.value) != text:
         return text
     return spelt.value
+
+
+def _ends_in_scalar(value: Any) -> bool:
+    if isinstance(value, dict) and value:
+        return _ends_in_scalar(list(value.values())[-1])
+    return not isinstance(value, dict | list)
+
+
+def _as_commented(value: Any) -> Any:
+    """Turn mappings into ruamel's, which can carry comments."""
+    if isinstance(value, dict):
+        return CommentedMap((name, _as_commented(item)) for name, item in value.items())
+    return value
 
 
 def _last_key(section: CommentedMap) -> tuple[CommentedMap, Any]:
