@@ -33,7 +33,7 @@ def root(tmp_path, monkeypatch):
         ("wb chat al", "alpha"), ("wb chat ru", ""), ("wb train --model ", "tiny run:alpha run:beta"),
         ("wb inspect a --diff t", "tiny"), ("wb inspect a --state m", "master"),
         ("wb completion ", "bash zsh"), ("wb train --resume=b", "--resume=beta"),
-        ("wb train --set data.train=", ""), ("wb init --recipe d", "dpo"),
+        ("wb train --set data.train=", ""), ("wb init --recipe dp", "dpo"),
         ("wb --v", "--version"), ("wb resume ", ""), ("wb runs nothing ", ""), ("wb completion --", "--help"),
         ("wb inspect a --cast=b", "--cast=bf16"), ("wb inspect a ", ""),
     ],
