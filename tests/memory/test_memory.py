@@ -224,8 +224,9 @@ def test_auto_takes_the_largest_micro_batch_that_fits(tmp_path, gib, tokens):
 
 
 # A prompt's 8 completions of 1,024 tokens cache 8 x 1024 x 33 x 2 x 4096 x 2 = 4.43e9 bytes. A prefill takes
-# 8,192 tokens at a time, in 1.47e9. Beside the 13.56e9 above, 16 prompts need 80.1 GiB: a GPU of 89.6 GiB.
-@pytest.mark.parametrize(("gib", "prompts"), [(89, 8), (90, 16)])
+# 8,192 tokens at a time, in 1.47e9. Beside the 13.56e9 above, 16 prompts need 80.1 GiB. With the estimate's
+# margin that is 81.1 GiB, and so a GPU of 90.7 GiB.
+@pytest.mark.parametrize(("gib", "prompts"), [(90, 8), (91, 16)])
 def test_auto_samples_for_as_many_prompts_as_the_cache_allows(tmp_path, gib, prompts):
     sampling = option(with_model(tmp_path), LORA_7B | {"objective": "grpo"}, gib=gib)
     assert sampling.fits
