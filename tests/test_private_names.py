@@ -204,3 +204,11 @@ def test_transformers_says_when_shapes_do_not_match(tmp_path):
     with pytest.raises(RuntimeError) as mismatch:
         transformers.LlamaForCausalLM.from_pretrained(tmp_path, intermediate_size=9)
     assert is_shape_mismatch(mismatch.value)
+
+
+def test_transformers_keeps_response_templates_for_models_that_ship_none():
+    """data/tool_format.py tries each of them."""
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+
+    assert all("tool_calls" in template["fields"] for template in _RESPONSE_TEMPLATE_FALLBACKS.values())
+    assert any("qwen3_5" in families for families in _RESPONSE_TEMPLATE_FALLBACKS)

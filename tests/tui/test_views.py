@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from dataclasses import replace
 
@@ -108,6 +109,31 @@ def test_samples_logs_and_settings(tmp_path):
         await user.after("8 slash l r enter", "train.lr 2e-5", '"stage": 2', but="seed")
 
     drive(script, attempt, size=(140, 30))
+
+
+@pytest.mark.parametrize(("size", "columns"), [((80, 24), 2), ((160, 50), 4)])
+def test_a_group_stands_side_by_side_with_the_best_first(tmp_path, size, columns):
+    attempt = busy_run(tmp_path)
+    call = {"function": {"name": "add", "arguments": {"a": "[b]"}}}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "\x1b7"}]
+    group = [
+        {"answer": f"try{n}", "reward": n, "rewards": {"exact": n, "odd": None}, "advantage": n - 1.5}
+        for n in range(4)
+    ]
+    group[3]["turns"] = turns
+    group[0] |= {"cut": True, "limit": "turns", "masked": True}
+    samples = [{"prompt": "asked", "answer": "try0", "reward": 0, "group": group}]
+    lines.append(attempt.samples, {"step": 301, "kind": "rollout", "samples": samples})
+
+    async def script(user):
+        await user.after(
+            "5", "asked", "exact 3 · odd -", '→ add(a="[b]")', "← \\x1b7", "left out of the loss"
+        )
+        await user.sees("cut short at the limit of")
+        top = user.line("reward 3 advantage +1.5")
+        assert re.findall(r"reward (\d)", top) == ["3", "2", "1", "0"][:columns]
+
+    drive(script, attempt, size=size)
 
 
 def test_the_list_overlays_runs_and_starts_them(tmp_path, monkeypatch):

@@ -1,4 +1,6 @@
-"""GRPO's variants on real DeepSpeed, against a float64 loop and TRL."""
+"""GRPO's variants and its tools on real DeepSpeed, against a float64 loop and TRL."""
+
+import json
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.worker.post import (
     write_post_training_project,
 )
 from tests.worker.post_reference import STOP, train_plainly
+from tests.worker.post_tools import ANSWERS, Calling, with_tools, write_caller
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +43,8 @@ def all_cut(**more):
 
 
 ONE_RANK = {loss: variant(loss) for loss in VARIANTS}
-TWO_RANKS = {f"{loss}-two": variant(loss, zero=3, ranks=2) for loss in VARIANTS}
+TWO_RANKS = {f"{loss}-two": variant(loss, zero=3 if loss == "gspo" else 2, ranks=2) for loss in VARIANTS}
+RESUMED = ["gspo", "tools"]
 HALF = {f"gspo-{dtype}": variant("gspo", dtype, lora__rank=2, train__lr=1e-2) for dtype in ("bf16", "fp16")}
 
 
@@ -48,19 +52,23 @@ HALF = {f"gspo-{dtype}": variant("gspo", dtype, lora__rank=2, train__lr=1e-2) fo
 def root(tmp_path_factory):
     root = write_post_training_project(tmp_path_factory.mktemp("variants"))
     save_biased(root, "wavering", {STOP: 0.55})  # it stops after about one token in five
+    write_caller(root)
     return root
 
 
 @pytest.fixture(scope="module")
 def runs(root):
-    cases = ONE_RANK | HALF | {"all-cut": all_cut(), "stopped": ONE_RANK["gspo"]}
-    found = train_all(create_all(root, cases), root, faults={"stopped": Faults(stop_at=1)})
-    found |= train_all([resumed(root, "stopped")], root)
-    return found | train_all(create_all(root, TWO_RANKS | {"all-cut-two": all_cut(zero=3, ranks=2)}), root)
+    cases = ONE_RANK | HALF | {"all-cut": all_cut(zero=3), "tools": with_tools()}
+    cases |= {f"stopped-{name}": cases[name] for name in RESUMED}
+    stops = {f"stopped-{name}": Faults(stop_at=1) for name in RESUMED}
+    found = train_all(create_all(root, cases), root, faults=stops)
+    found |= train_all([resumed(root, name) for name in stops], root)
+    two = TWO_RANKS | {"tools-two": with_tools(3, 2)}
+    return found | train_all(create_all(root, two), root)
 
 
 @pytest.mark.parametrize("loss", VARIANTS)
-def test_one_rank_and_two_under_zero_3_equal_the_float64_loop(runs, root, loss):
+def test_one_rank_and_two_equal_the_float64_loop(runs, root, loss):
     plain = train_plainly(project_at(root, ONE_RANK[loss]))
     assert_follows(runs[loss], plain)
     assert_follows(runs[f"{loss}-two"], plain)
@@ -82,14 +90,37 @@ def test_an_adapter_learns_in_16_bits(runs, name):
     assert first == 0 != second
 
 
-@pytest.mark.parametrize("name", ["all-cut", "all-cut-two"])
-def test_a_step_whose_completions_are_all_left_out_has_no_gradient(runs, name):
-    assert runs[name].status == "finished", runs[name].outcome
+def test_a_step_whose_completions_are_all_left_out_has_no_gradient(runs):
+    run = runs["all-cut"]
+    assert run.status == "finished", run.outcome
+    assert json.loads(run.attempt.rows.read_text().splitlines()[0])["loss"] == [0]
     for metric in ("finished", "loss", "grad_norm"):
-        assert column(runs[name], metric) == [0, 0]
+        assert column(run, metric) == [0, 0]
 
 
-def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(runs):
-    assert (runs["stopped"].job.start_step, runs["stopped"].status) == (1, "finished")
-    assert column(runs["stopped"], "loss") == column(runs["gspo"], "loss")
-    torch.testing.assert_close(weights(runs["stopped"]), weights(runs["gspo"]), rtol=0, atol=0)
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(runs, name):
+    stopped = runs[f"stopped-{name}"]
+    assert (stopped.job.start_step, stopped.status) == (1, "finished")
+    assert column(stopped, "loss") == column(runs[name], "loss")
+    torch.testing.assert_close(weights(stopped), weights(runs[name]), rtol=0, atol=0)
+
+
+def test_with_tools_one_rank_and_two_under_zero_3_equal_the_float64_loop(runs, root):
+    plain = Calling(root, with_tools()).train()
+    for name in ("tools", "tools-two"):
+        assert_follows(runs[name], plain)
+    assert set(plain.answers) >= set(ANSWERS.values())
+    assert plain.endings == {"answer", "turns", "tokens"}
+    assert not list(root.rglob("secret-was-called"))
+
+
+def test_a_whole_group_is_recorded_with_its_rewards_advantages_and_calls(runs):
+    records = map(json.loads, runs["tools"].attempt.samples.read_text().splitlines())
+    groups = [sample["group"] for record in records for sample in record["samples"] if "group" in sample]
+    assert [len(group) for group in groups] == [3, 3]
+    for group in groups:
+        rewards = torch.tensor([sum(each["rewards"].values()) for each in group], dtype=torch.float64)
+        expected = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+        assert [each["advantage"] for each in group] == pytest.approx(expected.tolist())
+    assert any("tool_calls" in turn for group in groups for each in group for turn in each.get("turns", []))

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from workbench.config.scorer_settings import Reward
+from workbench.config.scorer_settings import FunctionName, Reward
 from workbench.config.traits import MAY_CHANGE_ON_RESUME, PATH
 from workbench.config.values import (
     LOWER_CASE,
@@ -121,7 +121,25 @@ class PpoSettings(RolloutSettings):
     """The weight of the loss on pretrain_data."""
 
 
-class GrpoSettings(RolloutSettings):
+def _check_tool_names(tools: list[str]) -> list[str]:
+    names = [tool.rpartition(":")[2] for tool in tools]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise should(f"not name {repeated} twice: the model calls a tool by its name alone")
+    return tools
+
+
+class ToolSettings(Section):
+    """The settings of an objective whose policy may call the user's functions."""
+
+    tools: Annotated[list[FunctionName], ONE_IS_LIST, AfterValidator(_check_tool_names)] = []
+    """The functions that the model may call, each as file.py:name. See [Tools](tools.md)."""
+    max_turns: Annotated[PositiveCount, Field(ge=2)] = 4
+    """With tools: the most turns that the model takes in one completion, its final answer included."""
+    tool_timeout: Annotated[Positive, MAY_CHANGE_ON_RESUME] = 10.0
+    """The seconds after which a call of a tool is ended, and the model is told so."""
+
+
+class GrpoSettings(ToolSettings, RolloutSettings):
     """The settings of group relative policy optimization."""
 
     group_size: Annotated[Count, AfterValidator(_check_group_size)] = 8

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
-from workbench.config.objective_settings import DistillSettings, ObjectiveSections, RolloutSettings
+from workbench.config.objective_settings import DistillSettings, ObjectiveSections, RolloutSettings, ToolSettings
 from workbench.config.scorer_settings import EvalSettings
 from workbench.config.traits import (
     KEEPS_TOKENS,
@@ -342,6 +342,12 @@ class Settings(ObjectiveSections, _SharedSettings):
     def rollouts(self) -> RolloutSettings | None:
         """The objective's own section, if the completions that it samples earn rewards."""
         return self.sampling if isinstance(self.sampling, RolloutSettings) else None
+
+    @property
+    def tool_use(self) -> ToolSettings | None:
+        """The objective's own section, if it names tools for the policy to call."""
+        section = self.rollouts
+        return section if isinstance(section, ToolSettings) and section.tools else None
 
     def of_objective(self, setting: str | None) -> Any:
         """Return the value of a key in the objective's own section, or None if `setting` is None."""

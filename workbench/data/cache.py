@@ -1,5 +1,6 @@
 """The token cache: finds each source's store by a hash of all that it was made from, or makes it once."""
 
+import ast
 import hashlib
 import json
 import os
@@ -19,6 +20,7 @@ from workbench.data.encoding import Encoder, Progress, open_reader
 from workbench.data.sources import DataSource
 from workbench.data.store import Store, is_intact
 from workbench.data.tokenizer import BUILT_IN, built_in_template, chosen_template, tokenizer_files
+from workbench.data.tool_schemas import tool_definitions
 from workbench.errors import WorkbenchError
 from workbench.files import atomic
 from workbench.models.config import model_folder
@@ -150,6 +152,7 @@ def _shared_key(project: Project, model_files: Path) -> dict[str, Any]:
         # Reading knows little else of the objective, so objectives of one kind share their stores.
         "data_kind": spec.data_kind,
         "template": template,
+        "tools": [ast.dump(definition) for _, definition in tool_definitions(project)],
         "day": str(project.day) if depends_on_day else None,
         "short_floats": project.short_floats,
         "as_prompted": project.as_prompted,

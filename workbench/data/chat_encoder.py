@@ -15,6 +15,8 @@ from workbench.data.shapes import Chat
 from workbench.data.store import LastTurn, MaskedTokens, StoreWriter, digest_of
 from workbench.data.template import Template, special_token_pattern
 from workbench.data.thoughts import without_empty_thought
+from workbench.data.tool_format import tool_format_for
+from workbench.data.tool_schemas import tool_schemas, with_own_tools
 from workbench.objectives import DataKind, learning_from
 
 _MAX_RENDERERS = 64
@@ -54,6 +56,9 @@ class ChatEncoder:
         # Such a tokenizer would escape a special token in a turn, where its backend, used here, would not.
         self._escapes_special_tokens = getattr(tokenizer, "sanitize_control_tokens", False)
         self._special = special_token_pattern(tokenizer, without=project.settings.data.add_tokens)
+        self._tools = tool_schemas(project) if kind == "prompts" else []
+        if self._tools:  # this refuses a template that cannot serve, and adds the stop token of a call
+            tool_format_for(project, tokenizer, template)
         report.fixes |= self._fixes()
         self._warn_of_variables(template.kwargs, template_kwargs.SETTING)
 
@@ -61,6 +66,8 @@ class ChatEncoder:
         """Return the text of each sequence of a row, and each one's rendering, which has its completions."""
         chat: Chat = row.content
         renderer = self._renderer_for(chat)
+        if self._tools:
+            chat.tools = with_own_tools(chat.tools, self._tools)
         renderings: list[Rendering]
         if self._kind == "prompts":
             renderings = [renderer.prompt(chat.sides[0], chat.tools)]

@@ -115,9 +115,10 @@ def named_file(project: Project) -> DataSource:
 def every_row(source: StoredModel, progress: Progress) -> EvaluationSet:
     """Tokenize all rows of the file that data.eval names."""
     project = _reading_project(source)
-    if project.settings.spec.data_kind == "prompts":
+    if project.settings.spec.data_kind == "prompts" and not project.settings.tool_use:
         # An objective that learns from prompts reads a row's completion as the expected answer, and does not
         # tokenize it. Any objective that learns from conversations does, so the completion can be scored.
+        # With tools the rows stay prompts, since only prompts offer them.
         project = project.changed({"objective": learning_from("conversations")[0].name})
     elif project.settings.spec.data_kind == "feedback":  # which would take pairs apart
         project = project.changed({"objective": learning_from("pairs", "lm")[0].name})

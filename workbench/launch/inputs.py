@@ -12,6 +12,7 @@ from workbench.data.cache import digest_file
 from workbench.data.dataset import Dataset
 from workbench.data.encoding import Progress
 from workbench.data.prepare import prepare
+from workbench.data.tool_schemas import tool_functions
 from workbench.ds.plan import Plan
 from workbench.findings import Finding, Place
 from workbench.models.adapters import adapter_config, base_of
@@ -78,11 +79,12 @@ def gather_extras(
 
 
 def _file_digests(project: Project) -> dict[str, str]:
-    """Digest the templates and the files of the user's scorers, which every attempt reads again."""
+    """Digest the templates and the files of the user's scorers and tools, which every attempt reads again."""
     settings = project.settings
     names = [settings.data.chat_template, settings.deepspeed.template]
     scorers = [*settings.eval.metrics, *(settings.rollouts.rewards if settings.rollouts else [])]
     names += [scorer.function.rpartition(":")[0] for scorer in scorers if scorer.function]
+    names += [function.rpartition(":")[0] for function in tool_functions(project).values()]
     # The name of a built-in chat template is no file.
     return {name: digest_file(project.path(name)) for name in names if name and project.path(name).is_file()}
 

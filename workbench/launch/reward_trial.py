@@ -1,4 +1,4 @@
-"""Imports the user's scoring functions, and tries the rewards on the references, before a run is made.
+"""Imports the user's functions, and tries the rewards on the references, before a run is made.
 
 It is the only part of a launch that runs the user's code, so `wb config check` leaves it out.
 """
@@ -12,12 +12,13 @@ from tokenizers import Tokenizer
 from workbench.config.project import Project
 from workbench.config.scorer_settings import Reward
 from workbench.data.dataset import Dataset, Example
+from workbench.data.tool_schemas import tool_functions
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.scoring.checks import MISSING_COLUMN, require_columns
 from workbench.scoring.forms import Progress
 from workbench.scoring.scorers import Completed, RuleRewards, Scorers
-from workbench.scoring.user_code import MISSING_MODULE
+from workbench.scoring.user_code import MISSING_MODULE, UserCode
 
 ROWS_TRIED = 16
 WRONG_ANSWER = "I do not know."
@@ -55,6 +56,12 @@ def try_scorers(project: Project, dataset: Dataset, is_queued: bool) -> list[Fin
             stores = chain(dataset.stores, dataset.eval_stores)
             require_columns(rewards.functions.values(), [store[0] for store in stores if len(store)])
             findings += _try_rewards(project, rewards, dataset)
+    except WorkbenchError as error:
+        findings.append(_as_warning(error, is_queued))
+    try:
+        with closing(UserCode(project)) as code:
+            for function in tool_functions(project).values():
+                code.parameters(function)
     except WorkbenchError as error:
         findings.append(_as_warning(error, is_queued))
     return findings

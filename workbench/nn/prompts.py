@@ -25,16 +25,21 @@ def text_prompt(tokenizer: Any, text: str) -> list[int]:
     return opening + ids
 
 
-def chat_prompt(tokenizer: Any, messages: list[Message], kwargs: TemplateKwargs | None = None) -> list[int]:
+def chat_prompt(
+    tokenizer: Any,
+    messages: list[Message],
+    kwargs: TemplateKwargs | None = None,
+    tools: list[dict[str, Any]] | None = None,
+) -> list[int]:
     """Tokenize a conversation with the chat template, up to where the assistant's next turn begins."""
-    text = render_chat(tokenizer, messages, add_generation_prompt=True, kwargs=kwargs)
+    text = render_chat(tokenizer, messages, tools, add_generation_prompt=True, kwargs=kwargs)
     return _encode(tokenizer, text)
 
 
-def with_completion(prompt: Example, tokens: list[int]) -> Example:
-    """Append sampled tokens to a prompt, as an example whose loss mask covers exactly those tokens."""
+def with_completion(prompt: Example, tokens: list[int], labels: list[int] | None = None) -> Example:
+    """Append a completion to a prompt. Its tokens are the loss mask, but for any that `labels` ignores."""
     return replace(
         prompt,
         input_ids=np.concatenate([prompt.input_ids, tokens]),
-        labels=np.concatenate([np.full(len(prompt.input_ids), IGNORED), tokens]),
+        labels=np.concatenate([np.full(len(prompt.input_ids), IGNORED), labels or tokens]),
     )

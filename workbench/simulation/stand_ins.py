@@ -138,6 +138,8 @@ def stand_in_project(project: Project, folder: Path, ranks: int = 1) -> Project:
         changes |= _model_changes(project, key, folder)
     if settings.rollouts and (settings.rollouts.rewards or not settings.rollouts.reward_model):
         changes[settings.spec.key("rewards")] = _ANY_SCORER
+    if settings.tool_use:  # their results count towards max_new_tokens, so they need no more memory
+        changes[settings.spec.key("tools")] = []
     if settings.deepspeed.template:
         changes["deepspeed.template"] = str(project.path(settings.deepspeed.template))
     changes |= {

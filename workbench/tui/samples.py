@@ -2,7 +2,7 @@
 
 A record of samples.jsonl is of the kind `fixed`, for prompts that are the same all through the run, or
 `rollout`, for completions that were trained on. A sample's completion is stored under the key `answer`,
-and `cut` is true if it hit the token limit.
+and `cut` is true if it hit the token limit. A sample may hold its whole `group`.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, ClassVar
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
@@ -21,6 +21,7 @@ from workbench.runs import step_files
 from workbench.runs.lines import size_of
 from workbench.tui.canvas import Line, ScrollingCanvas
 from workbench.tui.pane import Pane
+from workbench.views.groups import group_grid, tool_lines
 from workbench.views.text import cut_note, literal, number
 
 MAX_CHARACTERS = 4000
@@ -28,6 +29,11 @@ MIN_WIDTH_TO_COMPARE = 130
 """From this width, the completion of a fixed prompt is shown beside its earliest one."""
 MAX_RECORDS_SEARCHED = 500
 """How far into the file the earliest fixed samples are looked for."""
+_CAUSES = {
+    "tokens": "at the token limit",
+    "turns": "at the limit of turns",
+    "time": "to save time; see samples.every",
+}
 
 SampleRecord = dict[str, Any]
 
@@ -97,7 +103,7 @@ class SampleList(ScrollingCanvas):
         return None
 
     def _section(self, record: SampleRecord, width: int) -> Group:
-        """Lay out one record: a rule that says what it is, then the table of its samples."""
+        """Lay out one record: a rule that says what it is, any group, then the table of its other samples."""
         earliest = None
         if _is_fixed(record) and width >= MIN_WIDTH_TO_COMPARE:
             earliest = self._earliest_fixed(record["step"])
@@ -110,16 +116,25 @@ class SampleList(ScrollingCanvas):
             note += ", with rewards"
         title = self.title_with_note(f"step {record['step']:,}", note)
         rule = Rule(title, align="left", style=self.palette.line)
-        return Group(rule, self._table(record, earliest, has_rewards), Text())
+        parts: list[RenderableType] = [rule]
+        for sample in record["samples"]:
+            if sample.get("group"):
+                grid = group_grid(sample["group"], self._completion, self.palette, width)
+                parts += [_excerpt(sample["prompt"], self.palette.blue), grid, Text()]
+        if single := [sample for sample in record["samples"] if not sample.get("group")]:
+            parts += [self._table(single, earliest, has_rewards), Text()]
+        return Group(*parts)
 
     def _completion(self, sample: dict[str, Any], style: str = "") -> Text:
         text = _excerpt(sample["answer"], style) or Text("nothing", f"italic {self.palette.muted}")
-        if not sample.get("cut"):
-            return text
-        cause = "to save time; see samples.every" if sample.get("limit") == "time" else "at the token limit"
-        return Text.assemble(text, " ", cut_note(self.palette.yellow, cause))
+        if sample.get("cut"):
+            cause = _CAUSES.get(sample.get("limit", "tokens"), _CAUSES["tokens"])
+            text = Text.assemble(text, " ", cut_note(self.palette.yellow, cause))
+        return Text("\n").join([*tool_lines(sample, self.palette), text])
 
-    def _table(self, record: SampleRecord, earliest: SampleRecord | None, has_rewards: bool) -> Table:
+    def _table(
+        self, samples: list[dict[str, Any]], earliest: SampleRecord | None, has_rewards: bool
+    ) -> Table:
         """Make a row for each sample: any reward, the prompt, any earliest completion, and its own."""
         palette = self.palette
         table = Table(box=None, expand=True, pad_edge=False, padding=(0, 2, 1, 0), show_header=False)
@@ -133,7 +148,7 @@ class SampleList(ScrollingCanvas):
         table.add_column(ratio=3, overflow="fold")
 
         previous_prompt = None
-        for sample in record["samples"]:
+        for sample in samples:
             prompt = sample["prompt"]
             cells = []
             if has_rewards:

@@ -22,6 +22,8 @@ LABELS = {
     "finished": "completions that stop",
     "cut": "completions cut short",
     "no_signal": "groups with no signal",
+    "tool_calls": "tool calls",
+    "tool_errors": "tool calls that fail",
     "value_loss": "value loss",
     "pretrain_loss": "pretraining loss",
     "clipped": "tokens clipped",
@@ -31,7 +33,7 @@ LABELS = {
 NEVER_SMOOTHED = ("lr", "loss_scale")
 """These are set and not measured, so they have no noise."""
 _FIRST_WITH_REWARDS = ("reward", "kl", "length", "entropy")
-_PERCENTAGES = ("accuracy", "finished", "cut", "no_signal", "clipped")
+_PERCENTAGES = ("accuracy", "finished", "cut", "no_signal", "clipped", "tool_errors")
 _NOT_CHARTED = {
     "step", "time", "tokens", "seconds", "skipped",
     # Other trainers' counters, and their own names for metrics that are recorded under wb's too.

@@ -128,6 +128,7 @@ class Evaluator:
         loss_by_source = {}
         losses: list[float] = []
         rollouts: list[tuple[Example, float]] = []
+        answers: list[dict[str, Any]] = []
         for source, held_out in self.context.dataset.eval.items():
             metrics = Metrics(self.objective.engine.device, len(held_out))
             for start in range(0, len(held_out), batch_size):
@@ -137,6 +138,7 @@ class Evaluator:
             totals, row_losses = metrics.reduce()
             losses += row_losses
             rollouts += metrics.rollouts
+            answers += metrics.answers
             loss_by_source[source] = means(totals)["loss"]
             for name, (total, count) in totals.items():
                 total_so_far, count_so_far = overall.get(name, (0.0, 0.0))
@@ -150,6 +152,8 @@ class Evaluator:
             rows = [replace(row, tokens=count) for row, count in zip(rows, counts, strict=True)]
         if rollouts and not self._scorers.names:
             rows = [self._with_rollout(row, *rollout) for row, rollout in zip(rows, rollouts, strict=True)]
+            for index, sample in enumerate(answers):
+                rows[index] = replace(rows[index], completion=sample["answer"], cut="cut" in sample)
         return values, rows
 
     def _with_rollout(self, row: ScoredRow, rollout: Example, reward: float) -> ScoredRow:

@@ -29,6 +29,8 @@ class Metrics:
         """For an objective that samples: a few completions to show."""
         self.rollouts: list[tuple[Example, float]] = []
         """In an evaluation of such an objective: each prompt with its completion, and the reward."""
+        self.answers: list[dict[str, Any]] = []
+        """If the policy has tools: each of `rollouts` as a sample, whose `answer` is its last turn alone."""
         self.first_row = 0
         """Where the indices of `add_rows` begin. An evaluation moves it on from batch to batch."""
         self._sums: dict[str, torch.Tensor] = {}

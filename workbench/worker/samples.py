@@ -16,6 +16,7 @@ import torch.distributed as dist
 from workbench.data.dataset import IGNORED, Example
 from workbench.nn.generation import Completion
 from workbench.nn.prompts import chat_prompt, text_prompt
+from workbench.nn.tool_use import Transcript, sample_turns
 from workbench.schedule import is_evaluated
 from workbench.worker.objectives.base import Objective
 from workbench.worker.run_writer import RunWriter
@@ -62,6 +63,7 @@ class FixedSamples:
         """Yield each prompt's text, where it is known, and its tokens."""
         tokenizer, dataset = self.context.tokenizer, self.context.dataset
         is_plain_text = all(store.kind == "text" for store in dataset.stores)
+        schemas = self.objective.tools.schemas if self.objective.tools else None
         for text in self.settings.prompts:
             if is_plain_text:
                 yield text, np.array(text_prompt(tokenizer, text))
@@ -69,25 +71,29 @@ class FixedSamples:
                 data = self.context.settings.data
                 messages = [{"role": "system", "content": data.system}] if data.system else []
                 messages.append({"role": "user", "content": text})
-                yield text, np.array(chat_prompt(tokenizer, messages, data.chat_template_kwargs))
+                yield text, np.array(chat_prompt(tokenizer, messages, data.chat_template_kwargs, schemas))
         if not self.settings.prompts:
             examples = next(iter(dataset.eval.values()), dataset.train)
             for example in examples[:DEFAULT_PROMPTS]:
                 yield example.messages[-1]["content"] if example.messages else None, _prompt_of(example)
 
-    def _timed_sample(self, completions: list[Completion]) -> float:
-        """Fill in the completions, and return how many seconds that took."""
+    def _timed_sample(self, completions: list[Completion]) -> tuple[list[Transcript], float]:
+        """Fill in the completions. Return their calls of tools, and how many seconds that took."""
         started = time.perf_counter()
-        self.objective.policy.sample(completions)
+        objective = self.objective
+        transcripts = sample_turns(
+            objective.tools, completions, objective.policy.sample, [None] * len(completions)
+        )
         seconds = time.perf_counter() - started
         self._seconds_spent += seconds
-        return seconds
+        return transcripts, seconds
 
     def _rounds_left(self, step_seconds: float) -> float:
         """Estimate how many more times the time budget allows all the prompts to be completed."""
         if self._seconds_per_round is None:
             trial = [Completion(np.array([token]), TRIAL_TOKENS) for token in range(DEFAULT_PROMPTS)]
-            self._seconds_per_round = self._timed_sample(trial) * self.settings.max_new_tokens / TRIAL_TOKENS
+            _, seconds = self._timed_sample(trial)
+            self._seconds_per_round = seconds * self.settings.max_new_tokens / TRIAL_TOKENS
         budget = max(SHARE_OF_RUN * step_seconds * self.context.job.steps, MIN_BUDGET_SECONDS)
         return (budget - self._seconds_spent) / self._seconds_per_round
 
@@ -126,14 +132,15 @@ class FixedSamples:
             kept = ids[-max_prompt_tokens:].astype(np.int64)
             texts.append(text if text and len(kept) == len(ids) else self._decode(kept))
             completions.append(Completion(kept, min(max_tokens, block_size - len(kept))))
-        self._seconds_per_round = self._timed_sample(completions)
+        limits = [completion.max_tokens for completion in completions]
+        transcripts, self._seconds_per_round = self._timed_sample(completions)
         samples = []
-        for text, completion in zip(texts, completions, strict=True):
+        for text, completion, limit, earlier in zip(texts, completions, limits, transcripts, strict=True):
             sample: dict[str, Any] = {"prompt": text, "answer": self._decode(completion.text_tokens)}
             if completion.is_finite and not completion.stopped:
-                lacked_time = completion.max_tokens == max_tokens < self.settings.max_new_tokens
+                lacked_time = limit == max_tokens < self.settings.max_new_tokens
                 sample |= {"cut": True, "limit": "time" if lacked_time else "tokens"}
-            samples.append(sample)
+            samples.append(sample | earlier.shown())
         return samples
 
     def _decode(self, ids: np.ndarray | list[int]) -> str:

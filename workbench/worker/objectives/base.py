@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
+from workbench.nn.tool_use import ToolUse
 from workbench.runs.self_check import POLICY
 from workbench.worker.context import Context
 from workbench.worker.engine import Engine, UpdateBatch
@@ -29,6 +30,8 @@ class Objective(ABC):
 
     state_bytes = 0
     """About how many bytes `save_state` writes, for the check of free disk space."""
+    tools: ToolUse | None = None
+    """The functions that the policy may call while it completes a prompt."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -80,6 +83,8 @@ class Objective(ABC):
         """Release every engine."""
         for engine in {model.engine for model in self.models.values()}:
             engine.close()
+        if self.tools:
+            self.tools.close()
 
 
 def objective_for(context: Context) -> Objective:

@@ -27,7 +27,10 @@ from workbench.worker.context import Context
 from workbench.worker.engine import UpdateBatch
 from workbench.worker.metrics import Metrics
 from workbench.worker.objectives import policy_gradient
-from workbench.worker.objectives.online import Online
+from workbench.worker.objectives.online import Online, Rollout
+
+MAX_GROUP_SHOWN = 16
+"""The most completions of a group that are recorded for the dashboard."""
 
 
 @dataclass
@@ -109,6 +112,17 @@ class Grpo(Online):
             return completion_count * self.grpo.max_new_tokens
         return completion_count
 
+    def _show_group(self, rollout: Rollout, advantages: np.ndarray, metrics: Metrics) -> None:
+        """Give one of the step's samples its whole group: the first whose completions differ in reward."""
+        group = int(advantages[: len(metrics.samples)].any(axis=1).argmax())
+        members = []
+        for index, advantage in enumerate(advantages[group, :MAX_GROUP_SHOWN], group * self.grpo.group_size):
+            member = rollout.shown[index] | {"rewards": rollout.by_name[index], "advantage": advantage}
+            if rollout.cut[index] and self.grpo.mask_truncated:
+                member["masked"] = True
+            members.append(member)
+        metrics.samples[group]["group"] = members
+
     def updates(self, step: int, examples: Sequence[Example], metrics: Metrics) -> Iterator[UpdateBatch]:
         grpo = self.grpo
         rollout = self.roll_out(step, examples, grpo.group_size, metrics)
@@ -116,6 +130,7 @@ class Grpo(Online):
         is_rewarded = rollout.is_rewarded.reshape(groups.shape)
         advantages = policy_gradient.group_advantages(groups, grpo.scale_rewards, is_rewarded)
         metrics.add("no_signal", ~advantages.any(axis=1))  # equal rewards give no advantage
+        self._show_group(rollout, advantages, metrics)
         advantages = advantages.ravel()
         kept = [index for index, cut in enumerate(rollout.cut) if not (cut and grpo.mask_truncated)]
         trained = [rollout.examples[index] for index in kept]

@@ -12,10 +12,11 @@ import torch.distributed as dist
 from workbench.config.objective_settings import RolloutSettings
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
-from workbench.nn.batches import MicroBatch, count_tokens
+from workbench.nn.batches import MicroBatch, count_labels, count_tokens
 from workbench.nn.generation import Completion
 from workbench.nn.prompts import with_completion
 from workbench.nn.reward_text import CompletionDecoder
+from workbench.nn.tool_use import Transcript, sample_turns, tool_use_of
 from workbench.objectives import REFERENCE, REWARD_MODEL
 from workbench.scoring.functions import Logged
 from workbench.scoring.scorers import Completed, RuleRewards
@@ -47,6 +48,17 @@ class Rollout:
     """For each completion, each of its rewards before its weight. None where a function gave none."""
     is_rewarded: np.ndarray
     """False for a completion whose rewards were all None. It has 0 in `rewards`."""
+    shown: list[dict[str, Any]]
+    """Each completion as samples.jsonl holds it, without its prompt."""
+
+
+class _Sampled(NamedTuple):
+    """A completion on the rank that sampled it."""
+
+    prompt: Example
+    last_turn: Completion
+    earlier: Transcript
+    """It is empty unless the policy called tools."""
 
 
 class _Scored(NamedTuple):
@@ -54,10 +66,12 @@ class _Scored(NamedTuple):
 
     tokens: list[int]
     text: str
+    """Like `tokens`, it is that of the last turn."""
+    earlier: Transcript
     rule_reward: float | None
     by_name: dict[str, float | None]
     cut: bool
-    """Whether it hit the token limit."""
+    """Whether it hit a limit."""
 
 
 class Online(Objective):
@@ -76,11 +90,16 @@ class Online(Objective):
         self.reference = Reference(self.policy) if REFERENCE in roles else None
         others = {REFERENCE.name: self.reference, REWARD_MODEL.name: self.reward_model}
         self.models |= {role: other.model for role, other in others.items() if other}
+        self.tools = tool_use_of(context.project, context.tokenizer, self._on_any_rank, context.progress)
+        if self.tools:
+            self.tools.import_files()
 
-    def _sample_local(
-        self, step: int, prompts: Sequence[Example], copies: int
-    ) -> list[tuple[Example, Completion]]:
-        """Sample this rank's consecutive share of the step's completions. Return each with its prompt."""
+    def _on_any_rank(self, has_turn: bool) -> bool:
+        """Whether to sample another turn. Under ZeRO-3 a rank that has none takes part in the others'."""
+        return self.engine.sum_over_ranks(has_turn) > 0 if self.context.plan.zero_stage == 3 else has_turn
+
+    def _sample_local(self, step: int, prompts: Sequence[Example], copies: int) -> list[_Sampled]:
+        """Sample this rank's consecutive share of the step's completions."""
         context = self.context
         rank, world_size = dist.get_rank(), context.plan.world_size
         total = len(prompts) * copies
@@ -90,34 +109,43 @@ class Online(Objective):
             max_tokens = min(self.settings.max_new_tokens, context.dataset.block_size - len(prompt.input_ids))
             random = np.random.RandomState([context.settings.seed, step, index, prompt.row])
             local.append((prompt, Completion(prompt.input_ids, max_tokens, random)))
-        # Every rank makes as many calls as the rank with the largest share, which ZeRO-3 needs.
         batch_size = context.plan.micro_batch_size * copies
-        for start in range(0, math.ceil(total / world_size), batch_size):
-            completions = [completion for _, completion in local[start : start + batch_size]]
-            self.policy.sample(completions, self.settings.temperature)
-        return local
 
-    def _score(self, step: int, local: list[tuple[Example, Completion]]) -> tuple[list[_Scored], Logged]:
+        def sample(completions: list[Completion]) -> None:
+            # Every rank makes as many calls as the rank with the largest share, which ZeRO-3 needs.
+            for start in range(0, math.ceil(total / world_size), batch_size):
+                self.policy.sample(completions[start : start + batch_size], self.settings.temperature)
+
+        completions = [completion for _, completion in local]
+        transcripts = sample_turns(
+            self.tools, completions, sample, [prompt.template_kwargs for prompt, _ in local]
+        )
+        return [_Sampled(*each, earlier) for each, earlier in zip(local, transcripts, strict=True)]
+
+    def _score(self, step: int, local: list[_Sampled]) -> tuple[list[_Scored], Logged]:
         """Apply the rule-based rewards to this rank's completions, as one batch."""
-        texts = [self._decoder.text(completion.text_tokens) for _, completion in local]
+        texts = [self._decoder.text(each.last_turn.text_tokens) for each in local]
         batch = [
-            Completed(prompt, text, completion.tokens)
-            for (prompt, completion), text in zip(local, texts, strict=True)
+            Completed(
+                prompt,
+                text,
+                earlier.tokens + completion.tokens,
+                earlier.messages(text) if self.tools else None,
+            )
+            for (prompt, completion, earlier), text in zip(local, texts, strict=True)
             if completion.is_finite
         ]
         scores = self.rules.score(batch, max(step - 1, 0), self.context.dataset.steps)
         results = zip(scores.totals, scores.by_name, strict=True)
         scored = []
-        for (_, completion), text in zip(local, texts, strict=True):
+        for (_, completion, earlier), text in zip(local, texts, strict=True):
             # Logits that were not finite give no true sample. A NaN reward makes the engine skip the step.
             total, by_name = next(results) if completion.is_finite else (math.nan, {})
             cut = completion.is_finite and not completion.stopped
-            scored.append(_Scored(completion.tokens, text, total, by_name, cut))
+            scored.append(_Scored(completion.tokens, text, earlier, total, by_name, cut))
         return scored, scores.logged
 
-    def _score_and_gather(
-        self, step: int, local: list[tuple[Example, Completion]], metrics: Metrics
-    ) -> list[_Scored]:
+    def _score_and_gather(self, step: int, local: list[_Sampled], metrics: Metrics) -> list[_Scored]:
         """Score this rank's completions, and return those of all ranks in order. Each reward gets a curve."""
         result, failure = None, None
         try:
@@ -158,25 +186,30 @@ class Online(Objective):
         if not is_rewarded.all():
             self._warn_of_no_reward(repeated[is_rewarded.argmin()])
         examples = [
-            with_completion(prompt, each.tokens) for prompt, each in zip(repeated, scored, strict=True)
+            with_completion(prompt, each.earlier.tokens + each.tokens, each.earlier.labels + each.tokens)
+            for prompt, each in zip(repeated, scored, strict=True)
         ]
 
-        metrics.add("finished", [completion.stopped for _, completion in local])
+        metrics.add("finished", [each.last_turn.stopped for each in local])
         metrics.add("reward", rewards[is_rewarded])
-        metrics.add("length", [len(each.tokens) for each in scored])
+        metrics.add("length", [count_labels([example]) for example in examples])
+        if self.tools:
+            metrics.add("tool_calls", [len(each.earlier.failures) for each in scored])
+            metrics.add("tool_errors", [failed for each in scored for failed in each.earlier.failures])
         metrics.tokens = count_tokens(examples)
         counts = is_rewarded.reshape(-1, copies).sum(1).clip(min=1)
         metrics.row_rewards = (rewards.reshape(-1, copies).sum(1) / counts).tolist()
+        shown = [
+            {"answer": each.text, "reward": reward}
+            | ({"cut": True} if each.cut else {})
+            | each.earlier.shown()
+            for each, reward in zip(scored, rewards, strict=True)
+        ]
         metrics.samples = [
-            {
-                "prompt": repeated[index].messages[-1]["content"],
-                "answer": texts[index],
-                "reward": rewards[index],
-            }
-            | ({"cut": True} if scored[index].cut else {})
+            {"prompt": repeated[index].messages[-1]["content"]} | shown[index]
             for index in range(0, len(repeated), copies)[:SAMPLES_SHOWN]
         ]
-        return Rollout(examples, rewards, [each.cut for each in scored], by_name, is_rewarded)
+        return Rollout(examples, rewards, [each.cut for each in scored], by_name, is_rewarded, shown)
 
     def _warn_of_no_reward(self, prompt: Example) -> None:
         if not self._has_warned:
@@ -219,6 +252,8 @@ class Online(Objective):
         """Sample one completion of each prompt. Its loss is -reward + kl_coef × KL."""
         rollout = self.roll_out(EVALUATION_STEP, examples, 1, metrics)
         metrics.rollouts += zip(rollout.examples, rollout.rewards.tolist(), strict=True)
+        if self.tools:
+            metrics.answers += rollout.shown
         for indices in self.policy.split_micro_batches(rollout.examples):
             metrics.add("loss", -rollout.rewards[indices])
             losses = torch.from_numpy(-rollout.rewards[indices]).to(self.engine.device)
