@@ -3,8 +3,8 @@
 To add one, add a row to `RECIPES` and, unless wb.yaml.j2 suits it, a template in templates/project/.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from workbench.config import starter
 from workbench.errors import WorkbenchError, nearest
@@ -28,6 +28,10 @@ class Recipe:
     """Generates the content of that file."""
     needs_reward_rule: bool
     """Whether completions are scored by a rule, so that data with no checkable answers needs a rewards.py."""
+    more_starter_files: Mapping[str, Callable[[], str]] = field(default_factory=dict)
+    """Other data that comes with `starter_file`: each file's path, and what generates it."""
+    more_templates: tuple[str, ...] = ()
+    """Templates of other files, each named as its file with .j2. One that renders nothing is left out."""
 
 
 # For data that several recipes are meant for, `wb init` chooses the earliest.
@@ -94,6 +98,20 @@ _ROWS = (
         starter_file="data/prompts.jsonl",
         starter_text=starter.sums,
         needs_reward_rule=True,
+    ),
+    Recipe(
+        name="tools",
+        learns_from="rewards",
+        objective=GRPO,
+        template="tools.yaml.j2",
+        starter_file="data/prompts.jsonl",
+        starter_text=starter.bay_questions,
+        needs_reward_rule=True,
+        more_starter_files={
+            "data/demonstrations.jsonl": starter.demonstrations,
+            "data/stock.json": starter.stock,
+        },
+        more_templates=("tools.py.j2", "chat.jinja.j2"),
     ),
     Recipe(
         name="distill",

@@ -59,20 +59,23 @@ def scaffold(
     files = {}
     if not has_user_data:
         files[recipe.starter_file] = recipe.starter_text()
+        files |= {name: generate() for name, generate in recipe.more_starter_files.items()}
     files[".gitignore"] = templates.get_template("gitignore").render()
     if recipe.needs_reward_rule and has_user_data and not reward_check:
         files["rewards.py"] = templates.get_template("rewards.py.j2").render()
+    tiny = settings.model == "tiny"  # it starts from random weights, so it needs high learning rates
+    for name in recipe.more_templates:
+        if content := templates.get_template(name).render(tiny=tiny, starter=not has_user_data):
+            files[name.removesuffix(".j2")] = content
 
-    text = templates.get_template(
-        recipe.template
-    ).render(
+    text = templates.get_template(recipe.template).render(
         line=_setting_line,
         objective=recipe.objective.name,
         objectives=list(OBJECTIVES),
         model=settings.model,
         dtype=settings.dtype,
         data=settings.data.train if has_user_data else recipe.starter_file,
-        tiny=settings.model == "tiny",  # it starts from random weights, so it needs high learning rates
+        tiny=tiny,
         starter=not has_user_data,
         check=reward_check,
         has_overrides=any(override.key[:2] == ("deepspeed", "overrides") for override in imported),

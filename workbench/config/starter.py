@@ -8,6 +8,7 @@ import json
 import random
 from collections.abc import Iterable
 from itertools import cycle, product
+from string import ascii_uppercase
 from typing import Any
 
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
@@ -156,3 +157,57 @@ def orders() -> str:
             },
         ]
     return _jsonl({"messages": messages} for messages in rows.values())
+
+
+# What transformers makes of the function in templates/project/tools.py.j2.
+_LOOK_UP = {
+    "name": "look_up",
+    "description": "find the cargo in a bay.",
+    "parameters": {
+        "type": "object",
+        "properties": {"bay": {"type": "string", "description": "its name."}},
+        "required": ["bay"],
+    },
+}
+
+
+def _bays() -> tuple[list[str], list[str]]:
+    """Split the bays A0 to Z9 into two halves, each of which has every letter five times."""
+    rng = random.Random(0)
+    by_letter = [[f"{letter}{digit}" for digit in rng.sample(range(10), 10)] for letter in ascii_uppercase]
+    return [bay for bays in by_letter for bay in bays[:5]], [bay for bays in by_letter for bay in bays[5:]]
+
+
+def _todays_cargo() -> dict[str, str]:
+    choose = random.Random(1).choice
+    return {bay: choose(_CARGO) for bay in _bays()[1]}
+
+
+def stock() -> str:
+    """Return the table that the starter tool reads, as JSON: the cargo in each bay that is asked about."""
+    return json.dumps(_todays_cargo(), indent=2) + "\n"
+
+
+def bay_questions() -> str:
+    """Return a question about each bay of `stock` as JSON Lines, with its cargo as the reference answer."""
+    return _jsonl(
+        {"prompt": f"What is in bay {bay}?", "reference": f"It is {cargo}."}
+        for bay, cargo in _todays_cargo().items()
+    )
+
+
+def demonstrations() -> str:
+    """Return chats about the other bays as JSON Lines. One in three looks the cargo up, and two guess it."""
+    rng = random.Random(2)
+    rows = []
+    for bay, calls_tool in product(_bays()[0], [True, False, False] * 4):
+        cargo = rng.choice(_CARGO)
+        messages: list[dict[str, Any]] = [{"role": "user", "content": f"What is in bay {bay}?"}]
+        if calls_tool:
+            call = {"type": "function", "function": {"name": "look_up", "arguments": {"bay": bay}}}
+            messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+            messages.append({"role": "tool", "name": "look_up", "content": cargo})
+        messages.append({"role": "assistant", "content": f"It is {cargo}."})
+        rows.append({"messages": messages, "tools": [{"type": "function", "function": _LOOK_UP}]})
+    rng.shuffle(rows)
+    return _jsonl(rows)
