@@ -20,6 +20,7 @@ from workbench.inference.task import check_references, scorers_for
 from workbench.models.kinds import class_index
 from workbench.nn.batches import count_labels, sequences_of
 from workbench.nn.predictions import Prediction, completed, scored_rows
+from workbench.nn.tool_use import tool_use_of
 from workbench.scoring.checks import check_scorers
 from workbench.scoring.rows import ScoredRow
 from workbench.scoring.scorers import RuleRewards, Scorers
@@ -96,6 +97,8 @@ class CheckedRows:
             self.max_new_tokens = settings.rollouts.max_new_tokens
         self.generates = bool(self._scorers.names or self._rewards)
         """Whether the prompts are completed and scored."""
+        if self.predictor and self.generates:
+            self.predictor.tools = tool_use_of(source.project, record.prompt_format.tokenizer)
         self.has_completions = data.kind != "prompts"
         """Whether the rows have completions of their own, whose log-probability is measured."""
 

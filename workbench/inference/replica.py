@@ -27,6 +27,7 @@ from workbench.nn.loading import attention_for
 from workbench.nn.predictions import BATCHES_AT_ONCE, Prediction, Predictor, PromptCase
 from workbench.nn.self_check import check_model
 from workbench.nn.shared_start import SharedStartModel
+from workbench.nn.tool_use import tool_use_of
 from workbench.runs.self_check import FastPath
 
 BATCH_ROWS = {"cpu": 64, "cuda": 256}
@@ -158,7 +159,9 @@ class Replica:
         project = self._source.project
         tokenizer = load_tokenizer(project, self._source.model)
         stops = self._generation.stop_token_ids
-        return Predictor(self._model, tokenizer, stops, project.settings.data.add_tokens)
+        predictor = Predictor(self._model, tokenizer, stops, project.settings.data.add_tokens)
+        predictor.tools = tool_use_of(project, tokenizer)
+        return predictor
 
     def _sample(self, completions: list[Completion], batch_size: int) -> Iterator[None]:
         """Fill in the completions, fewer at a time if their cache would be too large or memory runs out."""

@@ -15,6 +15,7 @@ from workbench.models.config import POSITION_KEYS
 from workbench.nn.generation import Completion
 from workbench.nn.reward_text import CompletionDecoder
 from workbench.nn.saving import stop_tokens
+from workbench.nn.tool_use import ToolUse, sample_turns
 from workbench.scoring.cases import Completed, RowValues
 from workbench.scoring.rows import ScoredRow
 from workbench.scoring.scorers import Scorers
@@ -42,6 +43,8 @@ class PromptCase:
     file: str
     line: int
     row_values: RowValues = field(default_factory=RowValues)
+    template_kwargs: dict[str, Any] | None = None
+    """The row's variables of the chat template, with which the results of tools are written."""
 
     @property
     def prompt(self) -> str:
@@ -63,6 +66,9 @@ class Prediction(NamedTuple):
 
 class Predictor:
     """Knows, for one model, which prompt an example has, where a completion ends and what its text is."""
+
+    tools: ToolUse | None = None
+    """If it is set, `complete` lets the model call these."""
 
     def __init__(
         self, model: Any, tokenizer: Any, learnt_stops: Sequence[int], added_tokens: Collection[str] = ()

@@ -74,9 +74,11 @@ class Evaluator:
     @cached_property
     def _predictor(self) -> Predictor:
         context, network = self.context, self.objective.policy.network
-        return Predictor(
+        predictor = Predictor(
             network, context.tokenizer, context.dataset.stop_token_ids, self.settings.data.add_tokens
         )
+        predictor.tools = self.objective.tools
+        return predictor
 
     @cached_property
     def _cases(self) -> dict[int, PromptCase]:

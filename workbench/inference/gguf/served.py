@@ -62,6 +62,7 @@ def served_rows(llama: LlamaServer, rows: CheckedRows, say: Say) -> list[ScoredR
     A row is completed first. As far as that gives the row's own answer, the loss takes no more requests.
     """
     assert rows.predictor
+    stop_token_ids = rows.predictor.stop_token_ids
     known: _Known = {}
 
     def sample(completions: list[Completion]) -> None:
@@ -69,6 +70,7 @@ def served_rows(llama: LlamaServer, rows: CheckedRows, say: Say) -> list[ScoredR
             prompt = completion.prompt.tolist()
             answer = llama.complete(prompt, completion.max_tokens)
             completion.tokens = answer.ids
+            completion.stopped = not stop_token_ids.isdisjoint(answer.ids[-1:])
             for length, log_prob in enumerate(answer.log_probs, 1):
                 known[*prompt, *answer.ids[:length]] = log_prob
 
