@@ -187,6 +187,15 @@ class Replica:
         predictor = self._predictor
         cases = [predictor.case(example) for example in examples]
         batch_size = self._generation.batch_size or BATCH_ROWS[self._plan.device]
+        if predictor.tools:  # a completion is not done when its turn is, so a batch is finished as a whole
+
+            def fill(completions: list[Completion]) -> None:
+                with self._running():
+                    list(self._sample(completions, batch_size))
+
+            for batch in predictor.complete(cases, fill, self._generation.max_new_tokens, batch_size):
+                yield {index: (cases[index], prediction) for index, prediction in batch.items()}
+            return
         for share in predictor.shares(cases, self._generation.max_new_tokens, BATCHES_AT_ONCE * batch_size):
             passes = self._sample(list(share.values()), batch_size)
             while share:

@@ -15,7 +15,7 @@ from workbench.models.config import POSITION_KEYS
 from workbench.nn.generation import Completion
 from workbench.nn.reward_text import CompletionDecoder
 from workbench.nn.saving import stop_tokens
-from workbench.nn.tool_use import ToolUse, sample_turns
+from workbench.nn.tool_use import ToolUse, Transcript, sample_turns
 from workbench.scoring.cases import Completed, RowValues
 from workbench.scoring.rows import ScoredRow
 from workbench.scoring.scorers import Scorers
@@ -62,6 +62,8 @@ class Prediction(NamedTuple):
     """False if it ended because the model's logits were not finite."""
     ids: Sequence[int] = ()
     """Its tokens, with the stop token if it reached one."""
+    earlier: Transcript | None = None
+    """If the model had tools: what came before its last turn, which the other fields describe."""
 
 
 class Predictor:
@@ -92,7 +94,9 @@ class Predictor:
         """
         of_row = example.file, example.line, example.row_values
         if example.messages:
-            return PromptCase(example.input_ids, example.messages, example.reference, *of_row)
+            return PromptCase(
+                example.input_ids, example.messages, example.reference, *of_row, example.template_kwargs
+            )
         if turn := example.last_turn:
             lost_ids = np.array(turn.get("lost_ids", []), np.int64)
             ids = np.concatenate([example.input_ids[: turn["start"]], lost_ids])
@@ -154,13 +158,25 @@ class Predictor:
         world_size: int = 1,
     ) -> Iterator[dict[int, Prediction]]:
         """Complete each of this rank's `shares`, and yield its predictions."""
+
+        def sample_turn(completions: list[Completion]) -> None:
+            sample([completion for completion in completions if completion.max_tokens])
+
         for share in self.shares(cases, max_new_tokens, size, rank, world_size):
-            sample([completion for completion in share.values() if completion.max_tokens])
-            yield {index: self.prediction(completion) for index, completion in share.items()}
+            kwargs = [cases[index].template_kwargs for index in share]
+            transcripts = sample_turns(self.tools, list(share.values()), sample_turn, kwargs)
+            yield {
+                index: self.prediction(completion)._replace(earlier=earlier if self.tools else None)
+                for (index, completion), earlier in zip(share.items(), transcripts, strict=True)
+            }
 
 
 def completed(case: PromptCase, prediction: Prediction) -> Completed:
     """Join a prediction with its row, as scorers take it."""
+    if earlier := prediction.earlier:
+        return Completed(
+            case, prediction.text, [*earlier.tokens, *prediction.ids], earlier.messages(prediction.text)
+        )
     return Completed(case, prediction.text, prediction.ids)
 
 
