@@ -12,7 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
-from workbench.config.objective_settings import DistillSettings, ObjectiveSections, RolloutSettings, ToolSettings
+from workbench.config.objective_settings import (
+    DistillSettings,
+    ObjectiveSections,
+    RolloutSettings,
+    ToolSettings,
+)
 from workbench.config.scorer_settings import EvalSettings
 from workbench.config.traits import (
     KEEPS_TOKENS,

@@ -31,7 +31,7 @@ _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "x", "
 
 
 def _as_call(name: str, arguments: str) -> dict[str, Any]:
-    """Make a response template's `transform`. transformers casts arguments to their types only in this form."""
+    """Make a response template's `transform`. Only in this form are arguments cast to their types."""
     return {"type": "function", "function": {"name": f"{{{name}}}", "arguments": f"{{{arguments}}}"}}
 
 

@@ -158,7 +158,7 @@ class Offline(Objective):
 
     def _completed(self, step: int, prompts: Sequence[Example], metrics: Metrics) -> list[Example]:
         """Extend each prompt by a completion that the policy samples. All ranks get all of them."""
-        local = [completion for _, completion in sample_local(self.policy, step, prompts, 1)]
+        local = [each.last_turn for each in sample_local(self.policy, step, prompts, 1)]
         metrics.add("finished", [completion.stopped for completion in local])
         metrics.add("length", [len(completion.tokens) for completion in local])
         gathered: list[Any] = [None] * dist.get_world_size()

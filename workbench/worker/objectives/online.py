@@ -13,10 +13,9 @@ from workbench.config.objective_settings import RolloutSettings
 from workbench.data.dataset import Example
 from workbench.errors import WorkbenchError
 from workbench.nn.batches import MicroBatch, count_labels, count_tokens
-from workbench.nn.generation import Completion
 from workbench.nn.prompts import with_completion
 from workbench.nn.reward_text import CompletionDecoder
-from workbench.nn.tool_use import Transcript, sample_turns, tool_use_of
+from workbench.nn.tool_use import Transcript, tool_use_of
 from workbench.objectives import REFERENCE, REWARD_MODEL
 from workbench.scoring.functions import Logged
 from workbench.scoring.scorers import Completed, RuleRewards
@@ -25,14 +24,11 @@ from workbench.worker.metrics import Metrics
 from workbench.worker.model import Reference
 from workbench.worker.objectives import policy_gradient
 from workbench.worker.objectives.base import Objective, RewardError
+from workbench.worker.objectives.sampling import EVALUATION_STEP, SAMPLES_SHOWN, Sampled, sample_local
 from workbench.worker.reward_model import RewardModel
 
-SAMPLES_SHOWN = 3
-"""How many of a step's prompts are recorded, each with one completion, for the dashboard."""
 MODEL_REWARD = "reward-model"
 """The name of the reward model's score among the rewards. No rule's name has a hyphen."""
-EVALUATION_STEP = 0
-"""Every evaluation samples with this step's seeds, so that two evaluations differ only by the weights."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +46,6 @@ class Rollout:
     """False for a completion whose rewards were all None. It has 0 in `rewards`."""
     shown: list[dict[str, Any]]
     """Each completion as samples.jsonl holds it, without its prompt."""
-
-
-class _Sampled(NamedTuple):
-    """A completion on the rank that sampled it."""
-
-    prompt: Example
-    last_turn: Completion
-    earlier: Transcript
-    """It is empty unless the policy called tools."""
 
 
 class _Scored(NamedTuple):
@@ -98,31 +85,7 @@ class Online(Objective):
         """Whether to sample another turn. Under ZeRO-3 a rank that has none takes part in the others'."""
         return self.engine.sum_over_ranks(has_turn) > 0 if self.context.plan.zero_stage == 3 else has_turn
 
-    def _sample_local(self, step: int, prompts: Sequence[Example], copies: int) -> list[_Sampled]:
-        """Sample this rank's consecutive share of the step's completions."""
-        context = self.context
-        rank, world_size = dist.get_rank(), context.plan.world_size
-        total = len(prompts) * copies
-        local = []
-        for index in range(total * rank // world_size, total * (rank + 1) // world_size):
-            prompt = prompts[index // copies]
-            max_tokens = min(self.settings.max_new_tokens, context.dataset.block_size - len(prompt.input_ids))
-            random = np.random.RandomState([context.settings.seed, step, index, prompt.row])
-            local.append((prompt, Completion(prompt.input_ids, max_tokens, random)))
-        batch_size = context.plan.micro_batch_size * copies
-
-        def sample(completions: list[Completion]) -> None:
-            # Every rank makes as many calls as the rank with the largest share, which ZeRO-3 needs.
-            for start in range(0, math.ceil(total / world_size), batch_size):
-                self.policy.sample(completions[start : start + batch_size], self.settings.temperature)
-
-        completions = [completion for _, completion in local]
-        transcripts = sample_turns(
-            self.tools, completions, sample, [prompt.template_kwargs for prompt, _ in local]
-        )
-        return [_Sampled(*each, earlier) for each, earlier in zip(local, transcripts, strict=True)]
-
-    def _score(self, step: int, local: list[_Sampled]) -> tuple[list[_Scored], Logged]:
+    def _score(self, step: int, local: list[Sampled]) -> tuple[list[_Scored], Logged]:
         """Apply the rule-based rewards to this rank's completions, as one batch."""
         texts = [self._decoder.text(each.last_turn.text_tokens) for each in local]
         batch = [
@@ -145,7 +108,7 @@ class Online(Objective):
             scored.append(_Scored(completion.tokens, text, earlier, total, by_name, cut))
         return scored, scores.logged
 
-    def _score_and_gather(self, step: int, local: list[_Sampled], metrics: Metrics) -> list[_Scored]:
+    def _score_and_gather(self, step: int, local: list[Sampled], metrics: Metrics) -> list[_Scored]:
         """Score this rank's completions, and return those of all ranks in order. Each reward gets a curve."""
         result, failure = None, None
         try:
@@ -170,7 +133,7 @@ class Online(Objective):
 
     def roll_out(self, step: int, prompts: Sequence[Example], copies: int, metrics: Metrics) -> Rollout:
         """Sample `copies` completions of each prompt, and reward them: the rules plus the reward model."""
-        local = self._sample_local(step, prompts, copies)
+        local = sample_local(self.policy, step, prompts, copies, self.tools)
         scored = self._score_and_gather(step, local, metrics)
         repeated = [prompt for prompt in prompts for _ in range(copies)]
         texts = [each.text for each in scored]

@@ -1,12 +1,15 @@
 """Shares the sampling of a step's completions among the ranks."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch.distributed as dist
 
 from workbench.data.dataset import Example
 from workbench.nn.generation import Completion
+from workbench.nn.tool_use import ToolUse, Transcript, sample_turns
 from workbench.worker.model import Model
 
 SAMPLES_SHOWN = 3
@@ -15,10 +18,19 @@ EVALUATION_STEP = 0
 """Every evaluation samples with this step's seeds, so that two evaluations differ only by the weights."""
 
 
+class Sampled(NamedTuple):
+    """A completion on the rank that sampled it."""
+
+    prompt: Example
+    last_turn: Completion
+    earlier: Transcript
+    """It is empty unless the policy called tools."""
+
+
 def sample_local(
-    policy: Model, step: int, prompts: Sequence[Example], copies: int
-) -> list[tuple[Example, Completion]]:
-    """Sample this rank's consecutive share of the step's completions. Return each with its prompt."""
+    policy: Model, step: int, prompts: Sequence[Example], copies: int, tools: ToolUse | None = None
+) -> list[Sampled]:
+    """Sample this rank's consecutive share of the step's completions."""
     context, settings = policy.context, policy.context.settings.sampling
     assert settings
     rank, world_size = dist.get_rank(), context.plan.world_size
@@ -30,5 +42,7 @@ def sample_local(
         random = np.random.RandomState([context.settings.seed, step, index, prompt.row])
         local.append((prompt, Completion(prompt.input_ids, max_tokens, random)))
     completions = [completion for _, completion in local]
-    policy.sample(completions, settings.temperature, context.plan.micro_batch_size * copies)
-    return local
+    batch_size = context.plan.micro_batch_size * copies
+    sample = partial(policy.sample, temperature=settings.temperature, batch_size=batch_size)
+    transcripts = sample_turns(tools, completions, sample, [prompt.template_kwargs for prompt, _ in local])
+    return [Sampled(*each, earlier) for each, earlier in zip(local, transcripts, strict=True)]
