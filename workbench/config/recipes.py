@@ -105,11 +105,11 @@ _ROWS = (
         objective=GRPO,
         template="tools.yaml.j2",
         starter_file="data/prompts.jsonl",
-        starter_text=starter.bay_questions,
+        starter_text=starter.cargo_questions,
         needs_reward_rule=True,
         more_starter_files={
             "data/demonstrations.jsonl": starter.demonstrations,
-            "data/stock.json": starter.stock,
+            "data/cargoes.json": starter.cargoes,
         },
         more_templates=("tools.py.j2", "chat.jinja.j2"),
     ),

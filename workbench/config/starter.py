@@ -8,7 +8,6 @@ import json
 import random
 from collections.abc import Iterable
 from itertools import cycle, product
-from string import ascii_uppercase
 from typing import Any
 
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
@@ -160,54 +159,54 @@ def orders() -> str:
 
 
 # What transformers makes of the function in templates/project/tools.py.j2.
-_LOOK_UP = {
-    "name": "look_up",
-    "description": "find the cargo in a bay.",
+_FIND = {
+    "name": "find",
+    "description": "Find a cargo.",
     "parameters": {
         "type": "object",
-        "properties": {"bay": {"type": "string", "description": "its name."}},
-        "required": ["bay"],
+        "properties": {"trip": {"type": "string", "description": "A direction, a boat and a day."}},
+        "required": ["trip"],
     },
 }
 
 
-def _bays() -> tuple[list[str], list[str]]:
-    """Split the bays A0 to Z9 into two halves, each of which has every letter five times."""
-    rng = random.Random(0)
-    by_letter = [[f"{letter}{digit}" for digit in rng.sample(range(10), 10)] for letter in ascii_uppercase]
-    return [bay for bays in by_letter for bay in bays[:5]], [bay for bays in by_letter for bay in bays[5:]]
+def _trips() -> tuple[list[str], list[str]]:
+    """Split the trips, such as `north tug Monday`, into a half to demonstrate and a half to ask about."""
+    trips = [" ".join(words) for words in product(_DIRECTIONS, _BOATS, _DAYS)]
+    random.Random(0).shuffle(trips)
+    return trips[::2], trips[1::2]
 
 
-def _todays_cargo() -> dict[str, str]:
+def _cargo_by_trip() -> dict[str, str]:
     choose = random.Random(1).choice
-    return {bay: choose(_CARGO) for bay in _bays()[1]}
+    return {trip: choose(_CARGO) for trip in _trips()[1]}
 
 
-def stock() -> str:
-    """Return the table that the starter tool reads, as JSON: the cargo in each bay that is asked about."""
-    return json.dumps(_todays_cargo(), indent=2) + "\n"
+def cargoes() -> str:
+    """Return the table that the starter tool reads, as JSON: the cargo of each trip that is asked about."""
+    return json.dumps(_cargo_by_trip(), indent=2) + "\n"
 
 
-def bay_questions() -> str:
-    """Return a question about each bay of `stock` as JSON Lines, with its cargo as the reference answer."""
+def cargo_questions() -> str:
+    """Return a question about each trip of `cargoes` as JSON Lines, with the reference answer."""
     return _jsonl(
-        {"prompt": f"What is in bay {bay}?", "reference": f"It is {cargo}."}
-        for bay, cargo in _todays_cargo().items()
+        {"prompt": f"Cargo of {trip}?", "reference": f"It is {cargo}."}
+        for trip, cargo in _cargo_by_trip().items()
     )
 
 
 def demonstrations() -> str:
-    """Return chats about the other bays as JSON Lines. One in three looks the cargo up, and two guess it."""
+    """Return chats about the other trips as JSON Lines. Two in five look the cargo up, and three guess it."""
     rng = random.Random(2)
     rows = []
-    for bay, calls_tool in product(_bays()[0], [True, False, False] * 4):
+    for trip, calls_tool in product(_trips()[0], [True, True, False, False, False] * 3):
         cargo = rng.choice(_CARGO)
-        messages: list[dict[str, Any]] = [{"role": "user", "content": f"What is in bay {bay}?"}]
+        messages: list[dict[str, Any]] = [{"role": "user", "content": f"Cargo of {trip}?"}]
         if calls_tool:
-            call = {"type": "function", "function": {"name": "look_up", "arguments": {"bay": bay}}}
+            call = {"type": "function", "function": {"name": "find", "arguments": {"trip": trip}}}
             messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
-            messages.append({"role": "tool", "name": "look_up", "content": cargo})
+            messages.append({"role": "tool", "name": "find", "content": cargo})
         messages.append({"role": "assistant", "content": f"It is {cargo}."})
-        rows.append({"messages": messages, "tools": [{"type": "function", "function": _LOOK_UP}]})
+        rows.append({"messages": messages, "tools": [{"type": "function", "function": _FIND}]})
     rng.shuffle(rows)
     return _jsonl(rows)
