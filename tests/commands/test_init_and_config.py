@@ -4,11 +4,14 @@ import pty
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.cli import COMMAND, call
 from tests.folders import add_steps, live_run
+from tests.projects import project_at
+from workbench.data.tool_schemas import tool_schemas
 from workbench.runs.outcome import Outcome
 
 
@@ -49,6 +52,18 @@ def test_a_post_training_recipe_has_valid_settings_and_enough_examples(run, reci
         assert run("config", "get", "objective", *flags)[1] == f"{stage or recipe}\n"
         code, out, err = run("data", "stats", "--json", "--model", "tiny", *flags)
         assert (code, "warning" in err, json.loads(out)["train_examples"] > 100) == (0, False, True)
+
+
+def test_the_tools_recipe_demonstrates_the_very_tool_that_it_offers_on_other_prompts(run):
+    assert run("init", "--recipe", "tools", "--model", "tiny")[0] == 0
+    shown, asked = (
+        [json.loads(line) for line in Path(f"data/{name}.jsonl").read_text().splitlines()]
+        for name in ("demonstrations", "prompts")
+    )
+    assert shown[0]["tools"] == tool_schemas(project_at(Path.cwd(), {"objective": "grpo"}))
+    assert not {row["messages"][0]["content"] for row in shown} & {row["prompt"] for row in asked}
+    code, out, err = run("data", "preview", "--stage", "grpo")
+    assert (code, "warning" in err, "find: Find a cargo." in out) == (0, False, True)
 
 
 @pytest.mark.parametrize(
