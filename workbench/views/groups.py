@@ -70,7 +70,7 @@ def group_grid(group: list[Sample], write: Callable[[Sample], Text], palette: Pa
     most = max((width + _GAP) // (MIN_COLUMN_WIDTH + _GAP), 1)
     rows = math.ceil(len(group) / most)
     columns = math.ceil(len(group) / rows)  # eight go four and four, and not six and two
-    grid = Table.grid(padding=(0, _GAP, 1, 0), expand=True)
+    grid = Table.grid(padding=(0, _GAP, 0, 0), expand=True)
     for _ in range(columns):
         grid.add_column(ratio=1, overflow="fold")
     ranked = sorted(group, key=lambda sample: -sample["advantage"])
