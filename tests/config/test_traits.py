@@ -25,7 +25,7 @@ EXPECTED = {
         launch.nproc launch.stall_seconds launch.slurm deepspeed.template deepspeed.overrides
         data.train data.eval ppo.pretrain_data eval.metrics eval.max_new_tokens eval.patience
         train.micro_batch_size train.attention train.eval_every train.save_every train.packing train.compile
-        train.deterministic eval.metric_timeout ppo.reward_timeout grpo.reward_timeout
+        train.deterministic eval.metric_timeout ppo.reward_timeout grpo.reward_timeout grpo.tool_timeout
         train.gradient_checkpointing train.keep_checkpoints train.stats_every train.max_skipped_steps
         train.tiled_mlp train.offload_activations deepspeed.reduce_once
         samples.prompts samples.every samples.max_new_tokens monitor.tensorboard monitor.wandb

@@ -78,7 +78,7 @@ def test_completions_are_those_of_generate_whatever_the_batch_size_and_ranks(tmp
         ids = greedy(model, case.prompt_ids.tolist(), 6)
         cut = ids[-1] not in predictor.stop_token_ids
         text = tokenizer.decode(ids if cut else ids[:-1], skip_special_tokens=True)
-        expected[index] = (text, cut, True, ids)
+        expected[index] = (text, cut, True, ids, None)
     assert {cut for _, cut, *_ in expected.values()} == {False, True}
     # A sampler that knows no stop token gives the same completions.
     for batch_size, ranks, stops in [(1, 1, predictor.stop_token_ids), (8, 1, []), (1, 3, [])]:
