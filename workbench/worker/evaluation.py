@@ -161,7 +161,7 @@ class Evaluator:
     def _with_rollout(self, row: ScoredRow, rollout: Example, reward: float) -> ScoredRow:
         """Add the completion that the objective sampled for its own loss, with the reward as its score."""
         tokens = rollout.input_ids[rollout.labels != IGNORED].tolist()
-        stopped = tokens[-1] in (*self.context.dataset.stop_token_ids, self.context.tokenizer.eos_token_id)
+        stopped = tokens[-1] in self.objective.policy.stop_token_ids
         text = self._decode(tokens[:-1] if stopped else tokens)
         scores = {"reward": reward} if math.isfinite(reward) else {}
         return replace(row, completion=text, scores=scores, cut=not stopped)

@@ -106,7 +106,8 @@ class FixedSamples:
 
     def _max_tokens(self, step_seconds: float) -> int:
         wanted = self.settings.max_new_tokens
-        if self.settings.every != "auto" or self.settings.prompts:
+        # With tools, a shortened completion would end within its first call.
+        if self.settings.every != "auto" or self.settings.prompts or self.objective.tools:
             return wanted
         affordable = int(wanted * self._rounds_left(step_seconds))
         return min(wanted, max(affordable, MIN_TOKENS))
