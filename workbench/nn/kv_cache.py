@@ -152,7 +152,8 @@ class KvCache:
                 stored.index_fill_(0, replaced, 0)  # a NaN that was left behind would get past the mask
                 stored[row, :, column] = new[0].transpose(0, 1)[source]
             packed = {"packed_lengths": lengths.tolist(), "packed_bounds": bounds}
-            output, _ = attention.attend(module, *states, mask, **options | packed)
+            query, key, value = states
+            output, _ = attention.attend(module, query, key, value, mask, **options | packed)
             return output[:, computed] if shares_start else output
 
         ids = np.concatenate(prompts).astype(np.int64)

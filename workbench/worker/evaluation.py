@@ -7,7 +7,7 @@ often it is evaluated.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,14 @@ import torch.distributed as dist
 from workbench.data.dataset import IGNORED, Example
 from workbench.errors import WorkbenchError
 from workbench.nn.batches import count_labels
-from workbench.nn.predictions import TEXT_PROMPT_TOKENS, Prediction, Predictor, PromptCase, scored_rows
+from workbench.nn.predictions import (
+    BATCHES_AT_ONCE,
+    TEXT_PROMPT_TOKENS,
+    Prediction,
+    Predictor,
+    PromptCase,
+    scored_rows,
+)
 from workbench.scoring.rows import ScoredRow, mean_scores
 from workbench.scoring.scorers import Scorers
 from workbench.worker.metrics import Metrics, Totals, means
@@ -169,12 +176,12 @@ class Evaluator:
     def _complete(self) -> dict[int, Prediction]:
         """Complete this rank's share of the held-out prompts greedily."""
         predictions: dict[int, Prediction] = {}
-        indices = list(self._cases)
+        indices, batch_size = list(self._cases), self.context.plan.eval_completions
         for batch in self._predictor.complete(
             list(self._cases.values()),
-            self.objective.policy.sample,
+            partial(self.objective.policy.sample, batch_size=batch_size),
             self.settings.eval.max_new_tokens,
-            self.context.plan.eval_completions,
+            BATCHES_AT_ONCE * batch_size,
             dist.get_rank(),
             dist.get_world_size(),
         ):
