@@ -66,6 +66,9 @@ class BlameScreen(TextScreen):
 
 def ask_to_blame(app: App[Any], reader: RunReader, step: int, row: ScoredRow) -> None:
     """Blame the row's completion, on the weights of its evaluation's step or else on the run's newest."""
+    if step == 0:
+        app.notify("This is the baseline, which no row had taught yet. Choose a later evaluation.")
+        return
     place = f"{row.file}:{row.line}"
     arguments = [os.path.abspath(reader.run.path), f"--row={place}"]
     if row.completion and row.completion.strip():

@@ -40,10 +40,10 @@ class EvalsPane(SearchablePane):
             tooltip="An earlier or later evaluation",
         ),
         Binding("left", "earlier", show=False, priority=True),
+        Binding("w", "blame", "blame", tooltip="Find the training rows that taught this completion"),
         Binding("b", "best", "best", tooltip="The best step's evaluation"),
         Binding("c", "compare", "compare", tooltip="Compare with another run, the baseline, the one before"),
         Binding("m", "measure", "metric", tooltip="Order by the next score, or by the loss"),
-        Binding("w", "blame", "why", tooltip="Find the training rows that taught this completion"),
         Binding("d", "toggle_marks", "marks", show=False, tooltip="Mark the differences, or not"),
         Binding(
             "escape", "clear", "newest", key_display="esc", tooltip="Clear the search, or follow the run"

@@ -34,9 +34,9 @@ class SettingsList(ScrollingCanvas):
         rows = differences if watched.is_overlay and self.only_differing else side_by_side(readers)
         note = ""
         if watched.is_overlay:
-            note = (
-                f"{len(differences)} differ" if self.only_differing else f"{len(differences)} differ, of all"
-            )
+            note = "1 differs" if len(differences) == 1 else f"{len(differences)} differ"
+            if not self.only_differing:
+                note += ", of all"
         self.set_titles(self.title_with_note("settings", note))
 
         search = self.query_ancestor(SearchablePane).search.value.lower()
