@@ -16,6 +16,7 @@ from workbench.commands.common.progress import preparing_data
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference.blame.rows import BlamedRow, TrainedRows, random_rows, require_traceable
+from workbench.inference.export_record import common_system_prompt
 from workbench.inference.stored_model import StoredModel, find_stored_model
 from workbench.launch import rerun
 from workbench.launch.create import create_attempt
@@ -31,7 +32,11 @@ if TYPE_CHECKING:
 app = command_app()
 
 
-def _check_flags(prompt: str | None, row: str | None, response: str | None, verify: bool) -> None:
+def _check_flags(
+    prompt: str | None, row: str | None, response: str | None, system: str | None, verify: bool
+) -> None:
+    if system is not None and prompt is None:
+        raise WorkbenchError("goes with --prompt", where="--system", fix="Leave it out, or give --prompt.")
     if prompt is not None and row is not None:
         raise WorkbenchError("names a prompt, and so does --prompt", where="--row", fix="Give one of them.")
     for flag, is_given in {"--response": response is not None, "--verify": verify}.items():
@@ -40,6 +45,16 @@ def _check_flags(prompt: str | None, row: str | None, response: str | None, veri
     for flag, text in {"--prompt": prompt, "--response": response}.items():
         if text is not None and not require_utf8(text, flag).strip():
             raise WorkbenchError("is empty", where=flag, fix="Give its text.")
+
+
+def _system_prompt(source: StoredModel, rows: TrainedRows, given: str | None) -> str | None:
+    """Return the system prompt for --prompt: the given one, or else the one that an export would record."""
+    if given is None:
+        return common_system_prompt(rows.examples) or source.project.settings.data.system
+    if all(store.kind == "text" for store in rows.dataset.stores):
+        message = "this model continues plain text, and has no roles"
+        raise WorkbenchError(message, where="--system", fix="Put the text in the prompt.")
+    return require_utf8(given, "--system")
 
 
 def _train_without(rows: TrainedRows, masked: Sequence[int]) -> RunReader:
@@ -114,6 +129,10 @@ def blame(
     row: Annotated[
         str | None, Option("--row", metavar="FILE:LINE", help="A held-out row, in place of --prompt.")
     ] = None,
+    system: Annotated[
+        str | None,
+        Option("--system", metavar="TEXT", help="The system prompt of --prompt. Default: that of training."),
+    ] = None,
     top: Annotated[int, Option("--top", metavar="N", min=1, help="How many rows to list.")] = 10,
     verify: Annotated[
         bool, Option("--verify", help="Train twice more: without those rows, and without random ones.")
@@ -129,19 +148,21 @@ def blame(
 
     Example: wb blame latest --prompt "Who wrote Emma?" --response "Charles Dickens."
     """
-    _check_flags(prompt, row, response, verify)
+    _check_flags(prompt, row, response, system, verify)
     source = find_stored_model(run, changes_of(None, None, dtype, nproc, None), step=step)
     require_traceable(source, has_response=prompt is not None or row is not None)
     with preparing_data() as progress:
         rows = TrainedRows(source, progress)
     asked = rows.held_out(row) if row is not None else prompt
+    if prompt is not None:
+        system = _system_prompt(source, rows, system)
     if verify:
         rerun.require_repeatable(rows.reader)
         rows.require_enough_to_verify(top)
     with progress_bar(f"Loading {source.name}", logs=True) as advance:
         from workbench.inference.blame import scores
 
-        said = None if asked is None else scores.response_to(source, asked, response)
+        said = None if asked is None else scores.response_to(source, asked, response, system)
         if said:
             [ranked] = scores.by_influence(source, rows, [said], advance)
         else:

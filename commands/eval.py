@@ -1,5 +1,6 @@
 """`wb eval`: measures a model's loss and scores its completions, or compares several models row by row."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,16 +17,17 @@ from workbench.commands.common.progress import tokenizing, working
 from workbench.config.project import Override
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.inference.blame.rows import can_blame_row
 from workbench.inference.examples import EvaluationSet
 from workbench.inference.predictions_file import refuse_other_contents
 from workbench.inference.same_rows import lead_of, same_rows
 from workbench.inference.stored_model import StoredModel, find_stored_model
 from workbench.inference.task import Task, fit_to_data, scorers_for
 from workbench.models.weights import find_weights
-from workbench.runs.layout import Run
+from workbench.runs.layout import Run, StepChoice
 from workbench.scoring.classes import class_report
 from workbench.scoring.comparison import Comparison, compare
-from workbench.scoring.rows import LOSS, comparable_scores, write_rows
+from workbench.scoring.rows import LOSS, ScoredRow, comparable_scores, write_rows
 from workbench.views import scores
 from workbench.views.text import counted, literal
 
@@ -132,6 +134,16 @@ def _print_cases(result: "Measurement", name: str | None, metric: str | None, li
         out.print(part)
 
 
+def _suggest_blame(source: StoredModel, typed: str, step: StepChoice | None, row: ScoredRow) -> None:
+    """Print the command that traces a wrong case to the training rows, if `wb blame` would take it."""
+    if can_blame_row(source, row.file, row.line):
+        words = ["wb", "blame", typed, "--row", f"{row.file}:{row.line}"]
+        words += [] if step is None else ["--step", str(step)]
+        _print_lines(
+            "", "To find the training rows that taught the first of these:", f"  {shlex.join(words)}"
+        )
+
+
 @app.command("eval")
 def evaluate(
     models: Annotated[
@@ -206,5 +218,7 @@ def evaluate(
             short_names = _short_names(sources)
             _print_comparison(short_names, results)
             _print_cases(results[-1], short_names[-1], metric, wrong)
+        if metric and wrong and (wrong_rows := scores.wrong_rows(results[-1].rows, metric)):
+            _suggest_blame(sources[-1], models[-1], step, wrong_rows[0])
     if any(finding.level == "error" for finding in findings):
         raise Exit(1)

@@ -1,6 +1,7 @@
 """`wb blame`: what it ranks first, what it refuses, and the reruns that prove a ranking."""
 
 import json
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -90,6 +91,15 @@ def test_a_held_out_row_gives_the_prompt_and_the_model_the_response(trained, run
     assert "the [bold]user\\x1b" in out and "estimate" in out and "text.txt:" in out
 
 
+def test_a_wrong_case_comes_with_the_command_that_blames_it(trained, run):
+    flags = ["--metric", "exact", "--max-new-tokens", "2"]
+    *_, command = run(trained, "eval", "sft", "--step", "1", *flags)[0].splitlines()
+    words = shlex.split(command)
+    assert words[:3] == ["wb", "blame", "sft"]
+    assert blame(run, trained, *words[2:], "--response", "hi")["step"] == 1
+    assert "wb blame" not in run(trained, "eval", "ppo", *flags)[0]
+
+
 def test_tokens_that_left_the_cache_are_made_again(trained, run, tmp_path):
     root = shutil.copytree(trained, tmp_path / "copy", ignore=shutil.ignore_patterns(".wb"))
     assert blame(run, root, "sft") == blame(run, trained, "sft")
@@ -106,6 +116,8 @@ def test_tokens_that_left_the_cache_are_made_again(trained, run, tmp_path):
         ("reward --prompt hi --response there", "a reward model"),
         ("sft --response there", "needs a prompt"),
         ("sft --verify", "needs a prompt"),
+        ("sft --system hi", "goes with --prompt"),
+        ("text --prompt hi --system hi", "has no roles"),
         ("sft --prompt hi --row a:1", "Give one of them"),
         ("sft --row data/train.jsonl:99", "held out no row"),
         ("sft --prompt hi --response there --verify --top 7", "Give at most"),

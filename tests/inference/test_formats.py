@@ -24,6 +24,13 @@ def test_every_command_prompts_as_training_did(tmp_path, run):
     (tmp_path / "reviews.csv").write_text("sentence,label\n" + "".join(f"s{n},{n % 2}\n" for n in range(9)))
     attempt = create(project_at(tmp_path, SETTINGS), "a")
     assert not train_all([attempt], tmp_path)["a"].outcome.error
+
+    def blamed(*options):
+        return run(tmp_path, "blame", "a", "--prompt=Review: s1", "--response=yes", *options, "--json")[
+            "rows"
+        ]
+
+    assert blamed() == blamed("--system", "Judge.") != blamed("--system", "")
     shutil.rmtree(tmp_path / ".wb/tokens")
     (tmp_path / "reviews.csv").unlink()
 

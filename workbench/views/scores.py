@@ -142,9 +142,14 @@ def shortened(text: str) -> Text:
     return Text.assemble(inline(text[:half]), (" ... ", "dim"), inline(text[-half:]))
 
 
+def wrong_rows(rows: Sequence[ScoredRow], metric: str) -> list[ScoredRow]:
+    """Return the rows that score below 1, the lowest first."""
+    return sorted((row for row in rows if row.scores.get(metric, 1) < 1), key=lambda row: row.scores[metric])
+
+
 def wrong_cases(rows: Sequence[ScoredRow], metric: str, limit: int) -> RenderableType | None:
     """Show up to `limit` rows that score below 1, the lowest first. Return None if there are none."""
-    wrong = sorted((row for row in rows if row.scores.get(metric, 1) < 1), key=lambda row: row.scores[metric])
+    wrong = wrong_rows(rows, metric)
     if not wrong or not limit:
         return None
     heading = f"{len(wrong):,} of {counted(len(rows), 'row')} wrong by {metric}"

@@ -12,7 +12,7 @@ from workbench.data.encoding import Progress
 from workbench.data.prepare import examine
 from workbench.errors import WorkbenchError
 from workbench.inference.stored_model import StoredModel
-from workbench.objectives import REFERENCE
+from workbench.objectives import REFERENCE, ObjectiveSpec
 from workbench.runs import step_files
 from workbench.runs.reader import RunReader
 
@@ -47,13 +47,32 @@ def _step_of(source: StoredModel, reader: RunReader) -> int:
     return next((step for step, path in stored if path.resolve() == folder), reader.step)
 
 
+def _learns_rows_text(spec: ObjectiveSpec) -> bool:
+    return not spec.samples and all(role is REFERENCE for role in spec.roles)
+
+
+def can_blame_row(source: StoredModel, file: str, line: int) -> bool:
+    """Whether `wb blame --row` would take this row of this model."""
+    if not (source.spec and _learns_rows_text(source.spec) and source.dataset):
+        return False
+    return _held_out_at(source.dataset, f"{file}:{line}") is not None
+
+
+def _held_out_at(dataset: Dataset, place: str) -> Example | None:
+    for examples in dataset.eval.values():
+        for example in reversed(examples):
+            if f"{example.file}:{example.line}" == place:
+                return example
+    return None
+
+
 def require_traceable(source: StoredModel, has_response: bool) -> None:
     """Refuse a model whose behaviour did not come from the text of rows that wb knows."""
     spec = source.spec
     if spec is None:
         message = "wb did not train it, so its training rows are not known"
         raise WorkbenchError(message, where=source.name, fix="Give a run; `wb runs list` names them.")
-    if spec.samples or any(role is not REFERENCE for role in spec.roles):
+    if not _learns_rows_text(spec):
         message = (
             f"{spec.name} learns from sampled completions or from another model, not from the rows' text"
         )
@@ -128,11 +147,9 @@ class TrainedRows:
 
     def held_out(self, place: str) -> Example:
         """Return the held-out example at FILE:LINE. Of a conversation's several, return the last."""
-        for examples in self.dataset.eval.values():
-            for example in reversed(examples):
-                if f"{example.file}:{example.line}" == place:
-                    return example
-        fix = "Write FILE:LINE as the dashboard's evals view shows it, or give --prompt."
+        if (example := _held_out_at(self.dataset, place)) is not None:
+            return example
+        fix = "Write FILE:LINE as `wb eval` or the dashboard's evals view shows it, or give --prompt."
         raise WorkbenchError(f"the run held out no row at {place}", where="--row", fix=fix)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -57,11 +57,17 @@ def _room_after(source: StoredModel, ids: Sequence[int]) -> int:
     return limit - len(ids)
 
 
-def response_to(source: StoredModel, prompt: str | Example, text: str | None) -> Response:
-    """Join a user's prompt, or a held-out example's, with `text`. With no text, the model writes its own."""
+def response_to(
+    source: StoredModel, prompt: str | Example, text: str | None, system: str | None = None
+) -> Response:
+    """Join a user's prompt, or a held-out example's, with `text`. With no text, the model writes its own.
+
+    `system` comes before a user's prompt. An example has its own.
+    """
     prompt_format = PromptFormat(source)
     if isinstance(prompt, str):
-        turns = [{"role": "user", "content": prompt}]
+        turns = [{"role": "system", "content": system}] if system else []
+        turns.append({"role": "user", "content": prompt})
         prompt_ids = prompt_format.encode(turns)
         _room_after(source, prompt_ids)
         example = Example(np.array(prompt_ids), np.array(prompt_ids), "--prompt", 0, messages=turns)
@@ -92,12 +98,17 @@ def _towards_loss(example: Example, by_sequence: list[list[float]]) -> np.ndarra
     return (-chosen if example.is_good is False else chosen) - sum(rejected)
 
 
+def _relative(ranked: list[BlamedRow]) -> list[BlamedRow]:
+    strongest = max(abs(row.score) for row in ranked) or 1.0
+    return [replace(row, score=row.score / strongest) for row in ranked]
+
+
 def by_influence(
     source: StoredModel, rows: TrainedRows, responses: Sequence[Response], advance: Advance
 ) -> list[list[BlamedRow]]:
     """Rank the rows by how much they taught each response, in one pass over the data.
 
-    A row's score is its influence, times the number of times that it was trained on, over the top row's.
+    A row's score is its influence, times the number of times that it was trained on, over the largest.
     """
     examples, count = rows.examples, len(rows.examples)
     scores = np.zeros((count, len(responses)))
@@ -116,9 +127,8 @@ def by_influence(
     if not np.isfinite(scores).all():
         raise WorkbenchError.of(not_finite(source))
     scores *= np.array(list(rows.visits.values()))[:, None]
-    scores /= np.abs(scores).max(axis=0).clip(min=np.finfo(float).tiny)
     return [
-        rows.ranked(dict(zip(rows.visits, each.tolist(), strict=True)), are_additive=True)
+        _relative(rows.ranked(dict(zip(rows.visits, each.tolist(), strict=True)), are_additive=True))
         for each in scores.T
     ]
 
