@@ -16,9 +16,8 @@ from workbench.errors import WorkbenchError
 from workbench.hardware import Hardware
 from workbench.memory.fit import option_for
 from workbench.memory.networks import workload_of
+from workbench.memory.workload import FP32_BYTES
 from workbench.nn import loading
-
-_FP32_BYTES = 4
 
 
 def recomputes(case: Case, hardware: Hardware) -> bool:
@@ -75,7 +74,7 @@ def require_room_for_fp32(case: Case, hardware: Hardware) -> None:
         return
     with torch.device("meta"):
         skeleton = loading.auto_class("lm", config).from_config(config, trust_remote_code=False)
-    needed = _FP32_BYTES * skeleton.num_parameters()
+    needed = FP32_BYTES * skeleton.num_parameters()
     device, total = ("GPU", hardware.gpu_memory) if hardware.gpus else ("machine", hardware.host_memory)
     if not 0 < total < needed:
         return

@@ -30,14 +30,13 @@ from workbench.memory.workload import (
     COMPARED_CHUNK_DIVISOR,
     FP32_BYTES,
     REUSE_DISTANCE,
+    STAGE_0_BUCKET_ELEMENTS,
     Network,
     Workload,
     compared_logit_bytes,
 )
 from workbench.objectives import TEACHER
 
-_STAGE_0_BUCKET_ELEMENTS = 5e8
-"""The size of the bucket in which DeepSpeed all-reduces gradients without ZeRO."""
 _CPU_KERNEL_BYTES = 64 << 20
 """The parts of torch's libraries that are paged in only once training starts. peft takes as much again."""
 _HEAP_HOLES_PER_ADAPTER_OUTPUT = 1.6
@@ -284,7 +283,7 @@ class _Terms:
     def bucket(self) -> float:
         """The fp32 bucket in which gradients are reduced: 4 reduce_bucket_size."""
         if not self.stage:
-            return FP32_BYTES * min(_STAGE_0_BUCKET_ELEMENTS, self.trained)
+            return FP32_BYTES * min(STAGE_0_BUCKET_ELEMENTS, self.trained)
         elements = float(self.zero.get("reduce_bucket_size", 0))
         if self.plan.device == "cpu":  # pages that are never written take no memory
             elements = min(elements, self.trained)

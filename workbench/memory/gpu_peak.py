@@ -17,6 +17,7 @@ from workbench.memory.workload import (
     COMPARED_CHUNK_DIVISOR,
     FP32_BYTES,
     REUSE_DISTANCE,
+    STAGE_0_BUCKET_ELEMENTS,
     Network,
     Workload,
     compared_logit_bytes,
@@ -38,7 +39,6 @@ _SUB_GROUP_ELEMENTS = 1e9
 """DeepSpeed's default for `sub_group_size`: ZeRO-3 steps about this many parameters at a time."""
 _NORM_ELEMENTS = 2.5e8
 """ZeRO-3 copies this much of an offloaded gradient to float64 at a time, for its norm."""
-_STAGE_0_BUCKET_ELEMENTS = 5e8
 _FUSED_NORM_FAMILIES = ("llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
 """Those whose RMSNorm `nn/fusing.py` replaces by CUDA's own."""
 
@@ -424,7 +424,7 @@ class Moments:
             return max((FP32_BYTES + 1) * self.shard, FP32_BYTES * self.shard + statistics)
         gradients = self._deepspeeds_gradients(self.trained)
         if self.stage == 0:
-            bucket = FP32_BYTES * min(_STAGE_0_BUCKET_ELEMENTS, self.trained)
+            bucket = FP32_BYTES * min(STAGE_0_BUCKET_ELEMENTS, self.trained)
             return gradients + max(_FLOAT64_BYTES * self.largest, bucket)
         if self.is_offloaded:  # each gradient is cloned to be reduced, and its norm is taken in float64
             clone, norm = FP32_BYTES * self.largest, _FLOAT64_BYTES * min(self.largest, self.shard)

@@ -12,6 +12,8 @@ from workbench.models.quantization import stays_quantized
 from workbench.models.shape import Shape
 from workbench.objectives import Head
 
+STAGE_0_BUCKET_ELEMENTS = 5e8
+"""The size of the bucket in which DeepSpeed all-reduces gradients without ZeRO."""
 FP32_BYTES = 4
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 """By device, the most logits that exist at once, since the head is applied in chunks."""

@@ -15,7 +15,8 @@ from transformers.cache_utils import CacheLayerMixin
 
 from workbench.memory.workload import MAX_SHARED_PREFILL, PREFILL_TOKENS
 from workbench.nn.completion import Completion
-from workbench.nn.kv_cache import KvCache, common_length
+from workbench.nn.kv_cache import KvCache
+from workbench.nn.prefixes import common_length
 
 FIXED_SHAPES = {"cpu": False, "cuda": True}
 """By device, whether every step has the same shapes. On a CPU, an empty seat costs as much as a full one."""

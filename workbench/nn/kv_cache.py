@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from workbench.nn import attention
+from workbench.nn.prefixes import common_length
 from workbench.nn.stateful import has_stateful_layers
 
 _ALIGNMENT = 16
@@ -37,12 +38,6 @@ def can_serve(model: Any) -> bool:
     # This family lays a pattern over its masks that is only as long as the tokens of the present pass.
     has_overlay = model.config.model_type == "gemma4_unified"
     return is_packed and not has_overlay and not has_stateful_layers(model)
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Count the tokens that both sequences begin with."""
-    length = min(len(first), len(second))
-    return int((first[:length] == second[:length]).cumprod().sum())
 
 
 def _distinct_tokens(prompts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

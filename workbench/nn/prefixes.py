@@ -30,7 +30,8 @@ class Loan(NamedTuple):
     """The index of an earlier sequence, which may itself have borrowed some of those tokens."""
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Count the tokens that both sequences begin with."""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
 
@@ -52,7 +53,7 @@ def find_loans(sequences: Sequence[Example]) -> list[Loan]:
         entry = (sequence.input_ids.astype(np.int64).tobytes(), index)
         place = bisect(in_order, entry)
         offers = [
-            Loan(_common_length(sequence.input_ids, sequences[lender].input_ids), lender)
+            Loan(common_length(sequence.input_ids, sequences[lender].input_ids), lender)
             for _, lender in in_order[max(place - 1, 0) : place + 1]
         ]
         in_order.insert(place, entry)
