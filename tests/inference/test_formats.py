@@ -19,6 +19,15 @@ SETTINGS = {
 
 
 @pytest.mark.slow
+def test_a_system_prompt_that_all_rows_have_is_used_by_blame_and_named_by_chat(tmp_path, run):
+    write_project(tmp_path, [row | {"system": "Be brief."} for row in CHATS])
+    assert not train_all([create(project_at(tmp_path, {"train.steps": 1}), "a")], tmp_path)["a"].outcome.error
+    blame = ["blame", "a", "--prompt=q", "--response=hi", "--json"]
+    assert run(tmp_path, *blame) == run(tmp_path, *blame, "--system", "Be brief.")
+    assert "--system 'Be brief.'" in run(tmp_path, "chat", "a", "--prompt=q", "--max-new-tokens=1")[1]
+
+
+@pytest.mark.slow
 def test_every_command_prompts_as_training_did(tmp_path, run):
     write_project(tmp_path, CHATS)
     (tmp_path / "reviews.csv").write_text("sentence,label\n" + "".join(f"s{n},{n % 2}\n" for n in range(9)))

@@ -1,7 +1,9 @@
 """Holds the conversation of `wb chat`: keeps its turns within the model's context, and streams each reply."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -12,6 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.inference import loading
 from workbench.inference.checkpoints import prefer_masters
+from workbench.inference.export_record import common_system_prompt
 from workbench.inference.prompting import PromptFormat
 from workbench.inference.stored_model import StoredModel
 from workbench.models.config import model_limits
@@ -82,6 +85,11 @@ def _refuse_not_finite(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     return logits
 
 
+def _usual_system_prompt(source: StoredModel) -> str | None:
+    """Return the system prompt that the first training rows share. Reading them all would delay the chat."""
+    return common_system_prompt(islice(source.dataset.train, 100)) if source.dataset else None
+
+
 class ChatSession:
     """A loaded model, and the turns of the conversation with it so far."""
 
@@ -104,6 +112,9 @@ class ChatSession:
             raise WorkbenchError(message, where="--system", fix="Put the text in the prompt.")
         if system is None and not self.prompt_format.is_text:
             system = source.project.settings.data.system or None
+            if system is None and (usual := _usual_system_prompt(source)):
+                fix = f"To be prompted as in training, add --system {shlex.quote(usual)}"
+                warn(Finding("note", source.name, "its training rows begin with a system prompt", fix))
         elif not system and source.project.settings.data.system:
             system = None  # an empty --system takes the run's away
         self._warn = warn
