@@ -41,8 +41,8 @@ class EvalsPane(SearchablePane):
         ),
         Binding("left", "earlier", show=False, priority=True),
         Binding("w", "blame", "blame", tooltip="Find the training rows that taught this completion"),
-        Binding("b", "best", "best", tooltip="The best step's evaluation"),
         Binding("c", "compare", "compare", tooltip="Compare with another run, the baseline, the one before"),
+        Binding("b", "best", "best", tooltip="The best step's evaluation"),
         Binding("m", "measure", "metric", tooltip="Order by the next score, or by the loss"),
         Binding("d", "toggle_marks", "marks", show=False, tooltip="Mark the differences, or not"),
         Binding(

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from workbench.data.dataset import IGNORED, Example
 from workbench.nn.generation import Completion
+from workbench.nn.predictions import TEXT_PROMPT_TOKENS
 from workbench.nn.prompts import chat_prompt, text_prompt
 from workbench.nn.tool_use import Transcript, sample_turns
 from workbench.schedule import is_evaluated
@@ -23,8 +24,6 @@ from workbench.worker.run_writer import RunWriter
 
 DEFAULT_PROMPTS = 3
 """How many held-out examples serve as prompts if the user gives none."""
-TEXT_PROMPT_TOKENS = 32
-"""The longest prompt that is taken from an example of plain text."""
 TRIAL_TOKENS = 3
 """The length of the completions that are timed to learn what sampling costs."""
 MIN_TOKENS = 8
