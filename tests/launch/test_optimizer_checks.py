@@ -36,6 +36,8 @@ def config(monkeypatch, capsys, tmp_path):
         (MUON | {f"{THEIRS}.params.betas": [0.5, 0.6]}, "cannot be set, since"),
         ({"train.betas": [0.9, 0.95], f"{THEIRS}.params.betas": [0.5, 0.6]}, "is [0.5, 0.6], but"),
         ({"train.betas": [0.9, 0.95], f"{THEIRS}.type": "Lion"}, "would not be given"),
+        *(({f"{THEIRS}.type": name}, "needs a GPU") for name in ("Lion", "lamb")),
+        ({f"{THEIRS}.type": "MuAdam"}, "needs the package mup"),
         *(({"train.betas": betas}, "two numbers") for betas in ([], [0.9], [0.9, 1], [0.9, 0.9, 0.9])),
         ({"train.betas": [-0.1, 0.9]}, "train.betas"),
         ({"train.optimizer": "adamw8bit"}, "adamw_8bit"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import Any
 
 from workbench.config.document import Key, dotted, put
@@ -15,7 +16,7 @@ from workbench.ds.ownership import conflict, owned_keys
 from workbench.ds.plan import Plan
 from workbench.dtypes import DTYPES, canonical
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding
+from workbench.findings import Finding, Place
 
 HiddenSize = Callable[[], int | None] | None
 """Returns the model's hidden size. It is called only when needed, since it may fetch the model's config."""
@@ -152,16 +153,28 @@ def _triage(
             triage.left_out[key] = value
         else:
             triage.accepted[key] = value
-        if key == ("optimizer", "type") and key in triage.accepted and str(value).lower() == "muon":
-            message = (
-                "DeepSpeed's Muon clips its update instead of the gradient, and reports that as grad_norm"
-            )
-            fix = "Remove it, and set train.optimizer to muon."
-            triage.findings.append(Finding.at("warning", place, message, fix))
+        if key == ("optimizer", "type") and key in triage.accepted:
+            triage.findings += _on_optimizer(str(value), place, project, plan)
         if key == ("scheduler", "type"):
             message = "left out: the learning rate follows train.schedule and train.warmup"
             triage.findings.append(Finding.at("note", place, message))
     return triage
+
+
+def _on_optimizer(name: str, place: Place, project: Project, plan: Plan) -> list[Finding]:
+    """Refuse one of DeepSpeed's own optimizers if it cannot be built here, and warn of its Muon."""
+    kind = name.lower()
+    if kind == "muon":
+        message = "DeepSpeed's Muon clips its update instead of the gradient, and reports that as grad_norm"
+        return [Finding.at("warning", place, message, "Remove it, and set train.optimizer to muon.")]
+    fix = "Remove it, and choose one with train.optimizer."
+    # Under an offload DeepSpeed has another Lion, which runs on the host.
+    is_cuda_kernel = kind == "lamb" or (kind == "lion" and project.settings.deepspeed.offload == "none")
+    if is_cuda_kernel and plan.device == "cpu":
+        return [Finding.at("error", place, f"DeepSpeed's {name} needs a GPU, and this run has none", fix)]
+    if kind in ("muadam", "muadamw", "musgd") and not find_spec("mup"):
+        return [Finding.at("error", place, f"{name} needs the package mup, which is not installed", fix)]
+    return []
 
 
 def _auto_value(key: Key, hidden_size: HiddenSize) -> int | None:
