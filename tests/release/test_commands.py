@@ -89,7 +89,7 @@ def read_help(version, command, cwd):
     """Return the subcommands in a command's help, and its flags, each with whether it takes a value."""
     text = version.wb(*command, "--help", cwd=cwd).stdout
     # A group lists its subcommands after its options, under one heading or several.
-    sections = re.findall(r"^(?!Options|Arguments)[A-Z]\w+:\n((?:  .*\n)+)", text, re.M)
+    sections = re.findall(r"^(?!Options|Arguments|Example)[A-Z]\w+:\n((?:  .*\n)+)", text, re.M)
     subcommands = re.findall(r"^  ([a-z]\S*)", "".join(sections), re.M)
     flags = {}
     # Click and argparse both write `  -h, --help  Text` and `  --step N  Text`.
