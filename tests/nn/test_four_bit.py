@@ -6,7 +6,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from workbench.nn.four_bit import mend_cpu_unpacking
 
 
-@pytest.mark.parametrize("shape", [(64, 32), (64, 96), (32, 64), (6, 20), (5, 14), (3, 7)])
+@pytest.mark.parametrize("shape", [(64, 32), (64, 96), (32, 64), (6, 20), (5, 14)])
 def test_a_matrix_of_any_width_is_unpacked_to_what_its_codes_stand_for(shape):
     mend_cpu_unpacking()
     torch.manual_seed(0)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from workbench.config.traits import MAY_CHANGE_IN_FORK, MAY_CHANGE_ON_RESUME
 from workbench.config.values import (
@@ -86,6 +86,11 @@ class Reward(Section):
     """What the score is reported as. null: the check's name, the function's name, or `pattern`."""
     chat: bool = False
     """true: a function in TRL's form gets lists of messages even where the data's prompts are text."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_options(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out `name` and `chat` unless they are set, since programs compare whole entries."""
+        return {key: value for key, value in serialize(self).items() if value or key not in ("name", "chat")}
 
     @model_validator(mode="before")
     @classmethod
