@@ -106,7 +106,7 @@ def case(folder, text):
     values |= dict(assignment.split("=", 1) for assignment in assignments)
     layers = values.pop("layers", None)
     for key, value in values.items():
-        if key.endswith("model"):
+        if key.endswith(("model", "teacher")):
             config = MODELS[value] | ({"num_hidden_layers": int(layers)} if layers else {})
             values[key] = folder / f"{value}-{config['num_hidden_layers']}"
             values[key].mkdir(exist_ok=True)
