@@ -16,18 +16,17 @@ So no weight's gradient is ever made and no optimizer state is read, and an adap
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from workbench.nn import forward
 from workbench.nn.batches import MicroBatch
-from workbench.nn.loading import has_dropout
+from workbench.nn.readings import recomputing
 
 DAMPING = 0.1
 """What is added to the diagonal of A and of G, as a share of that diagonal's mean."""
@@ -77,18 +76,6 @@ def _linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     }
 
 
-@contextmanager
-def _recomputing(model: Any) -> Iterator[None]:
-    """Let the layers that have gradient checkpointing on use it, which they do only in training mode."""
-    with ExitStack() as stack:
-        for layer in model.modules():
-            is_checkpointed = isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing
-            if is_checkpointed and not has_dropout(model.config):
-                layer.training = True
-                stack.callback(setattr, layer, "training", False)
-        yield
-
-
 def _visit_layers(model: Any, batch: MicroBatch, chunked: bool, visit: _Visit) -> None:
     """Backpropagate the micro-batch's log-probability, and call `visit` at each linear layer."""
     anchor = torch.zeros((), requires_grad=True)
@@ -99,7 +86,7 @@ def _visit_layers(model: Any, batch: MicroBatch, chunked: bool, visit: _Visit) -
             return output
         return _Tap.apply(output, inputs[0].detach(), anchor, partial(visit, name))
 
-    with ExitStack() as stack, torch.enable_grad(), _recomputing(model):
+    with ExitStack() as stack, torch.enable_grad(), recomputing(model):
         for name, layer in _linear_layers(model).items():
             stack.enter_context(layer.register_forward_hook(partial(tap, name)))
         forward.predict(model, batch, chunked=chunked).log_probs.sum().backward()

@@ -56,6 +56,21 @@ class Host:
     """Given this rank's text, returns the first of all ranks' that is not empty."""
 
 
+@contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """Let a model in evaluation mode use its gradient checkpointing, unless its config has dropout.
+
+    A layer is recomputed only in training mode, in which it may also apply that dropout.
+    """
+    with ExitStack() as stack:
+        if not has_dropout(model.config):
+            for layer in model.modules():
+                if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
+                    layer.training = True
+                    stack.callback(setattr, layer, "training", False)
+        yield
+
+
 def _flat(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors] or [torch.empty(0)])
 
@@ -121,12 +136,8 @@ class Reader:
             stack.enter_context(model.get_input_embeddings().register_forward_hook(tap))
             if self.has_score_head:
                 stack.enter_context(model.score.register_forward_hook(self._tap_score))
-            # A layer is recomputed only in training mode, in which it may also apply the config's dropout.
-            if gradient and not has_dropout(model.config):
-                for layer in model.modules():
-                    if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
-                        layer.training = True
-                        stack.callback(setattr, layer, "training", False)
+            if gradient:
+                stack.enter_context(recomputing(model))
             try:
                 yield
             finally:
