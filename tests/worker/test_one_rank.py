@@ -114,12 +114,37 @@ def copies_in(engine):
     }
 
 
+def sums_are_reused(folder):
+    """For each thing that may come between two steps, whether the second adds to the first one's memory."""
+    from workbench.nn import allocator
+
+    engine, sums = new_engine("fp32, ZeRO-2", is_plain=False), []
+
+    def before_step(optimizer, *_):
+        sums.append(optimizer.param_groups[0]["params"][0].grad)  # held, so a new sum has a new address
+
+    between = {
+        "nothing": lambda: None,
+        "a checkpoint": lambda: engine.save(folder, "between"),
+        "a saved model": engine.unsharded_weights,
+        "a release": allocator.release_freed_memory,
+    }
+    reused = {}
+    with engine.optimizer.optimizer.register_step_pre_hook(before_step):
+        take_steps(engine, [1])
+        for name, action in between.items():
+            action()
+            take_steps(engine, [1])
+            reused[name] = storage(sums[-1]) in map(storage, sums[:-1])
+    return reused
+
+
 def observe(folder):
     os.environ |= local_environment(0, 1, "cpu", folder / "store")
     from workbench.worker.process import setup
 
     setup.join_ranks()
-    found = {}
+    found = {"reused": sums_are_reused(folder)}
     for number, case in enumerate(CASES):
         for is_plain in (True, False):
             engine, resumed = new_engine(case, is_plain), new_engine(case, not is_plain)
@@ -169,6 +194,11 @@ def test_there_is_no_bucket_no_second_gradient_and_in_fp32_no_master_copy(found,
         assert copies["bucket"] <= 1
         assert copies["gradients"] == 0
         assert copies["masters"] == (0 if is_fp32 else 2)
+
+
+def test_the_sums_memory_serves_the_next_step_unless_it_is_needed_between_them(found):
+    expected = {"nothing": True, "a checkpoint": False, "a saved model": False, "a release": False}
+    assert found["reused"] == expected
 
 
 def test_deepspeed_alone_has_those_copies(found):

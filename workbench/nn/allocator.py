@@ -1,6 +1,6 @@
 """Gives the memory of freed CPU tensors back to the system, or keeps it, through glibc and Linux.
 
-Elsewhere, these functions do nothing.
+Elsewhere, the heap is left as it is.
 """
 
 import ctypes
@@ -10,15 +10,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 # The parameter numbers of mallopt(3).
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _MAX_TOKENS_TO_KEEP = 4096
 LARGE_BLOCK = 128 << 20
-"""From this many bytes up, a block is never kept for reuse."""
+"""From this many bytes up, the heap never keeps a block for reuse."""
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda *_: None)
+_kept_sums: dict[object, np.ndarray] = {}
 
 
 @contextmanager
@@ -61,8 +65,27 @@ def suit_micro_batch(tokens: int) -> None:
         _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
+def zeroed_sum(owner: object, count: int) -> torch.Tensor:
+    """Make fp32 zeros in the place of the owner's last ones, which it must be done with.
+
+    A sum of all gradients is too large for the heap, and new pages for it can take a quarter of a step. New
+    zeros, unlike torch's own, take no memory until they are written to: the embeddings' part is written last,
+    when the activations are gone.
+    """
+    if owner in _kept_sums:
+        return torch.from_numpy(_kept_sums[owner]).zero_()
+    _kept_sums[owner] = np.zeros(count, np.float32)
+    return torch.from_numpy(_kept_sums[owner])
+
+
+def release_sums() -> None:
+    """Let the memory of every `zeroed_sum` go back to the system as soon as it is not in use."""
+    _kept_sums.clear()
+
+
 def release_freed_memory() -> None:
     """Give all the freed memory that the process has kept back to the system, once."""
+    release_sums()
     _malloc_trim(0)
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
-from workbench.nn.allocator import release_before_gradient
+from workbench.nn.allocator import release_before_gradient, release_sums
 from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
 from workbench.worker.gradient_norm import find_overflow_by_norm, take_norm_in_pieces
@@ -251,6 +251,7 @@ class Engine(InferenceEngine):
 
     def save(self, folder: Path, tag: str) -> None:
         """Write a DeepSpeed checkpoint to `folder/tag`, without the frozen weights."""
+        release_sums()  # writing needs memory of its own
         named = self.module.named_parameters(remove_duplicate=False)
         frozen = [name for name, parameter in named if not parameter.requires_grad]
 
@@ -291,6 +292,7 @@ class Engine(InferenceEngine):
 
     def unsharded_weights(self) -> dict[str, torch.Tensor] | None:
         """Return the module's state dict. Call it on every rank; under ZeRO-3 only rank 0 gets the result."""
+        release_sums()
         if self._engine.zero_optimization_partition_weights():  # `state_dict` would hold empty tensors
             # An adapter is saved without its base, and a whole model with its frozen towers.
             is_adapter = any(hasattr(part, "peft_config") for part in self.module.modules())

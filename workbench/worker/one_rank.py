@@ -5,11 +5,11 @@ The results stay the same, bit for bit, and so does the layout of a checkpoint.
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.stage_1_and_2 import GradPartitionBufferGroup
 
+from workbench.nn.allocator import zeroed_sum
 from workbench.nn.shards import chunks
 
 
@@ -27,16 +27,6 @@ def step_weights_in_place(optimizer: Any) -> None:
     for master, weights in zip(masters, optimizer.bit16_groups_flat, strict=True):
         master.data = weights
     optimizer._link_all_hp_params()  # each parameter holds a view of its master, which would keep the copy
-
-
-def _zeros(count: int, device: torch.device) -> torch.Tensor:
-    """Make fp32 zeros. On a CPU, unlike torch's own, they take no memory until they are written to.
-
-    The embeddings' part of a sum is written last, when the activations are gone.
-    """
-    if device.type == "cpu":
-        return torch.from_numpy(np.zeros(count, np.float32))
-    return torch.zeros(count, dtype=torch.float32, device=device)
 
 
 def add_to_sum(total: torch.Tensor, gradient: torch.Tensor) -> None:
@@ -70,7 +60,10 @@ def add_gradients_directly(optimizer: Any) -> bool:
     def new_sum(group: int) -> Any:
         untouched[group] = set(map(id, optimizer.params_in_partition[group]))
         weights = optimizer.bit16_groups_flat[group]
-        total = _zeros(len(weights), weights.device)
+        if weights.device.type == "cpu":
+            total = zeroed_sum(weights, len(weights))
+        else:
+            total = torch.zeros_like(weights, dtype=torch.float32)
         parts = [part_of(total, each, group).view_as(each) for each in optimizer.params_in_partition[group]]
         return GradPartitionBufferGroup(parts, total)
 
