@@ -8,6 +8,7 @@ import json
 import signal
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, median
@@ -26,12 +27,14 @@ BASE, INSTRUCT, EXPERTS = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-1
 PROMPT_TOKENS, COMPLETION_TOKENS, GROUP_SIZE = 530, 48, 8
 POST_TRAINING_RATE = 1e-6
 LORA_RANK = 16
+UNPADDED: dict[str, Any] = {"padding_free": True, "max_length": None}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    **{f"micro-batches of {size}": {"per_device_train_batch_size": size} for size in (1, 2, 4, 8)},
-    "no padding": {"padding_free": True, "max_length": None},
+    **{f"micro-batches of {size}": {"per_device_train_batch_size": size} for size in (1, 2)},
+    "no padding": UNPADDED,
+    "no padding, micro-batches of 2": UNPADDED | {"per_device_train_batch_size": 2},
 }
-"""All without gradient checkpointing, which is slower."""
-OF_1, OF_2, OF_4, OF_8, NO_PADDING = TRL_SETTINGS
+"""All without gradient checkpointing, which is slower. Larger padded micro-batches are no faster."""
+OF_1, OF_2, NO_PADDING, NO_PADDING_OF_2 = TRL_SETTINGS
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,11 @@ def _memory_row(title: str, dtype: str, has_adapter: bool = False) -> Row:
 
 
 ROWS = {
-    "grpo": Row("GRPO", 3.5, (OF_1, OF_2, OF_8), "grpo", INSTRUCT, batch_size=1),
-    "dpo": Row("DPO", 3, (OF_1, OF_2), "dpo", INSTRUCT, batch_size=2),
-    "sft": Row("SFT, all weights", 1.75, (OF_1, OF_2, NO_PADDING)),
-    "lora": Row("SFT, LoRA", 2, (OF_1, OF_2, NO_PADDING), has_adapter=True),
-    "experts": Row("SFT, a mixture of experts", 1.5, (OF_1, OF_2, OF_4, NO_PADDING), model=EXPERTS),
+    "grpo": Row("GRPO", 3.5, (OF_1, OF_2), "grpo", INSTRUCT, batch_size=1),
+    "dpo": Row("DPO", 3, (OF_1,), "dpo", INSTRUCT, batch_size=1),
+    "sft": Row("SFT, all weights", 1.75, (NO_PADDING_OF_2, NO_PADDING, OF_1, OF_2)),
+    "lora": Row("SFT, LoRA", 2, (OF_1, OF_2, NO_PADDING, NO_PADDING_OF_2), has_adapter=True),
+    "experts": Row("SFT, a mixture of experts", 1.5, (NO_PADDING, NO_PADDING_OF_2, OF_1), model=EXPERTS),
     "memory-fp32": _memory_row("all weights, fp32", "fp32"),
     "memory-bf16": _memory_row("all weights, bf16", "bf16"),
     "memory-lora": _memory_row("LoRA", "auto", has_adapter=True),
@@ -150,13 +153,19 @@ def _trl_run(folder: Path, job: dict[str, Any], setting: str) -> PausedRun:
 
 
 def tune(row: Row, job: dict[str, Any], steps: int, folder: Path) -> str:
-    """Time one turn of TRL at each setting, on the same steps. Return the fastest."""
-    turns = {}
-    for setting in row.trl_settings:
-        with _trl_run(folder, job, setting) as run:
-            turns[setting] = run.take_turn(steps)
-        _tell(f"{row.title}, TRL with {setting}", turns[setting])
-    return min(turns, key=lambda setting: turns[setting].seconds)
+    """Let TRL's settings take turns at each of the same steps. Return the fastest."""
+    seconds = dict.fromkeys(row.trl_settings, 0.0)
+    with ExitStack() as stack:
+        runs = {
+            setting: stack.enter_context(_trl_run(Path(tempfile.mkdtemp(dir=folder)), job, setting))
+            for setting in row.trl_settings
+        }
+        for _ in range(steps):
+            for setting, run in runs.items():
+                turn = run.take_turn(1)
+                seconds[setting] += turn.seconds
+                _tell(f"{row.title}, TRL with {setting}", turn)
+    return min(seconds, key=seconds.__getitem__)
 
 
 def _tell(who: str, turn: Turn) -> None:
