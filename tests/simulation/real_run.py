@@ -47,7 +47,7 @@ def peak_of(project):
     ):
         setattr(torch.distributed, name, _copy)
     # Nor does it see numpy's memory, in which one rank sums its gradients.
-    one_rank._zeros = lambda count, device: torch.zeros(count)
+    one_rank.zeroed_sum = lambda owner, count: torch.zeros(count)
     setup.join_ranks()
     with torch.profiler.profile(profile_memory=True) as profile:
         loop.train(attempt)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from workbench.config.project import Project
+from workbench.config.schema import Train
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.hardware import Hardware
@@ -57,6 +58,11 @@ class Plan:
     def shards_sums(self) -> bool:
         """Whether this is ZeRO-2 on several ranks, where alone `reduce_once` is a choice."""
         return self.zero_stage == 2 and self.world_size > 1
+
+    def remakes_activations(self, train: Train) -> bool:
+        """Whether `nn/cheap_activations.py` applies. It costs time, so the least memory must be asked for."""
+        is_possible = self.zero_stage < 3 and not (train.gradient_checkpointing or train.compile)
+        return self.device == "cpu" and train.micro_batch_size == 1 and is_possible
 
 
 def ranks_per_node(project: Project, hardware: Hardware) -> int:

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from workbench.nn import early_gradient
 from workbench.nn.attention import packed_masks
 from workbench.nn.batches import MicroBatch
 from workbench.nn.head import Headless, without_head
+from workbench.nn.row_blocks import read_in_blocks
 from workbench.nn.stateful import separate_sequences
 
 T = TypeVar("T")
@@ -186,11 +188,9 @@ def predict(
     `is_watched` each chunk is a call of the head, so that forward hooks see its logits. ZeRO-3 forbids that.
     `foreseen` is the gradient that the log-probabilities are going to get, which spares recomputing chunks.
     """
-    reading = Reading(
-        lambda logits, ids: _log_probs_and_entropy(logits, ids, temperature, entropy),
-        batch.targets,
-        foreseen=foreseen,
-    )
+    read = partial(_log_probs_and_entropy, temperature=temperature, with_entropy=entropy)
+    in_blocks = partial(read_in_blocks, read, partial(read, with_entropy=False))
+    reading = Reading(in_blocks, batch.targets, foreseen=foreseen)
     (log_probs, entropies), output = read_logits(model, batch, reading, chunked, is_watched)
     return Predictions(log_probs, entropies, _router_loss(model, output))
 

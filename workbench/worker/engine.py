@@ -14,6 +14,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
 from workbench.nn.allocator import release_before_gradient, release_sums
+from workbench.nn.cheap_activations import remade_in_backward
 from workbench.nn.forward import as_forward_of
 from workbench.nn.shards import shape_of
 from workbench.worker.gradient_norm import find_overflow_by_norm, take_norm_in_pieces
@@ -170,6 +171,8 @@ class Engine(InferenceEngine):
         """During an update: the gradient that a micro-batch's loss sum is going to get."""
         self.has_room_for_sums = False
         """Whether each of several ranks may keep a whole sum of the gradients: `Plan.reduce_once`."""
+        self.remakes_activations = False
+        """Whether the backward pass makes the cheap activations again: `Plan.remakes_activations`."""
         # DeepSpeed may split and reorder the groups, as it does for Muon, and then keeps only the keys that
         # it knows. So each share went in as the group's `lr`, and is read back from there.
         for group in self.optimizer.param_groups:
@@ -220,7 +223,8 @@ class Engine(InferenceEngine):
                 is_last = number == len(batch.micro_batches)
                 engine.set_gradient_accumulation_boundary(is_last)
                 self.phases.begin("forward")
-                loss = loss_sum()
+                with remade_in_backward() if self.remakes_activations else nullcontext():
+                    loss = loss_sum()
                 self.phases.begin("backward")
                 total += loss.detach()
                 # DeepSpeed skips a step only for a non-finite gradient, so a non-finite loss must cause one.

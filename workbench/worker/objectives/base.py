@@ -39,6 +39,7 @@ class Objective(ABC):
         """The model that the run trains and saves."""
         self.engine = self._make_engine()
         self.engine.has_room_for_sums = context.plan.reduce_once
+        self.engine.remakes_activations = context.plan.remakes_activations(context.settings.train)
         self.policy.engine = self.engine
         self.module = self.engine.module
         """All that the engine trains: the policy, and a critic if there is one."""
