@@ -59,10 +59,14 @@ class Plan:
         """Whether this is ZeRO-2 on several ranks, where alone `reduce_once` is a choice."""
         return self.zero_stage == 2 and self.world_size > 1
 
+    def is_frugal(self, train: Train) -> bool:
+        """Whether a CPU spends time to save memory. Micro-batches of one example ask for that."""
+        return self.device == "cpu" and train.micro_batch_size == 1
+
     def remakes_activations(self, train: Train) -> bool:
-        """Whether `nn/cheap_activations.py` applies. It costs time, so the least memory must be asked for."""
+        """Whether `nn/cheap_activations.py` applies."""
         is_possible = self.zero_stage < 3 and not (train.gradient_checkpointing or train.compile)
-        return self.device == "cpu" and train.micro_batch_size == 1 and is_possible
+        return self.is_frugal(train) and is_possible
 
 
 def ranks_per_node(project: Project, hardware: Hardware) -> int:

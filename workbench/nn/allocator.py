@@ -53,16 +53,19 @@ def keep_freed_memory() -> None:
     _mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def suit_micro_batch(tokens: int) -> None:
+def suit_micro_batch(tokens: int, is_frugal: bool) -> None:
     """Keep freed memory through a micro-batch of this many tokens, unless it is long.
 
     Then its tensors leave holes that would double the peak, and new pages cost little beside attention.
+    `is_frugal` keeps no block of the size of logits or embeddings, which fit no hole that activations leave.
     """
-    if tokens <= _MAX_TOKENS_TO_KEEP:
-        keep_freed_memory()
-    else:
+    if tokens > _MAX_TOKENS_TO_KEEP:
         release_freed_memory()
         _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    elif is_frugal:
+        _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    else:
+        keep_freed_memory()
 
 
 def zeroed_sum(owner: object, count: int) -> torch.Tensor:

@@ -145,8 +145,8 @@ class Model:
         self.context.progress()
         path = self.path
         batch = collate([examples[index] for index in indices], self.engine.device, path.packed, path.shared)
-        if self.context.plan.device == "cpu":
-            suit_micro_batch(batch.inputs["input_ids"].numel())
+        if (plan := self.context.plan).device == "cpu":
+            suit_micro_batch(batch.inputs["input_ids"].numel(), plan.is_frugal(self.context.settings.train))
         return batch
 
     def predict(
