@@ -136,7 +136,7 @@ def test_the_head_sees_only_labels_and_never_more_than_a_chunk(monkeypatch):
     monkeypatch.setattr(
         forward,
         "_log_probs_and_entropy",
-        lambda logits, *rest: seen.append(len(logits)) or real(logits, *rest),
+        lambda logits, *rest, **options: seen.append(len(logits)) or real(logits, *rest, **options),
     )
     batch = collate(list(examples()), CPU, packed=True)
     forward.predict(model, batch)
