@@ -212,3 +212,15 @@ def test_transformers_keeps_response_templates_for_models_that_ship_none():
 
     assert all("tool_calls" in template["fields"] for template in _RESPONSE_TEMPLATE_FALLBACKS.values())
     assert any("qwen3_5" in families for families in _RESPONSE_TEMPLATE_FALLBACKS)
+
+
+def test_a_node_shows_what_it_keeps_and_a_view_its_base():
+    """nn/cheap_activations.py"""
+    gate, up = (torch.randn(2, 3, requires_grad=True) for _ in range(2))
+    active = torch.nn.functional.silu(gate)
+    product = active * up
+    assert (active.grad_fn.name(), product.grad_fn.name()) == ("SiluBackward0", "MulBackward0")
+    assert active.grad_fn._saved_self is gate
+    assert product.grad_fn._saved_self is active and product.grad_fn._saved_other is up
+    assert product._base is None and product.flatten()._base is product
+    assert (product._version, product.add_(1)._version) == (0, 1)
