@@ -113,9 +113,13 @@ def test_the_host_waits_once_for_each_sampled_token(results, run):
 
 
 def test_stage_3_gathers_the_weights_once_for_nine_sampled_tokens(results):
-    # In gathers of the model: the gradients cost two, and the policy's pass and the reference's one each.
-    # Sampling adds one to those four, or else nine.
-    assert results["-", SAMPLING].sent_bytes < results["-", SAMPLING_SHARDED].sent_bytes / 2
+    parameters = 2 * 4096 * 256 + 2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 1024
+    # A gather sends half of two bytes a parameter.
+    once, sharded = (results["-", text].sent_bytes / parameters for text in (SAMPLING, SAMPLING_SHARDED))
+    training = 4  # the gradients cost two gathers, and the policy's pass and the reference's one each
+    backward = 1  # where no weight may stay gathered, the backward pass has to gather too
+    assert once == pytest.approx(training + 1, abs=0.01)
+    assert sharded == pytest.approx(training + backward + 9, abs=0.01)
 
 
 def test_no_tensor_is_written_to_disk(results, folder):
