@@ -15,13 +15,14 @@ import torch
 import transformers
 
 from tests.families.build import CLASSES, POPULAR, VOCABULARY, save_small
-from tests.families.trial import BLOCK, CPU, assert_equal_to_transformers, examples, sees_ahead
+from tests.families.trial import BLOCK, CPU, assert_equal_to_transformers, examples, gradient, sees_ahead
 from workbench.config.schema import Settings
 from workbench.errors import WorkbenchError
 from workbench.models.packing import why_padded
 from workbench.nn import forward
 from workbench.nn.adapted import load_for_run
 from workbench.nn.batches import collate
+from workbench.nn.cheap_activations import remade_in_backward
 from workbench.nn.head import without_head
 from workbench.nn.self_check import check_model
 from workbench.runs.self_check import FastPath
@@ -58,6 +59,16 @@ def true_reason_to_refuse(plain):
     return None
 
 
+def assert_remaking_changes_nothing(model, packed):
+    """The model still has the gradient of the same pass with all of its activations kept."""
+    expected = gradient(model)
+    model.zero_grad()
+    with remade_in_backward():
+        log_probs = forward.predict(model, collate(list(examples()), CPU, packed)).log_probs
+    log_probs.mean().backward()
+    assert torch.equal(gradient(model), expected)
+
+
 def try_architecture(model_type, folder):
     try:
         save_small(model_type, folder)
@@ -80,6 +91,7 @@ def try_architecture(model_type, folder):
         return Verdict("refused", reason)
     assert not sees_ahead(plain)
     assert_equal_to_transformers(model, plain, path.packed, path.chunked)
+    assert_remaking_changes_nothing(model, path.packed)
     with torch.no_grad():
         assert path.chunked and without_head(model, collate(list(examples()), CPU).inputs)
     return (
