@@ -1,12 +1,12 @@
 """Activations that are made again, and logits that are read in blocks, change no bit and take less memory."""
 
 from contextlib import nullcontext
-from itertools import accumulate
 
 import numpy as np
 import pytest
 import torch
 
+from tests.live_tensors import allocated
 from tests.nn.test_forward import CPU, FAST, OTHERS, VOCABULARY, build, examples
 from workbench.data.dataset import IGNORED, Example
 from workbench.nn import forward, row_blocks
@@ -27,14 +27,6 @@ def results(model, batch, context=nullcontext, **options):
 
 def are_equal(actual, expected):
     return all(torch.equal(*pair) for pair in zip(actual, expected, strict=True))
-
-
-def allocated(compute):
-    """The bytes of live tensors after each allocation or release, from zero."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        result = compute()  # noqa: F841 (it holds the graph)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return list(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def completions():

@@ -6,12 +6,12 @@ It prints the peak of the live tensors as torch's allocator reports it, which ow
 import json
 import os
 import sys
-from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
+from tests.live_tensors import allocated
 from tests.simulation.scenarios import case
 from workbench.launch.cluster import Cluster
 from workbench.launch.create import create_attempt
@@ -49,10 +49,7 @@ def peak_of(project):
     # Nor does it see numpy's memory, in which one rank sums its gradients.
     one_rank.zeroed_sum = lambda owner, count: torch.zeros(count)
     setup.join_ranks()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        loop.train(attempt)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    return max(allocated(lambda: loop.train(attempt)))
 
 
 def main(folder, texts):

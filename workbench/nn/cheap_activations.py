@@ -7,7 +7,6 @@ little more than half as much. The same operations on the same tensors give the 
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +33,8 @@ def _pack(tensor: torch.Tensor) -> _Recipe:
     is_plain = whole.grad_fn is not None and whole.is_contiguous() and not whole._version
     recipe = _recipe_from(whole.grad_fn) if is_plain and whole.dtype == tensor.dtype else None
     if recipe is None:
-        return partial(torch.Tensor.detach, tensor.detach())
+        kept = tensor.detach()  # a node that held its own output would never be freed
+        return lambda: kept
     layout = tensor.shape, tensor.stride(), tensor.storage_offset()
     return lambda: recipe().contiguous().as_strided(*layout)
 
